@@ -1,0 +1,79 @@
+"""Argument checks shared by every public call."""
+
+import difflib
+import inspect
+import numbers
+import re
+from collections.abc import Callable, Iterable
+
+from orcalike.errors import ArgumentError
+
+_UNITS = "KMGT"
+
+
+def check_int(name: str, value: object, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ArgumentError(f"`{name}` must be an integer of at least {minimum}, got {value!r}.")
+    return int(value)
+
+
+def check_optional_int(name: str, value: object, minimum: int = 1) -> int | None:
+    return None if value is None else check_int(name, value, minimum)
+
+
+def check_bytes(name: str, value: object) -> int:
+    """Reads a number of bytes, or a size such as "4g", "512MB" or "1.5 GiB"."""
+    size = 0
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        size = int(float(value))
+    elif isinstance(value, str):
+        match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])I?)?B?", value.strip().upper())
+        if match:
+            power = _UNITS.index(match[2]) + 1 if match[2] else 0
+            size = int(float(match[1]) * 1024**power)
+    if size <= 0:
+        raise ArgumentError(f"`{name}` must be a size such as '4g' or '512MB', got {value!r}.")
+    return size
+
+
+def check_parameters(function: Callable[..., object], argument: str, *parameters: str) -> None:
+    try:
+        signature = inspect.signature(function)
+    except ValueError:
+        return  # some built-ins do not say
+    try:
+        signature.bind(*parameters)
+    except TypeError:
+        raise ArgumentError(
+            f"`{argument}` is called with ({', '.join(parameters)}), but it takes {signature}."
+        ) from None
+
+
+def format_bytes(size: float) -> str:
+    for power, unit in reversed(list(enumerate(_UNITS, start=1))):
+        if size >= 1024**power:
+            return f"{size / 1024**power:.1f} {unit}iB"
+    return f"{size:.0f} bytes"
+
+
+def type_name(value: object) -> str:
+    kind = type(value)
+    package = kind.__module__.partition(".")[0]
+    return kind.__name__ if package == "builtins" else f"{package}.{kind.__name__}"
+
+
+def listing(names: Iterable[object], most: int = 30) -> str:
+    shown = [repr(name) for name in names]
+    rest = f" and {len(shown) - most} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or nothing."""
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1)
+    return f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""

@@ -1,0 +1,113 @@
+"""Divides a cluster's CPUs between Spark, the training workers and Ray's tasks.
+
+Ray's CPUs are bookkeeping: a process holds its share for as long as it lives, busy or not.
+Spark's executors and warm workers both live long and work in turns, so full shares for both
+would leave one of them waiting for ever. Executors therefore hold a token share, and workers
+always leave one CPU for tasks.
+"""
+
+import math
+from dataclasses import dataclass
+
+from orcalike.checks import counted, format_bytes
+from orcalike.errors import ClusterError
+
+EXECUTOR_CPU_SHARE = 0.01
+# A cluster that we start counts workers in this resource, so that they may outnumber the cores.
+WORKER_SLOT = "orcalike_worker"
+_MIN_LOCAL_SLOTS = 8
+_CPUS_FOR_TASKS = 1.25  # one task, and the token shares of 25 executors
+
+Resources = dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerRequest:
+    """The workers that a user asks for. `None` leaves the choice to the budget."""
+
+    count: int | None = None
+    cores: int | None = None
+    memory: int | None = None
+    use_gpu: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerPlan:
+    count: int
+    threads: int
+    resources: Resources  # what each worker holds in Ray
+
+
+def local_resources(cores: int) -> Resources:
+    """What a Ray node that we start on `cores` cores offers."""
+    return {"CPU": cores + 1, WORKER_SLOT: max(_MIN_LOCAL_SLOTS, 2 * cores)}
+
+
+def usable_cores(node: Resources) -> int:
+    return int(node.get("CPU", 0)) - (WORKER_SLOT in node)
+
+
+def capacity(nodes: list[Resources]) -> Resources:
+    """How much of each resource all worker groups together may hold."""
+    names = {name for node in nodes for name in node}
+    total = {name: sum(node.get(name, 0.0) for node in nodes) for name in names}
+    total["CPU"] = max(total.get("CPU", 0.0) - _CPUS_FOR_TASKS, 0.0)
+    return total
+
+
+def plan_workers(request: WorkerRequest, nodes: list[Resources], *, can_grow: bool) -> WorkerPlan:
+    """Fills in the defaults, and refuses a request that these nodes can never hold."""
+    fits = [_workers_that_fit(request, node) for node in nodes]
+    hosts = [node for node, fit in zip(nodes, fits, strict=True) if fit]
+    count = request.count or max(sum(fits) if request.use_gpu else len(hosts), 1)
+    if count > sum(fits) and not can_grow:
+        raise ClusterError(_refusal(request, count, sum(fits), nodes))
+
+    workers_per_node = math.ceil(count / max(len(hosts), 1))
+    smallest_host = min(map(usable_cores, hosts), default=1)
+    threads = request.cores or max(smallest_host // workers_per_node, 1)
+
+    resources: Resources = {}
+    if any(WORKER_SLOT in node for node in nodes):
+        resources = {"CPU": 0, WORKER_SLOT: 1}
+    elif count > sum(fits):
+        resources["CPU"] = request.cores or 1  # the autoscaler must see the whole demand
+    else:
+        share = min(request.cores or 1, capacity(nodes)["CPU"] / count)
+        resources["CPU"] = math.floor(share) or max(math.floor(share * 100), 1) / 100
+    if request.memory:
+        resources["memory"] = request.memory
+    if request.use_gpu:
+        resources["GPU"] = 1
+    return WorkerPlan(count=count, threads=threads, resources=resources)
+
+
+def _workers_that_fit(request: WorkerRequest, node: Resources) -> int:
+    cores = request.cores or 1
+    if WORKER_SLOT in node:
+        limits = [node[WORKER_SLOT] if cores <= usable_cores(node) else 0]
+    else:
+        limits = [usable_cores(node) // cores]
+    if request.memory:
+        limits.append(node.get("memory", 0) // request.memory)
+    if request.use_gpu:
+        limits.append(node.get("GPU", 0))
+    return int(min(limits))
+
+
+def _refusal(request: WorkerRequest, count: int, most: int, nodes: list[Resources]) -> str:
+    asked = [f"num_workers={count}"]
+    has = [counted(len(nodes), "node"), counted(sum(map(usable_cores, nodes)), "core")]
+    if request.cores:
+        asked.append(f"cores_per_worker={request.cores}")
+    if request.memory:
+        asked.append(f"memory_per_worker={format_bytes(request.memory)}")
+        has.append(f"{format_bytes(capacity(nodes).get('memory', 0))} of memory")
+    if request.use_gpu:
+        asked.append("use_gpu=True")
+        has.append(counted(int(capacity(nodes).get("GPU", 0)), "GPU"))
+    return (
+        f"You asked for {', '.join(asked)}, but this cluster ({', '.join(has)}) can hold at most "
+        f"{counted(most, 'such worker')}. Ask for less, or join a larger cluster with "
+        "`orcalike.init(address=...)`."
+    )

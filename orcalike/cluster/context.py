@@ -1,0 +1,252 @@
+"""The one context of a process: its Ray cluster, its Spark session and its log."""
+
+import atexit
+import contextlib
+import importlib.util
+import logging
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import ray
+
+from orcalike.checks import check_bytes, check_optional_int, type_name
+from orcalike.cluster import budget, java, ray_session, spark
+from orcalike.cluster.logs import EngineLog
+from orcalike.errors import ArgumentError, ClusterError, OrcalikeWarning
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+_GIB = 2**30
+_MIN_EXECUTOR_MEMORY = _GIB // 2
+_MEMORY_SHARE = 0.3  # of a node, for each of Spark and Ray's object store
+
+_lock = threading.RLock()
+_current: "Context | None" = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The arguments of `init`, checked."""
+
+    address: str | None = None
+    cores: int | None = None
+    memory: int | None = None
+    num_executors: int | None = None
+    spark_conf: Mapping[str, Any] | None = None
+    shuffle_memory: int = 256 * 2**20
+
+
+class Context:
+    """A Ray cluster with Spark on it. Get it from `orcalike.init()`.
+
+    Attributes:
+        log_path: The file that holds the output of Ray, Spark and the workers.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.closed = False
+        self._log = EngineLog()
+        self.log_path: Path = self._log.path
+        self._spark: SparkSession | None = None
+        self._started_ray = False
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._log.close)
+            undo.enter_context(ray_session.environment(**_engine_environment()))
+            reused = ray.is_initialized()
+            self._log.capture_ray_output(engines_only=reused)
+            self._log.capture_loggers()
+            if not reused:
+                undo.enter_context(self._ray())
+            self._undo = undo.pop_all()
+
+    @property
+    def spark(self) -> "SparkSession":
+        """The Spark session, started on Ray at first use. One that is running is reused."""
+        with _lock:
+            self.check_open()
+            if self._spark is not None and self._spark.sparkContext._jsc is None:
+                spark.stop_spark()  # the user stopped it, and RayDP still counts it as running
+                self._spark = None
+            if self._spark is None and (running := spark.running_session()) is not None:
+                return running
+            if self._spark is None:
+                self._spark = self._start_spark()
+            return self._spark
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise ClusterError("This context was shut down. Call `orcalike.init()` for a new one.")
+
+    def on_shutdown(self, close: Callable[[], None]) -> None:
+        """Registers work for `shutdown`, to be done while Ray is still up."""
+        self._undo.callback(self._attempt, close)
+
+    def quiet_imports(self) -> None:
+        """Call after importing a Ray library, which puts its own handlers on the screen."""
+        self._log.capture_loggers()
+
+    def failure(self, message: str) -> ClusterError:
+        return ClusterError(f"{message} The engines' log is in {self.log_path}.")
+
+    def shutdown(self) -> None:
+        """Stops the workers, Spark, and Ray if this context started it."""
+        with _lock:
+            if not self.closed:
+                self.closed = True
+                atexit.unregister(self.shutdown)
+                self._undo.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def __repr__(self) -> str:
+        if self.closed:
+            return "<orcalike.Context: shut down>"
+        nodes = ray_session.live_nodes()
+        cores = sum(map(budget.usable_cores, nodes))
+        return f"<orcalike.Context: nodes={len(nodes)}, cores={cores}, log={self.log_path}>"
+
+    def _ray(self) -> contextlib.AbstractContextManager[None]:
+        address = self.settings.address or os.environ.get("RAY_ADDRESS") or "local"
+        if address != "local":
+            return ray_session.joined_ray(address, log=self._log.file)
+        self._started_ray = True
+        memory = self.settings.memory
+        return ray_session.local_ray(
+            cores=self.settings.cores or max(int(ray._private.utils.get_num_cpus()), 1),
+            log=self._log.file,
+            object_store_memory=memory and int(memory * _MEMORY_SHARE),
+        )
+
+    def _start_spark(self) -> "SparkSession":
+        java.find_java_home()
+        if not self._started_ray:
+            _check_cluster_java()
+        nodes = [node for node in ray_session.live_nodes() if node.get("CPU")] or [{}]
+        executors = self.settings.num_executors or len(nodes)
+        per_node = -(-executors // len(nodes))
+        cores = self.settings.cores or min(map(budget.usable_cores, nodes))
+        node_memory = self.settings.memory or min(node.get("memory", 4 * _GIB) for node in nodes)
+        memory = max(int(node_memory * _MEMORY_SHARE) // per_node, _MIN_EXECUTOR_MEMORY)
+
+        import raydp  # noqa: F401  (its exit hook must not run ahead of ours)
+
+        self.quiet_imports()
+        atexit.unregister(self.shutdown)
+        atexit.register(self.shutdown)
+        self.on_shutdown(spark.stop_spark)
+        try:
+            return spark.start_spark(
+                executors=executors,
+                cores=max(cores // per_node, 1),
+                memory=memory,
+                conf=self.settings.spark_conf or {},
+                log=self._log.file,
+            )
+        except Exception as error:
+            spark.end_driver_jvm()
+            raise self.failure(f"Spark did not start: {error}") from error
+
+    @staticmethod
+    def _attempt(close: Callable[[], None]) -> None:
+        try:
+            close()
+        except Exception:
+            logging.getLogger("ray").exception("Ignored an error during shutdown")
+
+
+def init(
+    address: str | None = None,
+    *,
+    cores: int | None = None,
+    memory: int | str | None = None,
+    num_executors: int | None = None,
+    spark_conf: Mapping[str, Any] | None = None,
+    shuffle_memory: int | str | None = None,
+) -> Context:
+    """Starts a local Ray, joins a cluster, or reuses the Ray that this process already has.
+
+    A second call returns the same context.
+
+    Args:
+        address: `"auto"` or the head node's `"host:port"`. By default `RAY_ADDRESS`, else a
+            new local cluster.
+        cores: Cores to plan with on each node. By default all.
+        memory: Memory to plan with on each node, such as `"16g"`. Spark's executors get 30% of
+            it, and so does the object store of a local cluster.
+        num_executors: Spark executors. By default one a node.
+        spark_conf: Spark settings, which win over ours.
+        shuffle_memory: How much of a table is shuffled at a time; 256 MiB by default. It bounds
+            a worker's memory for data. The order of rows depends on it.
+    """
+    global _current
+    if address is not None and not isinstance(address, str):
+        raise ArgumentError(f"`address` must be 'auto' or 'host:port', got {address!r}.")
+    if spark_conf is not None and not isinstance(spark_conf, Mapping):
+        raise ArgumentError(f"`spark_conf` must be a dict, got a {type_name(spark_conf)}.")
+    sizes = {"memory": memory, "shuffle_memory": shuffle_memory}
+    settings = Settings(
+        address=address,
+        cores=check_optional_int("cores", cores),
+        num_executors=check_optional_int("num_executors", num_executors),
+        spark_conf=dict(spark_conf) if spark_conf else None,
+        **{name: check_bytes(name, size) for name, size in sizes.items() if size is not None},
+    )
+    with _lock:
+        if _current is not None and not ray.is_initialized():
+            _current.shutdown()  # somebody stopped Ray under it
+        if _current is None or _current.closed:
+            _current = Context(settings)
+            atexit.register(_current.shutdown)
+        elif settings not in (Settings(), _current.settings):
+            warnings.warn(
+                "orcalike is already running, so these arguments of `init` have no effect. "
+                "Call `orcalike.shutdown()` first to change them.",
+                OrcalikeWarning,
+                stacklevel=2,
+            )
+        return _current
+
+
+def shutdown() -> None:
+    """Stops everything that `init` started. Also runs at exit. Estimators keep their models."""
+    if _current is not None:
+        _current.shutdown()
+
+
+def _engine_environment() -> dict[str, str]:
+    """What Ray and Spark need to find Java and this Python, in an environment not activated."""
+    folders = [os.path.dirname(sys.executable)]
+    variables = {"PYSPARK_PYTHON": os.environ.get("PYSPARK_PYTHON", sys.executable)}
+    with contextlib.suppress(ClusterError):  # only Spark needs Java, and it asks again
+        java_home = java.find_java_home()
+        variables["JAVA_HOME"] = str(java_home)
+        folders.insert(0, str(java_home / "bin"))
+    pyspark = importlib.util.find_spec("pyspark")
+    if pyspark is not None and pyspark.origin and "SPARK_HOME" not in os.environ:
+        variables["SPARK_HOME"] = os.path.dirname(pyspark.origin)
+    variables["PATH"] = os.pathsep.join([*folders, os.environ.get("PATH", os.defpath)])
+    return variables
+
+
+def _check_cluster_java() -> None:
+    """Ray launches executors with the `java` on its own PATH, which we cannot change."""
+    probe = ray.remote(num_cpus=0)(java.java_version).options(name="orcalike.java_version")
+    version = ray.get(probe.remote(), timeout=120)
+    if version not in java.SUPPORTED_VERSIONS:
+        raise ClusterError(
+            f"Ray was started with {f'Java {version}' if version else 'no Java'} on its PATH, and "
+            f"Spark needs Java 8, 11 or 17 there. {java.INSTALL_HINT} Then start Ray again with "
+            "that Java first on PATH, or let `orcalike.init()` start it."
+        )

@@ -1,0 +1,60 @@
+"""Finds a Java that Spark 3.5 runs on."""
+
+import glob
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from orcalike.errors import ClusterError
+
+SUPPORTED_VERSIONS = (17, 11, 8)
+INSTALL_HINT = (
+    "Install Java 17 (Debian, Ubuntu: `apt-get install openjdk-17-jre-headless`; "
+    "macOS: `brew install openjdk@17`; conda: `conda install -c conda-forge openjdk=17`), "
+    "or point JAVA_HOME at it."
+)
+_USUAL_HOMES = (
+    "/usr/lib/jvm/*",
+    "/usr/java/*",
+    "/opt/java/*",
+    "/opt/homebrew/opt/openjdk*",
+    "/Library/Java/JavaVirtualMachines/*/Contents/Home",
+    "~/.sdkman/candidates/java/*",
+)
+
+
+def find_java_home() -> Path:
+    """The first supported Java in JAVA_HOME, on PATH, beside Python or in the usual folders."""
+    unsupported = {}
+    for home in _candidate_homes():
+        version = java_version(home / "bin" / "java")
+        if version in SUPPORTED_VERSIONS:
+            return home
+        if version is not None:
+            unsupported[home.resolve()] = version
+    found = ", ".join(f"Java {version} in {home}" for home, version in unsupported.items())
+    raise ClusterError(f"Spark needs Java 8, 11 or 17; found {found or 'no Java'}. {INSTALL_HINT}")
+
+
+def java_version(executable: Path | str = "java") -> int | None:
+    """The major version of a `java` command, or `None` where it does not run."""
+    try:
+        run = subprocess.run([executable, "-version"], capture_output=True, text=True, timeout=30)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    match = re.search(r'version "(?:1\.)?(\d+)', run.stderr + run.stdout)
+    return int(match[1]) if match else None
+
+
+def _candidate_homes() -> Iterator[Path]:
+    if home := os.environ.get("JAVA_HOME"):
+        yield Path(home)
+    if on_path := shutil.which("java"):
+        yield Path(on_path).resolve().parent.parent
+    yield Path(sys.prefix, "lib", "jvm")  # where conda puts it
+    for pattern in _USUAL_HOMES:
+        yield from map(Path, sorted(glob.glob(os.path.expanduser(pattern))))

@@ -1,0 +1,59 @@
+"""Sends the engines' chatter to one file instead of the screen."""
+
+import logging
+import os
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+_ENGINE_LOGGERS = ("ray", "ray.data", "ray.train", "raydp", "py4j")
+_ENGINE_ACTORS = ("RayTrainWorker", "TrainController", "RayDP", "PlacementGroupCleaner")
+
+
+class EngineLog:
+    """The log file of one context. `close` undoes every redirection and keeps the file."""
+
+    def __init__(self) -> None:
+        descriptor, name = tempfile.mkstemp(".log", time.strftime("orcalike-%Y%m%d-%H%M%S-"))
+        os.close(descriptor)
+        self.path = Path(name)
+        # Append mode, because Spark's JVM writes to the same file.
+        self.file = self.path.open("a", buffering=1, encoding="utf-8", errors="replace")
+        self._undo = ExitStack()
+        self._undo.callback(self.file.close)
+
+    def capture_loggers(self) -> None:
+        """Call after importing an engine, since each sets up its handlers at import."""
+        handler = logging.StreamHandler(self.file)
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+        for name in _ENGINE_LOGGERS:
+            logger = logging.getLogger(name)
+            self._undo.enter_context(patch.object(logger, "handlers", [handler]))
+            self._undo.enter_context(patch.object(logger, "propagate", False))
+
+    def capture_ray_output(self, *, engines_only: bool) -> None:
+        """Takes what Ray relays from its processes on every node.
+
+        Ray can print that output or drop it, but has no setting to send it elsewhere. With
+        `engines_only`, the user's own tasks and actors still print.
+        """
+        from ray._private import worker
+
+        print_to_screen = worker.print_worker_logs
+
+        def write(data: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+            source = str(data.get("actor_name") or data.get("task_name") or "")
+            from_engine = not source or source.startswith((*_ENGINE_ACTORS, "orcalike", "Orcalike"))
+            if engines_only and not from_engine:
+                print_to_screen(data, *args, **kwargs)
+            elif not self.file.closed:
+                prefix = f"({source} pid={data.get('pid')} ip={data.get('ip')})"
+                self.file.writelines(f"{prefix} {line}\n" for line in data["lines"])
+
+        self._undo.enter_context(patch.object(worker, "print_worker_logs", write))
+
+    def close(self) -> None:
+        self._undo.close()

@@ -1,0 +1,142 @@
+"""Starts, joins and leaves a Ray cluster."""
+
+import contextlib
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from typing import IO, Any
+from unittest.mock import patch
+
+import psutil
+import ray
+
+from orcalike.cluster.budget import Resources, local_resources
+from orcalike.errors import ClusterError
+
+_CONNECT_TIMEOUT_S = 10
+_EXIT_TIMEOUT_S = 3
+
+
+@contextlib.contextmanager
+def environment(**variables: str) -> Iterator[None]:
+    """Sets variables, and afterwards restores these alone."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextlib.contextmanager
+def local_ray(*, cores: int, log: IO[str], **options: Any) -> Iterator[None]:
+    """A one-node cluster that listens on loopback only and leaves no process behind."""
+    resources = local_resources(cores)
+    with (
+        # Without this switch, which Ray reads at import, it swaps loopback for the LAN address.
+        environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0"),
+        patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        _connect(
+            "local",
+            log,
+            num_cpus=int(resources.pop("CPU")),
+            resources=resources,
+            include_dashboard=False,
+            **options,
+        )
+        node = ray._private.worker._global_node
+        roots = [psutil.Process(info.process.pid) for infos in node.all_processes.values()
+                 for info in infos]  # fmt: skip
+        try:
+            yield
+        finally:
+            processes = _with_descendants(roots)
+            ray.shutdown()
+            _end(processes)
+
+
+@contextlib.contextmanager
+def joined_ray(address: str, *, log: IO[str]) -> Iterator[None]:
+    if "://" in address:
+        raise ClusterError(
+            f"address={address!r} is a Ray Client or dashboard address, and Spark on Ray needs "
+            "its driver on a node of the cluster. Run this program there, or send it with "
+            "`ray job submit`, and pass address='auto' or the head's 'host:port'."
+        )
+    if address != "auto":
+        _check_reachable(address)
+    _connect(address, log)
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def live_nodes() -> list[Resources]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def autoscaler_present() -> bool:
+    """Whether nodes may be added on demand: an autoscaler publishes the types it can launch."""
+    try:
+        config = ray._private.state.state.get_cluster_config()
+    except Exception:
+        return False
+    return bool(config and any(group.max_count != 0 for group in config.node_group_configs))
+
+
+def _connect(address: str, log: IO[str], **options: Any) -> None:
+    try:
+        with native_stderr_to(log):
+            ray.init(address, configure_logging=False, logging_level=logging.INFO, **options)
+    except Exception as error:
+        ray.shutdown()
+        raise ClusterError(
+            f"Ray did not start (address={address!r}): {error} The log is in {log.name}."
+        ) from error
+
+
+@contextlib.contextmanager
+def native_stderr_to(log: IO[str]) -> Iterator[None]:
+    """Redirects file descriptor 2, which C++ code and new child processes write to."""
+    screen = os.dup(2)
+    os.dup2(log.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(screen, 2)
+        os.close(screen)
+
+
+def _check_reachable(address: str) -> None:
+    # Ray itself retries a dead address for many minutes.
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_S).close()
+    except (OSError, ValueError, OverflowError) as error:
+        raise ClusterError(
+            f"No Ray cluster answers at {address!r} ({error}). Pass the 'host:port' that "
+            "`ray start --head` printed, or no address to start a local cluster."
+        ) from None
+
+
+def _with_descendants(roots: list[psutil.Process]) -> list[psutil.Process]:
+    processes = list(roots)
+    for root in roots:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            processes += root.children(recursive=True)
+    return processes
+
+
+def _end(processes: list[psutil.Process]) -> None:
+    """Ray ends its own children, but not theirs: RayDP's JVM and Spark's Python workers."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=_EXIT_TIMEOUT_S)

@@ -1,0 +1,120 @@
+"""Starts and stops a Spark session whose executors are Ray actors, through RayDP."""
+
+import contextlib
+import functools
+import subprocess
+import sys
+import uuid
+from collections.abc import Mapping
+from typing import IO, TYPE_CHECKING, Any
+from unittest.mock import patch
+
+from orcalike.cluster.budget import EXECUTOR_CPU_SHARE
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+# Java 17 hides these packages from Spark and Arrow. spark-submit opens them for its own JVM,
+# but RayDP launches the master and the executors itself, and they crash at the first conversion.
+_OPENED_PACKAGES = (
+    *(f"java.{name}" for name in ("io", "math", "net", "nio", "text")),
+    *(f"java.lang{name}" for name in ("", ".invoke", ".reflect")),
+    *(f"java.util{name}" for name in ("", ".concurrent", ".concurrent.atomic")),
+    *(f"sun.{name}" for name in ("nio.ch", "nio.cs", "security.action", "util.calendar")),
+)
+_JAVA_OPTIONS = " ".join(
+    ["-XX:+IgnoreUnrecognizedVMOptions"]
+    + [f"--add-opens=java.base/{package}=ALL-UNNAMED" for package in _OPENED_PACKAGES]
+)
+_MASTER_OPTIONS = "spark.ray.raydp_app_master.extraJavaOptions"
+_JAVA_OPTION_KEYS = (
+    "spark.driver.extraJavaOptions",
+    "spark.executor.extraJavaOptions",
+    _MASTER_OPTIONS,
+)
+_DEFAULTS = {
+    "spark.ray.raydp_spark_executor.actor.resource.cpu": str(EXECUTOR_CPU_SHARE),
+    "spark.sql.execution.arrow.pyspark.enabled": "true",
+    "spark.ui.enabled": "false",
+    "spark.ui.showConsoleProgress": "false",
+}
+
+
+def spark_settings(user_conf: Mapping[str, Any]) -> dict[str, str]:
+    """Our defaults under the user's settings. Java options are added to, not replaced."""
+    settings = dict(_DEFAULTS)
+    for key, value in user_conf.items():
+        settings[key] = str(value).lower() if isinstance(value, bool) else str(value)
+    for key in _JAVA_OPTION_KEYS:
+        settings[key] = f"{_JAVA_OPTIONS} {settings.get(key, '')}".strip()
+    # The master does next to nothing, so the quick compiler is all it needs.
+    settings[_MASTER_OPTIONS] = f"-XX:TieredStopAtLevel=1 {settings[_MASTER_OPTIONS]}"
+    return settings
+
+
+def start_spark(
+    *, executors: int, cores: int, memory: int, conf: Mapping[str, Any], log: IO[str]
+) -> "SparkSession":
+    import pyspark.context
+    import raydp
+
+    settings = spark_settings(conf)
+    # PySpark lets its JVM write to our terminal, and a session builder has no way to say no.
+    launch = functools.partial(
+        pyspark.context.launch_gateway, popen_kwargs={"stdout": log, "stderr": log}
+    )
+    with patch.object(pyspark.context, "launch_gateway", launch):
+        return raydp.init_spark(
+            # RayDP names an actor after the app, and a stopped one lingers for a moment.
+            app_name=f"orcalike-{uuid.uuid4().hex[:8]}",
+            num_executors=int(settings.get("spark.executor.instances", executors)),
+            executor_cores=int(settings.get("spark.executor.cores", cores)),
+            executor_memory=settings.get("spark.executor.memory", f"{memory // 2**20}m"),
+            configs=settings,
+        )
+
+
+def running_session() -> "SparkSession | None":
+    """The Spark session of this process, whoever started it."""
+    if "pyspark.sql" not in sys.modules:
+        return None
+    from pyspark.sql import SparkSession
+
+    return SparkSession._instantiatedSession
+
+
+def runs_on_raydp(session: "SparkSession") -> bool:
+    """Whether RayDP can convert this session's DataFrames without crashing."""
+    conf = session.sparkContext.getConf()
+    return conf.get("spark.master").startswith("ray") and all(
+        _JAVA_OPTIONS in conf.get(key, "") for key in _JAVA_OPTION_KEYS
+    )
+
+
+def stop_spark() -> None:
+    import raydp
+
+    try:
+        raydp.stop_spark()
+    finally:
+        end_driver_jvm()
+
+
+def end_driver_jvm() -> None:
+    """PySpark keeps its JVM for the next session, but this one is tied to a Ray that has gone."""
+    from pyspark import SparkContext
+    from pyspark.sql import SparkSession
+
+    gateway = SparkContext._gateway
+    SparkContext._gateway = SparkContext._jvm = SparkContext._active_spark_context = None
+    SparkSession._instantiatedSession = SparkSession._activeSession = None
+    if gateway is None or gateway.proc is None:
+        return
+    with contextlib.suppress(Exception):
+        gateway.shutdown()
+    gateway.proc.stdin.close()  # its signal to exit
+    try:
+        gateway.proc.wait(timeout=10)
+    except subprocess.TimeoutExpired:
+        gateway.proc.kill()
+        gateway.proc.wait()

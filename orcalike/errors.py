@@ -1,0 +1,76 @@
+"""Everything orcalike raises or warns of."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+
+
+class OrcalikeError(Exception):
+    """The base of every error that orcalike raises."""
+
+
+class ArgumentError(OrcalikeError, ValueError):
+    """An argument has a value or a type that cannot be used."""
+
+
+class DataError(OrcalikeError, ValueError):
+    """The data cannot be read, or does not fit the model."""
+
+
+class ModelError(OrcalikeError, ValueError):
+    """The model cannot be trained, run or loaded as it is."""
+
+
+class ShippingError(OrcalikeError, TypeError):
+    """A creator or callback holds something that cannot travel to the workers."""
+
+
+class ClusterError(OrcalikeError, RuntimeError):
+    """Ray, Spark or Java did not start, lacks resources, or lost a process."""
+
+
+class StorageError(OrcalikeError, OSError):
+    """A file or folder cannot be read or written."""
+
+
+class UserCodeError(OrcalikeError, RuntimeError):
+    """A creator, callback or model raised an exception.
+
+    Attributes:
+        rank: The worker on which it happened, or `None` for the driver.
+        user_traceback: The traceback from that process, as text.
+    """
+
+    def __init__(self, message: str, rank: int | None = None, user_traceback: str = "") -> None:
+        super().__init__(message)
+        self.rank = rank
+        self.user_traceback = user_traceback
+
+
+class NonFiniteLossError(OrcalikeError, ArithmeticError):
+    """The loss or the weights became NaN or infinite. The last good weights are kept.
+
+    Attributes:
+        history: The epochs that ended well.
+    """
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.history: dict[str, list[float]] = {}
+
+
+class OrcalikeWarning(UserWarning):
+    """The call goes on, but probably not as its author meant."""
+
+
+@contextlib.contextmanager
+def blaming_user_code(what: str) -> Iterator[None]:
+    """Reports a foreign exception inside the block as a `UserCodeError` of the driver."""
+    try:
+        yield
+    except OrcalikeError:
+        raise
+    except Exception as error:
+        raise UserCodeError(
+            f"{what} raised {type(error).__name__}: {error}", None, traceback.format_exc()
+        ) from error

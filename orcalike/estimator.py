@@ -1,0 +1,336 @@
+"""The public front: checks arguments, holds the model's state, and delegates."""
+
+import contextlib
+import copy
+import dataclasses
+import random
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from orcalike import persistence
+from orcalike.checks import check_bytes, check_int, check_optional_int, check_parameters, type_name
+from orcalike.cluster.budget import WorkerRequest
+from orcalike.cluster.captures import refuse_unshippable
+from orcalike.errors import ArgumentError, NonFiniteLossError, OrcalikeWarning
+from orcalike.feed.binding import ColumnChoice, bind_features
+from orcalike.feed.dispatch import as_source
+from orcalike.feed.source import TableSource
+from orcalike.feed.table_feed import TableFeed
+from orcalike.feeding import Feeding, creator_config
+from orcalike.held_model import HeldModel
+from orcalike.inference.predictor import Predictor
+from orcalike.model.inspection import check_compiled
+from orcalike.model.prediction import join_predictions
+from orcalike.model.recipe import Recipe
+from orcalike.runner import Runner
+from orcalike.storage import Location
+from orcalike.training import callbacks as callback_tools
+from orcalike.training.history import History
+from orcalike.training.messages import Bookmark, Evaluate, Fit, FitOptions, Predict
+from orcalike.training.progress import Display, warn_of_batch_size
+
+
+class Estimator:
+    """Trains, evaluates and runs a Keras model across Ray workers.
+
+    Create one with `Estimator.from_keras` or `Estimator.load`. Weights, optimizer state and
+    step count carry on from call to call.
+
+    Example:
+        >>> est = Estimator.from_keras(model_creator, num_workers=2)
+        >>> est.fit(df, epochs=5, batch_size=256, feature_cols=["a", "b"], label_cols="y")
+        >>> est.predict(df).show()
+    """
+
+    def __init__(self, held: HeldModel, runner: Runner) -> None:
+        self._held, self._runner = held, runner
+
+    @classmethod
+    def from_keras(
+        cls,
+        model_creator: Callable[[Any], Any],
+        *,
+        config: Mapping[str, Any] | None = None,
+        num_workers: int | None = None,
+        cores_per_worker: int | None = None,
+        memory_per_worker: int | str | None = None,
+        use_gpu: bool = False,
+        max_failures: int = 3,
+        seed: int | None = None,
+    ) -> Self:
+        """Creates an estimator, and calls `orcalike.init()` if nobody has.
+
+        Args:
+            model_creator: `model_creator(config)` returns a compiled Keras model. It is called
+                on the driver and on every worker, and must build the same model each time.
+            config: Passed to `model_creator` and to data creators.
+            num_workers: By default one a node, or one a GPU.
+            cores_per_worker: By default a node's cores, divided among its workers.
+            memory_per_worker: Memory to reserve for each, such as `"4g"`.
+            use_gpu: Gives each worker one GPU.
+            max_failures: How many lost workers one call survives.
+            seed: Makes the first weights, the order of rows and dropout repeatable.
+        """
+        refuse_unshippable(model_creator, "model_creator")
+        if not callable(model_creator):
+            raise ArgumentError(
+                "`model_creator` must be a function that takes `config` and returns a compiled "
+                f"model, got a {type_name(model_creator)}."
+            )
+        check_parameters(model_creator, "model_creator", "config")
+        if config is not None and not isinstance(config, Mapping):
+            raise ArgumentError(f"`config` must be a dict, got a {type_name(config)}.")
+        seed = random.randrange(2**31) if seed is None else check_int("seed", seed, minimum=0)
+        request = WorkerRequest(
+            count=check_optional_int("num_workers", num_workers),
+            cores=check_optional_int("cores_per_worker", cores_per_worker),
+            memory=None
+            if memory_per_worker is None
+            else check_bytes("memory_per_worker", memory_per_worker),
+            use_gpu=bool(use_gpu),
+        )
+        runner = Runner(request, check_int("max_failures", max_failures, minimum=0))
+        recipe = Recipe(model_creator, copy.copy(config) or {}, seed % 2**32)
+        return cls(HeldModel(recipe, runner.workers), runner)
+
+    def fit(
+        self,
+        data: Any,
+        epochs: int = 1,
+        batch_size: int = 32,
+        *,
+        feature_cols: ColumnChoice | None = None,
+        label_cols: ColumnChoice | None = None,
+        sample_weight_col: str | None = None,
+        class_weight: dict[int, float] | None = None,
+        validation_data: Any = None,
+        validation_freq: int | list[int] = 1,
+        validation_steps: int | None = None,
+        steps_per_epoch: int | None = None,
+        initial_epoch: int = 0,
+        shuffle: bool = True,
+        callbacks: Sequence[Any] | None = None,
+        data_config: Mapping[str, Any] | None = None,
+        verbose: int | str = "auto",
+    ) -> History:
+        """Trains the model. An epoch is every row once, in `ceil(rows / batch_size)` steps.
+
+        Args:
+            data: A table, or a function `data_creator(config, batch_size)` that returns the
+                whole dataset in batches.
+            epochs: The epoch to end at, as in Keras.
+            batch_size: The rows of one update, over all workers together.
+            feature_cols: A column, a list, or a dict from input names to columns. By default
+                those of the last fit, else those named like the inputs, else `features`.
+            label_cols: The same for the outputs; the last default is `label`.
+            sample_weight_col: A column with each row's weight. Validation uses it if it has it.
+            class_weight: The weight of each class number in the training loss.
+            validation_data: Of any kind that `data` can be.
+            validation_freq: Validates every so many epochs, or after those listed (from 1).
+            validation_steps: Scores only the first so many batches.
+            steps_per_epoch: Ends an epoch after so many steps. The next goes on from there.
+            initial_epoch: The epoch to start at, from 0.
+            shuffle: Reorders a table's rows for each pass. A creator does its own shuffling.
+            callbacks: Keras callbacks. Afterwards they hold the state that they had on rank 0.
+            data_config: Entries that data creators get on top of `config`.
+            verbose: 0 is silent, 2 gives plain lines, and `"auto"` a bar on a terminal.
+
+        Raises:
+            NonFiniteLossError: The loss became NaN. The last good weights are kept.
+        """
+        options = FitOptions(
+            epochs=epochs,
+            initial_epoch=initial_epoch,
+            steps_per_epoch=steps_per_epoch,
+            validation_steps=validation_steps,
+            validation_freq=validation_freq,
+            class_weight=class_weight,
+        )
+        batch_size = check_int("batch_size", batch_size)
+        display = Display(verbose, epochs)
+        callbacks = callback_tools.as_callback_list(callbacks)
+        parcel = callback_tools.ship_callbacks(callbacks)
+        feeding = Feeding(
+            self._held, batch_size, feature_cols, label_cols, sample_weight_col, data_config
+        )
+        feeding.add(data, "data", shuffle=shuffle)
+        if validation_data is not None:
+            feeding.add(validation_data, "validation_data")
+
+        with self._feeds(feeding) as (train, *validation):
+
+            def state_plan(steps: int | None, rows: int | None = None) -> None:
+                display.state_plan(rows, self._runner.workers, steps, batch_size)
+
+            if isinstance(train, TableFeed):
+                steps = steps_per_epoch or train.steps
+                state_plan(steps, train.table.rows)
+                if steps_per_epoch is None:
+                    warn_of_batch_size(train.table.rows, batch_size, steps, epochs - initial_epoch)
+            first_pass = max(self._held.habits.passes, initial_epoch)
+            task = Fit(
+                train=train,
+                validation=validation[0] if validation else None,
+                options=options,
+                callbacks=parcel,
+                first_pass=first_pass,
+                start=Bookmark(epoch=initial_epoch, pass_number=first_pass),
+            )
+            on_start = None if isinstance(train, TableFeed) else state_plan
+            return self._train(task, feeding, callbacks, display, on_start)
+
+    def evaluate(
+        self,
+        data: Any,
+        batch_size: int | None = None,
+        *,
+        feature_cols: ColumnChoice | None = None,
+        label_cols: ColumnChoice | None = None,
+        sample_weight_col: str | None = None,
+        steps: int | None = None,
+        callbacks: Sequence[Any] | None = None,
+        data_config: Mapping[str, Any] | None = None,
+        verbose: int | str = "auto",
+    ) -> dict[str, Any]:
+        """Scores each row once, and returns the loss and the metrics under Keras's names.
+
+        The arguments are those of `fit`. The columns and `batch_size` default to the last
+        fit's; `steps` scores only the first so many batches.
+        """
+        steps = check_optional_int("steps", steps)
+        display = Display(verbose)
+        callbacks = callback_tools.as_callback_list(callbacks)
+        parcel = callback_tools.ship_callbacks(callbacks)
+        batch_size = self._batch_size(batch_size)
+        feeding = Feeding(
+            self._held, batch_size, feature_cols, label_cols, sample_weight_col, data_config
+        )
+        feeding.add(data, "data")
+        with self._feeds(feeding) as (feed,):
+            task = Evaluate(data=feed, steps=steps, callbacks=parcel)
+            logs, states = self._runner.run(task, self._held, display)[0]
+        callback_tools.restore_attributes(callbacks, states)
+        return logs
+
+    def predict(
+        self,
+        data: Any,
+        batch_size: int | None = None,
+        *,
+        feature_cols: ColumnChoice | None = None,
+        output_cols: str | Sequence[str] | None = None,
+        data_config: Mapping[str, Any] | None = None,
+        verbose: int | str = "auto",
+    ) -> Any:
+        """Returns a table with its predictions beside its rows, or arrays for a creator.
+
+        The new column is `prediction`: a number for one value a row, an array otherwise.
+        Several outputs give a column each, named after the output; `output_cols` sets other
+        names. A Spark DataFrame stays lazy, and always uses the weights of this moment.
+        """
+        batch_size = self._batch_size(batch_size)
+        display = Display(verbose)
+        source = as_source(data, "data")
+        if not isinstance(source, TableSource):
+            feed = source.feed(creator_config(self._held, data_config), batch_size)
+            by_worker = self._runner.run(Predict(data=feed), self._held, display)
+            in_order = [part for step in zip(*by_worker, strict=True) for part in step]
+            return join_predictions([part for part in in_order if part is not None])
+        signature, features = self._held.signature_for(source, feature_cols)
+        predictor = Predictor(
+            snapshot=self._held.snapshot(),
+            binding=bind_features(source.schema, signature.inputs, features),
+            outputs=signature.outputs,
+            batch_size=batch_size,
+        )
+        return source.with_columns(predictor.as_columns(source.schema.names, output_cols))
+
+    def get_model(self) -> Any:
+        """A copy of the trained Keras model on the driver, with its optimizer's state."""
+        return self._held.fresh_copy()
+
+    def save(self, path: Location) -> None:
+        """Writes a standard `.keras` file, which also remembers the columns."""
+        persistence.save_model(self._held, path)
+
+    @classmethod
+    def load(
+        cls,
+        path: Location,
+        *,
+        custom_objects: Mapping[str, Any] | None = None,
+        safe_mode: bool = True,
+        **from_keras_options: Any,
+    ) -> Self:
+        """Opens a `.keras` file, saved by `save` or by plain Keras.
+
+        Args:
+            path: A local path or a URI.
+            custom_objects: The model's own classes and functions, by name.
+            safe_mode: Keras's guard against code stored in the file, such as a Lambda layer's.
+                Turn it off only for a file that you trust.
+            **from_keras_options: Such as `num_workers`.
+        """
+        creator, notes = persistence.open_model(path, custom_objects, safe_mode)
+        estimator = cls.from_keras(creator, **{"seed": notes.get("seed"), **from_keras_options})
+        persistence.apply_notes(estimator._held, notes)
+        return estimator
+
+    def save_weights(self, path: Location) -> None:
+        """Writes a Keras `.weights.h5` file."""
+        persistence.save_weights(self._held, path)
+
+    def load_weights(self, path: Location) -> None:
+        """Takes the weights from a `.weights.h5` or `.keras` file."""
+        persistence.load_weights(self._held, path)
+
+    def shutdown(self) -> None:
+        """Frees the workers, unless another estimator uses them. The model stays usable."""
+        self._runner.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def _batch_size(self, given: int | None) -> int:
+        return check_optional_int("batch_size", given) or self._held.habits.batch_size
+
+    def _feeds(self, feeding: Feeding) -> contextlib.AbstractContextManager[list[Any]]:
+        self._runner.warm_up()  # the workers start while the model is built and the data read
+        check_compiled(self._held.model)
+        return feeding.opened(self._runner.context)
+
+    def _train(
+        self,
+        task: Fit,
+        feeding: Feeding,
+        callbacks: list[Any],
+        display: Display,
+        on_start: Callable[[int | None], None] | None,
+    ) -> History:
+        failure = None
+        try:
+            self._runner.run(task, self._held, display, on_start)
+        except NonFiniteLossError as error:
+            failure = error
+        finally:
+            reached = self._runner.bookmark or task.start
+            if reached.callbacks is not None:  # something was committed
+                callback_tools.restore_attributes(callbacks, reached.callbacks)
+                self._held.habits = dataclasses.replace(feeding.habits(), passes=reached.next_pass)
+        history = History(reached.history)
+        if failure is None:
+            return history
+        explained = NonFiniteLossError(
+            f"{failure} Training stopped, and the estimator keeps its last good weights, from "
+            f"{reached.describe()}. Try a lower learning rate, `clipnorm` on the optimizer, or "
+            "scaled features, and look for a logarithm or a division that can meet zero."
+        )
+        explained.history = history
+        if not callback_tools.stops_quietly_on_nan(callbacks):
+            raise explained
+        warnings.warn(str(explained), OrcalikeWarning, stacklevel=3)
+        return history

@@ -1,0 +1,1 @@
+"""Turns any input into the batches of each worker."""

@@ -1,0 +1,67 @@
+"""Which column types a model can take, and how to convert those that it cannot."""
+
+from typing import Literal
+
+import pyarrow as pa
+
+# Field metadata: the type as the user's own engine spells it.
+DECLARED_TYPE = b"orcalike.declared_type"
+
+Kind = Literal["integer", "real", "text"]
+
+
+def is_list(arrow_type: pa.DataType) -> bool:
+    return isinstance(arrow_type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def is_vector(arrow_type: pa.DataType) -> bool:
+    """Whether it is the struct in which Spark stores an ML vector."""
+    names = [field.name for field in arrow_type] if pa.types.is_struct(arrow_type) else []
+    return names == ["type", "size", "indices", "values"]
+
+
+def element_type(arrow_type: pa.DataType) -> pa.DataType:
+    while True:
+        if isinstance(arrow_type, pa.BaseExtensionType):
+            arrow_type = arrow_type.storage_type
+        elif is_list(arrow_type) or pa.types.is_dictionary(arrow_type):
+            arrow_type = arrow_type.value_type
+        else:
+            return arrow_type
+
+
+def kind_of(arrow_type: pa.DataType) -> Kind | None:
+    """What the values are, under any nesting; `None` where no tensor can hold them."""
+    if is_vector(arrow_type):
+        return "real"
+    element = element_type(arrow_type)
+    if pa.types.is_integer(element):
+        return "integer"
+    if pa.types.is_decimal(element):
+        return "integer" if element.scale == 0 else "real"
+    if pa.types.is_floating(element) or pa.types.is_boolean(element):
+        return "real"
+    if "string" in str(element).partition("<")[0] or "binary" in str(element).partition("<")[0]:
+        return "text"
+    return None
+
+
+def declared_type(field: pa.Field) -> str:
+    return (field.metadata or {}).get(DECLARED_TYPE, str(field.type).encode()).decode()
+
+
+def conversion_hint(field: pa.Field) -> str:
+    """How to turn a column of an unusable type into a usable one, in Spark."""
+    name, element = field.name, element_type(field.type)
+    column = f"F.col({'`' + name + '`' if '.' in name else name!r})"
+    if pa.types.is_date(element):
+        expression = f"F.unix_date({column})"
+    elif pa.types.is_temporal(element):
+        expression = f"{column}.cast('double')"
+    elif pa.types.is_map(element):
+        expression = f"{column}['some_key']"
+    elif pa.types.is_struct(element) and element.num_fields:
+        expression = f"{column}[{element[0].name!r}]"
+    else:
+        expression = f"{column}.cast('float')"
+    return f"Convert it first, for example `df.withColumn({name!r}, {expression})`."

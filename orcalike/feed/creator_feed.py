@@ -1,0 +1,163 @@
+"""A creator's dataset. Every worker replays all of it, with one seed, and keeps its own share."""
+
+import itertools
+import math
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from orcalike.checks import type_name
+from orcalike.cluster.shipping import Parcel
+from orcalike.errors import DataError
+from orcalike.feed.order import share_of
+from orcalike.feed.slots import label_shape
+from orcalike.feed.steps import RUN_BYTES, Run
+from orcalike.feed.tensors import count_rows, join_rows, slice_rows
+from orcalike.model.lazy_tf import tf
+from orcalike.model.seeding import derive_seed, seed_everything
+from orcalike.model.signature import Signature, leaves, map_leaves, named_leaves
+
+_MOST_STEPS_A_RUN = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class CreatorFeed:
+    parcel: Parcel
+    batch_size: int
+    argument: str
+
+    def open(self, rank: int, workers: int, seed: int, first_pass: int) -> "CreatorReader":
+        creator, config = self.parcel.open()
+        seed_everything(derive_seed(seed, first_pass))
+        return CreatorReader(self, creator(config, self.batch_size), rank, workers, first_pass)
+
+
+class CreatorReader:
+    def __init__(
+        self, feed: CreatorFeed, dataset: Any, rank: int, workers: int, first_pass: int
+    ) -> None:
+        self._subject = f"The creator passed as `{feed.argument}`"
+        if not isinstance(dataset, tf.data.Dataset):
+            raise DataError(
+                f"{self._subject} returned a {type_name(dataset)}. It must return a "
+                "tf.data.Dataset of `(x, y)` batches."
+            )
+        self._rank, self._workers, self._next_pass = rank, workers, first_pass
+        options = tf.data.Options()
+        options.deterministic = True
+        as_tuple = tf.autograph.experimental.do_not_convert(lambda *parts: parts)
+        self._dataset = dataset.with_options(options).map(as_tuple)
+        self._check_batched()
+        cardinality = int(dataset.cardinality())
+        self.steps = cardinality if cardinality >= 0 else None
+        self.endless = cardinality == tf.data.INFINITE_CARDINALITY
+
+    @property
+    def spec(self) -> tuple[Any, ...]:
+        return map_leaves(_with_any_rows, self._dataset.element_spec)
+
+    def fit_labels(self, signature: Signature) -> None:
+        spec, outputs = self.spec, signature.outputs.items
+        if len(spec) < 2 and signature.needs_labels:
+            raise DataError(
+                f"{self._subject} gives batches without labels. Give `(x, y)`, as in "
+                "`tf.data.Dataset.from_tensor_slices((x, y)).batch(batch_size)`."
+            )
+        labels = list(named_leaves(spec[1:2]))
+        if len(labels) != len(outputs):
+            return  # only the model's own loss knows how they pair up
+        by_name = {port.name: port for port in outputs}
+        shapes = []
+        for (name, label), port in zip(labels, outputs, strict=True):
+            seen = tuple(label.shape[1:])
+            port = by_name.get(name, port)
+            shape = label_shape(self._subject, seen, port, integer=label.dtype.is_integer)
+            shapes.append(None if shape == seen else shape)
+
+        def align(x: Any, y: Any, *weights: Any) -> tuple[Any, ...]:
+            wanted = iter(shapes)
+            return x, map_leaves(lambda label: _reshaped(label, next(wanted)), y), *weights
+
+        if any(shape is not None for shape in shapes):
+            self._dataset = self._dataset.map(tf.autograph.experimental.do_not_convert(align))
+
+    def read(self, pass_number: int, first_step: int) -> Iterator[Run]:
+        shares = self._dataset.map(tf.autograph.experimental.do_not_convert(self._own_share))
+        # A shuffle draws its next order from each new iterator, so replay those that were skipped.
+        for _ in range(self._next_pass, pass_number):
+            next(iter(shares), None)
+        self._next_pass = pass_number + 1
+        group: list[Any] = []
+        key: tuple[Any, ...] = ()
+        limit = 1
+        for share, rows, labels in itertools.islice(shares.prefetch(2), first_step, None):
+            shapes = [tuple(tensor.shape[1:]) for tensor in leaves(share)]
+            if group and (int(rows), shapes) != key:
+                yield self._run(group, *key)
+                group = []
+            if int(rows) == 0:
+                continue
+            key = (int(rows), shapes)
+            group.append((share, labels))
+            if len(group) >= limit or len(group) * self._step_bytes(*key) >= RUN_BYTES:
+                yield self._run(group, *key)
+                # Short runs first, so that training starts at once even on a slow dataset.
+                group, limit = [], min(2 * limit, _MOST_STEPS_A_RUN)
+        if group:
+            yield self._run(group, *key)
+
+    def _own_share(self, *batch: Any) -> tuple[Any, Any, Any]:
+        rows = count_rows(batch)
+        start, stop = share_of(rows, self._rank, self._workers)
+        empty = tf.equal(start, stop)
+        share = slice_rows(batch, tf.where(empty, 0, start), tf.where(empty, 1, stop))
+        labels = [label for label in leaves(batch[1:2]) if isinstance(label, tf.Tensor)]
+        mark = tf.fingerprint(labels[0][None])[0] if labels else tf.zeros([8], tf.uint8)
+        return share, rows, mark
+
+    def _run(self, group: list[Any], rows: int, shapes: list[Any]) -> Run:
+        return Run(
+            data=join_rows([share for share, _ in group]),
+            count=len(group),
+            batch_rows=rows,
+            own_rows=len(range(*share_of(rows, self._rank, self._workers))),
+            size=len(group) * self._step_bytes(rows, shapes),
+            fingerprint=zlib.crc32(b"".join(mark.numpy().tobytes() for _, mark in group)),
+        )
+
+    def _step_bytes(self, rows: int, shapes: list[Any]) -> int:
+        values = sum(math.prod(size or 1 for size in shape) for shape in shapes)
+        return 4 * values * -(-rows // self._workers)
+
+    def _check_batched(self) -> None:
+        spec = self._dataset.element_spec
+        if len(spec) > 3:
+            raise DataError(
+                f"{self._subject} gives tuples of {len(spec)} parts. Give `x`, `(x, y)` or "
+                "`(x, y, sample_weight)`; several inputs go in a tuple or dict inside `x`."
+            )
+        shapes = [tensor.shape for tensor in leaves(spec)]
+        if any(shape.rank is None for shape in shapes):
+            raise DataError(
+                f"{self._subject} gives tensors of unknown shape, as `tf.py_function` does. "
+                "State their shapes with `tf.ensure_shape`."
+            )
+        if any(shape.rank == 0 for shape in shapes) or len({s[0] for s in shapes} - {None}) > 1:
+            raise DataError(
+                f"{self._subject} gives single rows, of shapes {[tuple(s) for s in shapes]}. End "
+                "it with `.batch(batch_size)`."
+            )
+
+
+def _with_any_rows(spec: Any) -> Any:
+    shape = (None, *spec.shape[1:])
+    if isinstance(spec, tf.RaggedTensorSpec):
+        return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
+    return type(spec)(shape, spec.dtype)
+
+
+def _reshaped(label: Any, shape: tuple[int | None, ...] | None) -> Any:
+    if shape is None:
+        return label
+    return tf.expand_dims(label, -1) if None in shape else tf.reshape(label, (-1, *shape))

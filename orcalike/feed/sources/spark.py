@@ -1,0 +1,101 @@
+"""A Spark DataFrame."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from orcalike.cluster.context import init
+from orcalike.cluster.conversion import spark_to_ray
+from orcalike.errors import ArgumentError, DataError
+from orcalike.feed.column_types import DECLARED_TYPE
+from orcalike.feed.source import Block, NewColumns, TableSource, blocks_of
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
+
+class SparkSource(TableSource):
+    def __init__(self, df: "DataFrame", argument: str) -> None:
+        if df.isStreaming:
+            raise ArgumentError(
+                f"`{argument}` is a streaming DataFrame, which has no end. Use `spark.read`, or "
+                "call the estimator inside `foreachBatch`."
+            )
+        if df.sparkSession.sparkContext._jsc is None:
+            raise ArgumentError(
+                f"`{argument}` belongs to a Spark session that has been stopped. Make the "
+                "DataFrame again from `orcalike.init().spark`."
+            )
+        self._df = df
+        self._argument = argument
+
+    @functools.cached_property
+    def schema(self) -> pa.Schema:
+        return pa.schema([_arrow_field(field) for field in self._df.schema])
+
+    def head(self, columns: Sequence[str], rows: int) -> pa.Table:
+        with self._explaining_failure():
+            batches = self._select(columns).limit(rows)._collect_as_arrow()
+        return pa.Table.from_batches(batches) if batches else self.schema.empty_table()
+
+    @contextlib.contextmanager
+    def blocks(self, columns: Sequence[str]) -> Iterator[Iterator[Block]]:
+        with contextlib.ExitStack() as stack:
+            with self._explaining_failure():
+                dataset = stack.enter_context(spark_to_ray(self._select(columns)))
+            yield blocks_of(dataset)
+
+    def with_columns(self, new: NewColumns) -> "DataFrame":
+        from pyspark.sql.pandas.types import from_arrow_type
+        from pyspark.sql.types import StructField, StructType
+
+        names = self._df.columns + [field.name for field in new.fields]
+        aliased = _with_plain_names(self._df)
+        added = [StructField(f.name, from_arrow_type(f.type)) for f in new.fields]
+        schema = StructType(aliased.schema.fields + added)
+        positions = [self._df.columns.index(name) for name in new.inputs]
+
+        def append(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            for batch in batches:
+                inputs = pa.table([batch.column(i) for i in positions], names=new.inputs)
+                yield pa.record_batch(batch.columns + new.compute(inputs), names=schema.names)
+
+        return aliased.mapInArrow(append, schema).toDF(*names)
+
+    def _select(self, columns: Sequence[str]) -> "DataFrame":
+        aliased = _with_plain_names(self._df)
+        chosen = [aliased.columns[self._df.columns.index(name)] for name in columns]
+        return aliased.select(*chosen).toDF(*columns)
+
+    @contextlib.contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        from py4j.protocol import Py4JJavaError
+        from pyspark.errors import PySparkException
+
+        try:
+            yield
+        except (Py4JJavaError, PySparkException) as error:
+            lines = [x for x in str(error).splitlines() if not x.startswith(("\tat ", "\t..."))]
+            cause = "\n".join(lines[:25])
+            raise DataError(
+                f"Spark failed while computing `{self._argument}`: {cause}\n"
+                f"The engines' log is in {init().log_path}."
+            ) from None
+
+
+def _with_plain_names(df: "DataFrame") -> "DataFrame":
+    """Spark reads a dot in a name as a path into a struct, and cannot tell equal names apart."""
+    return df.toDF(*(f"_orcalike_{index}" for index in range(len(df.columns))))
+
+
+def _arrow_field(field: Any) -> pa.Field:
+    from pyspark.sql.pandas.types import to_arrow_type
+
+    try:
+        arrow_type = to_arrow_type(field.dataType)
+    except TypeError:
+        arrow_type = pa.null()  # unusable as a feature, which the binding says by its Spark name
+    return pa.field(field.name, arrow_type, metadata={DECLARED_TYPE: field.dataType.simpleString()})

@@ -1,0 +1,118 @@
+"""What every feed gives the training loop: runs of steps, already cut to this worker's share."""
+
+import dataclasses
+import queue
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from orcalike.feed.order import share_of
+from orcalike.model.signature import Signature
+
+# The most data that one worker turns into tensors, or runs, at a time.
+RUN_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """Consecutive steps of one size. Every worker gets runs of the same counts and sizes.
+
+    A worker that has no row in these steps gets a stand-in row, which must count for nothing:
+    it still has to take part in each all-reduce, and many layers fail on an empty batch.
+    """
+
+    data: Any  # `(x, y, sample_weight)`: this worker's rows, step after step
+    count: int
+    batch_rows: int  # of all workers together, a step
+    own_rows: int  # a step; 0 means that `data` holds stand-ins
+    size: int  # an estimate in bytes, equal on all workers
+    first: int = 0  # steps of `data` that have been used
+    fingerprint: int = 0  # of the whole batches, where every worker reads them for itself
+
+    @property
+    def stride(self) -> int:
+        return max(self.own_rows, 1)
+
+
+class Reader(Protocol):
+    """A feed, opened on one worker."""
+
+    spec: tuple[Any, ...]
+    steps: int | None  # in one pass, where known
+    endless: bool
+
+    def fit_labels(self, signature: Signature) -> None:
+        """Checks the labels against the built model, and aligns them with its outputs."""
+
+    def read(self, pass_number: int, first_step: int) -> Iterator[Run]: ...
+
+
+class Feed(Protocol):
+    """Data as it travels to the workers: references and functions, never rows."""
+
+    @property
+    def argument(self) -> str: ...
+
+    def open(self, rank: int, workers: int, seed: int, first_pass: int) -> Reader: ...
+
+
+def places_of(batch_rows: int, rank: int, workers: int) -> tuple[range, int]:
+    """The places of a batch that a worker reads, and how many of them are its own."""
+    start, stop = share_of(batch_rows, rank, workers)
+    return (range(start, stop), stop - start) if stop > start else (range(1), 0)
+
+
+class Cursor:
+    """Hands out one pass in portions of any length, reading ahead on a thread."""
+
+    def __init__(self, runs: Iterator[Run]) -> None:
+        self._ready: queue.Queue[Run | BaseException | None] = queue.Queue(maxsize=1)
+        self._closed = threading.Event()
+        self._rest: Run | None = None
+        self._ended = False
+        threading.Thread(target=self._read_ahead, args=(runs,), daemon=True).start()
+
+    def take(self, steps: int) -> list[Run]:
+        """Up to `steps` steps; fewer if they are large, and none at the end of the pass."""
+        taken: list[Run] = []
+        size = 0
+        while steps > 0 and size < RUN_BYTES and (run := self._next()) is not None:
+            if run.count > steps:
+                rest = dataclasses.replace(run, first=run.first + steps, count=run.count - steps)
+                self._rest, run = rest, dataclasses.replace(run, count=steps)
+            taken.append(run)
+            steps -= run.count
+            size += run.size
+        return taken
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _next(self) -> Run | None:
+        if self._rest is not None:
+            run, self._rest = self._rest, None
+            return run
+        item = None if self._ended else self._ready.get()
+        if isinstance(item, BaseException):
+            raise item
+        self._ended = item is None
+        return item
+
+    def _read_ahead(self, runs: Iterator[Run]) -> None:
+        try:
+            for run in runs:
+                if not self._offer(run):
+                    return
+            self._offer(None)
+        except BaseException as error:
+            self._offer(error)
+
+    def _offer(self, item: Run | BaseException | None) -> bool:
+        while not self._closed.is_set():
+            try:
+                self._ready.put(item, timeout=0.1)
+            except queue.Full:
+                continue
+            return True
+        return False

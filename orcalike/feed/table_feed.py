@@ -1,0 +1,74 @@
+"""A sealed table, as each worker reads its share of it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from orcalike.feed.order import Order
+from orcalike.feed.sealing import SealedTable
+from orcalike.feed.steps import RUN_BYTES, Run, places_of
+from orcalike.feed.tensors import batch_spec, tensor_bytes, to_batch
+from orcalike.model.signature import Signature
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableFeed:
+    table: SealedTable
+    batch_size: int
+    shuffle: bool
+    memory: int
+    argument: str
+
+    @property
+    def steps(self) -> int:
+        return -(-self.table.rows // self.batch_size)
+
+    def open(self, rank: int, workers: int, seed: int, first_pass: int) -> "TableReader":
+        return TableReader(self, rank, workers, seed)
+
+
+class TableReader:
+    endless = False
+
+    def __init__(self, feed: TableFeed, rank: int, workers: int, seed: int) -> None:
+        self._feed, self._rank, self._workers, self._seed = feed, rank, workers, seed
+        self.spec = batch_spec(feed.table.binding)
+        self.steps: int | None = feed.steps
+
+    def fit_labels(self, signature: Signature) -> None:
+        """Sealing has done it."""
+
+    def read(self, pass_number: int, first_step: int) -> Iterator[Run]:
+        feed, table = self._feed, self._feed.table
+        order = Order(
+            rows=table.rows,
+            batch_size=feed.batch_size,
+            seed=(self._seed, pass_number) if feed.shuffle else None,
+            row_bytes=table.size // table.rows,
+            memory=feed.memory,
+        )
+        full_steps = table.rows // feed.batch_size
+        # Rows are fetched in long spans, so that a pass reads each chunk only a few times.
+        span = max(order.rows_in_memory // 2 // feed.batch_size, 1)
+        for start in range(first_step, full_steps, span):
+            yield from self._runs(order, range(start, min(start + span, full_steps)))
+        if max(first_step, full_steps) < order.steps:
+            yield from self._runs(order, range(full_steps, order.steps))
+
+    def _runs(self, order: Order, steps: range) -> Iterator[Run]:
+        table = self._feed.table
+        batch_rows = order.batch_rows(steps.start)
+        places, own_rows = places_of(batch_rows, self._rank, self._workers)
+        packed = table.take(order.row_numbers(steps, places))
+        row_bytes = max(order.row_bytes, tensor_bytes(table.binding), 1)
+        step_bytes = -(-batch_rows // self._workers) * row_bytes
+        steps_a_run = max(RUN_BYTES // step_bytes, 1)
+        for first in range(0, len(steps), steps_a_run):
+            count = min(steps_a_run, len(steps) - first)
+            rows = packed.slice(first * len(places), count * len(places))
+            yield Run(
+                data=to_batch(rows, table.binding),
+                count=count,
+                batch_rows=batch_rows,
+                own_rows=own_rows,
+                size=count * step_bytes,
+            )

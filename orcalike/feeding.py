@@ -1,0 +1,97 @@
+"""Gets the data of one `fit` or `evaluate` ready for the workers."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from orcalike.checks import type_name
+from orcalike.cluster.context import Context
+from orcalike.errors import ArgumentError
+from orcalike.feed.binding import ColumnChoice, bind_all
+from orcalike.feed.creator_feed import CreatorFeed
+from orcalike.feed.dispatch import as_source
+from orcalike.feed.sealing import sealed
+from orcalike.feed.slots import Binding
+from orcalike.feed.source import TableSource
+from orcalike.feed.steps import Feed
+from orcalike.feed.table_feed import TableFeed
+from orcalike.held_model import Habits, HeldModel
+
+
+def creator_config(held: HeldModel, data_config: Mapping[str, Any] | None) -> dict[str, Any]:
+    if data_config is not None and not isinstance(data_config, Mapping):
+        raise ArgumentError(f"`data_config` must be a dict, got a {type_name(data_config)}.")
+    return {**held.recipe.config, **(data_config or {})}
+
+
+class Feeding:
+    def __init__(
+        self,
+        held: HeldModel,
+        batch_size: int,
+        feature_cols: ColumnChoice | None = None,
+        label_cols: ColumnChoice | None = None,
+        weight_col: str | None = None,
+        data_config: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._held, self._batch_size = held, batch_size
+        self._features, self._weight_col = feature_cols, weight_col
+        self._labels = held.habits.labels if label_cols is None else label_cols
+        self._config = creator_config(held, data_config)
+        self._inputs: dict[str, tuple[TableSource | CreatorFeed, bool]] = {}
+        self._bindings: dict[str, Binding] = {}
+
+    def add(self, data: Any, argument: str, *, shuffle: bool = False) -> None:
+        """Checks what needs neither the model nor the data."""
+        source = as_source(data, argument)
+        if isinstance(source, TableSource):
+            self._inputs[argument] = source, shuffle
+            return
+        if argument == "data" and self._weight_col is not None:
+            raise ArgumentError(
+                "`sample_weight_col` is for tables. Let the creator give `(x, y, sample_weight)`."
+            )
+        self._inputs[argument] = source.feed(self._config, self._batch_size), shuffle
+
+    @contextlib.contextmanager
+    def opened(self, context: Context) -> Iterator[list[Feed]]:
+        """Checks every schema before it reads any row. The data is freed when the block ends."""
+        for argument, (source, _) in self._inputs.items():
+            if isinstance(source, TableSource):
+                self._bindings[argument] = self._bind(source, argument)
+        with contextlib.ExitStack() as stack:
+            feeds: list[Feed] = []
+            for argument, (source, shuffle) in self._inputs.items():
+                if isinstance(source, CreatorFeed):
+                    feeds.append(source)
+                    continue
+                table = sealed(source, self._bindings[argument], context, argument)
+                feeds.append(
+                    TableFeed(
+                        table=stack.enter_context(table),
+                        batch_size=self._batch_size,
+                        shuffle=shuffle,
+                        memory=context.settings.shuffle_memory,
+                        argument=argument,
+                    )
+                )
+            yield feeds
+
+    def habits(self) -> Habits:
+        habits = dataclasses.replace(self._held.habits, batch_size=self._batch_size)
+        if (binding := next(iter(self._bindings.values()), None)) is not None:
+            habits.features = binding.columns_by_port("input")
+            habits.labels = binding.columns_by_port("label")
+        return habits
+
+    def _bind(self, source: TableSource, argument: str) -> Binding:
+        signature, features = self._held.signature_for(source, self._features)
+        weight_col = self._weight_col
+        if argument != "data" and weight_col not in source.schema.names:
+            weight_col = None
+        binding = bind_all(source.schema, signature, features, self._labels, weight_col)
+        # Validation data uses the columns that the training data got.
+        self._features = binding.columns_by_port("input")
+        self._labels = binding.columns_by_port("label")
+        return binding

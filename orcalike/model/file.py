@@ -1,0 +1,110 @@
+"""The saved model: a standard `.keras` archive with one more entry, which Keras ignores."""
+
+import io
+import json
+import tempfile
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orcalike.errors import ModelError
+from orcalike.model.dialects import KERAS_2, KERAS_3, Dialect
+
+FORMAT_VERSION = 1
+_NOTES_ENTRY = "orcalike.json"
+WEIGHTS_SUFFIX = ".weights.h5"
+
+
+def model_to_bytes(model: Any, notes: Mapping[str, Any]) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.keras")
+        try:
+            model.save(str(path))
+        except (NotImplementedError, TypeError, ValueError) as error:
+            raise ModelError(
+                f"Keras cannot save this model: {error}\n`save_weights` works without a config."
+            ) from error
+        with zipfile.ZipFile(path, "a") as archive:
+            archive.writestr(_NOTES_ENTRY, json.dumps({"format_version": FORMAT_VERSION, **notes}))
+        return path.read_bytes()
+
+
+def weights_to_bytes(model: Any) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"model{WEIGHTS_SUFFIX}")
+        model.save_weights(str(path))
+        return path.read_bytes()
+
+
+def weights_from_bytes(model: Any, content: bytes, name: str) -> None:
+    suffix = next((s for s in (WEIGHTS_SUFFIX, ".keras", ".h5") if name.endswith(s)), "")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"model{suffix or WEIGHTS_SUFFIX}")
+        path.write_bytes(content)
+        try:
+            model.load_weights(str(path))
+        except (OSError, KeyError, ValueError) as error:
+            raise ModelError(f"The weights in {name} do not fit this model: {error}") from error
+
+
+def read_notes(content: bytes, name: str) -> dict[str, Any]:
+    """Our entry; empty for a file that plain Keras saved."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            archive.getinfo("config.json")
+            if _NOTES_ENTRY not in archive.namelist():
+                return {}
+            notes = json.loads(archive.read(_NOTES_ENTRY))
+            version = notes["format_version"]
+    except (zipfile.BadZipFile, KeyError, ValueError) as error:
+        raise ModelError(
+            f"{name} is not a `.keras` model, or is damaged ({error}). For a file of weights, "
+            "use `Estimator.from_keras(...).load_weights(path)`."
+        ) from None
+    if version > FORMAT_VERSION:
+        raise ModelError(
+            f"{name} has format version {version}, and this orcalike reads up to "
+            f"{FORMAT_VERSION}. Upgrade orcalike."
+        )
+    return notes
+
+
+@dataclass(frozen=True)
+class ArchiveCreator:
+    """A model creator that opens a saved model, with the Keras that saved it."""
+
+    content: bytes
+    name: str
+    custom_objects: dict[str, Any]
+    safe_mode: bool
+
+    def __call__(self, config: object) -> Any:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "model.keras")
+            path.write_bytes(self.content)
+            try:
+                return self.dialect().keras.models.load_model(
+                    str(path), custom_objects=self.custom_objects, safe_mode=self.safe_mode
+                )
+            except (OSError, TypeError, ValueError, zipfile.BadZipFile) as error:
+                raise ModelError(
+                    f"Keras cannot open {self.name}. If the model has classes or functions of "
+                    "your own, pass them as `custom_objects={'Name': Name}`; a Lambda layer needs "
+                    f"`safe_mode=False`. Keras says: {_root_cause(error)}"
+                ) from error
+
+    def dialect(self) -> Dialect:
+        with zipfile.ZipFile(io.BytesIO(self.content)) as archive:
+            version = json.loads(archive.read("metadata.json"))["keras_version"]
+        return KERAS_2 if version.startswith("2.") else KERAS_3
+
+
+def _root_cause(error: BaseException) -> str:
+    # Keras nests errors and prints the whole model's config in each.
+    while (inner := error.__cause__ or error.__context__) is not None and isinstance(
+        inner, TypeError | ValueError
+    ):
+        error = inner
+    return str(error).partition("Full object config")[0][:1000]

@@ -1,0 +1,145 @@
+"""Reads a model's signature."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from orcalike.errors import ModelError, blaming_user_code
+from orcalike.model.dialects import dialect_of
+from orcalike.model.lazy_tf import tf
+from orcalike.model.signature import (
+    LabelKind,
+    Port,
+    Ports,
+    Signature,
+    layout_of,
+    leaves,
+    named_leaves,
+)
+
+# An odd prime, so that no layer's own size is mistaken for the batch.
+_PROBE_ROWS = 13
+_LOSSES_WITH_OWN_LABELS = ("ctc", "circle", "crossentropy", "ce")
+
+
+def tensor_spec(port: Port, rows: int | None = None) -> Any:
+    shape = (rows, *port.shape)
+    if port.ragged:
+        return tf.RaggedTensorSpec(shape, port.dtype, ragged_rank=1)
+    return (tf.SparseTensorSpec if port.sparse else tf.TensorSpec)(shape, port.dtype)
+
+
+def ports_of(structure: Any, names: list[str]) -> Ports:
+    """Describes tensors or their specs. Dict keys name them, else `names` does."""
+    ports = []
+    for index, (key, tensor) in enumerate(named_leaves(structure)):
+        spec = getattr(tensor, "type_spec", tensor)
+        ports.append(
+            Port(
+                name=key or (names[index] if index < len(names) else f"{names[0]}_{index}"),
+                dtype=tf.as_dtype(tensor.dtype).name,
+                shape=(None,) if tensor.shape == tf.TensorShape(None) else tuple(tensor.shape[1:]),
+                ragged=getattr(tensor, "ragged", False) is True
+                or isinstance(spec, tf.RaggedTensor | tf.RaggedTensorSpec),
+                sparse=getattr(tensor, "sparse", False) is True
+                or isinstance(spec, tf.SparseTensor | tf.SparseTensorSpec),
+            )
+        )
+    return Ports(tuple(ports), layout_of(structure))
+
+
+def declared_inputs(model: Any) -> Ports | None:
+    """`None` for a model that learns its inputs from data: subclassed, or without an `Input`."""
+    if not getattr(model, "inputs", None):
+        return None
+    dialect = dialect_of(model)
+    structure = model.inputs[0] if len(model.inputs) == 1 else model.inputs
+    if not isinstance(model, dialect.keras.Sequential):
+        structure = model.input
+    return ports_of(structure, [dialect.input_name(tensor) for tensor in leaves(structure)])
+
+
+def check_compiled(model: Any) -> None:
+    if not dialect_of(model).is_compiled(model):
+        raise ModelError(
+            "The model is not compiled. In `model_creator`, call "
+            "`model.compile(optimizer=..., loss=...)` before returning it."
+        )
+
+
+def has_own(model: Any, method: str) -> bool:
+    return getattr(type(model), method) is not getattr(dialect_of(model).keras.Model, method)
+
+
+def trace_signature(model: Any, inputs: Ports) -> Signature:
+    """Calls the model on symbolic rows, which also builds it."""
+    custom_step = has_own(model, "train_step") or has_own(model, "compute_loss")
+    if custom_step and not has_own(model, "call") and not has_own(model, "predict_step"):
+        return Signature(inputs, Ports((), None), needs_labels=False)  # such as a GAN
+
+    dialect = dialect_of(model)
+    specs = inputs.arrange([tensor_spec(port, _PROBE_ROWS) for port in inputs.items])
+    shapes = ", ".join(f"{port.dtype} rows of shape {port.shape}" for port in inputs.items)
+    function = tf.function(lambda x: model.predict_step((x,)), autograph=dialect.autograph)
+    with blaming_user_code(f"The model, called on {shapes},"), dialect.creating():
+        results = function.get_concrete_function(specs).structured_outputs
+
+    count = len(leaves(results))
+    names = list(getattr(model, "output_names", None) or ())
+    if isinstance(model, dialect.keras.Sequential) and count == 1:
+        names = [model.layers[-1].name]
+    if len(names) != count:
+        names = [f"output_{number}" for number in range(1, count + 1)]
+    outputs = ports_of(results, names)
+    for port, result in zip(outputs.items, leaves(results), strict=True):
+        if result.shape.rank is not None:
+            check_row_per_row(port.name, tuple(result.shape), _PROBE_ROWS)
+    kinds = _label_kinds(model, outputs, custom_step)
+    labelled = [
+        dataclasses.replace(port, labels=kind)
+        for port, kind in zip(outputs.items, kinds, strict=True)
+    ]
+    needs_labels = not custom_step and compiled_losses(model) is not None
+    return Signature(inputs, Ports(tuple(labelled), outputs.layout), needs_labels)
+
+
+def check_row_per_row(name: str, shape: tuple[int | None, ...], rows: int) -> None:
+    if not shape or shape[0] not in (rows, None):
+        raise ModelError(
+            f"The model's output {name!r} has shape {shape} for a batch of {rows} rows, but it "
+            "must have one row per input row. Look for a reshape or a reduction that includes "
+            "the batch axis (axis 0)."
+        )
+
+
+def compiled_losses(model: Any) -> Any:
+    loss = getattr(model, "loss", None)
+    return None if isinstance(loss, Mapping) and not loss else loss
+
+
+def _label_kinds(model: Any, outputs: Ports, custom_step: bool) -> list[LabelKind]:
+    count = len(outputs.items)
+    loss = compiled_losses(model)
+    if loss is None or custom_step:
+        return ["any"] * count
+    if isinstance(loss, Mapping):
+        if not any(port.name in loss for port in outputs.items):
+            return ["any"] * count
+        return [_label_kind(loss.get(port.name)) for port in outputs.items]
+    if isinstance(loss, list | tuple):
+        return [_label_kind(one) for one in loss] if len(loss) == count else ["any"] * count
+    return [_label_kind(loss)] * count
+
+
+def _label_kind(loss: Any) -> LabelKind:
+    if loss is None:
+        return "none"
+    if not isinstance(loss, str):
+        definition = loss if hasattr(loss, "__name__") else type(loss)
+        if definition.__module__.partition(".")[0] not in ("keras", "tf_keras"):
+            return "any"
+        loss = definition.__name__
+    name = loss.lower()
+    if "sparse" in name:
+        return "class_index"
+    return "any" if name in (*_LOSSES_WITH_OWN_LABELS, "lossfunctionwrapper") else "like_output"

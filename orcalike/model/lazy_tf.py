@@ -1,0 +1,35 @@
+"""TensorFlow, imported at first use: it takes seconds, and many processes never need it."""
+
+import functools
+import importlib
+import os
+import tempfile
+from typing import Any
+
+
+@functools.cache
+def _import_quietly() -> Any:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # Its notices on CPU features and on a missing GPU do not heed that variable.
+    screen = os.dup(2)
+    try:
+        with tempfile.TemporaryFile() as notices:
+            os.dup2(notices.fileno(), 2)
+            module = importlib.import_module("tensorflow")
+            module.config.list_physical_devices()
+            return module
+    finally:
+        os.dup2(screen, 2)
+        os.close(screen)
+
+
+class _LazyTensorFlow:
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        value = getattr(_import_quietly(), name)
+        setattr(self, name, value)
+        return value
+
+
+tf: Any = _LazyTensorFlow()

@@ -1,0 +1,87 @@
+"""What a model takes and gives, as plain data that needs no TensorFlow."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Shape = tuple[int | None, ...]
+# What an output's loss wants: labels shaped like the output, class numbers, whatever a custom
+# loss makes of them, or nothing because the output has no loss.
+LabelKind = Literal["like_output", "class_index", "any", "none"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Port:
+    """One tensor that goes into or comes out of a model. `shape` is that of one row."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    ragged: bool = False
+    sparse: bool = False
+    labels: LabelKind = "none"
+
+
+@dataclass(frozen=True)
+class Ports:
+    """Ports, and the lists and dicts in which the model arranges them."""
+
+    items: tuple[Port, ...]
+    layout: Any  # the arrangement, with an index into `items` at each leaf
+
+    def arrange(self, values: Sequence[Any]) -> Any:
+        return map_leaves(values.__getitem__, self.layout)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"items": [dataclasses.asdict(port) for port in self.items], "layout": self.layout}
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "Ports":
+        items = tuple(Port(**{**port, "shape": tuple(port["shape"])}) for port in saved["items"])
+        return cls(items, saved["layout"])
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: Ports
+    outputs: Ports
+    needs_labels: bool
+
+
+def map_leaves(function: Callable[..., Any], structure: Any, *others: Any) -> Any:
+    """Like `tf.nest.map_structure`, but it keeps a dict's order and leaves `None` alone."""
+    if structure is None:
+        return None
+    if isinstance(structure, Mapping):
+        return {
+            key: map_leaves(function, value, *(other[key] for other in others))
+            for key, value in structure.items()
+        }
+    if isinstance(structure, list | tuple):
+        mapped = [map_leaves(function, *group) for group in zip(structure, *others, strict=True)]
+        if hasattr(structure, "_fields"):
+            return type(structure)(*mapped)
+        return tuple(mapped) if isinstance(structure, tuple) else mapped
+    return function(structure, *others)
+
+
+def named_leaves(structure: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves in the order of `map_leaves`, each with its dict key where it has one."""
+    if isinstance(structure, Mapping):
+        for key, value in structure.items():
+            yield from named_leaves(value, str(key))
+    elif isinstance(structure, list | tuple):
+        for index, value in enumerate(structure):
+            yield from named_leaves(value, name and f"{name}_{index}")
+    elif structure is not None:
+        yield name, structure
+
+
+def leaves(structure: Any) -> list[Any]:
+    return [leaf for _, leaf in named_leaves(structure)]
+
+
+def layout_of(structure: Any) -> Any:
+    positions = iter(range(len(leaves(structure))))
+    return map_leaves(lambda _: next(positions), structure)

@@ -1,0 +1,75 @@
+"""Saves and loads an estimator's model."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from orcalike import storage
+from orcalike.errors import ArgumentError, ModelError
+from orcalike.held_model import Habits, HeldModel
+from orcalike.model import file
+from orcalike.model.signature import Ports
+
+
+def save_model(held: HeldModel, path: storage.Location) -> None:
+    _check_suffix(path, ".keras")
+    model = _built_copy(held)
+    inputs, state = held.learned.inputs, held.learned.state
+    notes = {
+        "seed": held.recipe.seed,
+        "habits": dataclasses.asdict(held.habits),
+        "inputs": inputs and inputs.to_json(),
+        "random_state": state and [values.tolist() for values in state.random],
+    }
+    storage.write_bytes(path, file.model_to_bytes(model, notes))
+
+
+def open_model(
+    path: storage.Location, custom_objects: Mapping[str, Any] | None, safe_mode: bool
+) -> tuple[file.ArchiveCreator, dict[str, Any]]:
+    content, name = storage.read_bytes(path), storage.redacted(path)
+    notes = file.read_notes(content, name)
+    return file.ArchiveCreator(content, name, dict(custom_objects or {}), safe_mode), notes
+
+
+def apply_notes(held: HeldModel, notes: Mapping[str, Any]) -> None:
+    held.habits = Habits(**notes.get("habits", {}))
+    if held.snapshot().learned.inputs is None and notes.get("inputs"):
+        held.signature(Ports.from_json(notes["inputs"]))
+    state, saved = held.learned.state, notes.get("random_state") or []
+    # Keras does not save dropout's random state, so a loaded model would repeat old masks.
+    if state is not None and len(saved) == len(state.random):
+        streams = [np.array(new, old.dtype) for new, old in zip(saved, state.random, strict=True)]
+        held.update(state=dataclasses.replace(state, random=streams))
+
+
+def save_weights(held: HeldModel, path: storage.Location) -> None:
+    _check_suffix(path, file.WEIGHTS_SUFFIX)
+    storage.write_bytes(path, file.weights_to_bytes(_built_copy(held)))
+
+
+def load_weights(held: HeldModel, path: storage.Location) -> None:
+    content = storage.read_bytes(path)
+    model = _built_copy(held)
+    file.weights_from_bytes(model, content, storage.redacted(path))
+    held.adopt(model)
+
+
+def _built_copy(held: HeldModel) -> Any:
+    model = held.fresh_copy()
+    if not model.built and held.learned.state is None:
+        raise ModelError(
+            "The model has no weights yet, because it does not know the shape of its input. "
+            "Start it with `keras.Input(...)`, call it once in `model_creator`, or `fit` first."
+        )
+    return model
+
+
+def _check_suffix(path: storage.Location, suffix: str) -> None:
+    if not storage.as_text(path).partition("?")[0].endswith(suffix):
+        raise ArgumentError(
+            f"`path` must end in {suffix!r}, by which Keras knows the format; got "
+            f"{storage.redacted(path)!r}."
+        )

@@ -1,0 +1,1 @@
+"""The worker group, and the loops that run on it."""

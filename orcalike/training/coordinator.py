@@ -1,0 +1,127 @@
+"""The actor, on the driver's node, through which the driver and one worker group talk.
+
+It also owns the Ray Train run, so that ending it ends the run's every process.
+"""
+
+import asyncio
+import contextlib
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+
+from orcalike.cluster.budget import WorkerPlan
+from orcalike.training.messages import StartFailed
+
+_LONG_POLL_S = 30
+
+
+@dataclass
+class _Round:
+    values: dict[int, Any] = field(default_factory=dict)
+    complete: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class OrcalikeCoordinator:
+    def __init__(self, workers: int) -> None:
+        self._workers = workers
+        self._command: tuple[int, str, list[Any]] = (0, "", [])
+        self._called_off = True
+        self._submitted = asyncio.Event()
+        self._rounds: dict[int, _Round] = {}
+        self._events: list[tuple[int | None, Any]] = []
+        self._has_events = asyncio.Event()
+
+    async def launch(self, serve: Callable[[Any], None], plan: WorkerPlan, folder: str) -> None:
+        loop = asyncio.get_running_loop()
+        me = ray.get_runtime_context().current_actor
+
+        def run() -> None:
+            try:
+                _trainer(serve, me, plan, folder).fit()
+            except BaseException:
+                failure = StartFailed(traceback.format_exc())
+                asyncio.run_coroutine_threadsafe(self.post(None, failure), loop)
+
+        threading.Thread(target=run, daemon=True).start()
+
+    async def submit(self, number: int, attempt: str, command: list[Any]) -> None:
+        await self.call_off()
+        self._command, self._called_off = (number, attempt, command), False
+        self._submitted.set()
+        self._submitted = asyncio.Event()
+
+    async def call_off(self) -> None:
+        """Ends the current command: every exchange of it, open or later, gives `None`."""
+        self._called_off = True
+        for round_ in self._rounds.values():
+            round_.complete.set()
+        self._rounds.clear()
+
+    async def forget(self) -> None:
+        """Drops the command, and with it the last references to its data."""
+        await self.call_off()
+        self._command = (self._command[0], "", [])
+
+    async def next_command(self, attempt: str, after: int) -> tuple[int, list[Any]] | None:
+        if self._command[0] <= after or self._command[1] != attempt:
+            await _wait(self._submitted, _LONG_POLL_S)
+        number, addressed_to, command = self._command
+        return (number, command) if number > after and addressed_to == attempt else None
+
+    async def exchange(self, number: int, turn: int, rank: int, value: Any) -> list[Any] | None:
+        """Waits for every worker's value. The driver calls it off if a worker fails or is lost."""
+        if not self.is_running(number):
+            return None
+        round_ = self._rounds.setdefault(turn, _Round())
+        round_.values[rank] = value
+        if len(round_.values) == self._workers:
+            del self._rounds[turn]
+            round_.complete.set()
+        await round_.complete.wait()
+        if len(round_.values) < self._workers:
+            return None
+        return [round_.values[rank] for rank in range(self._workers)]
+
+    async def post(self, number: int | None, event: Any) -> bool:
+        """Returns whether the command is still wanted."""
+        self._events.append((number, event))
+        self._has_events.set()
+        return self.is_running(number)
+
+    async def poll(self, timeout: float) -> list[tuple[int | None, Any]]:
+        await _wait(self._has_events, timeout)
+        self._has_events.clear()
+        events, self._events = self._events, []
+        return events
+
+    def is_running(self, number: int | None) -> bool:
+        return number == self._command[0] and not self._called_off
+
+
+async def _wait(event: asyncio.Event, timeout: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(event.wait(), timeout)
+
+
+def _trainer(serve: Callable[[Any], None], coordinator: Any, plan: WorkerPlan, folder: str) -> Any:
+    from ray.train import FailureConfig, RunConfig, ScalingConfig
+    from ray.train.tensorflow import TensorflowTrainer
+
+    return TensorflowTrainer(
+        serve,
+        train_loop_config={"coordinator": coordinator, "threads": plan.threads},
+        scaling_config=ScalingConfig(
+            num_workers=plan.count,
+            use_gpu="GPU" in plan.resources,
+            resources_per_worker=plan.resources,
+            placement_strategy="SPREAD",
+        ),
+        # Ray Train never resets its count of failures, so the driver counts them, call by call.
+        run_config=RunConfig(
+            name="run", storage_path=folder, failure_config=FailureConfig(max_failures=-1)
+        ),
+    )

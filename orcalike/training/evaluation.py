@@ -1,0 +1,86 @@
+"""Scores or predicts a feed, on a worker."""
+
+import contextlib
+from typing import Any
+
+from orcalike.errors import DataError
+from orcalike.feed.binding import no_rows
+from orcalike.feed.steps import Cursor, Feed, Reader
+from orcalike.feed.tensors import slice_rows
+from orcalike.model.prediction import prediction_function
+from orcalike.training.callbacks import WorkerCallbacks
+from orcalike.training.messages import Evaluate, Logs, Predict, Progress
+from orcalike.training.peers import Peers
+from orcalike.training.replica import Replica
+from orcalike.training.stepper import Stepper
+
+
+def open_feed(feed: Feed, replica: Replica, peers: Peers, first_pass: int = 0) -> Reader:
+    return feed.open(peers.rank, peers.size, replica.recipe.seed, first_pass)
+
+
+def steps_of(reader: Reader, limit: int | None, feed: Feed, limit_name: str | None) -> int | None:
+    if reader.endless and limit is None:
+        option = f", or pass `{limit_name}`" if limit_name else ""
+        raise DataError(
+            f"The dataset of `{feed.argument}` never ends. Remove its `.repeat()`{option}."
+        )
+    return min((n for n in (reader.steps, limit) if n is not None), default=None)
+
+
+class Evaluation:
+    """Scores the same data as often as asked: once for `evaluate`, each epoch for `fit`."""
+
+    def __init__(
+        self, feed: Feed, limit: int | None, limit_name: str, replica: Replica, peers: Peers
+    ) -> None:
+        self._feed, self._limit, self._replica, self._peers = feed, limit, replica, peers
+        self._reader = open_feed(feed, replica, peers)
+        self.steps = steps_of(self._reader, limit, feed, limit_name)
+        replica.prepare(self._reader, peers)
+        self._function = replica.step_function(self._reader, peers, training=False)
+        self._stepper: Stepper | None = None
+
+    def run(self, callbacks: WorkerCallbacks) -> Progress:
+        model, hooks = self._replica.model, callbacks.hooks
+        self._stepper = stepper = self._stepper or Stepper(
+            self._replica, self._function, self._peers, callbacks, self._feed.argument
+        )
+        model.stop_evaluating = False
+        hooks.on_test_begin()
+        model.reset_metrics()
+        stepper.begin(None, self.steps)
+        with contextlib.closing(Cursor(self._reader.read(0, 0))) as cursor:
+            while stepper.step != self._limit and stepper.advance(cursor, self._limit):
+                stepper.after_steps()
+        if stepper.step == 0 and not stepper.stopped:
+            raise no_rows(self._feed.argument)
+        hooks.on_test_end(dict(stepper.logs))
+        return stepper.progress(stepper.logs, finished=True)
+
+
+def evaluate(task: Evaluate, replica: Replica, peers: Peers) -> tuple[Logs, list[dict[str, Any]]]:
+    evaluation = Evaluation(task.data, task.steps, "steps", replica, peers)
+    callbacks = WorkerCallbacks(
+        task.callbacks, replica.model, replica.dialect, peers.rank, epochs=1, steps=evaluation.steps
+    )
+    result = evaluation.run(callbacks)
+    peers.report(result)
+    return result.logs, callbacks.states()
+
+
+def predict(task: Predict, replica: Replica, peers: Peers) -> list[Any]:
+    """This worker's outputs for each step; `None` for a step in which it has no row."""
+    reader = open_feed(task.data, replica, peers)
+    steps_of(reader, None, task.data, None)
+    signature = replica.prepare(reader, peers, labelled=False)
+    function = prediction_function(replica.model, reader.spec[0], signature.outputs)
+    outputs = []
+    for run in reader.read(0, 0):
+        peers.check_wanted()
+        for step in range(run.count):
+            rows = slice_rows(run.data[0], step * run.stride, (step + 1) * run.stride)
+            outputs.append(function(rows, run.own_rows) if run.own_rows else None)
+    if not outputs:
+        raise no_rows(task.data.argument)
+    return outputs

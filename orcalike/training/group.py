@@ -1,0 +1,206 @@
+"""The driver's side of a warm group of Ray Train workers."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from orcalike.checks import counted
+from orcalike.cluster.budget import WorkerPlan
+from orcalike.cluster.context import Context
+from orcalike.errors import ClusterError
+from orcalike.training.coordinator import OrcalikeCoordinator
+from orcalike.training.messages import Command, Joined, Outcome, StartFailed
+from orcalike.training.worker import LEGACY_KERAS_CHOICE, serve
+
+START_TIMEOUT = "ORCALIKE_START_TIMEOUT_S"
+FREEZE_TIMEOUT = "ORCALIKE_FREEZE_TIMEOUT_S"
+_DEFAULT_TIMEOUTS = {START_TIMEOUT: 600.0, FREEZE_TIMEOUT: 120.0}
+_POLL_S = 0.5
+_CALL_TIMEOUT_S = 120
+_GRACE_S = 4  # for workers to leave a command that was called off, before they are replaced
+
+_WORKER_ENVIRONMENT = {
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_V2_ENABLED": "1",
+}
+
+
+class WorkerLost(Exception):
+    """A worker died or froze. The group is being restarted."""
+
+
+def _timeout(name: str) -> float:
+    return float(os.environ.get(name, _DEFAULT_TIMEOUTS[name]))
+
+
+class WorkerGroup:
+    """Starts in the background, then serves any estimator's commands, one at a time."""
+
+    def __init__(self, context: Context, plan: WorkerPlan, legacy_keras: bool) -> None:
+        self.plan = plan
+        self.closed = False
+        self.lock = threading.Lock()
+        self._context = context
+        self._folder = tempfile.mkdtemp(prefix="orcalike-workers-")
+        self._members: dict[int, Joined] = {}
+        self._pings: dict[int, tuple[ray.ObjectRef, float]] = {}
+        self._poll: ray.ObjectRef | None = None
+        self._number = 0
+        here = ray.get_runtime_context().get_node_id()
+        variables = {**_WORKER_ENVIRONMENT, LEGACY_KERAS_CHOICE: str(int(legacy_keras))}
+        self._coordinator = ray.remote(
+            num_cpus=0,
+            max_concurrency=2 * plan.count + 16,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(here, soft=False),
+            runtime_env={"env_vars": variables},
+        )(OrcalikeCoordinator).remote(plan.count)
+        self._coordinator.launch.remote(serve, plan, self._folder)
+
+    def run(self, command: Command, listen: Callable[[Any], None]) -> list[Any]:
+        """Returns each worker's result. `listen` gets what rank 0 reports meanwhile."""
+        with self.lock:
+            try:
+                self._await_members()
+                return self._run(command, listen)
+            except ray.exceptions.RayError as error:
+                self.close()
+                raise WorkerLost(f"the workers' coordinator ({type(error).__name__})") from None
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            if ray.is_initialized():
+                ray.kill(self._coordinator)
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _run(self, command: Command, listen: Callable[[Any], None]) -> list[Any]:
+        self._number += 1
+        outcomes: dict[int, Outcome] = {}
+
+        def collect() -> None:
+            for event in self._events():
+                if isinstance(event, Outcome):
+                    outcomes[event.rank] = event
+                else:
+                    listen(event)
+            self._check_alive()
+
+        try:
+            self._call("submit", self._number, self._members[0].attempt, [ray.put(command)])
+            while len(outcomes) < self.plan.count and all(o.succeeded for o in outcomes.values()):
+                collect()
+        except WorkerLost:
+            self._restart()
+            raise
+        finally:
+            self._wind_down(outcomes, collect)
+
+        failures = [outcome for _, outcome in sorted(outcomes.items()) if outcome.error]
+        for failure in failures:
+            if failure.error is not None and not failure.caused_by_peer:
+                raise failure.error
+        if failures:
+            raise WorkerLost(f"the connection between the workers ({failures[0].error})")
+        return [outcomes[rank].result for rank in range(self.plan.count)]
+
+    def _wind_down(self, outcomes: dict[int, Outcome], collect: Callable[[], None]) -> None:
+        """Leaves the group idle, or restarting where a worker is stuck in a collective."""
+        try:
+            if self._members and len(outcomes) < self.plan.count:
+                self._call("call_off")
+                deadline = time.monotonic() + _GRACE_S
+                while len(outcomes) < self.plan.count and time.monotonic() < deadline:
+                    collect()
+        except WorkerLost:
+            if not any(o.error and not o.caused_by_peer for o in outcomes.values()):
+                raise
+        finally:
+            self._coordinator.forget.remote()
+            broken = any(outcome.broke_collectives for outcome in outcomes.values())
+            if broken or len(outcomes) < self.plan.count:
+                self._restart()
+
+    def _restart(self) -> None:
+        """Ray Train notices that its workers are gone, and starts new ones."""
+        for member in self._members.values():
+            ray.kill(member.actor)
+        self._members, self._pings = {}, {}
+
+    def _await_members(self) -> None:
+        deadline = time.monotonic() + _timeout(START_TIMEOUT)
+        self._pings.clear()
+        while True:
+            if len(self._members) == self.plan.count:
+                try:
+                    self._check_alive(wait=1.0)
+                    return
+                except WorkerLost:
+                    self._restart()  # lost while idle, which costs nothing
+            if time.monotonic() > deadline:
+                raise self._start_failure(
+                    f"only {len(self._members)} came up in {_timeout(START_TIMEOUT):.0f} s. Each "
+                    f"needs {self.plan.resources}, and the cluster has "
+                    f"{ray.available_resources()} free. Free some resources, or set "
+                    f"{START_TIMEOUT} to wait longer."
+                )
+            self._events()
+
+    def _start_failure(self, reason: str) -> ClusterError:
+        self.close()
+        return self._context.failure(
+            f"Could not start {counted(self.plan.count, 'worker')}: {reason}"
+        )
+
+    def _events(self) -> list[Any]:
+        """Waits a moment for the events of the current command, and notes those of the group."""
+        # The request outlives a KeyboardInterrupt, so that no event is lost to one.
+        self._poll = self._poll or self._coordinator.poll.remote(_POLL_S)
+        received = ray.get(self._poll, timeout=_timeout(START_TIMEOUT) + _CALL_TIMEOUT_S)
+        self._poll = None
+        for _, event in received:
+            if isinstance(event, StartFailed):
+                raise self._start_failure(event.reason)
+            if isinstance(event, Joined):
+                self._admit(event)
+        return [event for number, event in received if number == self._number]
+
+    def _admit(self, member: Joined) -> None:
+        if any(other.attempt != member.attempt for other in self._members.values()):
+            self._members, self._pings = {}, {}
+        self._members[member.rank] = member
+
+    def _check_alive(self, wait: float = 0.0) -> None:
+        """A worker answers pings on a thread of its own, so a slow one is not taken for lost."""
+        if len(self._members) < self.plan.count:
+            raise WorkerLost("a worker")
+        now = time.monotonic()
+        for rank, member in self._members.items():
+            if rank not in self._pings:
+                self._pings[rank] = (member.actor.__ray_ready__.remote(), now)
+        pings = [ping for ping, _ in self._pings.values()]
+        answered, _ = ray.wait(pings, num_returns=len(pings), timeout=wait)
+        for rank, (ping, sent) in list(self._pings.items()):
+            who = f"worker {rank} on {self._members[rank].node}"
+            if ping in answered:
+                with contextlib.suppress(ray.exceptions.RayError):
+                    ray.get(ping)
+                    del self._pings[rank]
+                    continue
+                raise WorkerLost(who)
+            if now - sent > _timeout(FREEZE_TIMEOUT):
+                raise WorkerLost(f"{who}, silent for {now - sent:.0f} s (see {FREEZE_TIMEOUT})")
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        reply = getattr(self._coordinator, method).remote(*arguments)
+        return ray.get(reply, timeout=_CALL_TIMEOUT_S)

@@ -1,0 +1,66 @@
+"""What `fit` returns."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from orcalike.errors import OrcalikeError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class History(dict[str, list[Any]]):
+    """One list for each of Keras's names (`loss`, `val_loss`, ...), with a value an epoch.
+
+    Attributes:
+        epoch: The numbers of the epochs that ran, from 0 as in Keras.
+    """
+
+    def __init__(self, epochs: Iterable[tuple[int, Mapping[str, Any]]] = ()) -> None:
+        super().__init__()
+        self.epoch: list[int] = []
+        self._epochs_of: dict[str, list[int]] = {}
+        for epoch, logs in epochs:
+            self.epoch.append(epoch)
+            for name, value in logs.items():
+                self.setdefault(name, []).append(value)
+                self._epochs_of.setdefault(name, []).append(epoch)
+
+    @property
+    def history(self) -> "History":
+        """Itself, so that code written for Keras's `History` works."""
+        return self
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """A row an epoch, with NaN where an epoch was not validated."""
+        import pandas as pd
+
+        columns = {name: pd.Series(self[name], self._epochs_of[name]) for name in self}
+        return pd.DataFrame(columns, index=pd.Index(self.epoch, name="epoch"))
+
+    def plot(self) -> Any:
+        """A Matplotlib figure with a panel for each metric: training beside validation."""
+        try:
+            from matplotlib import pyplot, ticker
+        except ImportError:
+            raise OrcalikeError(
+                "`History.plot` needs Matplotlib. Install orcalike with its `plot` extra."
+            ) from None
+
+        curves = [name for name, values in self.items() if isinstance(values[0], float)]
+        names = sorted(
+            {name.removeprefix("val_") for name in curves}, key=lambda n: (n != "loss", n)
+        )
+        panels = max(len(names), 1)
+        figure, axes = pyplot.subplots(
+            1, panels, figsize=(4.5 * panels, 3.2), squeeze=False, layout="constrained"
+        )
+        for name, panel in zip(names, axes[0], strict=False):
+            for key, label in ((name, "training"), (f"val_{name}", "validation")):
+                if key in curves:
+                    epochs = [epoch + 1 for epoch in self._epochs_of[key]]
+                    panel.plot(epochs, self[key], marker=".", label=label)
+            panel.set(title=name, xlabel="epoch")
+            panel.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+            panel.legend()
+        return figure

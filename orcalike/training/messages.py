@@ -1,0 +1,178 @@
+"""What the driver asks of the workers, and what they report."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from orcalike.checks import check_int, check_optional_int
+from orcalike.cluster.shipping import Parcel
+from orcalike.errors import ArgumentError, OrcalikeError
+from orcalike.feed.steps import Feed
+from orcalike.model.signature import Ports
+from orcalike.model.state import ModelState
+
+Logs = dict[str, Any]
+
+
+def plain_value(value: Any) -> Any:
+    """A logged tensor or number as a float, or as an array where it has several values."""
+    array = np.asarray(value)
+    if array.dtype.kind in "OSU":
+        return str(value)
+    return float(array) if array.ndim == 0 else array
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitOptions:
+    epochs: int
+    initial_epoch: int = 0
+    steps_per_epoch: int | None = None
+    validation_steps: int | None = None
+    validation_freq: int | list[int] = 1
+    class_weight: dict[int, float] | None = None
+
+    def __post_init__(self) -> None:
+        check_int("epochs", self.epochs, minimum=0)
+        check_int("initial_epoch", self.initial_epoch, minimum=0)
+        check_optional_int("steps_per_epoch", self.steps_per_epoch)
+        check_optional_int("validation_steps", self.validation_steps)
+        frequency = self.validation_freq
+        for value in frequency if isinstance(frequency, list | tuple) else [frequency]:
+            check_int("validation_freq", value)
+        try:
+            weights = (self.class_weight or {}).items()
+            usable = all(int(key) == float(key) and 0 <= value < np.inf for key, value in weights)
+        except (AttributeError, TypeError, ValueError):
+            usable = False
+        if not usable:
+            raise ArgumentError(
+                "`class_weight` must map class numbers to weights, like {0: 1.0, 1: 5.0}; got "
+                f"{self.class_weight!r}."
+            )
+
+    def validates_after(self, epoch: int) -> bool:
+        if isinstance(self.validation_freq, list | tuple):
+            return epoch + 1 in self.validation_freq
+        return (epoch + 1) % self.validation_freq == 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bookmark:
+    """Where a fit stands: with the model's state, all that is needed to go on from there.
+
+    A pass is one reading of the data. It is an epoch, unless `steps_per_epoch` is set.
+    """
+
+    epoch: int
+    pass_number: int
+    step_in_epoch: int = 0
+    step_in_pass: int = 0
+    stopped: bool = False
+    history: tuple[tuple[int, Logs], ...] = ()
+    metrics: list[np.ndarray] | None = None  # inside an epoch
+    callbacks: list[dict[str, Any]] | None = None
+
+    @property
+    def next_pass(self) -> int:
+        return self.pass_number + (self.step_in_pass > 0)
+
+    def describe(self) -> str:
+        if self.step_in_epoch:
+            return f"step {self.step_in_epoch:,} of epoch {self.epoch + 1}"
+        return f"the end of epoch {self.epoch}" if self.history else "the start of this fit"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fit:
+    train: Feed
+    validation: Feed | None
+    options: FitOptions
+    callbacks: Parcel
+    first_pass: int
+    start: Bookmark
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluate:
+    data: Feed
+    steps: int | None
+    callbacks: Parcel
+
+
+@dataclass(frozen=True, kw_only=True)
+class Predict:
+    data: Feed
+
+
+Task = Fit | Evaluate | Predict
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command:
+    task: Task
+    model_id: str
+    version: str
+    next_version: str  # what the model is called once the task has succeeded
+    snapshot: Any  # an object reference, which a worker that has this version never reads
+    folder: str
+
+
+@dataclass(frozen=True)
+class Joined:
+    attempt: str  # changes each time Ray Train restarts the group
+    rank: int
+    actor: Any
+    node: str
+
+
+@dataclass(frozen=True)
+class StartFailed:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Started:
+    steps: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    epoch: int | None  # `None` outside `fit`
+    step: int
+    steps: int | None
+    rows: int
+    seconds: float
+    logs: Logs
+    finished: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Commit:
+    """A good state of the model, which the driver keeps from now on."""
+
+    state: ModelState
+    inputs: Ports
+    bookmark: Bookmark | None
+
+
+@dataclass(frozen=True)
+class Printed:
+    text: str
+
+
+@dataclass(frozen=True)
+class Warned:
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """A worker's last word on a command. It has no result and no error if it was called off."""
+
+    rank: int
+    succeeded: bool = False
+    result: Any = None
+    error: OrcalikeError | None = None
+    caused_by_peer: bool = False
+    broke_collectives: bool = False

@@ -1,0 +1,140 @@
+"""One worker's copy of a model, and how it is kept equal to the others."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from orcalike.errors import NonFiniteLossError
+from orcalike.feed.steps import Reader
+from orcalike.model import state
+from orcalike.model.dialects import dialect_of
+from orcalike.model.inspection import check_compiled, declared_inputs, ports_of
+from orcalike.model.lazy_tf import tf
+from orcalike.model.recipe import Snapshot
+from orcalike.model.seeding import derive_seed, seeded
+from orcalike.model.signature import Signature
+from orcalike.training.exactness import synchronized_layers
+from orcalike.training.messages import Bookmark, Commit, plain_value
+from orcalike.training.peers import Peers
+from orcalike.training.step import StepFunction
+
+
+class Replica:
+    def __init__(self, snapshot: Snapshot, rank: int) -> None:
+        self._rank = rank
+        self.recipe = snapshot.recipe.open()
+        self.model = self.recipe.recreate(snapshot.learned, rank)
+        self.dialect = dialect_of(self.model)
+        self.version: str | None = snapshot.version  # `None` after a command that failed
+        self.has_state = snapshot.learned.state is not None
+        self.inputs = declared_inputs(self.model) or snapshot.learned.inputs
+        self.rows_since_synchronized = 0
+        self._signatures: dict[str, Signature] = {}
+        self._functions: dict[str, StepFunction] = {}
+        self._metric_results: Any = None
+
+    def catch_up(self, snapshot: Snapshot) -> bool:
+        """Takes the snapshot's state, or returns False if the model must be made anew."""
+        if not self.has_state or snapshot.learned.state is None:
+            return False
+        if state.restore_state(self.model, snapshot.learned.state, self._rank):
+            self._functions.clear()
+        self.version = snapshot.version
+        self.rows_since_synchronized = 0
+        return True
+
+    def prepare(self, reader: Reader, peers: Peers, *, labelled: bool = True) -> Signature:
+        """Builds the model for the reader's batches, and checks the two against each other."""
+        seen = ports_of(reader.spec[0], ["input"])
+        key = repr(seen)
+        if key not in self._signatures:
+            self._signatures[key] = self.recipe.build(self.model, seen)
+        signature = self._signatures[key]
+        self.inputs = self.inputs or seen
+        if not self.has_state:
+            first = state.capture_state(self.model) if peers.rank == 0 else None
+            state.restore_state(self.model, peers.exchange(first)[0], peers.rank)
+            self.has_state = True
+            self.commit(peers, None)
+        if labelled:
+            check_compiled(self.model)
+            reader.fit_labels(signature)
+        return signature
+
+    def step_function(
+        self,
+        reader: Reader,
+        peers: Peers,
+        *,
+        training: bool,
+        class_weight: Mapping[int, float] | None = None,
+    ) -> StepFunction:
+        trainable = [id(variable) for variable in self.model.trainable_variables]
+        key = repr((reader.spec, training, class_weight, trainable))
+        if key not in self._functions:
+            # A seed for each rank, for the random operations that have no state of their own.
+            with seeded(derive_seed(self.recipe.seed, peers.rank)), self.dialect.creating():
+                self._functions[key] = StepFunction(
+                    self.model,
+                    peers.collectives,
+                    reader.spec,
+                    training=training,
+                    class_weight=class_weight,
+                )
+            self._metric_results = tf.function(self.model.get_metrics_result, autograph=False)
+        return self._functions[key]
+
+    def metric_results(self) -> dict[str, Any]:
+        compute = self.model.get_metrics_result if self.model.run_eagerly else self._metric_results
+        return {name: plain_value(value) for name, value in compute().items()}
+
+    def row_statistics(self) -> list[Any]:
+        """Variables that a step fills from this worker's rows alone, such as moving means."""
+        shared = {id(v) for layer in synchronized_layers(self.model) for v in layer.weights}
+        shared.update(id(v) for v in self.model.trainable_variables)
+        for layer in self.dialect.layers(self.model):
+            if not layer.trainable:
+                shared.update(map(id, self.dialect.weights(layer)))
+        return [v for v in self.dialect.weights(self.model) if id(v) not in shared]
+
+    def synchronize(self, peers: Peers) -> None:
+        """Averages row statistics, and makes all else that differs follow rank 0.
+
+        Nothing else should differ, but a callback may have acted on one worker only.
+        """
+        variables = self.dialect.weights(self.model) + state.optimizer_variables(self.model)
+        rows, self.rows_since_synchronized = self.rows_since_synchronized, 0
+        if peers.size == 1:
+            return
+        checksums = peers.exchange([_checksum(variable) for variable in variables])
+        differing = [
+            v for v, *sums in zip(variables, *checksums, strict=True) if len(set(sums)) > 1
+        ]
+        if not differing:
+            return
+        statistics = {id(v) for v in self.row_statistics() if tf.as_dtype(v.dtype).is_floating}
+        own = [v.numpy() if peers.rank == 0 or id(v) in statistics else None for v in differing]
+        all_rows, all_values = zip(*peers.exchange((rows, own)), strict=True)
+        for variable, *values in zip(differing, *all_values, strict=True):
+            if id(variable) in statistics and sum(all_rows):
+                values[0] = np.average(values, axis=0, weights=all_rows).astype(values[0].dtype)
+            variable.assign(values[0])
+
+    def check_finite(self, where: str) -> None:
+        for variable in self.model.trainable_variables:
+            if not np.isfinite(variable.numpy()).all():
+                name = getattr(variable, "path", variable.name)
+                raise NonFiniteLossError(f"The weight {name!r} became NaN or infinite {where}.")
+
+    def commit(self, peers: Peers, bookmark: Bookmark | None) -> None:
+        if peers.rank == 0:
+            assert self.inputs is not None
+            captured = state.capture_state(self.model)
+            peers.report(Commit(state=captured, inputs=self.inputs, bookmark=bookmark))
+
+
+def _checksum(variable: Any) -> int:
+    value = np.ascontiguousarray(variable.numpy())
+    return zlib.crc32(repr(value.tolist()).encode() if value.dtype == object else value.view("u1"))

@@ -1,0 +1,120 @@
+"""Compiles a model's own `train_step` or `test_step` into one graph that runs many steps."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from orcalike.errors import DataError
+from orcalike.feed.steps import Run
+from orcalike.feed.tensors import slice_rows
+from orcalike.model.dialects import dialect_of
+from orcalike.model.lazy_tf import tf
+from orcalike.model.signature import leaves
+from orcalike.training.collectives import Collectives
+from orcalike.training.exactness import as_share_of_batch, plain_means
+from orcalike.training.messages import Logs
+
+
+class StepFunction:
+    """Calling it runs the steps of a `Run`.
+
+    It returns what the last step returned, or nothing where that is just the model's metrics:
+    those are computed once from the merged state, not at every step.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        collectives: Collectives,
+        spec: tuple[Any, ...],
+        *,
+        training: bool,
+        class_weight: Mapping[int, float] | None = None,
+    ) -> None:
+        self.training = training
+        self._model, self._collectives, self._class_weight = model, collectives, class_weight
+        self._weighted_means = 0
+        self._loop = None if model.run_eagerly else self._trace(spec)
+
+    def __call__(self, run: Run) -> Logs:
+        share, rows = run.own_rows / run.batch_rows, float(run.own_rows)
+        if self._loop is not None:
+            return self._loop(run.data, (run.first, run.first + run.count, run.stride), share, rows)
+        logs = {}
+        for step in range(run.first, run.first + run.count):
+            batch = slice_rows(run.data, step * run.stride, (step + 1) * run.stride)
+            logs = self._one_step(batch, tf.constant(share), tf.constant(rows))
+        return logs
+
+    def _trace(self, spec: tuple[Any, ...]) -> Any:
+        scalar = tf.TensorSpec((), tf.float32)
+        # XLA cannot compile collectives on a CPU.
+        jit = bool(self._model.jit_compile) and self._collectives.size == 1
+
+        def trace_step() -> Any:
+            function = tf.function(self._one_step, autograph=False, jit_compile=jit)
+            return function.get_concrete_function(spec, scalar, scalar)
+
+        step = trace_step()
+        if self._weighted_means != len(plain_means(self._model)):
+            step = trace_step()  # Keras made metrics during the trace, too late to weight them
+        logs = step.structured_outputs
+
+        def loop(data: Any, bounds: Any, share: Any, rows: Any) -> Logs:
+            first, stop, stride = tf.unstack(bounds)
+
+            def body(number: Any, _: Logs) -> tuple[Any, Logs]:
+                batch = slice_rows(data, number * stride, (number + 1) * stride)
+                return number + 1, step(batch, share, rows)
+
+            return tf.while_loop(
+                lambda number, _: number < stop,
+                body,
+                (first, {name: tf.zeros((), value.dtype) for name, value in logs.items()}),
+                shape_invariants=(first.shape, dict.fromkeys(logs, tf.TensorShape(None))),
+                parallel_iterations=1,
+            )[1]
+
+        signature = [spec, tf.TensorSpec((3,), tf.int32), scalar, scalar]
+        function = tf.function(loop, autograph=False).get_concrete_function(*signature)
+        return lambda data, *numbers: function(data, *map(tf.constant, numbers))
+
+    def _one_step(self, batch: tuple[Any, ...], share: Any, rows: Any) -> Logs:
+        model = self._model
+        step = model.train_step if self.training else model.test_step
+        if dialect_of(model).autograph and not tf.executing_eagerly():
+            step = tf.__internal__.autograph.tf_convert(step, _autograph_enabled())
+        if self._class_weight:
+            batch = _with_class_weights(batch, self._class_weight)
+        self._weighted_means = len(plain_means(model))
+        with as_share_of_batch(model, self._collectives, share, rows, training=self.training):
+            logs = step(batch if len(batch) > 1 else batch[0])
+        if not isinstance(logs, Mapping) or set(logs) == set(model.get_metrics_result()):
+            return {}
+        return {name: tf.convert_to_tensor(value) for name, value in logs.items()}
+
+
+def _autograph_enabled() -> Any:
+    current = tf.__internal__.autograph.control_status_ctx()
+    return type(current)(status=type(current.status).ENABLED)
+
+
+def _with_class_weights(batch: tuple[Any, ...], weights: Mapping[int, float]) -> tuple[Any, ...]:
+    labels = leaves(batch[1:2])
+    if len(labels) != 1:
+        raise DataError(
+            f"`class_weight` needs one label for each row, but there are {len(labels)}. Compute "
+            "a weight column and pass it as `sample_weight_col`."
+        )
+    classes = labels[0]
+    if classes.shape.rank > 1:
+        one_hot = classes.shape[-1] != 1
+        classes = tf.argmax(classes, axis=-1) if one_hot else tf.squeeze(classes, axis=-1)
+    classes = tf.round(tf.cast(classes, tf.float64))
+    keys = tf.constant([float(key) for key in weights], tf.float64)
+    # The extra last entry is the weight of a class that is not listed.
+    values = tf.constant([*map(float, weights.values()), 1.0])
+    matches = tf.concat([classes[..., None] == keys, tf.ones_like(classes, tf.bool)[..., None]], -1)
+    weight = tf.gather(values, tf.argmax(matches, axis=-1))
+    if len(batch) == 3:
+        weight *= tf.reshape(tf.cast(batch[2], tf.float32), tf.shape(weight))
+    return batch[0], batch[1], weight

@@ -1,0 +1,198 @@
+"""Runs steps on all workers in lockstep, and merges their metrics."""
+
+import time
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from orcalike.errors import DataError, OrcalikeWarning
+from orcalike.feed.steps import Cursor, Run
+from orcalike.model import state
+from orcalike.training.callbacks import Phase, WorkerCallbacks
+from orcalike.training.messages import Logs, Progress, plain_value
+from orcalike.training.peers import Peers
+from orcalike.training.replica import Replica
+from orcalike.training.step import StepFunction
+
+# Python gets control back this often: to report, to merge metrics and to notice a stop.
+_EXECUTION_S = 0.4
+_MOST_GROWTH = 16
+_REPORT_EVERY_S = 0.2
+
+
+@dataclass(frozen=True)
+class _Contribution:
+    metric_changes: list[np.ndarray]
+    step_logs: Logs
+    mirrors_metric: set[str]
+    rows: int
+    seconds: float
+
+
+class Stepper:
+    """One phase of a command: its training, or its evaluation."""
+
+    def __init__(
+        self,
+        replica: Replica,
+        function: StepFunction,
+        peers: Peers,
+        callbacks: WorkerCallbacks,
+        argument: str,
+    ) -> None:
+        self._replica, self._function, self._peers = replica, function, peers
+        self._hooks, self._argument = callbacks.hooks, argument
+        self._phase: Phase = "train" if function.training else "test"
+        self._stop_flag = "stop_training" if function.training else "stop_evaluating"
+        self._periods = callbacks.periods(self._phase)
+        self.busy_seconds = 0.0
+        self._pace = 1
+        self._steps_so_far = 0
+        self._warned = False
+        self.begin(None, None)
+
+    def begin(self, epoch: int | None, steps: int | None, first_step: int = 0) -> None:
+        self._epoch, self._steps = epoch, steps
+        self.step, self.rows = first_step, 0
+        self.logs: Logs = {}
+        self.stopped = False
+        self._began = self._reported = time.monotonic()
+
+    def advance(self, cursor: Cursor, limit: int | None) -> int:
+        """Runs some steps, never past step `limit`. Returns 0 once stopped or out of data."""
+        wanted = [self._pace, *(n - self._steps_so_far % n for n in self._periods)]
+        if limit is not None:
+            wanted.append(limit - self.step)
+        runs = cursor.take(min(wanted))
+        self._agree(runs)
+        if self.stopped or not runs:
+            return 0
+        count = sum(run.count for run in runs)
+        getattr(self._hooks, f"on_{self._phase}_batch_begin")(self.step)
+        seconds = self._execute(runs)
+        self.busy_seconds += seconds
+        self.step += count
+        self._steps_so_far += count
+        self.rows += sum(run.count * run.batch_rows for run in runs)
+        affordable = int(_EXECUTION_S * count / max(seconds, 1e-6))
+        self._pace = max(min(affordable, max(count * _MOST_GROWTH, self._pace)), 1)
+        return count
+
+    def after_steps(self) -> None:
+        getattr(self._hooks, f"on_{self._phase}_batch_end")(self.step - 1, dict(self.logs))
+        if time.monotonic() - self._reported > _REPORT_EVERY_S:
+            self._reported = time.monotonic()
+            self._peers.report(self.progress(self.logs))
+
+    def progress(self, logs: Logs, *, finished: bool = False) -> Progress:
+        return Progress(
+            epoch=self._epoch,
+            step=self.step,
+            steps=self._steps,
+            rows=self.rows,
+            seconds=time.monotonic() - self._began,
+            logs=logs,
+            finished=finished,
+        )
+
+    def _agree(self, runs: list[Run]) -> None:
+        """No worker enters a collective before all have their data and want to go on."""
+        stop = bool(getattr(self._replica.model, self._stop_flag, False))
+        sizes = [(run.count, run.batch_rows) for run in runs]
+        answers = self._peers.exchange((stop, sizes, [run.fingerprint for run in runs]))
+        stops, all_sizes, fingerprints = zip(*answers, strict=True)
+        self.stopped = any(stops)
+        remedy = (
+            "Every worker calls it and must get the same batches in the same order: sort file "
+            "lists, give random generators a seed, and do not shard by worker."
+        )
+        if any(other != sizes for other in all_sizes):
+            raise DataError(
+                f"The creator passed as `{self._argument}` gave batches of different number or "
+                f"size on different workers, from step {self.step + 1} on. {remedy}"
+            )
+        if len(set(map(tuple, fingerprints))) > 1 and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"The creator passed as `{self._argument}` gave different labels on different "
+                f"workers, so rows may be repeated or left out. {remedy}",
+                OrcalikeWarning,
+                stacklevel=1,
+            )
+
+    def _execute(self, runs: list[Run]) -> float:
+        """Returns the seconds that the slowest worker took."""
+        replica = self._replica
+        start = time.monotonic()
+        before = {id(v): v.numpy() for v in replica.dialect.metric_variables(replica.model)}
+        step_logs: Logs = {}
+        self._peers.in_collectives = self._function.training
+        for run in runs:
+            step_logs = self._function(run) if run.own_rows else self._stand_in(run)
+        self._peers.in_collectives = False
+        if self._function.training:
+            replica.rows_since_synchronized += sum(run.count * run.own_rows for run in runs)
+
+        variables = replica.dialect.metric_variables(replica.model)
+        bases = [np.asarray(before.get(id(variable), 0)) for variable in variables]
+        step_logs = {name: value.numpy() for name, value in step_logs.items()}
+        results = replica.metric_results() if step_logs else {}
+        own = _Contribution(
+            [_change(now, base) for now, base in zip(state.read(variables), bases, strict=True)],
+            step_logs,
+            {n for n in step_logs if n in results and np.allclose(results[n], step_logs[n])},
+            runs[-1].own_rows,
+            time.monotonic() - start,
+        )
+        contributions = self._peers.exchange(own)
+        if self._peers.size > 1:
+            changes = zip(*(other.metric_changes for other in contributions), strict=True)
+            for variable, base, parts in zip(variables, bases, changes, strict=True):
+                variable.assign((base + _merged(variable, parts)).astype(variable.numpy().dtype))
+        self.logs = self._merged_logs([other for other in contributions if other.rows])
+        return max(other.seconds for other in contributions)
+
+    def _stand_in(self, run: Run) -> Logs:
+        """Takes part in the all-reduces of steps without a row, and forgets the stand-in."""
+        if self._function.training:
+            replica = self._replica
+            variables = replica.dialect.metric_variables(replica.model) + replica.row_statistics()
+            values = state.read(variables)
+            self._function(run)
+            state.assign(variables, values)
+            # A model that runs eagerly makes its metrics in its first step.
+            known = set(map(id, variables))
+            for variable in replica.dialect.metric_variables(replica.model):
+                if id(variable) not in known:
+                    variable.assign(np.zeros_like(variable.numpy()))
+        return {}
+
+    def _merged_logs(self, contributions: list[_Contribution]) -> Logs:
+        results = self._replica.metric_results()
+        if not contributions[0].step_logs:
+            return results
+        # As in Keras, a value that is not a metric's result is that of the last step.
+        weights = [other.rows for other in contributions]
+        return {
+            name: plain_value(
+                results[name]
+                if all(name in other.mirrors_metric for other in contributions)
+                else np.average([o.step_logs[name] for o in contributions], axis=0, weights=weights)
+            )
+            for name in contributions[0].step_logs
+        }
+
+
+def _change(now: np.ndarray, base: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return np.where(now == base, 0.0, now.astype(np.float64) - base)
+
+
+def _merged(variable: Any, changes: tuple[np.ndarray, ...]) -> np.ndarray:
+    """Metric state adds up, unless the variable says otherwise."""
+    aggregation = str(variable.aggregation).lower()
+    if aggregation.endswith("only_first_replica"):
+        return changes[0]
+    return np.mean(changes, axis=0) if aggregation.endswith("mean") else np.sum(changes, axis=0)

@@ -1,0 +1,170 @@
+"""What each Ray Train worker runs: it takes commands until its group is closed."""
+
+import collections
+import contextlib
+import io
+import json
+import os
+import traceback
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+
+from orcalike.cluster.worker_context import acting_as
+from orcalike.errors import OrcalikeError, UserCodeError
+from orcalike.model.dialects import dialects_in_use
+from orcalike.model.lazy_tf import tf
+from orcalike.training import evaluation
+from orcalike.training.collectives import Collectives
+from orcalike.training.fitting import Fitting
+from orcalike.training.messages import (
+    Command,
+    Evaluate,
+    Fit,
+    Joined,
+    Outcome,
+    Printed,
+    StartFailed,
+    Warned,
+)
+from orcalike.training.peers import CalledOff, Peers
+from orcalike.training.replica import Replica
+
+# Ray Train sets TF_USE_LEGACY_KERAS=1 on its workers, whatever the driver uses.
+LEGACY_KERAS_CHOICE = "ORCALIKE_LEGACY_KERAS"
+_MODELS_KEPT = 3
+_OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def serve(config: dict[str, Any]) -> None:
+    import ray.train
+
+    coordinator = config["coordinator"]
+    place = ray.train.get_context()
+    rank, size = place.get_world_rank(), place.get_world_size()
+    attempt = ",".join(json.loads(os.environ["TF_CONFIG"])["cluster"]["worker"])
+    try:
+        _configure_tensorflow(config["threads"])
+    except Exception:
+        ray.get(coordinator.post.remote(None, StartFailed(traceback.format_exc())))
+        raise
+    collectives = Collectives(rank, size)
+    actor = ray.get_runtime_context().current_actor
+    ray.get(
+        coordinator.post.remote(None, Joined(attempt, rank, actor, ray.util.get_node_ip_address()))
+    )
+
+    replicas: collections.OrderedDict[str, Replica] = collections.OrderedDict()
+    number = 0
+    with acting_as(rank, size):
+        while True:
+            if reply := ray.get(coordinator.next_command.remote(attempt, number)):
+                number = reply[0]
+                peers = Peers(coordinator, number, collectives)
+                outcome = _attempt(reply[1].pop(), replicas, peers)
+                peers.tell(outcome)
+                del outcome
+
+
+def _configure_tensorflow(threads: int) -> None:
+    os.environ["TF_USE_LEGACY_KERAS"] = os.environ[LEGACY_KERAS_CHOICE]
+    tf.config.threading.set_intra_op_parallelism_threads(threads)
+    tf.config.threading.set_inter_op_parallelism_threads(max(threads, 2))
+    for gpu in tf.config.list_physical_devices("GPU"):
+        tf.config.experimental.set_memory_growth(gpu, True)
+    for dialect in dialects_in_use():
+        dialect.keras  # noqa: B018  (imported now, while the driver is still converting data)
+
+
+def _attempt(
+    reference: Any, replicas: collections.OrderedDict[str, Replica], peers: Peers
+) -> Outcome:
+    try:
+        command: Command = ray.get(reference)
+        with contextlib.suppress(OSError):  # relative paths mean what they do on the driver
+            os.chdir(command.folder)
+        with _relaying_output(peers):
+            replica = _replica_for(command, replicas, peers.rank)
+            replica.version = None
+            if isinstance(command.task, Fit):
+                result: Any = Fitting(command.task, replica, peers).run()
+            elif isinstance(command.task, Evaluate):
+                result = evaluation.evaluate(command.task, replica, peers)
+            else:
+                result = evaluation.predict(command.task, replica, peers)
+        replica.version = command.next_version
+        return Outcome(rank=peers.rank, succeeded=True, result=result)
+    except CalledOff:
+        return Outcome(rank=peers.rank)
+    except BaseException as error:  # also `sys.exit()` in user code
+        broken = peers.in_collectives and peers.size > 1
+        return Outcome(
+            rank=peers.rank,
+            error=_for_driver(error, peers.rank),
+            caused_by_peer=broken and _is_connection_failure(error),
+            broke_collectives=broken,
+        )
+
+
+def _replica_for(
+    command: Command, replicas: collections.OrderedDict[str, Replica], rank: int
+) -> Replica:
+    replica = replicas.pop(command.model_id, None)
+    if replica is None or replica.version != command.version:
+        snapshot = ray.get(command.snapshot)
+        if replica is None or not replica.catch_up(snapshot):
+            replica = Replica(snapshot, rank)
+    replicas[command.model_id] = replica
+    while len(replicas) > _MODELS_KEPT:
+        replicas.popitem(last=False)
+    return replica
+
+
+def _is_connection_failure(error: BaseException) -> bool:
+    kinds = (tf.errors.UnavailableError, tf.errors.CancelledError, tf.errors.AbortedError)
+    return isinstance(error, kinds) or "Collective ops is aborted" in str(error)
+
+
+def _for_driver(error: BaseException, rank: int) -> OrcalikeError:
+    if isinstance(error, UserCodeError):  # a creator's or the model's, caught by shared code
+        return _for_driver(error.__cause__, rank) if error.__cause__ else error
+    if isinstance(error, OrcalikeError):
+        return error.with_traceback(None)
+    report = traceback.TracebackException.from_exception(error)
+    if theirs := [frame for frame in report.stack if not frame.filename.startswith(_OWN_CODE)]:
+        report.stack = traceback.StackSummary.from_list(theirs)
+    text = "".join(report.format())
+    headline = str(error).strip().partition("\n")[0]
+    return UserCodeError(
+        f"Worker {rank} raised {type(error).__name__}: {headline}\n\n{text}", rank, text
+    )
+
+
+class _LineRelay(io.TextIOBase):
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        self._pending = ""
+
+    def write(self, text: str) -> int:
+        lines, newline, self._pending = (self._pending + text).rpartition("\n")
+        if newline:
+            self._peers.tell(Printed(lines))
+        return len(text)
+
+
+@contextlib.contextmanager
+def _relaying_output(peers: Peers) -> Iterator[None]:
+    """What user code prints and warns of on rank 0 appears on the driver, once."""
+    if peers.rank != 0:
+        yield
+        return
+
+    def relay(message: Any, category: type[Warning], *_: Any, **__: Any) -> None:
+        if issubclass(category, UserWarning):
+            peers.tell(Warned(str(message)))
+
+    with warnings.catch_warnings(), contextlib.redirect_stdout(_LineRelay(peers)):  # type: ignore[type-var]
+        warnings.showwarning = relay
+        yield
