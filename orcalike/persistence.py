@@ -31,7 +31,8 @@ def open_model(
 ) -> tuple[file.ArchiveCreator, dict[str, Any]]:
     content, name = storage.read_bytes(path), storage.redacted(path)
     notes = file.read_notes(content, name)
-    return file.ArchiveCreator(content, name, dict(custom_objects or {}), safe_mode), notes
+    creator = file.ArchiveCreator(content, name, dict(custom_objects or {}), safe_mode)
+    return creator.with_registered_objects(), notes
 
 
 def apply_notes(held: HeldModel, notes: Mapping[str, Any]) -> None:

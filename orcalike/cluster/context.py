@@ -59,7 +59,7 @@ class Context:
         self._started_ray = False
         with contextlib.ExitStack() as undo:
             undo.callback(self._log.close)
-            undo.enter_context(ray_session.environment(**_engine_environment()))
+            undo.enter_context(ray_session.environment(**engine_environment()))
             reused = ray.is_initialized()
             self._log.capture_ray_output(engines_only=reused)
             self._log.capture_loggers()
@@ -225,7 +225,7 @@ def shutdown() -> None:
         _current.shutdown()
 
 
-def _engine_environment() -> dict[str, str]:
+def engine_environment() -> dict[str, str]:
     """What Ray and Spark need to find Java and this Python, in an environment not activated."""
     folders = [os.path.dirname(sys.executable)]
     variables = {"PYSPARK_PYTHON": os.environ.get("PYSPARK_PYTHON", sys.executable)}

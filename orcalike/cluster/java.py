@@ -40,6 +40,14 @@ def find_java_home() -> Path:
     raise ClusterError(f"Spark needs Java 8, 11 or 17; found {found or 'no Java'}. {INSTALL_HINT}")
 
 
+def require_java() -> None:
+    """For scripts: exits with the advice, and no traceback, where there is none."""
+    try:
+        find_java_home()
+    except ClusterError as error:
+        sys.exit(str(error))
+
+
 def java_version(executable: Path | str = "java") -> int | None:
     """The major version of a `java` command, or `None` where it does not run."""
     try:

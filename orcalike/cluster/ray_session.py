@@ -40,6 +40,7 @@ def local_ray(*, cores: int, log: IO[str], **options: Any) -> Iterator[None]:
     with (
         # Without this switch, which Ray reads at import, it swaps loopback for the LAN address.
         environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0"),
+        environment(SPARK_LOCAL_IP="127.0.0.1"),
         patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False),
     ):
         _connect(
@@ -48,6 +49,7 @@ def local_ray(*, cores: int, log: IO[str], **options: Any) -> Iterator[None]:
             num_cpus=int(resources.pop("CPU")),
             resources=resources,
             include_dashboard=False,
+            _system_config={"enable_metrics_collection": False},  # nothing would read them
             **options,
         )
         node = ray._private.worker._global_node

@@ -22,6 +22,12 @@ _REGISTRIES = {
     "keras.src.saving.object_registration": ("GLOBAL_CUSTOM_OBJECTS", "GLOBAL_CUSTOM_NAMES"),
     "tf_keras.src.saving.object_registration": ("_GLOBAL_CUSTOM_OBJECTS", "_GLOBAL_CUSTOM_NAMES"),
 }
+_INSTALLED = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    *site.getsitepackages(),
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    "<frozen",
+)
 
 
 @dataclass(frozen=True)
@@ -109,6 +115,7 @@ def _explain(refusal: _Refused, names: dict[str, Any]) -> str:
     )
     for name, root in names.items():
         if (path := find_path(root, refusal.culprit)) is not None:
+            path = name + path if path.startswith("[") else path
             where = f"`{name}` holds `{path}`, which is" if path else f"`{name}` is"
             break
     else:
@@ -116,13 +123,12 @@ def _explain(refusal: _Refused, names: dict[str, Any]) -> str:
     return f"{where} {what} and cannot be sent to the workers. {remedy}"
 
 
+def is_user_file(file: str) -> bool:
+    """Whether a source file is neither Python's, nor an installed package's, nor ours."""
+    return not file.startswith(_INSTALLED) and "site-packages" not in file
+
+
 def _user_modules() -> list[types.ModuleType]:
-    installed = (
-        *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-        os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    )
     return [
         module
         for name, module in list(sys.modules.items())
@@ -130,8 +136,7 @@ def _user_modules() -> list[types.ModuleType]:
         and name == module.__name__ != "__main__"
         and (file := vars(module).get("__file__"))
         and file.endswith(".py")
-        and not file.startswith(installed)
-        and "site-packages" not in file
+        and is_user_file(file)
     ]
 
 

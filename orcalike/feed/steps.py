@@ -38,9 +38,11 @@ class Run:
 class Reader(Protocol):
     """A feed, opened on one worker."""
 
-    spec: tuple[Any, ...]
     steps: int | None  # in one pass, where known
     endless: bool
+
+    @property
+    def spec(self) -> tuple[Any, ...]: ...
 
     def fit_labels(self, signature: Signature) -> None:
         """Checks the labels against the built model, and aligns them with its outputs."""

@@ -5,7 +5,7 @@ import json
 import tempfile
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +94,14 @@ class ArchiveCreator:
                     "your own, pass them as `custom_objects={'Name': Name}`; a Lambda layer needs "
                     f"`safe_mode=False`. Keras says: {_root_cause(error)}"
                 ) from error
+
+    def with_registered_objects(self) -> "ArchiveCreator":
+        """Adds the registered classes that the model uses, which other processes do not know."""
+        with zipfile.ZipFile(io.BytesIO(self.content)) as archive:
+            config = archive.read("config.json").decode()
+        registered = self.dialect().keras.saving.get_custom_objects()
+        used = {name: entry for name, entry in registered.items() if json.dumps(name) in config}
+        return replace(self, custom_objects={**used, **self.custom_objects})
 
     def dialect(self) -> Dialect:
         with zipfile.ZipFile(io.BytesIO(self.content)) as archive:

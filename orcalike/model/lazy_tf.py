@@ -25,7 +25,7 @@ def _import_quietly() -> Any:
 
 class _LazyTensorFlow:
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
+        if name.startswith("__") and name != "__internal__":  # tools probe for such names
             raise AttributeError(name)
         value = getattr(_import_quietly(), name)
         setattr(self, name, value)

@@ -28,7 +28,7 @@ def prediction_function(model: Any, spec: Any, outputs: Ports) -> Callable[[Any,
     if not model.run_eagerly:
         autograph, jit = dialect_of(model).autograph, bool(model.jit_compile)
         function = tf.function(step, autograph=autograph, jit_compile=jit)
-        function = function.get_concrete_function(spec)  # type: ignore[attr-defined]
+        function = function.get_concrete_function(spec)
 
     def predict(x: Any, rows: int) -> Any:
         result = map_leaves(_as_array, function(x))

@@ -22,15 +22,17 @@ class Recipe:
     dtype_policy: str = "float32"
 
     def create(self) -> Any:
+        dialects = dialects_in_use()
         with contextlib.ExitStack() as stack:
             stack.enter_context(seeded(self.seed))
-            for dialect in dialects_in_use():
+            for dialect in dialects:
                 stack.enter_context(dialect.creating())
                 stack.enter_context(dialect.using_dtype_policy(self.dtype_policy))
             with blaming_user_code("`model_creator`"):
                 model = self.creator(copy.deepcopy(self.config))
             dialect_of(model).random_states(model)  # Keras 2 makes them lazily, and unseeded
-        return model
+        # A creator that imported the other Keras has run without our settings for it.
+        return model if dialect_of(model) in dialects else self.create()
 
     def build(self, model: Any, inputs: Ports) -> Signature:
         with seeded(self.seed):

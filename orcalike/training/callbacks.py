@@ -1,5 +1,6 @@
 """Keras callbacks on many workers: all run them, rank 0 writes, and their state comes home."""
 
+import contextlib
 import copy
 import numbers
 from collections.abc import Iterable
@@ -11,7 +12,7 @@ from orcalike.checks import type_name
 from orcalike.cluster.captures import is_instance
 from orcalike.cluster.shipping import Parcel, ship
 from orcalike.errors import ArgumentError
-from orcalike.model.dialects import Dialect
+from orcalike.model.dialects import Dialect, overriding
 from orcalike.training.messages import Logs, plain_value
 
 Phase = Literal["train", "test"]
@@ -88,6 +89,22 @@ class WorkerCallbacks:
         """Runs last, and so sees what other callbacks added, such as the learning rate."""
         self.last_epoch_logs = {name: plain_value(value) for name, value in logs.items()}
 
+    def begin_training(self, earlier_states: list[dict[str, Any]] | None) -> None:
+        """With `earlier_states`, the callbacks go on from them: patience, best score, log file."""
+        if earlier_states is None:
+            self.hooks.on_train_begin()
+            return
+        with contextlib.ExitStack() as stack:
+            for logger in (c for c in self.all if is_callback(c, "CSVLogger")):
+                stack.enter_context(overriding(logger, "append", True))
+            self.hooks.on_train_begin()
+            # A logger works out afresh from its file whether a header is due.
+            kept = [
+                {} if is_callback(callback, "CSVLogger") else state
+                for callback, state in zip(self.all, earlier_states, strict=True)
+            ]
+            restore_attributes(self.all, kept)
+
     def states(self) -> list[dict[str, Any]]:
         """The attributes that are plain data, such as EarlyStopping's `best` and `wait`."""
         return [
@@ -95,16 +112,16 @@ class WorkerCallbacks:
             for callback in self.all
         ]
 
-    def periods(self, phase: Phase) -> list[int]:
-        """A batch hook must be called whenever the step count reaches a multiple of one of these."""
-        periods = []
+    def steps_until_hook(self, phase: Phase, in_epoch: int, in_all: int) -> int | None:
+        """How many steps may run before a batch hook is due, after so many steps."""
+        limits = []
         for callback in self.all:
             if _has_own_batch_hook(callback, phase):
-                periods.append(self._steps_per_execution)
-            elif phase == "train":
-                frequencies = (getattr(callback, n, None) for n in ("save_freq", "update_freq"))
-                periods += [value for value in frequencies if isinstance(value, int) and value > 0]
-        return periods
+                limits.append(self._steps_per_execution - in_epoch % self._steps_per_execution)
+            elif phase == "train":  # ModelCheckpoint and TensorBoard count across epochs
+                periods = (getattr(callback, n, None) for n in ("save_freq", "update_freq"))
+                limits += [n - in_all % n for n in periods if isinstance(n, int) and n > 0]
+        return min(limits, default=None)
 
 
 def _writes(callback: Any) -> bool:

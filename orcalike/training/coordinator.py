@@ -41,7 +41,9 @@ class OrcalikeCoordinator:
 
         def run() -> None:
             try:
-                _trainer(serve, me, plan, folder).fit()
+                from orcalike.training.ray_train import run_workers  # seconds to import
+
+                run_workers(serve, {"coordinator": me, "threads": plan.threads}, plan, folder)
             except BaseException:
                 failure = StartFailed(traceback.format_exc())
                 asyncio.run_coroutine_threadsafe(self.post(None, failure), loop)
@@ -105,23 +107,3 @@ class OrcalikeCoordinator:
 async def _wait(event: asyncio.Event, timeout: float) -> None:
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(event.wait(), timeout)
-
-
-def _trainer(serve: Callable[[Any], None], coordinator: Any, plan: WorkerPlan, folder: str) -> Any:
-    from ray.train import FailureConfig, RunConfig, ScalingConfig
-    from ray.train.tensorflow import TensorflowTrainer
-
-    return TensorflowTrainer(
-        serve,
-        train_loop_config={"coordinator": coordinator, "threads": plan.threads},
-        scaling_config=ScalingConfig(
-            num_workers=plan.count,
-            use_gpu="GPU" in plan.resources,
-            resources_per_worker=plan.resources,
-            placement_strategy="SPREAD",
-        ),
-        # Ray Train never resets its count of failures, so the driver counts them, call by call.
-        run_config=RunConfig(
-            name="run", storage_path=folder, failure_config=FailureConfig(max_failures=-1)
-        ),
-    )

@@ -9,7 +9,7 @@ from orcalike.errors import NonFiniteLossError
 from orcalike.feed.binding import no_rows
 from orcalike.feed.steps import Cursor
 from orcalike.model import state
-from orcalike.training.callbacks import WorkerCallbacks, restore_attributes
+from orcalike.training.callbacks import WorkerCallbacks
 from orcalike.training.evaluation import Evaluation, open_feed, steps_of
 from orcalike.training.messages import Fit, Logs, Started
 from orcalike.training.peers import Peers
@@ -53,9 +53,7 @@ class Fitting:
     def run(self) -> None:
         hooks = self._callbacks.hooks
         self._model.stop_training = False
-        hooks.on_train_begin()
-        if self._at.callbacks is not None:
-            restore_attributes(self._callbacks.all, self._at.callbacks)
+        self._callbacks.begin_training(self._at.callbacks)
         logs = self._at.history[-1][1] if self._at.history else {}
         try:
             while self._at.epoch < self._options.epochs and not self._at.stopped:

@@ -18,7 +18,7 @@ from orcalike.cluster.context import Context
 from orcalike.errors import ClusterError
 from orcalike.training.coordinator import OrcalikeCoordinator
 from orcalike.training.messages import Command, Joined, Outcome, StartFailed
-from orcalike.training.worker import LEGACY_KERAS_CHOICE, serve
+from orcalike.training.worker import serve
 
 START_TIMEOUT = "ORCALIKE_START_TIMEOUT_S"
 FREEZE_TIMEOUT = "ORCALIKE_FREEZE_TIMEOUT_S"
@@ -30,7 +30,7 @@ _GRACE_S = 4  # for workers to leave a command that was called off, before they 
 _WORKER_ENVIRONMENT = {
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_V2_ENABLED": "1",
 }
@@ -58,7 +58,7 @@ class WorkerGroup:
         self._poll: ray.ObjectRef | None = None
         self._number = 0
         here = ray.get_runtime_context().get_node_id()
-        variables = {**_WORKER_ENVIRONMENT, LEGACY_KERAS_CHOICE: str(int(legacy_keras))}
+        variables = {**_WORKER_ENVIRONMENT, "TF_USE_LEGACY_KERAS": str(int(legacy_keras))}
         self._coordinator = ray.remote(
             num_cpus=0,
             max_concurrency=2 * plan.count + 16,

@@ -144,6 +144,7 @@ class Progress:
     rows: int
     seconds: float
     logs: Logs
+    first_step: int = 0  # where `rows` and `seconds` count from
     finished: bool = False
 
 

@@ -72,18 +72,19 @@ class Display:
             title = f"Epoch {progress.epoch + 1}/{self._epochs}"
         speed = f"{progress.rows / max(progress.seconds, 1e-9):,.0f} rows/s"
         details = " - ".join(filter(None, [_format_logs(progress.logs), speed]))
+        left = None
+        if progress.steps and progress.step > progress.first_step:
+            pace = progress.seconds / (progress.step - progress.first_step)
+            left = f"{_duration(pace * (progress.steps - progress.step))} left"
+        steps = f"{progress.step:,}/{progress.steps:,}, {left}" if left else f"{progress.step:,}"
         if progress.finished:
             self.close()
             title = title.replace("Evaluating", "Evaluated")
             self._line(f"{title} - {_duration(progress.seconds)} - {details}")
         elif self._draws:
-            self._draw(title, progress, details)
-        elif time.monotonic() - self._last_line > _LINE_EVERY_S:
-            steps = f"step {progress.step:,}"
-            if progress.steps:
-                left = progress.seconds * (progress.steps / progress.step - 1)
-                steps += f"/{progress.steps:,}, {_duration(left)} left"
-            self._line(f"{title} - {steps} - {details}")
+            self._draw(title, progress, f"{steps} - {details}")
+        elif min(progress.seconds, time.monotonic() - self._last_line) > _LINE_EVERY_S:
+            self._line(f"{title} - step {steps} - {details}")
 
     def close(self) -> None:
         if self._bar is not None:
@@ -91,21 +92,17 @@ class Display:
             self._bar = None
 
     def _draw(self, title: str, progress: Progress, details: str) -> None:
-        if self._bar is None or self._bar.desc != title:
-            self.close()
-            layout = "{desc} {bar:16} {n}/{total}, {remaining} left{postfix}"
+        if self._bar is None:
+            layout = "{bar:16} {desc}" if progress.steps else "step {desc}"
             self._bar = tqdm(
-                desc=title,
                 total=progress.steps,
-                initial=progress.step,
                 file=sys.stdout,
                 leave=False,
                 dynamic_ncols=True,
-                bar_format=layout if progress.steps else "{desc} step {n}{postfix}",
+                bar_format=f"{title} {layout}",
             )
-        self._bar.set_postfix_str(details, refresh=False)
-        self._bar.update(progress.step - self._bar.n)
-        self._bar.refresh()
+        self._bar.n = progress.step
+        self._bar.set_description_str(details)
 
     def _line(self, text: str) -> None:
         self._last_line = time.monotonic()

@@ -137,4 +137,5 @@ class Replica:
 
 def _checksum(variable: Any) -> int:
     value = np.ascontiguousarray(variable.numpy())
-    return zlib.crc32(repr(value.tolist()).encode() if value.dtype == object else value.view("u1"))
+    is_text = value.dtype == object
+    return zlib.crc32(repr(value.tolist()).encode() if is_text else value.view("u1").data)

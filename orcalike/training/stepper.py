@@ -46,7 +46,7 @@ class Stepper:
         self._hooks, self._argument = callbacks.hooks, argument
         self._phase: Phase = "train" if function.training else "test"
         self._stop_flag = "stop_training" if function.training else "stop_evaluating"
-        self._periods = callbacks.periods(self._phase)
+        self._callbacks = callbacks
         self.busy_seconds = 0.0
         self._pace = 1
         self._steps_so_far = 0
@@ -54,7 +54,7 @@ class Stepper:
         self.begin(None, None)
 
     def begin(self, epoch: int | None, steps: int | None, first_step: int = 0) -> None:
-        self._epoch, self._steps = epoch, steps
+        self._epoch, self._steps, self._first_step = epoch, steps, first_step
         self.step, self.rows = first_step, 0
         self.logs: Logs = {}
         self.stopped = False
@@ -62,10 +62,9 @@ class Stepper:
 
     def advance(self, cursor: Cursor, limit: int | None) -> int:
         """Runs some steps, never past step `limit`. Returns 0 once stopped or out of data."""
-        wanted = [self._pace, *(n - self._steps_so_far % n for n in self._periods)]
-        if limit is not None:
-            wanted.append(limit - self.step)
-        runs = cursor.take(min(wanted))
+        until_hook = self._callbacks.steps_until_hook(self._phase, self.step, self._steps_so_far)
+        until_limit = None if limit is None else limit - self.step
+        runs = cursor.take(min(n for n in (self._pace, until_hook, until_limit) if n is not None))
         self._agree(runs)
         if self.stopped or not runs:
             return 0
@@ -94,6 +93,7 @@ class Stepper:
             rows=self.rows,
             seconds=time.monotonic() - self._began,
             logs=logs,
+            first_step=self._first_step,
             finished=finished,
         )
 

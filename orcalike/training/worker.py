@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import io
+import itertools
 import json
 import os
 import traceback
@@ -12,6 +13,7 @@ from typing import Any
 
 import ray
 
+from orcalike.cluster.shipping import is_user_file
 from orcalike.cluster.worker_context import acting_as
 from orcalike.errors import OrcalikeError, UserCodeError
 from orcalike.model.dialects import dialects_in_use
@@ -32,10 +34,7 @@ from orcalike.training.messages import (
 from orcalike.training.peers import CalledOff, Peers
 from orcalike.training.replica import Replica
 
-# Ray Train sets TF_USE_LEGACY_KERAS=1 on its workers, whatever the driver uses.
-LEGACY_KERAS_CHOICE = "ORCALIKE_LEGACY_KERAS"
 _MODELS_KEPT = 3
-_OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def serve(config: dict[str, Any]) -> None:
@@ -69,7 +68,6 @@ def serve(config: dict[str, Any]) -> None:
 
 
 def _configure_tensorflow(threads: int) -> None:
-    os.environ["TF_USE_LEGACY_KERAS"] = os.environ[LEGACY_KERAS_CHOICE]
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     tf.config.threading.set_inter_op_parallelism_threads(max(threads, 2))
     for gpu in tf.config.list_physical_devices("GPU"):
@@ -88,8 +86,9 @@ def _attempt(
         with _relaying_output(peers):
             replica = _replica_for(command, replicas, peers.rank)
             replica.version = None
+            result: Any = None
             if isinstance(command.task, Fit):
-                result: Any = Fitting(command.task, replica, peers).run()
+                Fitting(command.task, replica, peers).run()
             elif isinstance(command.task, Evaluate):
                 result = evaluation.evaluate(command.task, replica, peers)
             else:
@@ -133,8 +132,8 @@ def _for_driver(error: BaseException, rank: int) -> OrcalikeError:
     if isinstance(error, OrcalikeError):
         return error.with_traceback(None)
     report = traceback.TracebackException.from_exception(error)
-    if theirs := [frame for frame in report.stack if not frame.filename.startswith(_OWN_CODE)]:
-        report.stack = traceback.StackSummary.from_list(theirs)
+    frames = itertools.dropwhile(lambda frame: not is_user_file(frame.filename), report.stack)
+    report.stack = traceback.StackSummary.from_list(list(frames) or report.stack)
     text = "".join(report.format())
     headline = str(error).strip().partition("\n")[0]
     return UserCodeError(
@@ -165,6 +164,6 @@ def _relaying_output(peers: Peers) -> Iterator[None]:
         if issubclass(category, UserWarning):
             peers.tell(Warned(str(message)))
 
-    with warnings.catch_warnings(), contextlib.redirect_stdout(_LineRelay(peers)):  # type: ignore[type-var]
+    with warnings.catch_warnings(), contextlib.redirect_stdout(_LineRelay(peers)):
         warnings.showwarning = relay
         yield

@@ -1,0 +1,39 @@
+PYTHON ?= python3.11
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: install java demo test lint bench constraints
+
+install: $(INSTALLED)
+
+# TensorFlow imports twice as slowly without bytecode, and every worker imports it.
+$(INSTALLED): pyproject.toml constraints.txt
+	@command -v $(PYTHON) >/dev/null || \
+		{ echo "orcalike needs Python 3.11. Install it, or run: make PYTHON=/path/to/python"; exit 1; }
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
+		--constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+java: $(INSTALLED)
+	@$(BIN)/python -c 'from orcalike.cluster.java import require_java; require_java()'
+
+demo: java
+	$(BIN)/python tutorials/digits.py
+
+test: java
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: java
+	$(BIN)/python benchmarks/wide_table.py $(ARGS)
+
+constraints:
+	$(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable \
+		| grep -v -E '^(pip|setuptools)==' > constraints.txt

@@ -1,0 +1,63 @@
+"""The Ray Train run that places the workers, and replaces those that die.
+
+It does not use `TensorflowTrainer`. That class forces Keras 2 on the workers, whatever the
+driver uses, and imports TensorFlow into the controller, which costs seconds and has no use there.
+"""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray._common.network_utils import build_address
+from ray.train import FailureConfig, RunConfig, ScalingConfig
+from ray.train._internal.utils import get_address_and_port
+from ray.train.backend import Backend, BackendConfig
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+from orcalike.cluster.budget import WorkerPlan
+
+
+def run_workers(serve: Callable[[Any], None], config: Any, plan: WorkerPlan, folder: str) -> None:
+    DataParallelTrainer(
+        serve,
+        train_loop_config=config,
+        backend_config=_TfClusterConfig(),
+        scaling_config=ScalingConfig(
+            num_workers=plan.count,
+            use_gpu="GPU" in plan.resources,
+            resources_per_worker=plan.resources,
+            placement_strategy="SPREAD",
+        ),
+        # Ray Train never resets its count of failures, so the driver counts them, call by call.
+        run_config=RunConfig(
+            name="run", storage_path=folder, failure_config=FailureConfig(max_failures=-1)
+        ),
+    ).fit()
+
+
+class _TfCluster(Backend):
+    """Tells MultiWorkerMirroredStrategy on each worker where the others are."""
+
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        addresses = [build_address(*pair) for pair in worker_group.execute(get_address_and_port)]
+        ray.get(
+            [
+                worker_group.execute_single_async(rank, _set_tf_config, addresses, rank)
+                for rank in range(len(addresses))
+            ]
+        )
+
+
+@dataclass
+class _TfClusterConfig(BackendConfig):
+    @property
+    def backend_cls(self) -> type[_TfCluster]:
+        return _TfCluster
+
+
+def _set_tf_config(addresses: list[str], rank: int) -> None:
+    task = {"type": "worker", "index": rank}
+    os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": addresses}, "task": task})

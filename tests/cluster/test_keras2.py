@@ -1,0 +1,123 @@
+"""The same promises hold for `tf_keras`."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+import tf_keras
+from support import (
+    assert_same_logs,
+    assert_same_weights,
+    batches_of,
+    classified_rows,
+    classifier,
+    estimator,
+    frame,
+    plain_twin,
+    predictions,
+)
+
+import orcalike
+
+X, Y = classified_rows(41)
+PLAIN = {"batch_size": 10, "epochs": 2, "shuffle": False, "verbose": 0}
+
+
+@pytest.fixture(autouse=True)
+def legacy_keras(monkeypatch):
+    monkeypatch.setenv("TF_USE_LEGACY_KERAS", "1")
+
+
+def keras2_classifier(config):
+    return classifier(config, tf_keras)
+
+
+def test_fit_evaluate_predict_and_save_match_plain_keras(spark, tmp_path):
+    df = frame(spark, features=X, label=Y)
+    est = estimator(keras2_classifier)
+    plain = plain_twin(est, keras2_classifier)
+    history = est.fit(df, class_weight={0: 0.5, 1: 1, 2: 3}, validation_data=df, **PLAIN)
+    expected = plain.fit(X, Y, class_weight={0: 0.5, 1: 1, 2: 3}, validation_data=(X, Y), **PLAIN)
+
+    assert_same_weights(est, plain)
+    assert_same_logs(history, expected.history)
+    assert_same_logs(est.evaluate(df, 7), plain.evaluate(X, Y, return_dict=True, verbose=0))
+    np.testing.assert_allclose(predictions(est.predict(df)), plain(X), atol=1e-5)
+
+    est.save(tmp_path / "model.keras")
+    assert_same_weights(tf_keras.models.load_model(tmp_path / "model.keras"), plain)
+    loaded = orcalike.Estimator.load(tmp_path / "model.keras", num_workers=2)
+    loaded.fit(df, **PLAIN)
+    plain.fit(X, Y, **PLAIN)
+    assert_same_weights(loaded, plain)
+
+
+@pytest.mark.parametrize("legacy_optimizer", [False, True])
+def test_text_embeddings_and_synchronized_normalization(legacy_optimizer):
+    def creator(config):
+        layers = tf_keras.layers
+        model = tf_keras.Sequential(
+            [
+                tf_keras.Input((1,), dtype="string"),
+                layers.TextVectorization(vocabulary=list("abcde"), output_sequence_length=3),
+                layers.Embedding(7, 2),
+                layers.Flatten(),
+                layers.BatchNormalization(synchronized=True),
+                layers.Dense(1),
+            ]
+        )
+        optimizers = tf_keras.optimizers.legacy if legacy_optimizer else tf_keras.optimizers
+        model.compile(optimizers.SGD(0.01, momentum=0.9), "mse")
+        return model
+
+    letters = np.random.default_rng(0).choice(list("abcdef"), (41, 3))
+    texts = np.array([[" ".join(row)] for row in letters], dtype=object)
+    est = estimator(creator)
+    plain = plain_twin(est, creator)
+    est.fit(batches_of(texts, Y), **PLAIN)
+    plain.fit(tf.constant(texts), Y, **PLAIN)
+    np.testing.assert_allclose(
+        est.get_model()(tf.constant(texts)), plain(tf.constant(texts)), atol=1e-4
+    )
+
+
+def test_callbacks_dropout_and_the_meaning_of_tf_keras_on_workers(tmp_path):
+    class Gated(tf_keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dropout, self.dense = tf_keras.layers.Dropout(0.5), tf_keras.layers.Dense(1)
+
+        def call(self, x, training=False):
+            if tf.reduce_sum(x) > 1e9:  # Keras 2 converts this with AutoGraph
+                x = -x
+            return self.dense(self.dropout(x, training=training))
+
+    def creator(config):
+        model = Gated()
+        model.compile("sgd", "mse")
+        return model
+
+    class Recorder(tf_keras.callbacks.Callback):
+        def on_train_end(self, logs=None):
+            self.package = tf.keras.Model.__module__.partition(".")[0]
+            mask = self.model.dropout(np.ones(200, "float32"), training=True)
+            np.save(tmp_path / f"{orcalike.worker_context().rank}.npy", mask)
+
+    callbacks = [
+        recorder := Recorder(),
+        tf_keras.callbacks.LearningRateScheduler(lambda epoch: 0.02),
+        tf_keras.callbacks.EarlyStopping("loss", min_delta=100),
+        tf_keras.callbacks.CSVLogger(str(tmp_path / "log.csv"), append=True),
+        tf_keras.callbacks.ModelCheckpoint(str(tmp_path / "w.h5"), save_weights_only=True),
+        tf_keras.callbacks.TensorBoard(str(tmp_path / "board")),
+    ]
+    data = batches_of(X, Y)
+    est = estimator(creator)
+    history = est.fit(data, epochs=9, validation_data=data, callbacks=callbacks, verbose=0)
+
+    assert recorder.package == "tf_keras"
+    assert history.epoch == pd.read_csv(tmp_path / "log.csv")["epoch"].tolist() == [0, 1]
+    assert (tmp_path / "w.h5").exists()
+    assert len(list(tmp_path.glob("board/train/events*"))) == 1
+    assert float(est.get_model().optimizer.learning_rate) == pytest.approx(0.02)
+    assert 0.3 < np.mean(np.load(tmp_path / "0.npy") != np.load(tmp_path / "1.npy")) < 0.7

@@ -1,0 +1,71 @@
+"""A prediction sits beside its own row."""
+
+import random
+
+import keras
+import numpy as np
+import pytest
+from pyspark.ml.feature import VectorAssembler
+from pyspark.sql import functions as F
+from support import classified_rows, estimator, frame, predictions, regressor
+
+import orcalike
+
+X, Y = classified_rows(30)
+
+
+def test_beside_its_row_with_a_random_order_and_a_random_column(spark):
+    noise = F.udf(lambda: random.SystemRandom().random(), "double").asNondeterministic()
+    df = spark.range(0, 200, 1, 3).orderBy(noise())
+    df = df.withColumn("features", F.array(noise(), F.rand(), F.col("id") / 200, F.lit(1.0)))
+    est = estimator(regressor)
+
+    rows = est.predict(df).collect()
+
+    assert sorted(row.id for row in rows) == list(range(200))
+    expected = est.get_model()(np.array([row.features for row in rows]))[:, 0]
+    np.testing.assert_allclose([row.prediction for row in rows], expected, atol=1e-5)
+
+
+def test_a_lazy_prediction_keeps_the_weights_of_its_moment(spark):
+    df = frame(spark, features=X, label=Y)
+    est = estimator(regressor)
+    before, lazy = est.get_model(), est.predict(df)
+    est.fit(df, epochs=2, verbose=0)
+
+    assert lazy.schema["prediction"].dataType.simpleString() == "float"
+    np.testing.assert_allclose(predictions(lazy), before(X)[:, 0], atol=1e-6)
+    assert np.abs(predictions(est.predict(df)) - predictions(lazy)).max() > 0.01
+
+
+def test_columns_are_joined_in_the_order_given_and_vectors_work(spark):
+    sparse = X * (np.arange(120).reshape(30, 4) % 5 == 0)
+    df = frame(spark, **{name: sparse[:, i] for i, name in enumerate("abcd")}, label=Y)
+    df = VectorAssembler(inputCols=list("dcba"), outputCol="vector").transform(df)
+    by_columns, by_vector = estimator(regressor), estimator(regressor)
+    losses = [
+        by_columns.fit(df, feature_cols=list("dcba"), verbose=0)["loss"],
+        by_vector.fit(df, feature_cols="vector", verbose=0)["loss"],
+    ]
+
+    assert losses[0] == pytest.approx(losses[1])
+    expected = by_columns.get_model()(sparse[:, ::-1])[:, 0]
+    result = by_vector.predict(df, output_cols="score")
+    np.testing.assert_allclose(predictions(result, "score"), expected, atol=1e-5)
+    assert result.drop("score").collect() == df.collect()
+
+
+def test_outputs_of_any_rank_and_a_table_without_rows(spark):
+    def creator(config):
+        x = keras.Input((4,), name="features")
+        return keras.Model(x, {"grid": keras.layers.Reshape((2, 2))(x), "first": x[:, 0]})
+
+    df = frame(spark, features=X)
+    est = estimator(creator)  # not compiled, which predicting does not need
+    result = est.predict(df)
+
+    np.testing.assert_array_equal(predictions(result, "grid"), X.reshape(30, 2, 2))
+    np.testing.assert_array_equal(predictions(result, "first"), X[:, 0])
+    assert est.predict(df.limit(0)).count() == 0
+    with pytest.raises(orcalike.ArgumentError, match="already has a column 'features'"):
+        est.predict(df, output_cols=["features", "other"])

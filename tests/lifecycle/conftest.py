@@ -1,0 +1,54 @@
+"""Tests that need a Python process, and a cluster, of their own."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+
+
+def processes_marked(mark):
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("ORCALIKE_TEST_MARK") == mark:
+                found.append(process)
+    return found
+
+
+@pytest.fixture
+def run_program(tmp_path):
+    """Runs a script, and checks that it succeeds and that none of its processes outlives it."""
+    mark = uuid.uuid4().hex
+
+    def run(source, timeout=280, **environment):
+        script = tmp_path / "program.py"
+        script.write_text(textwrap.dedent(source))
+        environment = {
+            **os.environ,
+            "ORCALIKE_TEST_MARK": mark,
+            "PYTHONPATH": str(Path(__file__).parents[1]),
+            # Ray's workers would otherwise overwrite their environment with their title.
+            "SPT_NOENV": "1",
+            **environment,
+        }
+        result = subprocess.run(
+            [sys.executable, script],
+            cwd=tmp_path,
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+        assert result.returncode == 0, result.stdout + result.stderr
+        assert [process.cmdline() for process in processes_marked(mark)] == []
+        return result
+
+    yield run
+    for process in processes_marked(mark):
+        process.kill()

@@ -1,0 +1,71 @@
+def test_importing_starts_nothing_and_loads_neither_tensorflow_nor_spark(run_program):
+    run_program(
+        """
+        import sys, psutil
+        from orcalike import Estimator
+
+        assert not {"tensorflow", "keras", "pyspark", "raydp"} & set(sys.modules)
+        assert not psutil.Process().children()
+        """
+    )
+
+
+def test_quiet_start_restart_and_exit_in_an_environment_that_is_not_activated(run_program):
+    result = run_program(
+        """
+        import os, psutil, orcalike
+        from quick_spark import QUICK_SPARK
+
+        def creator(config):
+            import tensorflow as tf
+
+            model = tf.keras.Sequential([tf.keras.Input((1,)), tf.keras.layers.Dense(1)])
+            model.compile("sgd", "mse")
+            return model
+
+        path = os.environ["PATH"]
+        with orcalike.init(cores=1, spark_conf=QUICK_SPARK) as first:
+            assert orcalike.init() is first
+            assert first.spark.range(5).count() == 5
+            est = orcalike.Estimator.from_keras(creator)
+        assert not psutil.Process().children(recursive=True)
+        assert os.environ["PATH"] == path
+
+        second = orcalike.init(spark_conf=QUICK_SPARK)
+        df = second.spark.range(8).selectExpr("id / 8 as features", "1.0 as label")
+        est.fit(df, batch_size=4, verbose=0)
+        model = est.get_model()
+        print(type(model).__module__.partition(".")[0], int(model.optimizer.iterations))
+        print("Started a local Ray" in second.log_path.read_text())
+        """,
+        PATH="/usr/bin:/bin",
+        JAVA_HOME="/nowhere",
+        TF_USE_LEGACY_KERAS="1",
+    )
+    assert (result.stdout, result.stderr) == ("tf_keras 2\nTrue\n", "")
+
+
+def test_a_running_ray_is_reused_or_joined_and_left_running(run_program):
+    run_program(
+        """
+        import os, subprocess, sys
+        os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
+        import pytest, ray, orcalike
+        from orcalike.cluster.budget import WorkerRequest
+        from orcalike.training.pool import plan_for
+
+        address = ray.init(num_cpus=2, include_dashboard=False).address_info["gcs_address"]
+        with orcalike.init():
+            assert plan_for(WorkerRequest(count=2)).resources["CPU"] < 0.5
+            with pytest.raises(orcalike.ClusterError, match="at most 2 such workers"):
+                plan_for(WorkerRequest(count=3))
+        assert ray.get(ray.remote(lambda: 1).remote()) == 1
+
+        joiner = f"import orcalike; print(orcalike.init({address!r}))"
+        shown = subprocess.check_output([sys.executable, "-c", joiner], text=True, timeout=60)
+        assert "nodes=1, cores=2" in shown, shown
+        ray.shutdown()
+        with pytest.raises(orcalike.ClusterError, match="No Ray cluster answers"):
+            orcalike.init(address)
+        """
+    )

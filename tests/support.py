@@ -1,0 +1,97 @@
+"""Data, models and comparisons that several test modules share."""
+
+import keras
+import numpy as np
+import pandas as pd
+
+from orcalike import Estimator
+
+SEED = 7
+
+
+def classified_rows(rows, width=4, classes=3):
+    generator = np.random.default_rng(0)
+    x = generator.normal(size=(rows, width)).astype("float32")
+    return x, generator.integers(classes, size=rows)
+
+
+def frame(spark, **columns):
+    return spark.createDataFrame(pd.DataFrame({k: list(v) for k, v in columns.items()}))
+
+
+def batches_of(*arrays):
+    """A data creator over these arrays, in their order."""
+
+    def data_creator(config, batch_size):
+        import tensorflow as tf
+
+        return tf.data.Dataset.from_tensor_slices(arrays).batch(batch_size)
+
+    return data_creator
+
+
+def classifier(config, keras=keras):
+    model = keras.Sequential(
+        [
+            keras.Input((4,), name="features"),
+            keras.layers.Dense(8, "tanh", kernel_regularizer=keras.regularizers.L2(0.01)),
+            keras.layers.Dense(3, "softmax"),
+        ]
+    )
+    model.compile(
+        keras.optimizers.Adam(0.01, global_clipnorm=0.3),
+        "sparse_categorical_crossentropy",
+        metrics=["accuracy"],
+    )
+    return model
+
+
+def regressor(config):
+    model = keras.Sequential([keras.Input((4,), name="features"), keras.layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(config.get("rate", 0.05)), "mse")
+    return model
+
+
+def visit_counter(config):
+    """Each time that training sees id i, weight i falls by exactly 1."""
+
+    class Total(keras.losses.Loss):
+        def call(self, y_true, y_pred):
+            return y_pred[:, 0]
+
+    ids = keras.Input((), dtype="int64", name="id")
+    table = keras.layers.Embedding(config["ids"], 1, embeddings_initializer="zeros")
+    model = keras.Model(ids, table(ids))
+    model.compile(keras.optimizers.SGD(1.0), Total(reduction="sum"))
+    return model
+
+
+def visits(est):
+    return np.round(-est.get_model().get_weights()[0].ravel(), 3).tolist()
+
+
+def estimator(creator, workers=2, **options):
+    return Estimator.from_keras(creator, num_workers=workers, **{"seed": SEED, **options})
+
+
+def plain_twin(est, creator, config=None):
+    """A model that plain Keras made, with the estimator's present weights."""
+    model = creator(config or {})
+    model.set_weights(est.get_model().get_weights())
+    return model
+
+
+def assert_same_weights(actual, expected, tolerance=1e-5):
+    weights = [m.get_model() if isinstance(m, Estimator) else m for m in (actual, expected)]
+    for ours, theirs in zip(*(model.get_weights() for model in weights), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=tolerance, rtol=0)
+
+
+def assert_same_logs(actual, expected):
+    assert set(actual) == set(expected)
+    for name in expected:
+        np.testing.assert_allclose(actual[name], expected[name], atol=1e-5, rtol=1e-5, err_msg=name)
+
+
+def predictions(df, column="prediction"):
+    return np.array([row[column] for row in df.collect()])

@@ -1,0 +1,53 @@
+import warnings
+
+import pytest
+
+from orcalike import History, OrcalikeWarning
+from orcalike.training.messages import Progress
+from orcalike.training.progress import Display, warn_of_batch_size
+
+
+def show_an_epoch(display):
+    for step, finished in ((10, False), (20, False), (40, True)):
+        display.show(
+            Progress(
+                epoch=0,
+                step=step,
+                steps=40,
+                rows=100 * step,
+                seconds=step / 20,
+                logs={"mae": 2.0, "loss": 0.5},
+                finished=finished,
+            )
+        )
+
+
+def test_plain_lines_without_a_terminal(capsys):
+    show_an_epoch(Display("auto", epochs=3))
+    assert capsys.readouterr().out == "Epoch 1/3 - 2.0 s - loss: 0.5 - mae: 2 - 2,000 rows/s\n"
+    show_an_epoch(Display(0))
+    assert capsys.readouterr().out == ""
+
+
+def test_a_bar_on_a_terminal(capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    show_an_epoch(Display("auto", epochs=3))
+    frames = capsys.readouterr().out.split("\r")
+    assert any("20/40, 1.0 s left - loss: 0.5 - mae: 2 - 2,000 rows/s" in f for f in frames)
+
+
+def test_batch_sizes_that_waste_a_large_table_are_warned_of():
+    with pytest.warns(OrcalikeWarning, match="only 6 updates in all"):
+        warn_of_batch_size(1_000_000, 500_000, 2, 3)
+    with pytest.warns(OrcalikeWarning, match="31,250,000 tiny updates"):
+        warn_of_batch_size(10**9, 32, 31_250_000, 1)
+    with warnings.catch_warnings(action="error"):
+        warn_of_batch_size(100, 100, 1, 1)
+        warn_of_batch_size(1_000_000, 1000, 1000, 5)
+
+
+def test_history_plots_validation_at_the_epochs_that_had_it():
+    history = History([(0, {"loss": 3.0}), (1, {"loss": 2.0, "val_loss": 2.5})])
+    assert history == {"loss": [3.0, 2.0], "val_loss": [2.5]}
+    (panel,) = history.plot().axes
+    assert [line.get_xydata().tolist() for line in panel.lines] == [[[1, 3], [2, 2]], [[2, 2.5]]]

@@ -1,0 +1,49 @@
+import functools
+import importlib
+import sys
+import threading
+
+import keras
+import pytest
+import tensorflow as tf
+
+from orcalike import ShippingError
+from orcalike.cluster.shipping import ship
+
+TABLE = tf.constant([1.0])
+
+
+def uses_a_global():
+    return [TABLE for _ in range(2)]
+
+
+class Holder:
+    def __init__(self):
+        self.batches = [tf.data.Dataset.range(2)]
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (lambda: uses_a_global(), "holds `TABLE`, which is a tensor"),
+        (lambda weights=TABLE: weights, "holds `weights`, which is a tensor"),
+        (functools.partial(print, end=TABLE), "holds `end`"),
+        ({"data": {"train": TABLE}}, r"holds `creator\['data'\]\['train'\]`"),
+        (Holder(), r"holds `Holder\.batches\[0\]`, which is a tf\.data\.Dataset"),
+        ([keras.optimizers.SGD()], "an optimizer"),
+        ({"guard": threading.Lock()}, r"holds `creator\['guard'\]`.*cannot be pickled"),
+    ],
+)
+def test_the_variable_that_cannot_travel_is_named(value, message):
+    with pytest.raises(ShippingError, match=message):
+        ship(value, {"creator": value})
+
+
+def test_the_users_own_modules_travel_by_value(tmp_path, monkeypatch):
+    (tmp_path / "my_models.py").write_text("def units():\n    return 3\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    units = importlib.import_module("my_models").units
+    parcel = ship(units, {"units": units})
+    (tmp_path / "my_models.py").unlink()
+    del sys.modules["my_models"]
+    assert parcel.open()() == 3
