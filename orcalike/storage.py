@@ -25,6 +25,12 @@ def as_text(location: Location, argument: str = "path") -> str:
     return os.fspath(location)
 
 
+def absolute(location: Location, argument: str = "path") -> str:
+    """The same place, whatever the working folder of the process that uses it."""
+    text = as_text(location, argument)
+    return text if is_uri(text) else os.path.abspath(os.path.expanduser(text))
+
+
 def redacted(text: object) -> str:
     """The text without the passwords and signed queries of any URI in it."""
     hidden = re.sub(r"(://[^/:@\s]*):[^@\s]*@", r"\1:***@", str(text))
@@ -35,7 +41,7 @@ def resolve(location: Location) -> tuple[pafs.FileSystem, str]:
     """The filesystem of a path or URI, and the path within it."""
     text = as_text(location)
     if not is_uri(text):
-        return pafs.LocalFileSystem(), os.path.abspath(os.path.expanduser(text))
+        return pafs.LocalFileSystem(), absolute(text)
     try:
         return pafs.FileSystem.from_uri(text)
     except (pa.ArrowException, OSError) as error:

@@ -18,7 +18,9 @@ import ray
 from orcalike.checks import check_bytes, check_optional_int, type_name
 from orcalike.cluster import budget, java, ray_session, spark
 from orcalike.cluster.logs import EngineLog
+from orcalike.cluster.scratch import Scratch
 from orcalike.errors import ArgumentError, ClusterError, OrcalikeWarning
+from orcalike.storage import Location, absolute
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -41,6 +43,9 @@ class Settings:
     num_executors: int | None = None
     spark_conf: Mapping[str, Any] | None = None
     shuffle_memory: int = 256 * 2**20
+    object_store_memory: int | None = None
+    scratch_dir: str | None = None
+    staging_dir: str | None = None
 
 
 class Context:
@@ -56,9 +61,10 @@ class Context:
         self._log = EngineLog()
         self.log_path: Path = self._log.path
         self._spark: SparkSession | None = None
-        self._started_ray = False
+        self.started_ray = False
         with contextlib.ExitStack() as undo:
             undo.callback(self._log.close)
+            self.scratch = undo.enter_context(Scratch(settings.scratch_dir))
             undo.enter_context(ray_session.environment(**engine_environment()))
             reused = ray.is_initialized()
             self._log.capture_ray_output(engines_only=reused)
@@ -121,17 +127,18 @@ class Context:
         address = self.settings.address or os.environ.get("RAY_ADDRESS") or "local"
         if address != "local":
             return ray_session.joined_ray(address, log=self._log.file)
-        self._started_ray = True
-        memory = self.settings.memory
+        self.started_ray = True
+        memory, store = self.settings.memory, self.settings.object_store_memory
         return ray_session.local_ray(
             cores=self.settings.cores or max(int(ray._private.utils.get_num_cpus()), 1),
             log=self._log.file,
-            object_store_memory=memory and int(memory * _MEMORY_SHARE),
+            object_store_memory=store or (memory and int(memory * _MEMORY_SHARE)),
+            object_spilling_directory=str(self.scratch.new_folder("spill")),
         )
 
     def _start_spark(self) -> "SparkSession":
         java.find_java_home()
-        if not self._started_ray:
+        if not self.started_ray:
             _check_cluster_java()
         nodes = [node for node in ray_session.live_nodes() if node.get("CPU")] or [{}]
         executors = self.settings.num_executors or len(nodes)
@@ -139,6 +146,8 @@ class Context:
         cores = self.settings.cores or min(map(budget.usable_cores, nodes))
         node_memory = self.settings.memory or min(node.get("memory", 4 * _GIB) for node in nodes)
         memory = max(int(node_memory * _MEMORY_SHARE) // per_node, _MIN_EXECUTOR_MEMORY)
+
+        local = {"spark.local.dir": self.scratch.new_folder("spark")} if self.started_ray else {}
 
         import raydp  # noqa: F401  (its exit hook must not run ahead of ours)
 
@@ -151,7 +160,7 @@ class Context:
                 executors=executors,
                 cores=max(cores // per_node, 1),
                 memory=memory,
-                conf=self.settings.spark_conf or {},
+                conf={**local, **(self.settings.spark_conf or {})},
                 log=self._log.file,
             )
         except Exception as error:
@@ -174,6 +183,9 @@ def init(
     num_executors: int | None = None,
     spark_conf: Mapping[str, Any] | None = None,
     shuffle_memory: int | str | None = None,
+    object_store_memory: int | str | None = None,
+    scratch_dir: Location | None = None,
+    staging_dir: Location | None = None,
 ) -> Context:
     """Starts a local Ray, joins a cluster, or reuses the Ray that this process already has.
 
@@ -189,18 +201,29 @@ def init(
         spark_conf: Spark settings, which win over ours.
         shuffle_memory: How much of a table is shuffled at a time; 256 MiB by default. It bounds
             a worker's memory for data. The order of rows depends on it.
+        object_store_memory: The memory in which a local cluster keeps tables. The rest spills.
+        scratch_dir: A local folder for what spills, and for Spark's own files. By default the
+            system's temporary folder.
+        staging_dir: A folder or URI that both Spark and Ray can reach, through which a DataFrame
+            of a Spark session outside Ray passes. On one machine, by default the scratch folder.
     """
     global _current
     if address is not None and not isinstance(address, str):
         raise ArgumentError(f"`address` must be 'auto' or 'host:port', got {address!r}.")
     if spark_conf is not None and not isinstance(spark_conf, Mapping):
         raise ArgumentError(f"`spark_conf` must be a dict, got a {type_name(spark_conf)}.")
-    sizes = {"memory": memory, "shuffle_memory": shuffle_memory}
+    sizes = {
+        "memory": memory,
+        "shuffle_memory": shuffle_memory,
+        "object_store_memory": object_store_memory,
+    }
     settings = Settings(
         address=address,
         cores=check_optional_int("cores", cores),
         num_executors=check_optional_int("num_executors", num_executors),
         spark_conf=dict(spark_conf) if spark_conf else None,
+        scratch_dir=None if scratch_dir is None else absolute(scratch_dir, "scratch_dir"),
+        staging_dir=None if staging_dir is None else absolute(staging_dir, "staging_dir"),
         **{name: check_bytes(name, size) for name, size in sizes.items() if size is not None},
     )
     with _lock:

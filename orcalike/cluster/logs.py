@@ -47,9 +47,13 @@ class EngineLog:
         def write(data: dict[str, Any], *args: Any, **kwargs: Any) -> None:
             source = str(data.get("actor_name") or data.get("task_name") or "")
             from_engine = not source or source.startswith((*_ENGINE_ACTORS, "orcalike", "Orcalike"))
+            if self.file.closed:
+                return
             if engines_only and not from_engine:
                 print_to_screen(data, *args, **kwargs)
-            elif not self.file.closed:
+            elif data.get("pid") == "autoscaler":  # it prints its whole status every few seconds
+                self.file.writelines(f"{x}\n" for x in data["lines"] if ":event_summary:" in x)
+            else:
                 prefix = f"({source} pid={data.get('pid')} ip={data.get('ip')})"
                 self.file.writelines(f"{prefix} {line}\n" for line in data["lines"])
 

@@ -12,6 +12,7 @@ import psutil
 import ray
 
 from orcalike.cluster.budget import Resources, local_resources
+from orcalike.cluster.scratch import FULLEST
 from orcalike.errors import ClusterError
 
 _CONNECT_TIMEOUT_S = 10
@@ -49,7 +50,10 @@ def local_ray(*, cores: int, log: IO[str], **options: Any) -> Iterator[None]:
             num_cpus=int(resources.pop("CPU")),
             resources=resources,
             include_dashboard=False,
-            _system_config={"enable_metrics_collection": False},  # nothing would read them
+            _system_config={
+                "enable_metrics_collection": False,  # nothing would read them
+                "local_fs_capacity_threshold": FULLEST,
+            },
             **options,
         )
         node = ray._private.worker._global_node

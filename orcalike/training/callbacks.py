@@ -19,6 +19,8 @@ Phase = Literal["train", "test"]
 
 _KERAS_PACKAGES = ("keras", "tf_keras")
 _RANK_0_ONLY = ("ModelCheckpoint", "CSVLogger", "TensorBoard", "RemoteMonitor", "ProgbarLogger")
+# Keras flips the sign of `min_delta` when it first sets up a monitor, and would flip it again.
+_NOT_STATE = ("min_delta",)
 
 
 def is_callback(value: object, name: str = "Callback") -> bool:
@@ -108,7 +110,11 @@ class WorkerCallbacks:
     def states(self) -> list[dict[str, Any]]:
         """The attributes that are plain data, such as EarlyStopping's `best` and `wait`."""
         return [
-            {name: value for name, value in vars(callback).items() if _is_plain(value)}
+            {
+                name: value
+                for name, value in vars(callback).items()
+                if name not in _NOT_STATE and _is_plain(value)
+            }
             for callback in self.all
         ]
 

@@ -34,6 +34,8 @@ class OrcalikeCoordinator:
         self._rounds: dict[int, _Round] = {}
         self._events: list[tuple[int | None, Any]] = []
         self._has_events = asyncio.Event()
+        self._controller: Any = None
+        self._has_controller = asyncio.Event()
 
     async def launch(self, serve: Callable[[Any], None], plan: WorkerPlan, folder: str) -> None:
         loop = asyncio.get_running_loop()
@@ -43,12 +45,24 @@ class OrcalikeCoordinator:
             try:
                 from orcalike.training.ray_train import run_workers  # seconds to import
 
-                run_workers(serve, {"coordinator": me, "threads": plan.threads}, plan, folder)
+                run_workers(serve, me, plan, folder)
             except BaseException:
                 failure = StartFailed(traceback.format_exc())
                 asyncio.run_coroutine_threadsafe(self.post(None, failure), loop)
 
         threading.Thread(target=run, daemon=True).start()
+
+    async def adopt(self, controller: Any) -> None:
+        self._controller = controller
+        self._has_controller.set()
+
+    async def close(self) -> None:
+        """Aborts the run, which frees its CPUs as killing it would not, and then exits."""
+        await _wait(self._has_controller, _LONG_POLL_S)
+        if self._controller is not None:
+            with contextlib.suppress(ray.exceptions.RayError, TimeoutError):
+                await asyncio.wait_for(self._controller.abort.remote(), 4 * _LONG_POLL_S)
+        ray.kill(ray.get_runtime_context().current_actor)
 
     async def submit(self, number: int, attempt: str, command: list[Any]) -> None:
         await self.call_off()

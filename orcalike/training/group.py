@@ -1,9 +1,6 @@
 """The driver's side of a warm group of Ray Train workers."""
 
-import contextlib
 import os
-import shutil
-import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -33,6 +30,8 @@ _WORKER_ENVIRONMENT = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_V2_ENABLED": "1",
+    # The controller cannot be aborted while it waits for resources; after this it tries again.
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "20",
 }
 
 
@@ -52,7 +51,6 @@ class WorkerGroup:
         self.closed = False
         self.lock = threading.Lock()
         self._context = context
-        self._folder = tempfile.mkdtemp(prefix="orcalike-workers-")
         self._members: dict[int, Joined] = {}
         self._pings: dict[int, tuple[ray.ObjectRef, float]] = {}
         self._poll: ray.ObjectRef | None = None
@@ -65,7 +63,7 @@ class WorkerGroup:
             scheduling_strategy=NodeAffinitySchedulingStrategy(here, soft=False),
             runtime_env={"env_vars": variables},
         )(OrcalikeCoordinator).remote(plan.count)
-        self._coordinator.launch.remote(serve, plan, self._folder)
+        self._coordinator.launch.remote(serve, plan, str(context.scratch.new_folder("workers")))
 
     def run(self, command: Command, listen: Callable[[Any], None]) -> list[Any]:
         """Returns each worker's result. `listen` gets what rank 0 reports meanwhile."""
@@ -78,11 +76,11 @@ class WorkerGroup:
                 raise WorkerLost(f"the workers' coordinator ({type(error).__name__})") from None
 
     def close(self) -> None:
+        """Returns at once; the workers end in the background."""
         if not self.closed:
             self.closed = True
             if ray.is_initialized():
-                ray.kill(self._coordinator)
-            shutil.rmtree(self._folder, ignore_errors=True)
+                self._coordinator.close.remote()
 
     def _run(self, command: Command, listen: Callable[[Any], None]) -> list[Any]:
         self._number += 1
@@ -180,7 +178,7 @@ class WorkerGroup:
             self._members, self._pings = {}, {}
         self._members[member.rank] = member
 
-    def _check_alive(self, wait: float = 0.0) -> None:
+    def _check_alive(self, wait: float = 0.05) -> None:
         """A worker answers pings on a thread of its own, so a slow one is not taken for lost."""
         if len(self._members) < self.plan.count:
             raise WorkerLost("a worker")
@@ -190,16 +188,19 @@ class WorkerGroup:
                 self._pings[rank] = (member.actor.__ray_ready__.remote(), now)
         pings = [ping for ping, _ in self._pings.values()]
         answered, _ = ray.wait(pings, num_returns=len(pings), timeout=wait)
+        lost = []
         for rank, (ping, sent) in list(self._pings.items()):
             who = f"worker {rank} on {self._members[rank].node}"
             if ping in answered:
-                with contextlib.suppress(ray.exceptions.RayError):
+                del self._pings[rank]
+                try:
                     ray.get(ping)
-                    del self._pings[rank]
-                    continue
-                raise WorkerLost(who)
-            if now - sent > _timeout(FREEZE_TIMEOUT):
-                raise WorkerLost(f"{who}, silent for {now - sent:.0f} s (see {FREEZE_TIMEOUT})")
+                except ray.exceptions.RayError as error:
+                    lost.append(("ray.kill" in str(error), who))
+            elif now - sent > _timeout(FREEZE_TIMEOUT):
+                lost.append((False, f"{who}, silent for {now - sent:.0f} s (see {FREEZE_TIMEOUT})"))
+        if lost:
+            raise WorkerLost(min(lost)[1])  # not one that Ray Train killed in response
 
     def _call(self, method: str, *arguments: Any) -> Any:
         reply = getattr(self._coordinator, method).remote(*arguments)

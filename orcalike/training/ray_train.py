@@ -15,15 +15,18 @@ from ray._common.network_utils import build_address
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train._internal.utils import get_address_and_port
 from ray.train.backend import Backend, BackendConfig
+from ray.train.v2._internal.execution.callback import ControllerCallback
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from orcalike.cluster.budget import WorkerPlan
 
 
-def run_workers(serve: Callable[[Any], None], config: Any, plan: WorkerPlan, folder: str) -> None:
+def run_workers(
+    serve: Callable[[Any], None], coordinator: Any, plan: WorkerPlan, folder: str
+) -> None:
     DataParallelTrainer(
         serve,
-        train_loop_config=config,
+        train_loop_config={"coordinator": coordinator, "threads": plan.threads},
         backend_config=_TfClusterConfig(),
         scaling_config=ScalingConfig(
             num_workers=plan.count,
@@ -33,9 +36,22 @@ def run_workers(serve: Callable[[Any], None], config: Any, plan: WorkerPlan, fol
         ),
         # Ray Train never resets its count of failures, so the driver counts them, call by call.
         run_config=RunConfig(
-            name="run", storage_path=folder, failure_config=FailureConfig(max_failures=-1)
+            name="run",
+            storage_path=folder,
+            failure_config=FailureConfig(max_failures=-1),
+            callbacks=[_RevealController(coordinator)],
         ),
     ).fit()
+
+
+class _RevealController(ControllerCallback):
+    """Only its controller can end a run and free its CPUs, and `fit` does not hand that out."""
+
+    def __init__(self, coordinator: Any) -> None:
+        self._coordinator = coordinator
+
+    def after_controller_start(self, train_run_context: Any) -> None:
+        self._coordinator.adopt.remote(ray.get_runtime_context().current_actor)
 
 
 class _TfCluster(Backend):

@@ -50,7 +50,7 @@ class Stepper:
         self.busy_seconds = 0.0
         self._pace = 1
         self._steps_so_far = 0
-        self._warned = False
+        self._warned = self._between_hooks = self._hook_due = False
         self.begin(None, None)
 
     def begin(self, epoch: int | None, steps: int | None, first_step: int = 0) -> None:
@@ -67,9 +67,13 @@ class Stepper:
         runs = cursor.take(min(n for n in (self._pace, until_hook, until_limit) if n is not None))
         self._agree(runs)
         if self.stopped or not runs:
+            self._end_hook()
             return 0
         count = sum(run.count for run in runs)
-        getattr(self._hooks, f"on_{self._phase}_batch_begin")(self.step)
+        if not self._between_hooks:
+            self._between_hooks = True
+            getattr(self._hooks, f"on_{self._phase}_batch_begin")(self.step)
+        self._hook_due = until_hook in (None, count) or until_limit == count
         seconds = self._execute(runs)
         self.busy_seconds += seconds
         self.step += count
@@ -80,7 +84,8 @@ class Stepper:
         return count
 
     def after_steps(self) -> None:
-        getattr(self._hooks, f"on_{self._phase}_batch_end")(self.step - 1, dict(self.logs))
+        if self._hook_due:
+            self._end_hook()
         if time.monotonic() - self._reported > _REPORT_EVERY_S:
             self._reported = time.monotonic()
             self._peers.report(self.progress(self.logs))
@@ -96,6 +101,11 @@ class Stepper:
             first_step=self._first_step,
             finished=finished,
         )
+
+    def _end_hook(self) -> None:
+        if self._between_hooks:
+            self._between_hooks = False
+            getattr(self._hooks, f"on_{self._phase}_batch_end")(self.step - 1, dict(self.logs))
 
     def _agree(self, runs: list[Run]) -> None:
         """No worker enters a collective before all have their data and want to go on."""

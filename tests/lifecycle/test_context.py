@@ -36,7 +36,7 @@ def test_quiet_start_restart_and_exit_in_an_environment_that_is_not_activated(ru
         est.fit(df, batch_size=4, verbose=0)
         model = est.get_model()
         print(type(model).__module__.partition(".")[0], int(model.optimizer.iterations))
-        print("Started a local Ray" in second.log_path.read_text())
+        print("RayDPSparkMaster" in second.log_path.read_text())
         """,
         PATH="/usr/bin:/bin",
         JAVA_HOME="/nowhere",

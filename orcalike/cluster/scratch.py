@@ -1,0 +1,58 @@
+"""The local folder for what does not fit in memory."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Self
+
+from orcalike.checks import format_bytes
+from orcalike.errors import ArgumentError, StorageError
+from orcalike.storage import is_uri
+
+# Ray refuses to spill to a disk that is fuller than this.
+FULLEST = 0.99
+_RESERVE_BYTES = 16 * 2**20
+
+
+class Scratch:
+    """A folder of our own inside the user's choice, removed on exit with all that is in it."""
+
+    def __init__(self, parent: str | None) -> None:
+        if parent is not None and is_uri(parent):
+            raise ArgumentError("`scratch_dir` must be a folder on a local disk, not a URI.")
+        self.parent = Path(parent or tempfile.gettempdir())
+        try:
+            self.parent.mkdir(parents=True, exist_ok=True)
+            self.path = Path(tempfile.mkdtemp(prefix="orcalike-", dir=self.parent))
+        except OSError as error:
+            raise StorageError(
+                f"Cannot write to the scratch folder {self.parent} ({error.strerror}). Choose "
+                "another with `orcalike.init(scratch_dir=...)`."
+            ) from None
+
+    def new_folder(self, purpose: str) -> Path:
+        return Path(tempfile.mkdtemp(prefix=f"{purpose}-", dir=self.path))
+
+    @property
+    def free(self) -> int:
+        usage = shutil.disk_usage(self.path)
+        return max(int(usage.free - usage.total * (1 - FULLEST)) - _RESERVE_BYTES, 0)
+
+    def check_room(self, needed: int, doing: str) -> None:
+        if needed > self.free:
+            raise self.full(doing, needed)
+
+    def full(self, doing: str, needed: int | None = None) -> StorageError:
+        detail = ""
+        if needed is not None:
+            detail = f": {format_bytes(needed)} more are needed, and {format_bytes(self.free)} free"
+        return StorageError(
+            f"The disk of the scratch folder {self.parent} has no room for {doing}{detail}. Free "
+            "some space, or choose a larger disk with `orcalike.init(scratch_dir=...)`."
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)

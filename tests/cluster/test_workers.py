@@ -1,0 +1,42 @@
+"""Workers stay warm, are shared, and give their resources back."""
+
+import gc
+import os
+import time
+
+import keras
+import psutil
+import ray
+from support import batches_of, classified_rows, estimator, regressor
+
+from orcalike.cluster.budget import WORKER_SLOT
+
+DATA = batches_of(*classified_rows(8))
+
+
+class ProcessId(keras.callbacks.Callback):
+    def on_test_begin(self, logs=None):
+        self.pid = os.getpid()
+
+
+def worker_pid(est):
+    est.evaluate(DATA, callbacks=[callback := ProcessId()], verbose=0)
+    return callback.pid
+
+
+def test_estimators_share_warm_workers_until_the_last_shuts_down():
+    first, second = estimator(regressor, 1), estimator(regressor, 1)
+    pid = worker_pid(first)
+    assert worker_pid(second) == pid != os.getpid()
+    first.shutdown()
+    assert worker_pid(second) == pid
+
+    gc.collect()  # estimators of earlier tests
+    free = ray.available_resources().get(WORKER_SLOT, 0)
+    second.shutdown()
+    psutil.Process(pid).wait(timeout=60)
+    deadline = time.monotonic() + 60
+    while ray.available_resources().get(WORKER_SLOT, 0) != free + 1:
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+    assert second.get_model().built
