@@ -2,7 +2,7 @@ PYTHON ?= python3.11
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install java demo test lint bench constraints
+.PHONY: install java demo test test-large lint bench constraints
 
 install: $(INSTALLED)
 
@@ -25,6 +25,9 @@ demo: java
 test: java
 	$(BIN)/python -m pytest $(ARGS)
 
+test-large: java
+	$(BIN)/python -m pytest tests/large $(ARGS)
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -32,7 +35,8 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports --no-cache
 
 bench: java
-	$(BIN)/python benchmarks/wide_table.py $(ARGS)
+	$(BIN)/python benchmarks/wide_table.py
+	$(BIN)/python benchmarks/scaling.py
 
 constraints:
 	$(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable \

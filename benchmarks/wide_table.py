@@ -60,7 +60,7 @@ def run_orcalike(options):
     est = orcalike.Estimator.from_keras(lambda config: wide_model(keras), num_workers=WORKERS)
     timer = epoch_timer(keras)
     history = est.fit(df, options.epochs, options.batch, callbacks=[timer], verbose=0)
-    return timer.ends, history["loss"][-1]
+    return timer.ends, history["loss"][-1], int(est.get_model().optimizer.iterations)
 
 
 def run_stock(options):
@@ -101,11 +101,13 @@ def run_stock(options):
         shard = ray.train.get_dataset_shard("train")
         ends = [time.perf_counter()]
         for _ in range(options.epochs):
-            batches = shard.to_tf("features", "label", batch_size=options.batch // WORKERS)
+            # The strategy takes this as the global size, and gives each worker its share.
+            batches = shard.to_tf("features", "label", batch_size=options.batch)
             history = model.fit(prepare_dataset_shard(batches), verbose=0)
             ends.append(time.perf_counter())
         if ray.train.get_context().get_world_rank() == 0:
-            result_file.write_text(json.dumps([ends, history.history["loss"][-1]]))
+            loss, updates = history.history["loss"][-1], int(model.optimizer.iterations)
+            result_file.write_text(json.dumps([ends, loss, updates]))
 
     with tempfile.TemporaryDirectory() as storage:
         TensorflowTrainer(
@@ -122,23 +124,29 @@ def run_stock(options):
 SIDES = {"stock": run_stock, "orcalike": run_orcalike}
 
 
+def run_script(*command):
+    """Returns what the script printed after the word RESULT."""
+    run = subprocess.run([sys.executable, *command], capture_output=True, text=True, timeout=1800)
+    if run.returncode:
+        sys.exit(f"{' '.join(command)} failed:\n{run.stderr[-4000:]}")
+    return json.loads(run.stdout.rpartition("RESULT")[2].splitlines()[0])
+
+
 def compare(options):
-    speeds, losses = {side: [] for side in SIDES}, {}
+    speeds, losses, updates = {side: [] for side in SIDES}, {}, {}
     with tempfile.TemporaryDirectory() as folder:
         write_table(folder, options.rows)
         for side in list(SIDES) * options.rounds:
-            command = [sys.executable, __file__, *sys.argv[1:], "--side", side, "--data", folder]
-            run = subprocess.run(command, capture_output=True, text=True, timeout=1800)
-            if run.returncode:
-                sys.exit(f"{side} failed:\n{run.stderr[-4000:]}")
-            ends, losses[side] = json.loads(run.stdout.rpartition("RESULT")[2].splitlines()[0])
+            result = run_script(__file__, *sys.argv[1:], "--side", side, "--data", folder)
+            ends, losses[side], updates[side] = result
             speeds[side] += list(options.rows / np.diff(ends)[1:])
 
     print(f"{options.rows:,} rows, batch {options.batch:,}, {WORKERS} workers")
     for side, values in speeds.items():
         print(
             f"{side:9} {statistics.median(values):9,.0f} rows/s "
-            f"({min(values):,.0f} to {max(values):,.0f}), final loss {losses[side]:.4f}"
+            f"({min(values):,.0f} to {max(values):,.0f}), "
+            f"loss {losses[side]:.4f} after {updates[side]:,} updates"
         )
     ratio = statistics.median(speeds["orcalike"]) / statistics.median(speeds["stock"])
     print(f"orcalike is {ratio:.2f} times as fast")

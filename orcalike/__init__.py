@@ -1,7 +1,9 @@
 """Train Keras models on Spark DataFrames across a Ray cluster."""
 
+from orcalike import datasets
 from orcalike.cluster.context import Context, init, shutdown
 from orcalike.cluster.worker_context import WorkerContext, worker_context
+from orcalike.datasets.converter import SparkConverter, make_spark_converter
 from orcalike.errors import (
     ArgumentError,
     ClusterError,
@@ -31,10 +33,13 @@ __all__ = [
     "OrcalikeError",
     "OrcalikeWarning",
     "ShippingError",
+    "SparkConverter",
     "StorageError",
     "UserCodeError",
     "WorkerContext",
+    "datasets",
     "init",
+    "make_spark_converter",
     "shutdown",
     "worker_context",
 ]

@@ -117,7 +117,8 @@ class Estimator:
         """Trains the model. An epoch is every row once, in `ceil(rows / batch_size)` steps.
 
         Args:
-            data: A table, or a function `data_creator(config, batch_size)` that returns the
+            data: A Spark, Ray, pandas or Arrow table; a dataset or converter of ours; arrays as
+                `(x, y)`; or a function `data_creator(config, batch_size)` that returns the
                 whole dataset in batches.
             epochs: The epoch to end at, as in Keras.
             batch_size: The rows of one update, over all workers together.
@@ -223,20 +224,25 @@ class Estimator:
         data_config: Mapping[str, Any] | None = None,
         verbose: int | str = "auto",
     ) -> Any:
-        """Returns a table with its predictions beside its rows, or arrays for a creator.
+        """Returns a table with its predictions beside its rows, or else NumPy arrays.
 
         The new column is `prediction`: a number for one value a row, an array otherwise.
         Several outputs give a column each, named after the output; `output_cols` sets other
-        names. A Spark DataFrame stays lazy, and always uses the weights of this moment.
+        names. A Spark DataFrame or Ray Dataset stays lazy, and always uses the weights of this
+        moment. Our own datasets give a Ray Dataset.
         """
         batch_size = self._batch_size(batch_size)
         display = Display(verbose)
+        if isinstance(data, tuple) and self._takes_as_inputs(data):
+            data = (data,)
         source = as_source(data, "data")
         if not isinstance(source, TableSource):
             feed = source.feed(creator_config(self._held, data_config), batch_size)
             by_worker = self._runner.run(Predict(data=feed), self._held, display)
             in_order = [part for step in zip(*by_worker, strict=True) for part in step]
             return join_predictions([part for part in in_order if part is not None])
+        if source.own_columns is not None:
+            feature_cols = source.own_columns.features
         signature, features = self._held.signature_for(source, feature_cols)
         predictor = Predictor(
             snapshot=self._held.snapshot(),
@@ -294,6 +300,12 @@ class Estimator:
 
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
+
+    def _takes_as_inputs(self, parts: tuple[Any, ...]) -> bool:
+        """Whether a tuple given to `predict` is several inputs, and not `(x, y)`."""
+        inputs = self._held.snapshot().learned.inputs
+        flat = all(hasattr(part, "shape") for part in parts)
+        return flat and len(parts) > 1 and (inputs is None or len(inputs.items) > 1)
 
     def _batch_size(self, given: int | None) -> int:
         return check_optional_int("batch_size", given) or self._held.habits.batch_size

@@ -45,14 +45,15 @@ class Feeding:
     def add(self, data: Any, argument: str, *, shuffle: bool = False) -> None:
         """Checks what needs neither the model nor the data."""
         source = as_source(data, argument)
+        has_names = isinstance(source, TableSource) and source.own_columns is None
+        if argument == "data" and self._weight_col is not None and not has_names:
+            raise ArgumentError(
+                "`sample_weight_col` is for tables. Give `(x, y, sample_weight)` instead."
+            )
         if isinstance(source, TableSource):
             self._inputs[argument] = source, shuffle
-            return
-        if argument == "data" and self._weight_col is not None:
-            raise ArgumentError(
-                "`sample_weight_col` is for tables. Let the creator give `(x, y, sample_weight)`."
-            )
-        self._inputs[argument] = source.feed(self._config, self._batch_size), shuffle
+        else:
+            self._inputs[argument] = source.feed(self._config, self._batch_size), shuffle
 
     @contextlib.contextmanager
     def opened(self, context: Context) -> Iterator[list[Feed]]:
@@ -80,12 +81,20 @@ class Feeding:
 
     def habits(self) -> Habits:
         habits = dataclasses.replace(self._held.habits, batch_size=self._batch_size)
-        if (binding := next(iter(self._bindings.values()), None)) is not None:
-            habits.features = binding.columns_by_port("input")
-            habits.labels = binding.columns_by_port("label")
+        for argument, binding in self._bindings.items():
+            source = self._inputs[argument][0]
+            if isinstance(source, TableSource) and source.own_columns is None:
+                habits.features = binding.columns_by_port("input")
+                habits.labels = binding.columns_by_port("label")
+                break
         return habits
 
     def _bind(self, source: TableSource, argument: str) -> Binding:
+        if (own := source.own_columns) is not None:
+            signature, features = self._held.signature_for(source, own.features)
+            if own.labels is None and signature.needs_labels:
+                raise ArgumentError(f"`{argument}` has no labels. Pass a tuple, `(x, y)`.")
+            return bind_all(source.schema, signature, features, own.labels or [], own.weight)
         signature, features = self._held.signature_for(source, self._features)
         weight_col = self._weight_col
         if argument != "data" and weight_col not in source.schema.names:

@@ -1,18 +1,23 @@
-"""Reads and writes whole files, at a local path or a URI."""
+"""Reads and writes files, at a local path or a URI."""
 
 import contextlib
 import os
 import posixpath
 import re
 import uuid
+from collections.abc import Iterator
+from typing import Any
 
-import pyarrow as pa
+import fsspec
 import pyarrow.fs as pafs
 
 from orcalike.checks import type_name
 from orcalike.errors import ArgumentError, StorageError
 
 Location = str | os.PathLike[str]
+
+# Every other scheme is left to fsspec.
+_ARROW_SCHEMES = ("file", "s3", "gs", "gcs", "abfs", "abfss", "hdfs", "viewfs")
 
 
 def is_uri(location: str) -> bool:
@@ -37,15 +42,53 @@ def redacted(text: object) -> str:
     return re.sub(r"(://[^?\s]*)\?[^\s'\"]*=[^\s'\"]*", r"\1?***", hidden)
 
 
+def join(folder: str, name: str) -> str:
+    base, mark, query = folder.partition("?") if is_uri(folder) else (folder, "", "")
+    return posixpath.join(base, name) + mark + query
+
+
 def resolve(location: Location) -> tuple[pafs.FileSystem, str]:
     """The filesystem of a path or URI, and the path within it."""
-    text = as_text(location)
+    text = absolute(location)
     if not is_uri(text):
-        return pafs.LocalFileSystem(), absolute(text)
+        return pafs.LocalFileSystem(), text
     try:
-        return pafs.FileSystem.from_uri(text)
-    except (pa.ArrowException, OSError) as error:
+        if text.partition("://")[0] in _ARROW_SCHEMES:
+            return pafs.FileSystem.from_uri(text)
+        filesystem, path = fsspec.url_to_fs(text)
+        return pafs.PyFileSystem(pafs.FSSpecHandler(filesystem)), path
+    except (ImportError, OSError, ValueError) as error:
         raise StorageError(redacted(f"Cannot open {text} ({error}).")) from None
+
+
+def check_writable(folder: str, argument: str) -> None:
+    probe = join(folder, f".orcalike-{uuid.uuid4().hex}")
+    try:
+        write_bytes(probe, b"\0")
+    except StorageError as error:
+        raise StorageError(f"`{argument}` is not a folder that can be written. {error}") from None
+    delete_file(probe)
+
+
+def names_in(folder: str) -> list[str]:
+    filesystem, path = resolve(folder)
+    try:
+        infos = filesystem.get_file_info(pafs.FileSelector(path, allow_not_found=True))
+    except OSError as error:
+        raise StorageError(redacted(f"Cannot list {folder} ({error}).")) from None
+    return [info.base_name for info in infos]
+
+
+def delete_file(location: str) -> None:
+    filesystem, path = resolve(location)
+    with contextlib.suppress(FileNotFoundError):
+        filesystem.delete_file(path)
+
+
+def delete_folder(folder: str) -> None:
+    filesystem, path = resolve(folder)
+    with contextlib.suppress(FileNotFoundError):
+        filesystem.delete_dir(path)
 
 
 def read_bytes(location: Location) -> bytes:
@@ -58,16 +101,25 @@ def read_bytes(location: Location) -> bytes:
 
 
 def write_bytes(location: Location, content: bytes) -> None:
-    """Replaces the file in one move, so that a failed write leaves the old one whole."""
+    with replacing(location) as stream:
+        stream.write(content)
+
+
+@contextlib.contextmanager
+def replacing(location: Location) -> Iterator[Any]:
+    """A stream that replaces the file in one move, so that a failure leaves the old one whole."""
     filesystem, path = resolve(location)
     folder, name = posixpath.split(path)
-    draft = posixpath.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.tmp")
+    draft = posixpath.join(folder, f".{name[:100]}.{uuid.uuid4().hex[:8]}.tmp")
     try:
-        filesystem.create_dir(folder)
+        if filesystem.get_file_info(folder).type != pafs.FileType.Directory:
+            filesystem.create_dir(folder)
         with filesystem.open_output_stream(draft, compression=None) as stream:
-            stream.write(content)
+            yield stream
         filesystem.move(draft, path)
-    except OSError as error:
+    except BaseException as error:
         with contextlib.suppress(OSError):
             filesystem.delete_file(draft)
-        raise StorageError(redacted(f"Cannot write {location} ({error}).")) from None
+        if isinstance(error, OSError):
+            raise StorageError(redacted(f"Cannot write {location} ({error}).")) from None
+        raise

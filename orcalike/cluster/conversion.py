@@ -14,13 +14,19 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import ray
 
-from orcalike.cluster.ray_data import dataset_from_readers
+from orcalike.cluster.ray_data import dataset_from_readers, grouped, object_store_bytes
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
-_BYTES_PER_TASK = 32 * 2**20  # a Ray Data task costs about 0.1 s, so small partitions share one
 _FETCH_TIMEOUT_S = 1800
+_BATCH_ROWS = "spark.sql.execution.arrow.maxRecordsPerBatch"
+# Spark 3.5 bounds an Arrow batch by rows alone, and one of over 2 GB is fatal.
+_ROWS_A_BATCH_OF_ANY_WIDTH = 128
+_MOST_PARTITION_BYTES = 512 * 2**20
+_COPIES_ON_HEAP = 5  # that an executor makes of a partition while it hands it over
+_MOST_SPLITS = 3
+_MERGED_BYTES = 4 * 2**20
 
 
 @dataclass(frozen=True)
@@ -30,65 +36,117 @@ class _Partition:
     size: int
 
 
+@dataclass(frozen=True)
+class _Cache:
+    """A DataFrame as Arrow batches on the executors' disks."""
+
+    rdd: int
+    partitions: list[_Partition]
+
+
 @contextlib.contextmanager
 def spark_to_ray(df: "DataFrame") -> Iterator["ray.data.Dataset"]:
     """Computes `df` once, and gives its rows in order. Spark keeps a copy until the block ends."""
-    with _cached_as_arrow(df) as partitions:
+    limit = _partition_limit(df)
+    with contextlib.ExitStack() as stack:
+        cache = stack.enter_context(_cached_as_arrow(df))
+        for attempt in range(_MOST_SPLITS):
+            sizes = [partition.size for partition in cache.partitions]
+            if max(sizes, default=0) <= limit:
+                break
+            # Ranges hold equal numbers of rows, not of bytes, so one split may not be enough.
+            count = (4 * sum(sizes) // limit + 1) * 4**attempt
+            cache = stack.enter_context(_cached_as_arrow(_split(df, cache, count)))
         yield dataset_from_readers(
-            [functools.partial(_fetch, group) for group in _grouped(partitions)]
+            [(functools.partial(_fetch, part), part.size) for part in cache.partitions]
         )
 
 
+def _partition_limit(df: "DataFrame") -> int:
+    """A partition crosses in one piece, which the heap and the object store must both hold."""
+    context = df.sparkSession.sparkContext
+    heap = context._jsc.sc().executorMemory() * 2**20
+    cores = int(context.getConf().get("spark.executor.cores", "1"))
+    return min(_MOST_PARTITION_BYTES, heap // (cores * _COPIES_ON_HEAP), object_store_bytes() // 4)
+
+
+def _split(df: "DataFrame", cache: _Cache, count: int) -> "DataFrame":
+    """The cached rows, in their order, in more partitions. `df` is not computed again."""
+    from pyspark.sql import DataFrame, functions
+
+    session = df.sparkSession
+    batches = session.sparkContext._jsc.getPersistentRDDs().get(cache.rdd)
+    plain = df.toDF(*(f"c{number}" for number in range(len(df.columns))))
+    utilities = session._jvm.org.apache.spark.sql.api.python.PythonSQLUtils
+    rows = utilities.toDataFrame(batches, plain.schema.json(), session._jsparkSession)
+    numbered = DataFrame(rows, session).withColumn("n", functions.monotonically_increasing_id())
+    ordered = numbered.repartitionByRange(count, "n").sortWithinPartitions("n")
+    return ordered.drop("n").toDF(*df.columns)
+
+
 @contextlib.contextmanager
-def _cached_as_arrow(df: "DataFrame") -> Iterator[list[_Partition]]:
+def _cached_as_arrow(df: "DataFrame") -> Iterator[_Cache]:
     from pyspark import StorageLevel
 
     context = df.sparkSession.sparkContext
     writer = context._jvm.org.apache.spark.sql.raydp.ObjectStoreWriter
     # On disk, because a copy on the heap competes with the conversion itself.
     level = context._getJavaStorageLevel(StorageLevel.DISK_ONLY)
-    info = writer.prepareRecoverableRDD(df._jdf, level)
-    rdd, schema, agent = info.rddId(), info.schemaJson(), info.driverAgentUrl()
+    known = set(context._jsc.getPersistentRDDs().keys())
     try:
-        yield [
+        with _bounded_batches(df):
+            info = writer.prepareRecoverableRDD(df._jdf, level)
+    except BaseException:
+        # RayDP forgets the blocks of a job that failed half way.
+        for number, rdd in context._jsc.getPersistentRDDs().items():
+            if number not in known and rdd.name() is None:
+                rdd.unpersist(False)
+        raise
+    number, schema, agent = info.rddId(), info.schemaJson(), info.driverAgentUrl()
+    try:
+        partitions = [
             _Partition(
                 f"raydp-executor-{executor}",
-                (rdd, index, schema, agent),
-                _cached_size(context, rdd, index),
+                (number, index, schema, agent),
+                _cached_size(context, number, index),
             )
             for index, executor in enumerate(info.locations())
         ]
+        yield _Cache(number, partitions)
     finally:
         if context._jsc is not None:
-            writer.releaseRecoverableRDD(rdd)
+            writer.releaseRecoverableRDD(number)
+
+
+@contextlib.contextmanager
+def _bounded_batches(df: "DataFrame") -> Iterator[None]:
+    from pyspark.sql.types import BooleanType, NumericType
+
+    conf = df.sparkSession.conf
+    before = conf.get(_BATCH_ROWS)
+    if not all(isinstance(field.dataType, NumericType | BooleanType) for field in df.schema):
+        rows = int(before) if int(before) > 0 else _ROWS_A_BATCH_OF_ANY_WIDTH
+        conf.set(_BATCH_ROWS, min(rows, _ROWS_A_BATCH_OF_ANY_WIDTH))
+    try:
+        yield
+    finally:
+        conf.set(_BATCH_ROWS, before)
 
 
 def _cached_size(context: Any, rdd: int, index: int) -> int:
     block = context._jvm.org.apache.spark.storage.RDDBlockId(rdd, index)
     found = context._jsc.sc().env().blockManager().master().getLocationsAndStatus(block, "")
-    return found.get().status().diskSize() if found.isDefined() else _BYTES_PER_TASK
+    return found.get().status().diskSize() if found.isDefined() else 0
 
 
-def _grouped(partitions: list[_Partition]) -> list[list[_Partition]]:
-    groups: list[list[_Partition]] = []
-    size = 0
-    for partition in partitions:
-        if not groups or size + partition.size > _BYTES_PER_TASK:
-            groups.append([])
-            size = 0
-        groups[-1].append(partition)
-        size += partition.size
-    return groups
-
-
-def _fetch(partitions: list[_Partition]) -> Iterator[pa.Table]:
-    tables = []
+def _fetch(partition: _Partition) -> Iterator[pa.Table]:
     with _calling_java():
-        for partition in partitions:
-            reply = ray.get_actor(partition.executor).getRDDPartition.remote(*partition.request)
-            stream = ray.get(reply, timeout=_FETCH_TIMEOUT_S)
-            tables.append(pa.ipc.open_stream(stream).read_all().replace_schema_metadata())
-    yield pa.concat_tables(tables)
+        reply = ray.get_actor(partition.executor).getRDDPartition.remote(*partition.request)
+        stream = ray.get(reply, timeout=_FETCH_TIMEOUT_S)
+        del reply
+    batches = pa.ipc.open_stream(stream)
+    for group in grouped(batches, lambda batch: batch.nbytes, _MERGED_BYTES):
+        yield pa.Table.from_batches(group).replace_schema_metadata().combine_chunks()
 
 
 @contextlib.contextmanager

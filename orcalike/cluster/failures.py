@@ -1,12 +1,15 @@
-"""Turns the failure of a Ray task into an error in the user's words."""
+"""Turns the failure of a Ray task or a Spark job into an error in the user's words."""
 
 import contextlib
 from collections.abc import Iterator
 
 import ray
 
-from orcalike.cluster.context import Context
-from orcalike.errors import OrcalikeError, UserCodeError
+from orcalike.cluster.context import Context, init
+from orcalike.errors import DataError, OrcalikeError, StorageError, UserCodeError
+from orcalike.storage import redacted
+
+_DISK_FULL = "No space left on device"
 
 
 @contextlib.contextmanager
@@ -14,10 +17,42 @@ def explaining_ray_failures(context: Context, doing: str) -> Iterator[None]:
     try:
         yield
     except ray.exceptions.RayError as error:
-        raise explain(error, context, doing) from None
+        raise _explain(error, context, doing) from None
 
 
-def explain(error: BaseException, context: Context, doing: str) -> OrcalikeError:
+@contextlib.contextmanager
+def explaining_spark_failures(argument: str) -> Iterator[None]:
+    from py4j.protocol import Py4JJavaError
+    from pyspark.errors import PySparkException
+
+    try:
+        yield
+    except (Py4JJavaError, PySparkException) as error:
+        context = init()
+        if _DISK_FULL in str(error):
+            raise _full_disk(context, f"Spark's copy of `{argument}`") from None
+        lines = [x for x in str(error).splitlines() if not x.startswith(("\tat ", "\t..."))]
+        cause = redacted("\n".join(lines[:25]))
+        raise DataError(
+            f"Spark failed while computing `{argument}`: {cause}\n"
+            f"The engines' log is in {context.log_path}."
+        ) from None
+
+
+def _full_disk(context: Context, what: str) -> StorageError:
+    if context.started_ray and context.settings.staging_dir is None:
+        return context.scratch.full(what)
+    places = [f"`scratch_dir` ({context.scratch.parent})"] if context.started_ray else []
+    places += [] if context.started_ray else ["`spark.local.dir`", "Ray's spilling folder"]
+    if context.settings.staging_dir is not None:
+        places.append(f"`staging_dir` ({redacted(context.settings.staging_dir)})")
+    return StorageError(
+        f"A disk has no room for {what}: that of {' or '.join(places)}. Free some space, or "
+        "choose a larger one."
+    )
+
+
+def _explain(error: BaseException, context: Context, doing: str) -> OrcalikeError:
     chain = [error]
     while (inner := getattr(chain[-1], "cause", None) or chain[-1].__cause__) is not None:
         chain.append(inner)
@@ -25,6 +60,8 @@ def explain(error: BaseException, context: Context, doing: str) -> OrcalikeError
     if ours:
         return ours[-1]
     root = chain[-1]
+    if isinstance(root, ray.exceptions.OutOfDiskError) or _DISK_FULL in str(root):
+        return _full_disk(context, f"what spilled while {doing}")
     if isinstance(root, ray.exceptions.GetTimeoutError):
         return context.failure(f"Gave up waiting for a Ray task while {doing}.")
     if isinstance(root, ray.exceptions.RayError):

@@ -1,28 +1,56 @@
 """Ray Data, set up to keep the order of rows and to stay off the screen."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import ray
 
 from orcalike.cluster.context import init
+from orcalike.cluster.ray_session import live_nodes
 
 Reader = Callable[[], Iterable[pa.Table]]
+T = TypeVar("T")
 
 _BLOCK_BYTES = 32 * 2**20
 
 
-def dataset_from_readers(readers: Sequence[Reader]) -> "ray.data.Dataset":
-    """A lazy Dataset of what the readers yield, in their order; each runs as one task."""
+def grouped(items: Iterable[T], size_of: Callable[[T], int], most: int) -> list[list[T]]:
+    """Consecutive items in groups of at most `most` bytes; a larger item stands alone."""
+    groups: list[list[T]] = []
+    total = 0
+    for item in items:
+        if not groups or total + size_of(item) > most:
+            groups.append([])
+            total = 0
+        groups[-1].append(item)
+        total += size_of(item)
+    return groups
+
+
+def object_store_bytes() -> int:
+    """The size of the smallest node's object store."""
+    return int(min(node.get("object_store_memory", 0) for node in live_nodes()))
+
+
+def _block_bytes() -> int:
+    return min(max(object_store_bytes() // 16, 2**20), _BLOCK_BYTES)
+
+
+def dataset_from_readers(
+    readers: Sequence[tuple[Reader, int]], schema: pa.Schema | None = None
+) -> "ray.data.Dataset":
+    """A lazy Dataset of what the readers yield, in their order. Each comes with its size."""
     import ray.data
     from ray.data.block import BlockMetadata
 
     init().quiet_imports()
     unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
-    tasks = [ray.data.ReadTask(_as_function(reader), unknown) for reader in readers]
+    # A Ray Data task costs about 0.1 s, so small readers share one.
+    groups = grouped(readers, lambda reader: reader[1], _block_bytes())
+    tasks = [ray.data.ReadTask(_one_after_another(group), unknown, schema) for group in groups]
     if not tasks:
-        return ray.data.from_arrow(pa.table({}))
+        return ray.data.from_arrow((schema or pa.schema([])).empty_table())
 
     class Orcalike(ray.data.Datasource):
         def estimate_inmemory_data_size(self) -> None:
@@ -32,7 +60,7 @@ def dataset_from_readers(readers: Sequence[Reader]) -> "ray.data.Dataset":
             return tasks
 
     dataset = in_order(ray.data.read_datasource(Orcalike(), override_num_blocks=len(tasks)))
-    dataset.context.target_max_block_size = _BLOCK_BYTES
+    dataset.context.target_max_block_size = _block_bytes()
     return dataset
 
 
@@ -46,5 +74,5 @@ def in_order(dataset: "ray.data.Dataset") -> "ray.data.Dataset":
     return copy
 
 
-def _as_function(reader: Reader) -> Reader:
-    return lambda: reader()  # Ray Data wants a `__name__`, which partials lack
+def _one_after_another(readers: list[tuple[Reader, int]]) -> Reader:
+    return lambda: (table for read, _ in readers for table in read())

@@ -35,6 +35,8 @@ _JAVA_OPTION_KEYS = (
 _DEFAULTS = {
     "spark.ray.raydp_spark_executor.actor.resource.cpu": str(EXECUTOR_CPU_SHARE),
     "spark.sql.execution.arrow.pyspark.enabled": "true",
+    # Spark's 10,000 rows a batch pass Arrow's 2 GB with rows as small as a photograph.
+    "spark.sql.execution.arrow.maxRecordsPerBatch": "1000",
     "spark.ui.enabled": "false",
     "spark.ui.showConsoleProgress": "false",
 }

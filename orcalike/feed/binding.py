@@ -183,14 +183,18 @@ def _group(item: str | Group) -> Group:
     return (item,) if isinstance(item, str) else item
 
 
+def check_exists(schema: pa.Schema, name: str, argument: str) -> None:
+    if name not in schema.names:
+        raise DataError(
+            f"Column {name!r} in `{argument}` does not exist."
+            f"{suggestion(str(name), schema.names)} The columns are {listing(schema.names)}."
+        )
+
+
 def _kind(schema: pa.Schema, name: str, argument: str) -> Kind:
     """Checks that the column exists once and has a usable type."""
+    check_exists(schema, name, argument)
     count = schema.names.count(name)
-    if count == 0:
-        raise DataError(
-            f"Column {name!r} in `{argument}` does not exist.{suggestion(name, schema.names)} "
-            f"The columns are {listing(schema.names)}."
-        )
     if count > 1:
         raise DataError(f"The data has {count} columns named {name!r}. Drop or rename the others.")
     field = schema.field(name)

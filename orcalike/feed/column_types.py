@@ -1,7 +1,9 @@
 """Which column types a model can take, and how to convert those that it cannot."""
 
-from typing import Literal
+import math
+from typing import Any, Literal
 
+import numpy as np
 import pyarrow as pa
 
 # Field metadata: the type as the user's own engine spells it.
@@ -65,3 +67,36 @@ def conversion_hint(field: pa.Field) -> str:
     else:
         expression = f"{column}.cast('float')"
     return f"Convert it first, for example `df.withColumn({name!r}, {expression})`."
+
+
+def to_arrow_array(values: Any) -> pa.Array:
+    """Like `pa.array`, but the rows may be NumPy arrays of any rank."""
+    if isinstance(values, np.ndarray) and values.dtype != object:
+        if values.dtype.kind == "S":  # Arrow would cut each value at its first zero byte
+            flat = pa.array(values.ravel().tolist(), pa.binary())
+        else:
+            flat = pa.array(values.ravel().astype(values.dtype.newbyteorder("="), copy=False))
+        return _nested(flat, values.shape)
+    if isinstance(values, np.ndarray) and values.ndim > 1:
+        return _nested(to_arrow_array(values.ravel()), values.shape)
+    first = next(iter(values), None)
+    if isinstance(first, np.ndarray) and first.ndim > 1:
+        rows = [np.asarray(row) for row in values]
+        offsets = np.cumsum([0, *map(len, rows)])
+        if all(row.shape[1:] == first.shape[1:] for row in rows):
+            return pa.LargeListArray.from_arrays(offsets, to_arrow_array(np.concatenate(rows)))
+        inner = [part for row in rows for part in row]
+        return pa.LargeListArray.from_arrays(offsets, to_arrow_array(inner))
+    if isinstance(first, np.ndarray) and first.ndim == 0:
+        return to_arrow_array(np.asarray(values))
+    return pa.array(values)
+
+
+def _nested(flat: pa.Array, shape: tuple[int, ...]) -> pa.Array:
+    for axis in range(len(shape) - 1, 0, -1):
+        if shape[axis] == 0:
+            offsets = np.zeros(math.prod(shape[:axis]) + 1, np.int64)
+            flat = pa.LargeListArray.from_arrays(offsets, flat)
+        else:
+            flat = pa.FixedSizeListArray.from_arrays(flat, shape[axis])
+    return flat

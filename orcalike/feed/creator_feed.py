@@ -1,15 +1,16 @@
 """A creator's dataset. Every worker replays all of it, with one seed, and keeps its own share."""
 
+import functools
 import itertools
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from orcalike.checks import type_name
 from orcalike.cluster.shipping import Parcel
 from orcalike.errors import DataError
+from orcalike.feed.generators import PythonBatches
 from orcalike.feed.order import share_of
 from orcalike.feed.slots import label_shape
 from orcalike.feed.steps import RUN_BYTES, Run
@@ -30,19 +31,20 @@ class CreatorFeed:
     def open(self, rank: int, workers: int, seed: int, first_pass: int) -> "CreatorReader":
         creator, config = self.parcel.open()
         seed_everything(derive_seed(seed, first_pass))
-        return CreatorReader(self, creator(config, self.batch_size), rank, workers, first_pass)
+        create = functools.partial(creator, config, self.batch_size)
+        return CreatorReader(create, self.argument, rank, workers, first_pass)
 
 
 class CreatorReader:
     def __init__(
-        self, feed: CreatorFeed, dataset: Any, rank: int, workers: int, first_pass: int
+        self, create: Callable[[], Any], argument: str, rank: int, workers: int, first_pass: int
     ) -> None:
-        self._subject = f"The creator passed as `{feed.argument}`"
+        self._subject = f"The creator passed as `{argument}`"
+        dataset = create()
+        self._python: PythonBatches | None = None
         if not isinstance(dataset, tf.data.Dataset):
-            raise DataError(
-                f"{self._subject} returned a {type_name(dataset)}. It must return a "
-                "tf.data.Dataset of `(x, y)` batches."
-            )
+            self._python = PythonBatches(dataset, create, self._subject, argument)
+            dataset = self._python.as_dataset()
         self._rank, self._workers, self._next_pass = rank, workers, first_pass
         options = tf.data.Options()
         options.deterministic = True
@@ -83,6 +85,14 @@ class CreatorReader:
             self._dataset = self._dataset.map(tf.autograph.experimental.do_not_convert(align))
 
     def read(self, pass_number: int, first_step: int) -> Iterator[Run]:
+        try:
+            yield from self._runs(pass_number, first_step)
+        except tf.errors.OpError:
+            if self._python is not None and self._python.error is not None:
+                raise self._python.error from None
+            raise
+
+    def _runs(self, pass_number: int, first_step: int) -> Iterator[Run]:
         shares = self._dataset.map(tf.autograph.experimental.do_not_convert(self._own_share))
         # A shuffle draws its next order from each new iterator, so replay those that were skipped.
         for _ in range(self._next_pass, pass_number):

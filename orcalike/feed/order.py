@@ -34,6 +34,7 @@ class Order:
     seed: tuple[int, ...] | None
     row_bytes: int
     memory: int
+    largest_piece: int = 0  # bytes that can only be read together, such as one file's rows
 
     @property
     def steps(self) -> int:
@@ -66,6 +67,8 @@ class Order:
         count = 1
         if self.rows > self.rows_in_memory:
             count = min(max(MIN_LANES, self.memory // WINDOW_BYTES), self.batch_size)
+            # With windows smaller than a piece, each piece would be read many times over.
+            count = max(min(count, self.memory // max(self.largest_piece, 1)), 1)
         full_steps, last_rows = divmod(self.rows, self.batch_size)
         lanes, first_row = [], 0
         for number in range(count):

@@ -3,7 +3,8 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,40 +14,49 @@ import ray
 
 from orcalike.cluster.context import Context
 from orcalike.cluster.failures import explaining_ray_failures
+from orcalike.errors import DataError
 from orcalike.feed.binding import no_rows
 from orcalike.feed.cells import offsets_of
 from orcalike.feed.order import MIN_LANES, WINDOW_BYTES
 from orcalike.feed.packing import concatenate, pack
 from orcalike.feed.slots import Binding, Slot, label_shape
-from orcalike.feed.source import Block, TableSource, as_arrow
+from orcalike.feed.source import Block, Pieces, TableSource, as_arrow
 
 _MIN_CHUNK_BYTES = 256 * 2**10  # Ray keeps much smaller objects on the driver, where none spill
 _FETCH_TIMEOUT_S = 1800
+_STORE_SHARE = 0.5  # of the object store, that a table may fill and still be sure to stay in memory
+_BLOCKS_IN_FLIGHT = 8
+_SURVEY_BYTES = 32 * 2**20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SealedTable:
     binding: Binding
-    chunks: list["ray.ObjectRef"]
+    load: Callable[[int], pa.Table]  # a chunk, by its number
     offsets: np.ndarray  # the first row of each chunk, and then the number of rows
     size: int
+    largest_piece: int = 0  # in bytes, of what can only be read whole
 
     @property
     def rows(self) -> int:
         return int(self.offsets[-1])
 
-    def take(self, row_numbers: np.ndarray) -> pa.Table:
-        """Copies the rows out, holding one chunk at a time."""
+    def take(self, row_numbers: np.ndarray, threads: int = 1) -> pa.Table:
+        """Copies the rows out, holding one chunk a thread at a time."""
         homes = np.searchsorted(self.offsets, row_numbers, side="right") - 1
-        by_chunk = np.argsort(homes.astype(np.min_scalar_type(len(self.chunks))), kind="stable")
+        by_chunk = np.argsort(homes.astype(np.min_scalar_type(len(self.offsets))), kind="stable")
         numbers, starts = np.unique(homes[by_chunk], return_index=True)
-        parts = []
-        for number, wanted in zip(
-            numbers, np.split(row_numbers[by_chunk], starts[1:]), strict=True
-        ):
-            chunk = ray.get(self.chunks[number], timeout=_FETCH_TIMEOUT_S)
-            parts.append(chunk.take(wanted - self.offsets[number]))
+
+        def part(number: int, wanted: np.ndarray) -> pa.Table:
+            chunk = self.load(int(number))
+            if chunk.num_rows != self.offsets[number + 1] - self.offsets[number]:
+                raise DataError("A file gives other rows than when this call began. Keep it as is.")
+            return chunk.take(wanted - self.offsets[number])
+
+        with ThreadPoolExecutor(threads) as pool:
+            parts = list(pool.map(part, numbers, np.split(row_numbers[by_chunk], starts[1:])))
         table = concatenate(parts)
+        del parts
         if (np.diff(homes) >= 0).all():
             return table
         back = np.empty_like(by_chunk)
@@ -56,7 +66,7 @@ class SealedTable:
 
 @dataclass(frozen=True)
 class _Report:
-    slots: list[Slot]
+    slots: list[Slot] | None  # `None` where there was no row
     rows: list[int]
     size: int
 
@@ -65,43 +75,79 @@ class _Report:
 def sealed(
     source: TableSource, binding: Binding, context: Context, argument: str
 ) -> Iterator[SealedTable]:
-    """Checks every row on the way, so that bad data is found before the first step."""
+    """Checks every row on the way, so that bad data is found before the first step.
+
+    Pieces too large for memory are not stored: workers read them again as they train.
+    """
+    pieces = source.pieces(binding.columns)
+    chunks: list[ray.ObjectRef] = []
+    with contextlib.ExitStack() as stack:
+        stack.callback(chunks.clear)  # a traceback may keep this frame, and with it the data
+        with explaining_ray_failures(context, f"reading `{argument}`"):
+            if pieces is not None and pieces.size > _total_store() * _STORE_SHARE:
+                load: Callable[[int], pa.Table] = functools.partial(_reread, pieces, binding.slots)
+                reports = list(_in_turn(_survey_tasks(pieces, binding)))
+            else:
+                blocks = stack.enter_context(source.blocks(binding.columns))
+                load = functools.partial(_fetch, chunks)
+                reports = list(_in_turn(_pack_tasks(blocks, binding, context, chunks, argument)))
+        seen = [report.slots for report in reports if report.slots is not None]
+        if not seen:
+            raise no_rows(argument)
+        slots = map(_with_label_shape, functools.reduce(_merged, seen))
+        yield SealedTable(
+            binding=Binding(tuple(slots), binding.layout),
+            load=load,
+            offsets=offsets_of(np.array([rows for report in reports for rows in report.rows])),
+            size=sum(report.size for report in reports),
+            largest_piece=pieces.largest if pieces else 0,
+        )
+
+
+def _total_store() -> float:
+    return ray.cluster_resources().get("object_store_memory", 0)
+
+
+def _in_turn(tasks: Iterator["ray.ObjectRef"]) -> Iterator[_Report]:
+    """Starts tasks only as earlier ones end, so that unpacked blocks do not pile up."""
+    pending: collections.deque[ray.ObjectRef] = collections.deque()
+    most_pending = int(ray.cluster_resources().get("CPU", 1))
+    for task in tasks:
+        pending.append(task)
+        if len(pending) > most_pending:
+            yield ray.get(pending.popleft(), timeout=_FETCH_TIMEOUT_S)
+    yield from ray.get(list(pending), timeout=_FETCH_TIMEOUT_S)
+
+
+def _pack_tasks(
+    blocks: Iterator[Block],
+    binding: Binding,
+    context: Context,
+    chunks: list["ray.ObjectRef"],
+    argument: str,
+) -> Iterator["ray.ObjectRef"]:
     memory = context.settings.shuffle_memory
     chunk_bytes = min(max(memory // MIN_LANES, _MIN_CHUNK_BYTES), WINDOW_BYTES)
-    chunks: list[ray.ObjectRef] = []
-    try:
-        with source.blocks(binding.columns) as blocks:
-            with explaining_ray_failures(context, f"reading `{argument}`"):
-                reports = list(_pack_blocks(blocks, binding, chunk_bytes, chunks))
-            if not reports:
-                raise no_rows(argument)
-            slots = functools.reduce(_merged, (report.slots for report in reports))
-            yield SealedTable(
-                Binding(tuple(map(_with_label_shape, slots)), binding.layout),
-                chunks,
-                offsets_of(np.array([rows for report in reports for rows in report.rows])),
-                sum(report.size for report in reports),
-            )
-    finally:
-        chunks.clear()  # a traceback may keep this frame, and would keep the data with it
-
-
-def _pack_blocks(
-    blocks: Iterator[Block], binding: Binding, chunk_bytes: int, chunks: list["ray.ObjectRef"]
-) -> Iterator[_Report]:
-    pending: collections.deque[ray.ObjectRef] = collections.deque()
-    most_pending = 2 * int(ray.cluster_resources().get("CPU", 1))
+    unspilled = _total_store() * _STORE_SHARE
     for block in blocks:
         if block.rows == 0:
             continue
+        unspilled -= block.size
+        if unspilled < 0 and context.started_ray:  # Ray itself would stall on a full disk
+            context.scratch.check_room(_BLOCKS_IN_FLIGHT * block.size, f"the rest of `{argument}`")
         count = min(max(-(-block.size // chunk_bytes), 1), block.rows)
         task = _pack_block.options(num_returns=count + 1, name="orcalike.pack")
         report, *packed = task.remote(block.ref, binding.slots, count)
         chunks += packed
-        pending.append(report)
-        if len(pending) > most_pending:
-            yield ray.get(pending.popleft(), timeout=_FETCH_TIMEOUT_S)
-    yield from ray.get(list(pending), timeout=_FETCH_TIMEOUT_S)
+        yield report
+
+
+def _survey_tasks(pieces: Pieces, binding: Binding) -> Iterator["ray.ObjectRef"]:
+    shared = ray.put(pieces)
+    a_task = max(pieces.count * _SURVEY_BYTES // max(pieces.size, 1), 1)
+    for first in range(0, pieces.count, a_task):
+        numbers = range(first, min(first + a_task, pieces.count))
+        yield _survey.options(name="orcalike.survey").remote(shared, binding.slots, numbers)
 
 
 @ray.remote
@@ -109,14 +155,31 @@ def _pack_block(block: Any, slots: tuple[Slot, ...], count: int) -> list[Any]:
     table = as_arrow(block)
     bounds = [table.num_rows * number // count for number in range(count + 1)]
     packed = [pack(table[bounds[n] : bounds[n + 1]], slots) for n in range(count)]
-    # A packed column may be a view of the whole block, which Ray would then store with it.
-    chunks = [chunk.take(np.arange(chunk.num_rows)) for chunk, _ in packed]
-    report = _Report(
-        functools.reduce(_merged, (shaped for _, shaped in packed)),
-        [chunk.num_rows for chunk in chunks],
-        sum(chunk.nbytes for chunk in chunks),
-    )
-    return [report, *chunks]
+    return [_report(packed), *(chunk for chunk, _ in packed)]
+
+
+@ray.remote
+def _survey(pieces: Pieces, slots: tuple[Slot, ...], numbers: range) -> _Report:
+    tables = map(pieces.read, numbers)
+    return _report(pack(table, slots) if table.num_rows else (table, None) for table in tables)
+
+
+def _report(packed: Iterable[tuple[pa.Table, list[Slot] | None]]) -> _Report:
+    seen, rows, size = None, [], 0
+    for chunk, slots in packed:
+        seen = _merged(seen, slots) if seen and slots else seen or slots
+        rows.append(chunk.num_rows)
+        size += chunk.nbytes
+    return _Report(seen, rows, size)
+
+
+def _fetch(chunks: list["ray.ObjectRef"], number: int) -> pa.Table:
+    return ray.get(chunks[number], timeout=_FETCH_TIMEOUT_S)
+
+
+def _reread(pieces: Pieces, slots: tuple[Slot, ...], number: int) -> pa.Table:
+    table = pieces.read(number)
+    return pack(table, slots)[0] if table.num_rows else table
 
 
 def _merged(left: list[Slot], right: list[Slot]) -> list[Slot]:

@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,10 +28,36 @@ class NewColumns:
     inputs: tuple[str, ...]
     fields: tuple[pa.Field, ...]
     compute: Callable[[pa.Table], list[pa.Array]]
+    # The same values for consecutive tables, as the model's own arrangement of NumPy arrays.
+    as_arrays: Callable[[Iterable[pa.Table]], Any]
+
+
+@dataclass(frozen=True)
+class OwnColumns:
+    """For input that says by its form what is a feature, a label and a weight."""
+
+    features: Any
+    labels: Any = None
+    weight: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pieces:
+    """A table in pieces that any process can read again, so that none has to be stored."""
+
+    read: Callable[[int], pa.Table]
+    count: int
+    size: int  # of all pieces; this and `largest` are estimates, in bytes
+    largest: int
 
 
 class TableSource(abc.ABC):
     """Rows with named columns, in a fixed order."""
+
+    own_columns: OwnColumns | None = None
+
+    def pieces(self, columns: Sequence[str]) -> Pieces | None:
+        return None
 
     @property
     @abc.abstractmethod
@@ -48,6 +74,13 @@ class TableSource(abc.ABC):
     @abc.abstractmethod
     def with_columns(self, new: NewColumns) -> Any:
         """The user's data, in its own kind and untouched, with the new columns beside it."""
+
+
+class ProvidesSource(abc.ABC):
+    """The base of our own datasets, which `feed` cannot import."""
+
+    @abc.abstractmethod
+    def as_source(self) -> TableSource: ...
 
 
 def blocks_of(dataset: "ray.data.Dataset") -> Iterator[Block]:

@@ -9,6 +9,8 @@ from orcalike.feed.steps import RUN_BYTES, Run, places_of
 from orcalike.feed.tensors import batch_spec, tensor_bytes, to_batch
 from orcalike.model.signature import Signature
 
+_READING_THREADS = 4
+
 
 @dataclass(frozen=True, kw_only=True)
 class TableFeed:
@@ -45,6 +47,7 @@ class TableReader:
             seed=(self._seed, pass_number) if feed.shuffle else None,
             row_bytes=table.size // table.rows,
             memory=feed.memory,
+            largest_piece=table.largest_piece,
         )
         full_steps = table.rows // feed.batch_size
         # Rows are fetched in long spans, so that a pass reads each chunk only a few times.
@@ -58,7 +61,10 @@ class TableReader:
         table = self._feed.table
         batch_rows = order.batch_rows(steps.start)
         places, own_rows = places_of(batch_rows, self._rank, self._workers)
-        packed = table.take(order.row_numbers(steps, places))
+        # Small files are mostly latency, so several are read at a time.
+        small_files = 0 < table.largest_piece * _READING_THREADS < self._feed.memory
+        threads = _READING_THREADS if small_files else 1
+        packed = table.take(order.row_numbers(steps, places), threads)
         row_bytes = max(order.row_bytes, tensor_bytes(table.binding), 1)
         step_bytes = -(-batch_rows // self._workers) * row_bytes
         steps_a_run = max(RUN_BYTES // step_bytes, 1)

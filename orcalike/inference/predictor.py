@@ -3,7 +3,7 @@
 import collections
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,13 +42,16 @@ class Predictor:
         fields = [
             pa.field(n, _arrow_type(p)) for n, p in zip(names, self.outputs.items, strict=True)
         ]
-        return NewColumns(tuple(self.binding.columns), tuple(fields), self.columns)
+        return NewColumns(tuple(self.binding.columns), tuple(fields), self.columns, self.joined)
 
     def columns(self, table: pa.Table) -> list[pa.Array]:
         types = [_arrow_type(port) for port in self.outputs.items]
         if table.num_rows == 0:
             return [pa.array([], arrow_type) for arrow_type in types]
         return list(map(_to_arrow, leaves(self.arrays(table)), types))
+
+    def joined(self, tables: Iterable[pa.Table]) -> Any:
+        return join_predictions([self.arrays(table) for table in tables])
 
     def arrays(self, table: pa.Table) -> Any:
         packed, slots = pack(table, self.binding.slots)

@@ -9,9 +9,12 @@ import pyarrow as pa
 
 from orcalike.cluster.context import init
 from orcalike.cluster.conversion import spark_to_ray
-from orcalike.errors import ArgumentError, DataError
+from orcalike.cluster.failures import explaining_spark_failures
+from orcalike.cluster.spark import runs_on_raydp
+from orcalike.errors import ArgumentError
 from orcalike.feed.column_types import DECLARED_TYPE
 from orcalike.feed.source import Block, NewColumns, TableSource, blocks_of
+from orcalike.feed.staging import staged
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -37,15 +40,17 @@ class SparkSource(TableSource):
         return pa.schema([_arrow_field(field) for field in self._df.schema])
 
     def head(self, columns: Sequence[str], rows: int) -> pa.Table:
-        with self._explaining_failure():
+        with explaining_spark_failures(self._argument):
             batches = self._select(columns).limit(rows)._collect_as_arrow()
         return pa.Table.from_batches(batches) if batches else self.schema.empty_table()
 
     @contextlib.contextmanager
     def blocks(self, columns: Sequence[str]) -> Iterator[Iterator[Block]]:
         with contextlib.ExitStack() as stack:
-            with self._explaining_failure():
-                dataset = stack.enter_context(spark_to_ray(self._select(columns)))
+            with explaining_spark_failures(self._argument):
+                df = self._select(columns)
+                direct = runs_on_raydp(df.sparkSession)
+                dataset = stack.enter_context(spark_to_ray(df) if direct else staged(df, init()))
             yield blocks_of(dataset)
 
     def with_columns(self, new: NewColumns) -> "DataFrame":
@@ -69,21 +74,6 @@ class SparkSource(TableSource):
         aliased = _with_plain_names(self._df)
         chosen = [aliased.columns[self._df.columns.index(name)] for name in columns]
         return aliased.select(*chosen).toDF(*columns)
-
-    @contextlib.contextmanager
-    def _explaining_failure(self) -> Iterator[None]:
-        from py4j.protocol import Py4JJavaError
-        from pyspark.errors import PySparkException
-
-        try:
-            yield
-        except (Py4JJavaError, PySparkException) as error:
-            lines = [x for x in str(error).splitlines() if not x.startswith(("\tat ", "\t..."))]
-            cause = "\n".join(lines[:25])
-            raise DataError(
-                f"Spark failed while computing `{self._argument}`: {cause}\n"
-                f"The engines' log is in {init().log_path}."
-            ) from None
 
 
 def _with_plain_names(df: "DataFrame") -> "DataFrame":

@@ -1,4 +1,4 @@
-"""Tests that need a Python process, and a cluster, of their own."""
+"""For tests that need a Python process, and a cluster, of their own."""
 
 import contextlib
 import os
@@ -26,19 +26,19 @@ def run_program(tmp_path):
     """Runs a script, and checks that it succeeds and that none of its processes outlives it."""
     mark = uuid.uuid4().hex
 
-    def run(source, timeout=280, **environment):
+    def run(source, timeout=280, wrapper=(), **environment):
         script = tmp_path / "program.py"
         script.write_text(textwrap.dedent(source))
         environment = {
             **os.environ,
             "ORCALIKE_TEST_MARK": mark,
-            "PYTHONPATH": str(Path(__file__).parents[1]),
+            "PYTHONPATH": str(Path(__file__).parent),
             # Ray's workers would otherwise overwrite their environment with their title.
             "SPT_NOENV": "1",
             **environment,
         }
         result = subprocess.run(
-            [sys.executable, script],
+            [*wrapper, sys.executable, script],
             cwd=tmp_path,
             env=environment,
             capture_output=True,

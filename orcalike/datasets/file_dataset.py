@@ -1,0 +1,193 @@
+"""A lazy collection of files, each of which gives one row or several."""
+
+import functools
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import pyarrow as pa
+import ray
+
+from orcalike import storage
+from orcalike.checks import check_parameters, counted, format_bytes, type_name
+from orcalike.cluster.captures import is_instance
+from orcalike.cluster.ray_data import grouped
+from orcalike.cluster.shipping import Parcel, ship
+from orcalike.datasets.layout import Layout, LayoutSource, Part, conform, widened
+from orcalike.errors import ArgumentError, DataError, StorageError, blaming_user_code
+from orcalike.feed.column_types import to_arrow_array
+from orcalike.feed.source import Pieces, ProvidesSource, TableSource
+from orcalike.files import File, Paths, find_files
+
+Decoder = Callable[[str, bytes], Any]
+
+_FILES_TO_LEARN_TYPES = 8
+_PART_BYTES = 4 * 2**20
+
+
+class FileDataset(ProvidesSource):
+    """A reference to files, which workers read as they need them.
+
+    Where the decoded rows are too large for the cluster's memory, nothing is stored: each
+    epoch reads the files again.
+
+    Example:
+        >>> def decode(path, content):
+        ...     image = np.asarray(Image.open(io.BytesIO(content)))
+        ...     return {"image": image, "label": "cat" in path}
+        >>> est.fit(FileDataset.from_files("photos/**/*.jpg", decode), feature_cols="image")
+    """
+
+    def __init__(self, files: list[File], decode: Decoder | None) -> None:
+        self._files, self._decode = files, decode
+
+    @classmethod
+    def from_files(cls, paths: Paths, decode: Decoder | None = None) -> Self:
+        """Lists the files, and reads none.
+
+        Args:
+            paths: Files, folders or globs, local or URIs.
+            decode: `decode(path, content)` returns a dict for one row; for several, a list of
+                dicts, a pandas DataFrame or an Arrow table; or `None` to leave the file out. It
+                must give the same number of rows each time. Without it, the columns are `path`
+                and `content`.
+        """
+        if decode is not None:
+            if not callable(decode):
+                raise ArgumentError(f"`decode` must be a function, got a {type_name(decode)}.")
+            check_parameters(decode, "decode", "path", "content")
+        return cls(find_files(paths), decode)
+
+    @property
+    def paths(self) -> list[str]:
+        return [str(file) for file in self._files]
+
+    @property
+    def size(self) -> int:
+        """Of all files together, in bytes."""
+        return sum(file.size for file in self._files)
+
+    def download(self, target: storage.Location, *, overwrite: bool = False) -> list[Path]:
+        """Copies the files into a local folder, once sure that all fit. Returns their new paths."""
+        folder = Path(storage.absolute(target, "target"))
+        if storage.is_uri(storage.as_text(target)):
+            raise ArgumentError("`target` must be a local folder, not a URI.")
+        destinations = [folder / name for name in self._distinct_names()]
+        if not overwrite and (taken := next((p for p in destinations if p.exists()), None)):
+            raise StorageError(f"{taken} exists. Choose another folder, or pass `overwrite=True`.")
+        free = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
+        if self.size > free:
+            raise StorageError(
+                f"The files take {format_bytes(self.size)}, and the disk of {folder} has "
+                f"{format_bytes(free)} free. Nothing was written. Choose a larger disk, or pass "
+                "the dataset to `fit`, which streams it."
+            )
+        for file, destination in zip(self._files, destinations, strict=True):
+            with file.open() as source, storage.replacing(destination) as output:
+                shutil.copyfileobj(source, output, 2**20)
+        return destinations
+
+    def to_ray(self) -> "ray.data.Dataset":
+        """A lazy Ray Dataset of the decoded rows."""
+        return self._source().layout.to_ray()
+
+    def as_source(self) -> TableSource:
+        return self._source()
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __repr__(self) -> str:
+        return f"<FileDataset: {counted(len(self), 'file')}, {format_bytes(self.size)}>"
+
+    def _distinct_names(self) -> list[str]:
+        names = [file.name for file in self._files]
+        if len(set(names)) < len(names):  # several folders were given, so keep them apart
+            root = os.path.commonpath([file.path for file in self._files])
+            names = [os.path.relpath(file.path, root) for file in self._files]
+        if escaping := [name for name in names if ".." in name.split("/")]:
+            raise StorageError(f"The name {escaping[0]!r} would lead out of the target folder.")
+        return names
+
+    def _source(self) -> "_FileSource":
+        parcel = self._decode and ship(self._decode, {"decode": self._decode})
+        schema, raw, decoded = pa.schema([]), 0, 0
+        stride = max(len(self._files) // _FILES_TO_LEARN_TYPES, 1)
+        sampled = 0
+        # Spread over the list, because folders often differ; the rest only if those gave no row.
+        for file in (file for start in range(stride) for file in self._files[start::stride]):
+            table = _read_file(file, self._decode)
+            schema = widened(schema, table.schema, file)
+            raw, decoded, sampled = raw + file.size, decoded + table.nbytes, sampled + 1
+            if len(schema) and sampled >= _FILES_TO_LEARN_TYPES:
+                break
+        if not len(schema):
+            raise DataError("`decode` gave no row for any file.")
+        return _FileSource(self._files, _Reader(parcel), schema, decoded / max(raw, 1))
+
+
+@dataclass(frozen=True)
+class _Reader:
+    parcel: Parcel | None
+
+    @functools.cached_property
+    def _decode(self) -> Decoder | None:
+        return self.parcel and self.parcel.open()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"parcel": self.parcel}
+
+    def one(self, files: list[File], schema: pa.Schema, number: int) -> pa.Table:
+        return conform(_read_file(files[number], self._decode), schema, files[number])
+
+    def all(self, files: list[File], schema: pa.Schema) -> Iterator[pa.Table]:
+        tables = [self.one(files, schema, number) for number in range(len(files))]
+        yield pa.concat_tables(tables).combine_chunks()
+
+
+class _FileSource(LayoutSource):
+    def __init__(
+        self, files: list[File], reader: _Reader, schema: pa.Schema, growth: float
+    ) -> None:
+        self._files, self._reader = files, reader
+        self._sizes = [int(file.size * growth) + 1 for file in files]
+        groups = grouped(zip(files, self._sizes, strict=True), lambda pair: pair[1], _PART_BYTES)
+        parts = [
+            Part(functools.partial(reader.all, [f for f, _ in group]), sum(s for _, s in group))
+            for group in groups
+        ]
+        super().__init__(Layout(schema, tuple(parts)))
+
+    def pieces(self, columns: Sequence[str]) -> Pieces:
+        schema = self.layout.select(columns).schema
+        return Pieces(
+            read=functools.partial(self._reader.one, self._files, schema),
+            count=len(self._files),
+            size=sum(self._sizes),
+            largest=max(self._sizes),
+        )
+
+
+def _read_file(file: File, decode: Decoder | None) -> pa.Table:
+    with file.open() as stream:
+        content = stream.read()
+    if decode is None:
+        return pa.table({"path": [str(file)], "content": pa.array([content], pa.large_binary())})
+    with blaming_user_code(f"`decode`, on {file},"):
+        rows = decode(str(file), content)
+    if isinstance(rows, pa.Table):
+        return rows
+    try:
+        if is_instance(rows, "pandas", "DataFrame"):
+            return pa.table({str(name): to_arrow_array(rows[name]) for name in rows.columns})
+        rows = [] if rows is None else [rows] if isinstance(rows, Mapping) else list(rows)
+        names = dict.fromkeys(name for row in rows for name in row.keys())  # noqa: SIM118
+        return pa.table({name: to_arrow_array([row.get(name) for row in rows]) for name in names})
+    except (pa.ArrowException, AttributeError, OverflowError, TypeError, ValueError) as error:
+        raise DataError(
+            f"For {file}, `decode` returned a {type_name(rows)} that is not a row ({error}). "
+            "Return a dict of numbers, strings and NumPy arrays, or a list of such dicts."
+        ) from None

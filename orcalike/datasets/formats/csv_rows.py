@@ -1,0 +1,187 @@
+"""Cuts a delimited file into tables of text, and notices rows that a stray quote would merge."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TextIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv as pacsv
+
+from orcalike.checks import counted
+from orcalike.datasets.formats.csv_dialect import CsvOptions, Dialect
+from orcalike.datasets.formats.csv_types import is_number
+from orcalike.datasets.formats.text import count_line_ends, open_text, read_line, too_long
+from orcalike.errors import DataError
+from orcalike.files import File
+
+_BLOCK_CHARACTERS = 4 * 2**20
+_ROWS_TO_KNOW_CATEGORIES = 20
+
+
+class MalformedRow(DataError):
+    """The file may be readable with other rules for quotes."""
+
+
+@dataclass(frozen=True)
+class TextRows:
+    table: pa.Table
+    lines: np.ndarray  # where each row starts
+
+
+def read_rows(file: File, dialect: Dialect, options: CsvOptions) -> Iterator[TextRows]:
+    with open_text(file, dialect.encoding) as text:
+        for number in range(1, dialect.first_line):
+            read_line(text, file, number)
+        parser = _Parser(file, text, dialect, options)
+        while block := text.read(_BLOCK_CHARACTERS):
+            block += read_line(text, file, parser.line + count_line_ends(block))
+            yield _without_filler(parser.parse(block), dialect)
+
+
+class _Parser:
+    def __init__(self, file: File, text: TextIO, dialect: Dialect, options: CsvOptions) -> None:
+        self._file, self._text, self._dialect, self._options = file, text, dialect, options
+        self._width = len(dialect.names)
+        self.line = dialect.first_line  # the next one to be parsed
+
+    def parse(self, block: str) -> TextRows:
+        dialect = self._dialect
+        is_plain = not dialect.spaced and not (dialect.quote and dialect.quote in block)
+        return (is_plain and self._parse_with_arrow(block)) or self._parse_with_python(block)
+
+    def _parse_with_arrow(self, block: str) -> TextRows | None:
+        """Many times faster, but it cannot name a line, so anything odd is left to Python."""
+        names = self._dialect.names
+        content = block.encode()
+        try:
+            table = pacsv.read_csv(
+                pa.BufferReader(content),
+                pacsv.ReadOptions(column_names=names, block_size=len(content) + 1),
+                pacsv.ParseOptions(delimiter=self._dialect.separator, quote_char=False),
+                pacsv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            )
+        except ValueError:
+            return None
+        count = count_line_ends(block) + (block[-1] not in "\r\n")
+        if table.num_rows != count:
+            return None
+        self.line += count
+        return TextRows(table, np.arange(self.line - count, self.line))
+
+    def _parse_with_python(self, block: str) -> TextRows:
+        pending = io.StringIO(block, newline="").readlines()[::-1]
+        raw: list[str] = []
+
+        def lines() -> Iterator[str]:
+            # A quoted field may go on past the end of the block.
+            while line := (
+                pending.pop() if pending else read_line(self._text, self._file, self.line)
+            ):
+                raw.append(line)
+                yield self._with_doubled_quotes(line) if self._dialect.backslashes else line
+
+        reader = self._dialect.reader(lines(), strict=True)
+        rows, starts = [], []
+        while pending:
+            try:
+                cells = next(reader)
+            except csv.Error as error:
+                raise self._bad_quote(error) from None
+            if len(raw) > 1:
+                self._check_not_merged(raw)
+            if len(cells) == self._width or (cells := self._mended(cells)):
+                rows.append(cells)
+                starts.append(self.line)
+            self.line += len(raw)
+            raw.clear()
+        columns = list(zip(*rows, strict=True)) or [()] * self._width
+        arrays = [pa.array(column, pa.string()) for column in columns]
+        if self._dialect.spaced:
+            arrays = [pc.utf8_rtrim(array, " ") for array in arrays]
+        return TextRows(pa.table(arrays, names=self._dialect.names), np.array(starts, np.int64))
+
+    def _with_doubled_quotes(self, line: str) -> str:
+        if '"' not in line:
+            return line
+        return re.sub(r'\\([\\"])', lambda match: '""' if match[1] == '"' else "\\", line)
+
+    def _mended(self, cells: list[str]) -> list[str]:
+        """The row at the table's width, or nothing where it is to be left out."""
+        width, bad_rows = self._width, self._options.bad_rows
+        if not "".join(cells).strip(" \t\x1a\ufeff"):  # DOS ends a file with Ctrl-Z
+            return []
+        if len(cells) > width and not "".join(cells[width:]).strip():
+            return cells[:width]
+        missing = range(len(cells), width)
+        if missing and (bad_rows == "pad" or all(map(self._dialect.is_unnamed, missing))):
+            return cells + [""] * len(missing)
+        if bad_rows == "skip":
+            return []
+        raise MalformedRow(
+            f"{self._file}, line {self.line}: {counted(len(cells), 'field')} where the table has "
+            f"{width}, split at {self._dialect.separator!r}: {str(cells)[:200]}. Pass "
+            f"`bad_rows='skip'` to leave such rows out{', or `pad` to fill them' * bool(missing)}; "
+            "or set `separator`, `skip_rows` or `quote=None`."
+        )
+
+    def _bad_quote(self, error: csv.Error) -> DataError:
+        if "field limit" in str(error):
+            return too_long(self._file, self.line)
+        return MalformedRow(
+            f"{self._file}, line {self.line}: a field opens with a quote that does not close at "
+            "the end of a field. If quotes are ordinary text in this file, pass `quote=None`; "
+            'otherwise write a quote inside a quoted field twice ("").'
+        )
+
+    def _check_not_merged(self, raw: list[str]) -> None:
+        """Two stray quotes make valid CSV of the rows between them."""
+        multiline = self._options.multiline
+        if multiline or (multiline is None and not self._look_like_rows(raw)):
+            return
+        raise DataError(
+            f"{self._file}, line {self.line}: a quoted field runs on to line "
+            f"{self.line + len(raw) - 1}, and would join what may be separate rows. Pass "
+            "`multiline=True` if the line breaks belong to the field, or `quote=None` if quotes "
+            "are ordinary text."
+        )
+
+    def _look_like_rows(self, raw: list[str]) -> bool:
+        rows = [line.rstrip("\r\n").split(self._dialect.separator) for line in raw if line.strip()]
+        if any(len(row) < self._width for row in rows):
+            return False
+        # Each line's first field is free of the quoted text, or else its last one is.
+        return all(
+            self._fits(0, row[0]) and self._fits(self._width - 1, row[-1]) for row in rows[1:]
+        )
+
+    def _fits(self, position: int, cell: str) -> bool:
+        """False only where the column's other values say that this cannot be one of them."""
+        known = [row[position].strip() for row in self._dialect.sample if row[position].strip()]
+        value = cell.strip().strip('"')
+        if not value or not known:
+            return True
+        if all(map(is_number, known)):
+            return is_number(value)
+        few_kinds = len(known) >= _ROWS_TO_KNOW_CATEGORIES and len(set(known)) <= len(known) // 10
+        return not few_kinds or value in known
+
+
+def _without_filler(rows: TextRows, dialect: Dialect) -> TextRows:
+    """Drops rows of empty cells, and the header where joined files repeat it."""
+    table = rows.table
+    empty = np.ones(table.num_rows, bool)
+    repeated = np.full(table.num_rows, dialect.header is not None and len(dialect.names) > 1)
+    for position, column in enumerate(table.columns):
+        if not empty.any() and not repeated.any():
+            return rows
+        cells = pc.utf8_trim(column, " \t\ufeff")
+        empty &= pc.equal(cells, "").to_numpy()
+        if dialect.header is not None:
+            repeated &= pc.equal(cells, dialect.header[position].strip()).to_numpy()
+    keep = ~(empty | repeated)
+    return TextRows(table.filter(keep), rows.lines[keep])

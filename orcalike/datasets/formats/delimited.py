@@ -1,0 +1,159 @@
+"""CSV, TSV and the like: a scan that learns each column's type, and then typed reading."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from orcalike.checks import listing
+from orcalike.datasets.formats.csv_dialect import CsvOptions, Dialect, sniff
+from orcalike.datasets.formats.csv_rows import MalformedRow, read_rows
+from orcalike.datasets.formats.csv_types import READINGS, Profile, convert
+from orcalike.datasets.layout import Layout, Part, conform, scan_files, with_types
+from orcalike.errors import DataError, OrcalikeWarning
+from orcalike.files import File
+
+
+@dataclass(frozen=True)
+class _Scan:
+    file: File
+    dialect: Dialect
+    profiles: dict[str, Profile]
+
+
+def delimited_layout(files: list[File], options: CsvOptions) -> Layout:
+    scans = scan_files(functools.partial(_scan, options=options), files)
+    scans = [scan for scan in scans if scan.profiles]
+    if not scans:
+        raise DataError(f"{files[0]} is empty: it has no header and no row.")
+    for scan in scans[1:]:
+        _check_same_columns(scans[0], scan)
+    readings = [_readings(scan, options) for scan in scans]
+    types = {
+        name: _column_type(name, scans, readings, warn=name not in options.column_types)
+        for name in scans[0].profiles
+    }
+    parts = [
+        Part(functools.partial(_read, scan.file, scan.dialect, options, reading), scan.file.size)
+        for scan, reading in zip(scans, readings, strict=True)
+    ]
+    return Layout(with_types(pa.schema(types), options.column_types), tuple(parts))
+
+
+def _scan(file: File, options: CsvOptions) -> _Scan:
+    dialect = sniff(file, options)
+    if not dialect.names:
+        return _Scan(file, dialect, {})
+    others = []
+    if options.quote == "auto":
+        others.append(dataclasses.replace(dialect, backslashes=True))
+        if dialect.separator == "\t":  # most programs that write tabs do not quote at all
+            others.append(sniff(file, dataclasses.replace(options, quote=None)))
+    try:
+        return _scan_as(file, dialect, options)
+    except MalformedRow as first_error:
+        for other in others:
+            try:
+                return _scan_as(file, other, options)
+            except MalformedRow:
+                continue
+        raise DataError(str(first_error)) from None
+
+
+def _scan_as(file: File, dialect: Dialect, options: CsvOptions) -> _Scan:
+    profiles = {name: Profile() for name in dialect.names}
+    for rows in read_rows(file, dialect, options):
+        for name, profile in profiles.items():
+            profile.add(rows.table[name], rows.lines, options.null_values)
+    # What a separator at the end of each line leaves behind is no column.
+    kept = {
+        name: profile
+        for position, (name, profile) in enumerate(profiles.items())
+        if profile.values or profile.null_words or not dialect.is_unnamed(position)
+    }
+    return _Scan(file, dialect, kept)
+
+
+def _check_same_columns(first: _Scan, other: _Scan) -> None:
+    for one, another in ((first, other), (other, first)):
+        if missing := [name for name in one.profiles if name not in another.dialect.names]:
+            raise DataError(
+                f"{another.file} lacks the columns {listing(missing)}, which {one.file} has; its "
+                f"own are {listing(another.profiles)}. Read files with other columns as another "
+                "dataset, by a narrower glob."
+            )
+
+
+def _readings(scan: _Scan, options: CsvOptions) -> dict[str, str | None]:
+    """1.234 and 1,234 can be read two ways. Other columns of the file may settle which."""
+    certain = {mark for p in scan.profiles.values() if len(p.marks) == 1 for mark in p.marks}
+    readings = {}
+    for name, profile in scan.profiles.items():
+        mark = options.decimal
+        as_text = options.column_types.get(name) in (pa.string(), pa.large_string())
+        if mark is None and len(profile.marks) == 2 and profile.with_mark and not as_text:
+            line, value = profile.with_mark
+            if len(certain) == 1:
+                (mark,) = certain
+            elif "." in value and scan.dialect.separator != ";" and not certain:
+                mark = "."
+            else:
+                raise DataError(
+                    f"{scan.file}, line {line}: {value!r} in column {name!r} may have a decimal "
+                    "mark or a thousands mark. Pass `decimal='.'` or `decimal=','`."
+                )
+        readings[name] = profile.reading(mark)
+    return readings
+
+
+def _column_type(
+    name: str, scans: list[_Scan], readings: list[dict[str, str | None]], *, warn: bool
+) -> pa.DataType:
+    filled = [
+        (scan, reading[name])
+        for scan, reading in zip(scans, readings, strict=True)
+        if name in scan.profiles and scan.profiles[name].values
+    ]
+    kinds = {READINGS[reading][2] if reading else pa.string() for _, reading in filled}
+    if kinds == {pa.int64(), pa.float64()}:
+        return pa.float64()
+    if len(kinds) == 1 and kinds != {pa.string()}:
+        return kinds.pop()
+    profiles = [(scan.file, scan.profiles[name]) for scan, _ in filled]
+    mostly_numbers = sum(p.numbers for _, p in profiles) > sum(p.values for _, p in profiles) / 2
+    odd = [(file, p.not_a_number) for file, p in profiles if p.not_a_number]
+    if warn and mostly_numbers and odd:
+        file, (line, value) = odd[0]
+        warnings.warn(
+            f"{file}, line {line}: column {name!r} is mostly numbers, but is read as text because "
+            f"of {value!r}. If that stands for a missing value, pass `null_values=[{value!r}]`; "
+            f"if the column is text, `column_types={{{name!r}: 'string'}}`.",
+            OrcalikeWarning,
+            stacklevel=1,
+        )
+    return pa.string()
+
+
+def _read(
+    file: File,
+    dialect: Dialect,
+    options: CsvOptions,
+    readings: dict[str, str | None],
+    schema: pa.Schema,
+) -> Iterator[pa.Table]:
+    for rows in read_rows(file, dialect, options):
+        columns = {}
+        for field in schema:
+            is_text = field.type in (pa.string(), pa.large_string())
+            reading = None if is_text else readings.get(field.name)
+            try:
+                columns[field.name] = convert(rows.table[field.name], reading, options.null_values)
+            except pa.ArrowInvalid as error:
+                raise DataError(
+                    f"{file} has changed since the dataset first read it ({error}). Create the "
+                    "dataset again."
+                ) from None
+        yield conform(pa.table(columns), schema, file)

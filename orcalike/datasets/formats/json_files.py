@@ -1,0 +1,227 @@
+"""JSON Lines, arrays of objects, and single objects, read a row at a time."""
+
+import functools
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TextIO
+
+import pyarrow as pa
+
+from orcalike.datasets.formats.records import records_to_table
+from orcalike.datasets.formats.text import (
+    MOST_CHARACTERS,
+    count_line_ends,
+    detect_encoding,
+    open_text,
+    too_long,
+)
+from orcalike.datasets.layout import Layout, Part, conform, scan_files, widened, with_types
+from orcalike.errors import DataError
+from orcalike.files import File
+
+MOST_NESTING = 50
+_READ_CHARACTERS = 2**20
+_BATCH_CHARACTERS = 4 * 2**20
+_SPACE = re.compile(r"[\s\ufeff]*")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _JsonFile:
+    file: File
+    encoding: str
+    records: str | None
+    column_types: Mapping[str, pa.DataType]
+
+    def rows(self) -> Iterator[tuple[int, int, dict[str, Any]]]:
+        """Each row with its line and its length."""
+        with open_text(self.file, self.encoding) as text:
+            for line, size, value in _Stream(self.file, text).rows(self.records):
+                if not isinstance(value, dict):
+                    raise DataError(
+                        f"{self.file}, line {line}: a row must be an object, like "
+                        f'{{"a": 1}}, but this is {json.dumps(value)[:80]}.'
+                    )
+                if size > 2 * MOST_NESTING and _is_too_deep(value):
+                    raise _too_deep(self.file, line)
+                yield line, size, value
+
+    def tables(self, only: list[str] | None = None) -> Iterator[tuple[str, pa.Table]]:
+        batch: list[dict[str, Any]] = []
+        lines: list[int] = []
+        total = 0
+
+        def locate(position: int) -> str:
+            return f"{self.file}, line {lines[position]}"
+
+        for line, size, row in self.rows():
+            batch.append(row)
+            lines.append(line)
+            total += size
+            if total > _BATCH_CHARACTERS:
+                yield locate(0), records_to_table(batch, self.column_types, locate, only)
+                batch, lines, total = [], [], 0
+        if batch:
+            yield locate(0), records_to_table(batch, self.column_types, locate, only)
+
+    def read(self, schema: pa.Schema) -> Iterator[pa.Table]:
+        for place, table in self.tables(schema.names):
+            yield conform(table, schema, place)
+
+
+def json_layout(
+    files: list[File],
+    records: str | None,
+    encoding: str | None,
+    column_types: Mapping[str, pa.DataType],
+) -> Layout:
+    scan = functools.partial(_scan, records=records, encoding=encoding, column_types=column_types)
+    scans = scan_files(scan, files)
+    schema = pa.schema([])
+    for source, own, _ in scans:
+        schema = widened(schema, own, source.file)
+    if not len(schema):
+        raise DataError(f"{files[0]} is empty: it has no row with a value.")
+    if records is None and sum(rows for *_, rows in scans) == 1:
+        _check_is_no_wrapper(schema, files[0])
+    parts = [Part(source.read, source.file.size) for source, _, _ in scans]
+    return Layout(with_types(schema, column_types), tuple(parts))
+
+
+def _scan(file: File, *, encoding: str | None, **options: Any) -> tuple[_JsonFile, pa.Schema, int]:
+    source = _JsonFile(file=file, encoding=encoding or detect_encoding(file), **options)
+    schema, rows = pa.schema([]), 0
+    for place, table in source.tables():
+        schema, rows = widened(schema, table.schema, place), rows + table.num_rows
+    return source, schema, rows
+
+
+def _check_is_no_wrapper(schema: pa.Schema, file: File) -> None:
+    for field in schema:
+        if pa.types.is_list(field.type) and pa.types.is_struct(field.type.value_type):
+            raise DataError(
+                f"{file}, line 1: the file is a single object, with a list of objects under "
+                f"{field.name!r}. If those are the rows, pass `records={field.name!r}`; if the "
+                "object is the one row, put it inside [ ]."
+            )
+
+
+class _Stream:
+    """Decodes one value after another, holding little more than one in memory."""
+
+    def __init__(self, file: File, text: TextIO) -> None:
+        self._file, self._text = file, text
+        self._decode = json.JSONDecoder(strict=False).raw_decode
+        self._buffer, self._position, self._line = "", 0, 1
+
+    def rows(self, key: str | None) -> Iterator[tuple[int, int, Any]]:
+        while start := self._peek():
+            if key is not None and start == "{":
+                yield from self._rows_under(key)
+            elif start == "[":
+                yield from self._elements()
+            else:
+                yield self._value()
+            if self._peek() == ",":  # objects that were cut out of an array
+                self._advance(self._position + 1)
+
+    def _elements(self) -> Iterator[tuple[int, int, Any]]:
+        self._expect("[")
+        while self._peek() != "]":
+            yield self._value()
+            if self._peek() != "]":
+                self._expect(",")
+        self._expect("]")
+
+    def _rows_under(self, key: str) -> Iterator[tuple[int, int, Any]]:
+        line, names = self._line, []
+        self._expect("{")
+        while self._peek() != "}":
+            names.append(self._value()[2])
+            self._expect(":")
+            if names[-1] == key:
+                yield from self._elements()
+            else:
+                self._value()
+            if self._peek() != "}":
+                self._expect(",")
+        self._expect("}")
+        if key not in names:
+            raise DataError(f"{self._file}, line {line}: `records={key!r}` is not among {names}.")
+
+    def _value(self) -> tuple[int, int, Any]:
+        self._peek()
+        while True:
+            try:
+                value, end = self._decode(self._buffer, self._position)
+                # A number that ends with the buffer may go on in the file.
+                if end < len(self._buffer) or not self._read_more():
+                    break
+            except json.JSONDecodeError as error:
+                cut_off = len(self._buffer) - error.pos < 16 or "Unterminated" in error.msg
+                lines = count_line_ends(self._buffer[self._position : error.pos])
+                if not cut_off or not self._read_more():
+                    raise self._invalid(error.msg, self._line + lines) from None
+            except RecursionError:
+                raise _too_deep(self._file, self._line) from None
+            except ValueError as error:  # a number with thousands of digits
+                raise self._invalid(str(error), self._line) from None
+        line, size = self._line, end - self._position
+        self._advance(end)
+        return line, size, value
+
+    def _peek(self) -> str:
+        while True:
+            match = _SPACE.match(self._buffer, self._position)
+            assert match is not None
+            if match.end() < len(self._buffer):
+                self._advance(match.end())
+                return self._buffer[self._position]
+            self._advance(match.end() - self._buffer.endswith("\r", self._position))
+            if not self._read_more():
+                return ""
+
+    def _expect(self, character: str) -> None:
+        found = self._peek()
+        if found != character:
+            seen = repr(found) if found else "the end of the file"
+            raise self._invalid(f"Expecting {character!r}, found {seen}", self._line)
+        self._advance(self._position + 1)
+
+    def _advance(self, position: int) -> None:
+        if position != self._position:
+            self._line += count_line_ends(self._buffer[self._position : position])
+            self._position = position
+
+    def _read_more(self) -> bool:
+        held = len(self._buffer) - self._position
+        if held > MOST_CHARACTERS:
+            raise too_long(self._file, self._line)
+        more = self._text.read(min(max(_READ_CHARACTERS, 3 * held), MOST_CHARACTERS + 1 - held))
+        if more:
+            self._buffer, self._position = self._buffer[self._position :] + more, 0
+        return bool(more)
+
+    def _invalid(self, reason: str, line: int) -> DataError:
+        return DataError(
+            f"{self._file}, line {line}: this is not valid JSON ({reason}). Mend the line; "
+            "JSON has no comments, and quotes names and text with double quotes."
+        )
+
+
+def _is_too_deep(row: dict[str, Any]) -> bool:
+    level: list[Any] = [row]
+    for _ in range(MOST_NESTING):
+        children = (v for item in level for v in (item.values() if type(item) is dict else item))
+        level = [child for child in children if type(child) in (dict, list)]
+        if not level:
+            return False
+    return True
+
+
+def _too_deep(file: File, line: int) -> DataError:
+    return DataError(
+        f"{file}, line {line}: a row is nested deeper than the limit of {MOST_NESTING} levels. "
+        "Flatten it, or decode the files yourself with a FileDataset."
+    )

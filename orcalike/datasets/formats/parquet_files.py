@@ -1,0 +1,65 @@
+"""A table in Parquet files, whose schemas may have grown over time."""
+
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from orcalike.datasets.layout import Layout, Part, conform, widened, with_types
+from orcalike.feed.parquet import ParquetPart, inspect_parquet
+from orcalike.files import File
+
+_FOOTERS_AT_A_TIME = 16
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+
+
+def parquet_layout(files: list[File], column_types: Mapping[str, pa.DataType]) -> Layout:
+    with ThreadPoolExecutor(_FOOTERS_AT_A_TIME) as pool:
+        footers = list(pool.map(inspect_parquet, files))
+    schema = pa.schema([])
+    for file, (own, _) in zip(files, footers, strict=True):
+        fields = {f.name: column_types.get(f.name, _decoded(f.type)) for f in own}
+        kept = {name: kind for name, kind in fields.items() if not _PANDAS_INDEX.fullmatch(name)}
+        schema = widened(schema, pa.schema(kept), file)
+
+    partitions = [_partition_values(file) for file in files]
+    for name in dict.fromkeys(name for values in partitions for name in values):
+        if name not in schema.names:
+            texts = [values[name] or "0" for values in partitions if name in values]
+            whole = all(re.fullmatch(r"-?(0|[1-9][0-9]{0,17})", text) for text in texts)
+            schema = schema.append(pa.field(name, pa.int64() if whole else pa.string()))
+    parts = [
+        Part(functools.partial(_read, part, values), part.size)
+        for values, (_, file_parts) in zip(partitions, footers, strict=True)
+        for part in file_parts
+    ]
+    return Layout(with_types(schema, column_types), tuple(parts))
+
+
+def _decoded(kind: pa.DataType) -> pa.DataType:
+    return kind.value_type if pa.types.is_dictionary(kind) else kind
+
+
+def _partition_values(file: File) -> dict[str, str | None]:
+    pairs = [folder.partition("=") for folder in file.name.split("/")[:-1]]
+    return {
+        unquote(name): None if value == _NULL_PARTITION else unquote(value)
+        for name, equals, value in pairs
+        if equals
+    }
+
+
+def _read(
+    part: ParquetPart, partition: dict[str, str | None], schema: pa.Schema
+) -> Iterator[pa.Table]:
+    for table in part.read(schema.names):
+        for name, value in partition.items():
+            if name not in table.column_names:
+                table = table.append_column(
+                    name, pa.repeat(pa.scalar(value, pa.string()), table.num_rows)
+                )
+        yield conform(table, schema, part.file)

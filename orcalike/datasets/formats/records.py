@@ -1,0 +1,68 @@
+"""Turns rows of Python values, from JSON or a database, into Arrow."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from orcalike.errors import DataError
+
+Record = Mapping[str, Any]
+
+_CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, UnicodeError)
+
+
+def records_to_table(
+    records: Sequence[Record],
+    column_types: Mapping[str, pa.DataType],
+    locate: Callable[[int], str],
+    only: Sequence[str] | None = None,
+) -> pa.Table:
+    """`locate` says where a record stands, for errors."""
+    names = dict.fromkeys(name for record in records for name in record) if only is None else only
+    columns = {}
+    for name in names:
+        values = [record.get(name) for record in records]
+        kind = column_types.get(name)
+        if kind in (pa.string(), pa.large_string()):
+            values = list(map(_as_text, values))
+        try:
+            columns[name] = _array(values, kind)
+        except _CONVERSION_ERRORS:
+            position = _first_misfit(values, kind)
+            wanted = f"the type {kind}" if kind else "a type with the values before it"
+            raise DataError(
+                f"{locate(position)}: column {name!r} has the value "
+                f"{repr(values[position])[:100]}, which does not share {wanted}. To read the "
+                f"column as text, pass `column_types={{{name!r}: 'string'}}`."
+            ) from None
+    return pa.table(columns)
+
+
+def _array(values: list[Any], kind: pa.DataType | None) -> pa.Array:
+    kinds = set(map(type, values))
+    if bool in kinds and kinds & {int, float} and kind is None:
+        raise TypeError("Arrow would read true as 1.0")
+    array = pa.array(values)
+    return array if kind is None else array.cast(kind)
+
+
+def _as_text(value: Any) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, bool | dict | list):
+        return json.dumps(value, ensure_ascii=False)
+    return str(value)
+
+
+def _first_misfit(values: list[Any], kind: pa.DataType | None) -> int:
+    low, high = 0, len(values) - 1
+    while low < high:
+        middle = (low + high) // 2
+        try:
+            _array(values[: middle + 1], kind)
+            low = middle + 1
+        except _CONVERSION_ERRORS:
+            high = middle
+    return low

@@ -1,0 +1,80 @@
+"""The result of a SQL query, through any DB-API driver."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import pyarrow as pa
+
+from orcalike.checks import listing, type_name
+from orcalike.cluster.shipping import Parcel, ship
+from orcalike.datasets.formats.records import records_to_table
+from orcalike.datasets.layout import Layout, Part, conform, widened, with_types
+from orcalike.errors import ArgumentError, DataError, OrcalikeError
+from orcalike.storage import redacted
+
+_FETCH_ROWS = 4096
+_ORIGIN = "the query's result"
+
+
+@dataclass(frozen=True)
+class SqlQuery:
+    query: str
+    connect: Parcel = field(repr=False)  # it may hold a password
+    parameters: Any
+    column_types: Mapping[str, pa.DataType]
+
+    @classmethod
+    def of(cls, query: str, connect: Callable[[], Any], *rest: Any) -> Self:
+        if not isinstance(query, str):
+            raise ArgumentError(f"`query` must be a string, got a {type_name(query)}.")
+        if not callable(connect) or hasattr(connect, "cursor"):
+            raise ArgumentError(
+                f"`connect` is a {type_name(connect)}. It must be a function that opens a "
+                "connection, so that a worker can open its own: `lambda: sqlite3.connect(path)`."
+            )
+        return cls(query, ship(connect, {"connect": connect}), *rest)
+
+    def layout(self) -> Layout:
+        schema, size = pa.schema([]), 0
+        for table in self._tables():
+            schema, size = widened(schema, table.schema, _ORIGIN), size + table.nbytes
+        return Layout(with_types(schema, self.column_types), (Part(self._read, size),))
+
+    def _read(self, schema: pa.Schema) -> Iterator[pa.Table]:
+        return (conform(table, schema, _ORIGIN) for table in self._tables())
+
+    def _tables(self) -> Iterator[pa.Table]:
+        """At least one, so that a result without rows still has its columns."""
+        try:
+            # Closed without a commit: reading must change nothing.
+            with contextlib.closing(self.connect.open()()) as connection:
+                cursor = connection.cursor()
+                cursor.execute(self.query, *([] if self.parameters is None else [self.parameters]))
+                rows = cursor.fetchmany(_FETCH_ROWS)
+                names, first = _column_names(cursor), 1
+                while rows or first == 1:
+                    records = [dict(zip(names, row, strict=True)) for row in rows]
+                    yield records_to_table(
+                        records,
+                        self.column_types,
+                        lambda position, first=first: f"Row {first + position} of {_ORIGIN}",  # type: ignore[misc]
+                        names,
+                    )
+                    rows, first = cursor.fetchmany(_FETCH_ROWS), first + max(len(rows), 1)
+        except OrcalikeError:
+            raise
+        except Exception as error:
+            raise DataError(
+                redacted(f"The query failed: {type(error).__name__}: {error}")
+            ) from None
+
+
+def _column_names(cursor: Any) -> list[str]:
+    names = [column[0] for column in cursor.description or ()]
+    if not names:
+        raise DataError("The query gives no table. It must be a SELECT.")
+    if repeated := sorted({name for name in names if names.count(name) > 1}):
+        raise DataError(f"The query has several columns named {listing(repeated)}. Use AS.")
+    return names

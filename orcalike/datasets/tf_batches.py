@@ -1,0 +1,83 @@
+"""Reads Parquet files as a `tf.data.Dataset`, in this process and without Ray."""
+
+import collections
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from orcalike.errors import DataError, OrcalikeWarning
+from orcalike.feed.cells import read_cells
+from orcalike.feed.column_types import conversion_hint, element_type, is_vector, kind_of
+from orcalike.feed.packing import pack
+from orcalike.feed.parquet import ParquetPart, inspect_parquet
+from orcalike.feed.slots import Binding, Slot
+from orcalike.feed.steps import RUN_BYTES
+from orcalike.feed.tensors import batch_spec, tensor_bytes, to_batch
+from orcalike.files import File
+from orcalike.model.lazy_tf import tf
+from orcalike.model.signature import Port
+
+_ROWS_TO_LEARN_SHAPES = 4096
+
+
+def tf_batches(files: list[File], rows: range, float_dtype: str | None) -> Any:
+    """These rows in batches of any size, as ordered dicts. Arrays of any length are ragged."""
+    parts = [part for file in files for part in inspect_parquet(file)[1] if part.rows]
+    if not parts:
+        raise DataError("The converter has no rows.")
+    names = []
+    for field in inspect_parquet(files[0])[0]:
+        if kind_of(field.type) is None:
+            message = f"Left out column {field.name!r}, which no tensor can hold."
+            warnings.warn(f"{message} {conversion_hint(field)}", OrcalikeWarning, stacklevel=4)
+        else:
+            names.append(field.name)
+    # From the start of the table whatever the shard, so that all shards have one shape.
+    head = pa.concat_tables(_read(parts, names, range(_ROWS_TO_LEARN_SHAPES), most_tables=2))
+    slots = [_slot(name, head[name], float_dtype) for name in names]
+    binding = Binding(tuple(pack(head, slots)[1]), tuple(range(len(slots))))
+    rows_a_run = max(RUN_BYTES // max(tensor_bytes(binding), 1), 1)
+
+    def generate() -> Iterator[tuple[Any, ...]]:
+        for table in _read(parts, names, rows):
+            packed, shaped = pack(table, slots)
+            for start in range(0, packed.num_rows, rows_a_run):
+                run = packed.slice(start, rows_a_run)
+                yield to_batch(run, Binding(tuple(shaped), binding.layout))
+
+    dataset = tf.data.Dataset.from_generator(generate, output_signature=batch_spec(binding))
+    return dataset.map(lambda *values: collections.OrderedDict(zip(names, values, strict=True)))
+
+
+def _read(
+    parts: list[ParquetPart], names: list[str], rows: range, most_tables: int | None = None
+) -> Iterator[pa.Table]:
+    position = count = 0
+    for part in parts:
+        end = position + part.rows
+        if position < rows.stop and end > rows.start:
+            for table in part.read(names):
+                wanted = table[max(rows.start - position, 0) : max(rows.stop - position, 0)]
+                position += table.num_rows
+                if wanted.num_rows:
+                    yield wanted.select(names)
+                    count += 1
+                if position >= rows.stop or count == most_tables:
+                    return
+        position = end
+
+
+def _slot(name: str, column: pa.ChunkedArray, float_dtype: str | None) -> Slot:
+    element = pa.float64() if is_vector(column.type) else element_type(column.type)
+    if kind_of(column.type) == "text":
+        dtype = "string"
+    elif pa.types.is_decimal(element):
+        dtype = "int64" if element.scale == 0 else float_dtype or "float64"
+    else:
+        dtype = element.to_pandas_dtype().__name__
+        dtype = (float_dtype or dtype) if pa.types.is_floating(element) else dtype
+    shape = read_cells(name, column).shape
+    port = Port(name=name, dtype=dtype, shape=shape, ragged=None in shape)
+    return Slot(role="input", port=port, columns=(name,), dtype=dtype)

@@ -1,0 +1,31 @@
+import time
+
+import ray
+from pyspark.sql import functions as F
+from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+from support import estimator, regressor
+
+
+def test_twenty_fits_leave_nothing_behind(context, spark):
+    state = get_state_from_address(ray.get_runtime_context().gcs_address)
+
+    def held():
+        store = get_memory_info_reply(state).store_stats.object_store_bytes_primary_copy
+        files = sum(path.is_file() for path in context.scratch.path.rglob("*"))
+        return store, spark.sparkContext._jsc.getPersistentRDDs().size(), files
+
+    def fit(seed):
+        features = F.array(*[F.rand(seed + n) for n in range(4)]).alias("features")
+        df = spark.range(0, 20_000, 1, 1).select(features, F.lit(1.0).alias("label"))
+        est.fit(df, batch_size=100, steps_per_epoch=1, verbose=0)
+
+    est = estimator(regressor)
+    fit(0)
+    time.sleep(1)  # Ray and Spark free things in the background
+    after_first = held()
+    for seed in range(1, 20):
+        fit(seed)
+    deadline = time.monotonic() + 20
+    while any(now > first for now, first in zip(held(), after_first, strict=True)):
+        assert time.monotonic() < deadline, (held(), after_first)
+        time.sleep(0.2)
