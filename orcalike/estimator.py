@@ -249,6 +249,7 @@ class Estimator:
             binding=bind_features(source.schema, signature.inputs, features),
             outputs=signature.outputs,
             batch_size=batch_size,
+            padded_lengths=self._held.habits.padded_lengths,
         )
         return source.with_columns(predictor.as_columns(source.schema.names, output_cols))
 

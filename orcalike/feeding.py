@@ -41,6 +41,7 @@ class Feeding:
         self._config = creator_config(held, data_config)
         self._inputs: dict[str, tuple[TableSource | CreatorFeed, bool]] = {}
         self._bindings: dict[str, Binding] = {}
+        self._lengths = held.habits.padded_lengths
 
     def add(self, data: Any, argument: str, *, shuffle: bool = False) -> None:
         """Checks what needs neither the model nor the data."""
@@ -67,10 +68,15 @@ class Feeding:
                 if isinstance(source, CreatorFeed):
                     feeds.append(source)
                     continue
-                table = sealed(source, self._bindings[argument], context, argument)
+                table = stack.enter_context(
+                    sealed(source, self._bindings[argument], context, argument)
+                )
+                binding = table.binding.padded_to(self._lengths)
+                if argument == "data":
+                    self._lengths = {**self._lengths, **binding.padded_lengths()}
                 feeds.append(
                     TableFeed(
-                        table=stack.enter_context(table),
+                        table=dataclasses.replace(table, binding=binding),
                         batch_size=self._batch_size,
                         shuffle=shuffle,
                         memory=context.settings.shuffle_memory,
@@ -80,7 +86,9 @@ class Feeding:
             yield feeds
 
     def habits(self) -> Habits:
-        habits = dataclasses.replace(self._held.habits, batch_size=self._batch_size)
+        habits = dataclasses.replace(
+            self._held.habits, batch_size=self._batch_size, padded_lengths=self._lengths
+        )
         for argument, binding in self._bindings.items():
             source = self._inputs[argument][0]
             if isinstance(source, TableSource) and source.own_columns is None:

@@ -21,6 +21,7 @@ class Habits:
 
     features: dict[str, list[str]] | None = None
     labels: dict[str, list[str]] | None = None
+    padded_lengths: dict[str, int] = dataclasses.field(default_factory=dict)
     batch_size: int = 32
     passes: int = 0  # over the data so far, so that the next fit shuffles differently
 

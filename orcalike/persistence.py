@@ -37,8 +37,11 @@ def open_model(
 
 def apply_notes(held: HeldModel, notes: Mapping[str, Any]) -> None:
     held.habits = Habits(**notes.get("habits", {}))
-    if held.snapshot().learned.inputs is None and notes.get("inputs"):
-        held.signature(Ports.from_json(notes["inputs"]))
+    is_built = held.snapshot().learned.state is not None
+    if notes.get("inputs"):  # the columns go by these names, whatever Keras calls the inputs now
+        held.update(inputs=Ports.from_json(notes["inputs"]))
+        if not is_built:
+            held.signature()
     state, saved = held.learned.state, notes.get("random_state") or []
     # Keras does not save dropout's random state, so a loaded model would repeat old masks.
     if state is not None and len(saved) == len(state.random):

@@ -25,6 +25,7 @@ _BATCH_ROWS = "spark.sql.execution.arrow.maxRecordsPerBatch"
 _ROWS_A_BATCH_OF_ANY_WIDTH = 128
 _MOST_PARTITION_BYTES = 512 * 2**20
 _COPIES_ON_HEAP = 5  # that an executor makes of a partition while it hands it over
+_ASSUMED_COMPRESSION = 8
 _MOST_SPLITS = 3
 _MERGED_BYTES = 4 * 2**20
 
@@ -67,7 +68,9 @@ def _partition_limit(df: "DataFrame") -> int:
     context = df.sparkSession.sparkContext
     heap = context._jsc.sc().executorMemory() * 2**20
     cores = int(context.getConf().get("spark.executor.cores", "1"))
-    return min(_MOST_PARTITION_BYTES, heap // (cores * _COPIES_ON_HEAP), object_store_bytes() // 4)
+    limit = min(_MOST_PARTITION_BYTES, heap // (cores * _COPIES_ON_HEAP), object_store_bytes() // 4)
+    compressed = context.getConf().get("spark.rdd.compress", "false").lower() == "true"
+    return limit // _ASSUMED_COMPRESSION if compressed else limit
 
 
 def _split(df: "DataFrame", cache: _Cache, count: int) -> "DataFrame":
@@ -77,8 +80,9 @@ def _split(df: "DataFrame", cache: _Cache, count: int) -> "DataFrame":
     session = df.sparkSession
     batches = session.sparkContext._jsc.getPersistentRDDs().get(cache.rdd)
     plain = df.toDF(*(f"c{number}" for number in range(len(df.columns))))
-    utilities = session._jvm.org.apache.spark.sql.api.python.PythonSQLUtils
-    rows = utilities.toDataFrame(batches, plain.schema.json(), session._jsparkSession)
+    # Of Spark's bridges, only that to R makes a DataFrame from an RDD of Arrow batches.
+    utilities = session._jvm.org.apache.spark.sql.api.r.SQLUtils
+    rows = utilities.toDataFrame(batches, plain._jdf.schema(), session._jsparkSession)
     numbered = DataFrame(rows, session).withColumn("n", functions.monotonically_increasing_id())
     ordered = numbered.repartitionByRange(count, "n").sortWithinPartitions("n")
     return ordered.drop("n").toDF(*df.columns)
@@ -100,7 +104,7 @@ def _cached_as_arrow(df: "DataFrame") -> Iterator[_Cache]:
         # RayDP forgets the blocks of a job that failed half way.
         for number, rdd in context._jsc.getPersistentRDDs().items():
             if number not in known and rdd.name() is None:
-                rdd.unpersist(False)
+                rdd.unpersist(True)
         raise
     number, schema, agent = info.rddId(), info.schemaJson(), info.driverAgentUrl()
     try:

@@ -11,6 +11,8 @@ from unittest.mock import patch
 
 _ENGINE_LOGGERS = ("ray", "ray.data", "ray.train", "raydp", "py4j")
 _ENGINE_ACTORS = ("RayTrainWorker", "TrainController", "RayDP", "PlacementGroupCleaner")
+# Ray Train says this every few seconds on a cluster without a dashboard, and it is harmless.
+_NO_DASHBOARD = "Failed to query Ray Train Controller actor state"
 
 
 class EngineLog:
@@ -29,6 +31,7 @@ class EngineLog:
         """Call after importing an engine, since each sets up its handlers at import."""
         handler = logging.StreamHandler(self.file)
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+        handler.setLevel(logging.INFO)
         for name in _ENGINE_LOGGERS:
             logger = logging.getLogger(name)
             self._undo.enter_context(patch.object(logger, "handlers", [handler]))
@@ -55,7 +58,9 @@ class EngineLog:
                 self.file.writelines(f"{x}\n" for x in data["lines"] if ":event_summary:" in x)
             else:
                 prefix = f"({source} pid={data.get('pid')} ip={data.get('ip')})"
-                self.file.writelines(f"{prefix} {line}\n" for line in data["lines"])
+                self.file.writelines(
+                    f"{prefix} {line}\n" for line in data["lines"] if _NO_DASHBOARD not in line
+                )
 
         self._undo.enter_context(patch.object(worker, "print_worker_logs", write))
 

@@ -34,6 +34,8 @@ _JAVA_OPTION_KEYS = (
 )
 _DEFAULTS = {
     "spark.ray.raydp_spark_executor.actor.resource.cpu": str(EXECUTOR_CPU_SHARE),
+    # PySpark turns this on, and a partition's size on disk would say nothing of its real size.
+    "spark.rdd.compress": "false",
     "spark.sql.execution.arrow.pyspark.enabled": "true",
     # Spark's 10,000 rows a batch pass Arrow's 2 GB with rows as small as a photograph.
     "spark.sql.execution.arrow.maxRecordsPerBatch": "1000",

@@ -53,6 +53,7 @@ class TabularDataset(ProvidesSource):
         separator: str | None = None,
         header: bool | None = None,
         skip_rows: int | None = None,
+        skip_lines: Sequence[int] = (),
         encoding: str | None = None,
         decimal: str | None = None,
         quote: str | None = "auto",
@@ -68,6 +69,7 @@ class TabularDataset(ProvidesSource):
             separator: One character. By default a tab, semicolon, comma or bar.
             header: Whether the first row names the columns. Without one they are `column_1`, ...
             skip_rows: The number of lines above the table.
+            skip_lines: Lines to leave out of each file, counted from 1; -1 is the last with text.
             encoding: By default UTF-8, UTF-16 or Windows-1252.
             decimal: `"."` or `","`.
             quote: The quote character, or `None` where quotes are ordinary text.
@@ -82,6 +84,7 @@ class TabularDataset(ProvidesSource):
             separator=separator,
             header=header,
             skip_rows=check_optional_int("skip_rows", skip_rows, minimum=0),
+            skip_lines=skip_lines,
             encoding=check_encoding(encoding),
             decimal=decimal,
             quote=quote,

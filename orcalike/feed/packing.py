@@ -6,6 +6,7 @@ struct of two lists, positions and values. Every row is flat; the slot knows its
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +24,7 @@ def pack(table: pa.Table, slots: Sequence[Slot]) -> tuple[pa.Table, list[Slot]]:
     arrays, shaped = [], []
     for slot in slots:
         cells = [read_cells(name, table[name]) for name in slot.columns]
-        slot = slot.shaped(_row_shape(cells, slot))
+        slot = replace(slot, shape=_row_shape(cells, slot), padded=None in cells[0].shape)
         arrays.append(_pack_slot(cells, slot, table.num_rows))
         shaped.append(slot)
     return pa.table(arrays, names=[str(number) for number in range(len(slots))]), shaped

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +26,7 @@ _MIN_CHUNK_BYTES = 256 * 2**10  # Ray keeps much smaller objects on the driver, 
 _FETCH_TIMEOUT_S = 1800
 _STORE_SHARE = 0.5  # of the object store, that a table may fill and still be sure to stay in memory
 _BLOCKS_IN_FLIGHT = 8
+_SPILL_BURST_BYTES = 2**30
 _SURVEY_BYTES = 32 * 2**20
 
 
@@ -89,6 +90,8 @@ def sealed(
                 reports = list(_in_turn(_survey_tasks(pieces, binding)))
             else:
                 blocks = stack.enter_context(source.blocks(binding.columns))
+                if isinstance(blocks, Generator):  # stops Ray Data when a row is refused
+                    stack.callback(blocks.close)
                 load = functools.partial(_fetch, chunks)
                 reports = list(_in_turn(_pack_tasks(blocks, binding, context, chunks, argument)))
         seen = [report.slots for report in reports if report.slots is not None]
@@ -133,8 +136,10 @@ def _pack_tasks(
         if block.rows == 0:
             continue
         unspilled -= block.size
-        if unspilled < 0 and context.started_ray:  # Ray itself would stall on a full disk
-            context.scratch.check_room(_BLOCKS_IN_FLIGHT * block.size, f"the rest of `{argument}`")
+        if unspilled < 0 and context.started_ray:
+            # Well ahead, because Ray spills in bursts, and leaves a half-written file for good.
+            needed = int(min(_total_store(), _SPILL_BURST_BYTES)) + _BLOCKS_IN_FLIGHT * block.size
+            context.scratch.check_room(needed, f"the rest of `{argument}`")
         count = min(max(-(-block.size // chunk_bytes), 1), block.rows)
         task = _pack_block.options(num_returns=count + 1, name="orcalike.pack")
         report, *packed = task.remote(block.ref, binding.slots, count)

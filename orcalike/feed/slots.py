@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -25,6 +26,7 @@ class Slot:
     columns: tuple[str, ...]
     dtype: str
     shape: tuple[int, ...] = ()
+    padded: bool = False  # whether rows of different lengths have been seen
 
     @property
     def varies(self) -> bool:
@@ -48,7 +50,9 @@ class Slot:
         """The slot that covers the rows seen by both."""
         if self.varies and len(self.shape) == len(other.shape) > 0:
             if self.shape[1:] == other.shape[1:] or 0 in (self.shape[0], other.shape[0]):
-                return max(self, other, key=lambda slot: slot.shape[0])
+                longer = max(self, other, key=lambda slot: slot.shape[0])
+                padded = self.padded or other.padded or self.shape != other.shape
+                return dataclasses.replace(longer, padded=padded)
         elif self.shape == other.shape:
             return self
         raise DataError(
@@ -70,6 +74,19 @@ class Binding:
 
     def arrange(self, values: list[Any]) -> tuple[Any, ...]:
         return map_leaves(values.__getitem__, self.layout)
+
+    def padded_lengths(self) -> dict[str, int]:
+        varying = [slot for slot in self.slots if slot.padded]
+        return {f"{slot.role} {slot.port.name}": slot.shape[0] for slot in varying}
+
+    def padded_to(self, lengths: Mapping[str, int]) -> "Binding":
+        """Pads as far as training did, so that a row's result does not depend on its neighbours."""
+        slots = []
+        for slot in self.slots:
+            length = lengths.get(f"{slot.role} {slot.port.name}", 0)
+            longer = slot.varies and slot.shape and length > slot.shape[0]
+            slots.append(slot.shaped((length, *slot.shape[1:])) if longer else slot)
+        return Binding(tuple(slots), self.layout)
 
     def columns_by_port(self, role: Role) -> dict[str, list[str]]:
         return {slot.port.name: list(slot.columns) for slot in self.slots if slot.role == role}

@@ -35,6 +35,7 @@ class Predictor:
     binding: Binding
     outputs: Ports
     batch_size: int
+    padded_lengths: dict[str, int]
 
     def as_columns(self, existing: Sequence[str], output_cols: Any) -> NewColumns:
         check_has_outputs(self.outputs)
@@ -55,7 +56,7 @@ class Predictor:
 
     def arrays(self, table: pa.Table) -> Any:
         packed, slots = pack(table, self.binding.slots)
-        binding = Binding(tuple(slots), self.binding.layout)
+        binding = Binding(tuple(slots), self.binding.layout).padded_to(self.padded_lengths)
         function = self._function(batch_spec(binding)[0])
         batches_a_run = RUN_BYTES // max(tensor_bytes(binding) * self.batch_size, 1)
         run_rows = self.batch_size * max(batches_a_run, 1)

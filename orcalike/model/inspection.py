@@ -79,9 +79,8 @@ def trace_signature(model: Any, inputs: Ports) -> Signature:
 
     dialect = dialect_of(model)
     specs = inputs.arrange([tensor_spec(port, _PROBE_ROWS) for port in inputs.items])
-    shapes = ", ".join(f"{port.dtype} rows of shape {port.shape}" for port in inputs.items)
     function = tf.function(lambda x: model.predict_step((x,)), autograph=dialect.autograph)
-    with blaming_user_code(f"The model, called on {shapes},"), dialect.creating():
+    with blaming_user_code(f"The model, called on {inputs.describe()},"), dialect.creating():
         results = function.get_concrete_function(specs).structured_outputs
 
     count = len(leaves(results))

@@ -33,6 +33,9 @@ class Ports:
     def arrange(self, values: Sequence[Any]) -> Any:
         return map_leaves(values.__getitem__, self.layout)
 
+    def describe(self) -> str:
+        return " and ".join(f"{port.dtype} rows of shape {port.shape}" for port in self.items)
+
     def to_json(self) -> dict[str, Any]:
         return {"items": [dataclasses.asdict(port) for port in self.items], "layout": self.layout}
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from orcalike.errors import NonFiniteLossError
+from orcalike.errors import DataError, NonFiniteLossError, UserCodeError
 from orcalike.feed.steps import Reader
 from orcalike.model import state
 from orcalike.model.dialects import dialect_of
-from orcalike.model.inspection import check_compiled, declared_inputs, ports_of
+from orcalike.model.inspection import check_compiled, ports_of
 from orcalike.model.lazy_tf import tf
 from orcalike.model.recipe import Snapshot
 from orcalike.model.seeding import derive_seed, seeded
@@ -29,7 +29,7 @@ class Replica:
         self.dialect = dialect_of(self.model)
         self.version: str | None = snapshot.version  # `None` after a command that failed
         self.has_state = snapshot.learned.state is not None
-        self.inputs = declared_inputs(self.model) or snapshot.learned.inputs
+        self.inputs = snapshot.learned.inputs
         self.rows_since_synchronized = 0
         self._signatures: dict[str, Signature] = {}
         self._functions: dict[str, StepFunction] = {}
@@ -41,7 +41,7 @@ class Replica:
             return False
         if state.restore_state(self.model, snapshot.learned.state, self._rank):
             self._functions.clear()
-        self.version = snapshot.version
+        self.version, self.inputs = snapshot.version, snapshot.learned.inputs
         self.rows_since_synchronized = 0
         return True
 
@@ -50,7 +50,15 @@ class Replica:
         seen = ports_of(reader.spec[0], ["input"])
         key = repr(seen)
         if key not in self._signatures:
-            self._signatures[key] = self.recipe.build(self.model, seen)
+            try:
+                self._signatures[key] = self.recipe.build(self.model, seen)
+            except UserCodeError as error:
+                if self.inputs is None or self.inputs.describe() == seen.describe():
+                    raise
+                raise DataError(
+                    f"The data gives {seen.describe()}, but the model takes "
+                    f"{self.inputs.describe()}. {error}"
+                ) from None
         signature = self._signatures[key]
         self.inputs = self.inputs or seen
         if not self.has_state:

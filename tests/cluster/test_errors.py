@@ -109,6 +109,7 @@ def test_bad_validation_data_is_found_before_training(est, df):
         (lambda config, size: tf.data.Dataset.from_tensor_slices((X, Y)), r"\.batch\(batch_size\)"),
         (lambda config, size: None, "returned a NoneType"),
         (batches_of(X), "without labels"),
+        (batches_of(X[:, :3], Y), r"gives float32 rows of shape \(3,\).*takes.*shape \(4,\)"),
         (batches_of(X[:0], Y[:0]), "`data` has no rows"),
         (
             lambda config, size: DATA(config, 4).take(3 + orcalike.worker_context().rank),

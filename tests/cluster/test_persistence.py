@@ -5,6 +5,7 @@ import zipfile
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 from support import (
     assert_same_weights,
@@ -78,6 +79,23 @@ def test_a_subclassed_model_that_a_creator_built(spark, tmp_path):
     loaded = Estimator.load(tmp_path / "model.keras", custom_objects={"Subclassed": Subclassed})
     predicted = predictions(loaded.predict(frame(spark, features=X)))
     np.testing.assert_allclose(predicted, est.get_model()(X), atol=1e-6)
+
+
+def test_a_sequential_model_without_an_input_remembers_columns_and_padding(tmp_path):
+    def creator(config):
+        layers = [keras.layers.Embedding(9, 2), keras.layers.GlobalAveragePooling1D()]
+        model = keras.Sequential([*layers, keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return model
+
+    table = pd.DataFrame({"words": [[1], [2, 3], [4, 5, 6, 7]], "label": [0.0, 1.0, 2.0]})
+    est = estimator(creator)
+    est.fit(table, feature_cols="words", verbose=0)
+    est.save(tmp_path / "model.keras")
+
+    # The model has no mask, so a row alone must be padded as it was in training.
+    alone = Estimator.load(tmp_path / "model.keras").predict(table[:1])["prediction"]
+    np.testing.assert_allclose(alone, est.get_model()(np.array([[1, 0, 0, 0]]))[0], atol=1e-6)
 
 
 def test_loaded_weights_replace_those_on_warm_workers(tmp_path):

@@ -21,7 +21,8 @@ def test_tables_of_four_times_the_object_store(run_program):
             object_store_memory="80m", shuffle_memory="16m", scratch_dir="scratch",
             spark_conf=QUICK_SPARK,
         )
-        df = context.spark.range(0, ROWS, 1, 24).selectExpr(
+        # Each partition is too large for the object store, and has to be split.
+        df = context.spark.range(0, ROWS, 1, 6).selectExpr(
             "id", f"array_repeat(float(id % {MODULUS}), {WIDTH}) payload"
         )
         est = trained_on_every_row_once(df, ROWS, WIDTH)

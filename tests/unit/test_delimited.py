@@ -156,6 +156,18 @@ def test_a_stray_word_among_numbers_is_warned_of(read):
     assert [row["age"] for row in read(content, null_values="?")] == [30, None, 41]
 
 
+def test_totals_units_and_amounts_are_not_silently_data(read):
+    content = "item,price\n,EUR\ntea,2\njam,3\nTotal,5\n\n"
+    with pytest.warns(OrcalikeWarning) as caught:
+        read(content)
+    totals, units = (str(warning.message) for warning in caught)
+    assert re.search(r"line 5: .*totals.*`skip_lines=\[-1\]`", totals)
+    assert re.search(r"line 2: .*'EUR'.*`skip_lines=\[2\]`", units)
+    assert [row["price"] for row in read(content, skip_lines=[2, -1])] == [2, 3]
+    with pytest.warns(OrcalikeWarning, match=r"because of '\$2\.50'.*without currency"):
+        read("item,price\ntea,$2.50\n")
+
+
 def test_a_folder_with_markers_other_orders_and_wider_types(tmp_path):
     files = {
         "part-2.csv": "a,b\n1,10\n",

@@ -4,7 +4,7 @@ import collections
 import csv
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -26,6 +26,7 @@ class CsvOptions:
     separator: str | None = None
     header: bool | None = None
     skip_rows: int | None = None
+    skip_lines: Sequence[int] = ()
     encoding: str | None = None
     decimal: str | None = None
     quote: str | None = "auto"
@@ -47,6 +48,9 @@ class CsvOptions:
             # By type too: pandas's `header=0` means the opposite of `False`.
             if not any(value == one and type(value) is type(one) for one in allowed):
                 raise ArgumentError(f"`{name}` must be one of {allowed}, got {value!r}.")
+        lines = self.skip_lines
+        if not isinstance(lines, Sequence) or not all(type(n) is int and n for n in lines):
+            raise ArgumentError(f"`skip_lines` must be a list such as [2, -1], got {lines!r}.")
         separator = self.separator
         if separator is not None and not (
             isinstance(separator, str) and len(separator) == 1 and separator not in "\r\n\"'"
@@ -62,6 +66,7 @@ class Dialect:
     backslashes: bool = False  # a quote inside quotes is written \" as Spark does, and not ""
     spaced: bool = False  # every separator is followed by spaces
     first_line: int = 1  # of the rows, counting from 1
+    left_out: frozenset[int] = frozenset()  # lines that count as blank
     header: tuple[str, ...] | None = None
     names: tuple[str, ...] = ()
     sample: tuple[tuple[str, ...], ...] = ()  # rows that stand on one line
@@ -96,13 +101,14 @@ def sniff(file: File, options: CsvOptions) -> Dialect:
     """A file without a row gets a dialect without names."""
     encoding = options.encoding or detect_encoding(file)
     skipped = options.skip_rows or 0
-    lines = _first_lines(file, encoding, skipped)
+    left_out = _line_numbers(file, encoding, options.skip_lines)
+    lines = blanked(_first_lines(file, encoding, skipped), skipped + 1, left_out)
     separator = options.separator
     if lines and (declared := re.match(r'"?sep=(.)"?\s*$', lines[0], re.IGNORECASE)):  # Excel's
         separator, lines, skipped = separator or declared[1], lines[1:], skipped + 1
 
     quote = '"' if options.quote == "auto" else options.quote
-    dialect = Dialect(encoding=encoding, separator=separator or ",", quote=quote)
+    dialect = Dialect(encoding=encoding, separator=separator or ",", quote=quote, left_out=left_out)
     if separator is None:
         dialect = dataclasses.replace(dialect, separator=_choose_separator(lines, dialect))
     records = _records(lines, dialect, skipped)
@@ -127,6 +133,20 @@ def sniff(file: File, options: CsvOptions) -> Dialect:
         names=_distinct(first.cells if has_header else [""] * width),
         sample=tuple(tuple(cell[:100] for cell in row) for row in body if len(row) == width),
     )
+
+
+def blanked(lines: list[str], first: int, left_out: frozenset[int]) -> list[str]:
+    """Blank lines in place of those left out, so that all others keep their numbers."""
+    return ["\r\n" if number in left_out else line for number, line in enumerate(lines, first)]
+
+
+def _line_numbers(file: File, encoding: str, lines: Sequence[int]) -> frozenset[int]:
+    number = last = 0
+    if min(lines, default=0) < 0:
+        with open_text(file, encoding) as text:
+            while line := read_line(text, file, number := number + 1):
+                last = last if line.isspace() else number
+    return frozenset(line if line > 0 else last + 1 + line for line in lines)
 
 
 def _first_lines(file: File, encoding: str, skipped: int) -> list[str]:
@@ -180,8 +200,8 @@ def _choose_separator(lines: list[str], dialect: Dialect) -> str:
 
 def _is_spaced(records: list[_Record]) -> bool:
     rows = [record.cells for record in records if len(record.cells) > 1]
-    seconds = [row[1] for row in rows if row[1]]
-    return len(seconds) > 1 and all(cell.startswith(" ") for cell in seconds[-20:] + seconds[:1])
+    spaced = [row[1].startswith(" ") for row in rows if row[1]]
+    return len(spaced) > 1 and spaced[0] and sum(spaced) > len(spaced) / 2
 
 
 def _numeric_columns(records: list[_Record]) -> list[int]:

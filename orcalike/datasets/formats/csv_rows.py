@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv as pacsv
 
 from orcalike.checks import counted
-from orcalike.datasets.formats.csv_dialect import CsvOptions, Dialect
+from orcalike.datasets.formats.csv_dialect import CsvOptions, Dialect, blanked
 from orcalike.datasets.formats.csv_types import is_number
 from orcalike.datasets.formats.text import count_line_ends, open_text, read_line, too_long
 from orcalike.errors import DataError
@@ -40,7 +40,13 @@ def read_rows(file: File, dialect: Dialect, options: CsvOptions) -> Iterator[Tex
         parser = _Parser(file, text, dialect, options)
         while block := text.read(_BLOCK_CHARACTERS):
             block += read_line(text, file, parser.line + count_line_ends(block))
+            if dialect.left_out:
+                block = "".join(blanked(_lines_of(block), parser.line, dialect.left_out))
             yield _without_filler(parser.parse(block), dialect)
+
+
+def _lines_of(block: str) -> list[str]:
+    return io.StringIO(block, newline="").readlines()  # `splitlines` knows too many line ends
 
 
 class _Parser:
@@ -74,7 +80,7 @@ class _Parser:
         return TextRows(table, np.arange(self.line - count, self.line))
 
     def _parse_with_python(self, block: str) -> TextRows:
-        pending = io.StringIO(block, newline="").readlines()[::-1]
+        pending = _lines_of(block)[::-1]
         raw: list[str] = []
 
         def lines() -> Iterator[str]:
@@ -126,7 +132,7 @@ class _Parser:
             f"{self._file}, line {self.line}: {counted(len(cells), 'field')} where the table has "
             f"{width}, split at {self._dialect.separator!r}: {str(cells)[:200]}. Pass "
             f"`bad_rows='skip'` to leave such rows out{', or `pad` to fill them' * bool(missing)}; "
-            "or set `separator`, `skip_rows` or `quote=None`."
+            "or set `separator`, `skip_lines` or `quote=None`."
         )
 
     def _bad_quote(self, error: csv.Error) -> DataError:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import re
+import unicodedata
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,10 +13,13 @@ import pyarrow as pa
 from orcalike.checks import listing
 from orcalike.datasets.formats.csv_dialect import CsvOptions, Dialect, sniff
 from orcalike.datasets.formats.csv_rows import MalformedRow, read_rows
-from orcalike.datasets.formats.csv_types import READINGS, Profile, convert
+from orcalike.datasets.formats.csv_types import READINGS, Profile, convert, is_number
 from orcalike.datasets.layout import Layout, Part, conform, scan_files, with_types
 from orcalike.errors import DataError, OrcalikeWarning
 from orcalike.files import File
+
+_TOTALS = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|totale|totaal):?", re.IGNORECASE)
+_AMOUNT = re.compile(r"[-(]?[$€£¥₹]? ?\d[\d., ]*([$€£¥₹%)]|-)?")
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,7 @@ class _Scan:
     file: File
     dialect: Dialect
     profiles: dict[str, Profile]
+    line_of_totals: int | None = None
 
 
 def delimited_layout(files: list[File], options: CsvOptions) -> Layout:
@@ -31,6 +37,11 @@ def delimited_layout(files: list[File], options: CsvOptions) -> Layout:
         raise DataError(f"{files[0]} is empty: it has no header and no row.")
     for scan in scans[1:]:
         _check_same_columns(scans[0], scan)
+    if totals := next((scan for scan in scans if scan.line_of_totals), None):
+        _warn(
+            f"{totals.file}, line {totals.line_of_totals}: the last row looks like a row of "
+            "totals, and is read as data. To leave it out, pass `skip_lines=[-1]`."
+        )
     readings = [_readings(scan, options) for scan in scans]
     types = {
         name: _column_type(name, scans, readings, warn=name not in options.column_types)
@@ -65,7 +76,10 @@ def _scan(file: File, options: CsvOptions) -> _Scan:
 
 def _scan_as(file: File, dialect: Dialect, options: CsvOptions) -> _Scan:
     profiles = {name: Profile() for name in dialect.names}
+    line_of_totals = None
     for rows in read_rows(file, dialect, options):
+        if len(rows.lines):
+            line_of_totals = int(rows.lines[-1]) if _ends_with_totals(rows.table) else None
         for name, profile in profiles.items():
             profile.add(rows.table[name], rows.lines, options.null_values)
     # What a separator at the end of each line leaves behind is no column.
@@ -74,7 +88,13 @@ def _scan_as(file: File, dialect: Dialect, options: CsvOptions) -> _Scan:
         for position, (name, profile) in enumerate(profiles.items())
         if profile.values or profile.null_words or not dialect.is_unnamed(position)
     }
-    return _Scan(file, dialect, kept)
+    return _Scan(file, dialect, kept, line_of_totals)
+
+
+def _ends_with_totals(table: pa.Table) -> bool:
+    cells = [cell for column in table.columns if (cell := column[-1].as_py().strip())]
+    is_label = _TOTALS.fullmatch(cells[0]) is not None
+    return is_label and len(cells) > 1 and all(map(is_number, cells[1:]))
 
 
 def _check_same_columns(first: _Scan, other: _Scan) -> None:
@@ -125,16 +145,23 @@ def _column_type(
     profiles = [(scan.file, scan.profiles[name]) for scan, _ in filled]
     mostly_numbers = sum(p.numbers for _, p in profiles) > sum(p.values for _, p in profiles) / 2
     odd = [(file, p.not_a_number) for file, p in profiles if p.not_a_number]
-    if warn and mostly_numbers and odd:
-        file, (line, value) = odd[0]
-        warnings.warn(
-            f"{file}, line {line}: column {name!r} is mostly numbers, but is read as text because "
-            f"of {value!r}. If that stands for a missing value, pass `null_values=[{value!r}]`; "
-            f"if the column is text, `column_types={{{name!r}: 'string'}}`.",
-            OrcalikeWarning,
-            stacklevel=1,
+    if not warn or not odd:
+        return pa.string()
+    file, (line, value) = odd[0]
+    start = f"{file}, line {line}: column {name!r} is read as text because of {value!r}."
+    as_text = f"If it is text, pass `column_types={{{name!r}: 'string'}}`."
+    if _AMOUNT.fullmatch(unicodedata.normalize("NFKC", value)) and value.count(".") < 2:
+        _warn(f"{start} Save its numbers plainly, without currency, percent or brackets. {as_text}")
+    elif mostly_numbers:
+        _warn(
+            f"{start} If that means a missing value, pass `null_values=[{value!r}]`; if the line "
+            f"is no row, `skip_lines=[{line}]`. {as_text}"
         )
     return pa.string()
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, OrcalikeWarning, stacklevel=1)
 
 
 def _read(

@@ -31,10 +31,13 @@ def records_to_table(
             columns[name] = _array(values, kind)
         except _CONVERSION_ERRORS:
             position = _first_misfit(values, kind)
-            wanted = f"the type {kind}" if kind else "a type with the values before it"
+            earlier = next((value for value in values[:position] if value is not None), None)
+            wanted = f"the type {kind}" if kind else "a type that a column can have"
+            if kind is None and earlier is not None:
+                wanted = f"the type of the values before it, such as {repr(earlier)[:100]}"
             raise DataError(
                 f"{locate(position)}: column {name!r} has the value "
-                f"{repr(values[position])[:100]}, which does not share {wanted}. To read the "
+                f"{repr(values[position])[:100]}, which does not have {wanted}. To read the "
                 f"column as text, pass `column_types={{{name!r}: 'string'}}`."
             ) from None
     return pa.table(columns)
