@@ -2,7 +2,7 @@ PYTHON ?= python3.11
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install java demo test test-large lint bench constraints
+.PHONY: install java seaweedfs demo test test-large test-cluster lint bench constraints
 
 install: $(INSTALLED)
 
@@ -27,6 +27,14 @@ test: java
 
 test-large: java
 	$(BIN)/python -m pytest tests/large $(ARGS)
+
+# An S3 server for the tests, which skip without it.
+seaweedfs: $(INSTALLED)
+	test -x .venv/seaweedfs/bin/weed || ! command -v micromamba >/dev/null || \
+		micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/seaweedfs" -c conda-forge seaweedfs
+
+test-cluster: java seaweedfs
+	$(BIN)/python -m pytest tests/multinode $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -29,6 +29,10 @@ class ClusterError(OrcalikeError, RuntimeError):
     """Ray, Spark or Java did not start, lacks resources, or lost a process."""
 
 
+class DataLost(ClusterError):
+    """Rows were lost with a node or an executor. They can be read from their source again."""
+
+
 class StorageError(OrcalikeError, OSError):
     """A file or folder cannot be read or written."""
 

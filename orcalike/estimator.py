@@ -2,33 +2,33 @@
 
 import contextlib
 import copy
-import dataclasses
 import random
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from orcalike import persistence
+from orcalike.checkpointing import Checkpointing
 from orcalike.checks import check_bytes, check_int, check_optional_int, check_parameters, type_name
 from orcalike.cluster.budget import WorkerRequest
 from orcalike.cluster.captures import refuse_unshippable
-from orcalike.errors import ArgumentError, NonFiniteLossError, OrcalikeWarning
+from orcalike.errors import ArgumentError
 from orcalike.feed.binding import ColumnChoice, bind_features
 from orcalike.feed.dispatch import as_source
 from orcalike.feed.source import TableSource
-from orcalike.feed.table_feed import TableFeed
 from orcalike.feeding import Feeding, creator_config
+from orcalike.fit_call import FitCall
 from orcalike.held_model import HeldModel
 from orcalike.inference.predictor import Predictor
 from orcalike.model.inspection import check_compiled
 from orcalike.model.prediction import join_predictions
 from orcalike.model.recipe import Recipe
 from orcalike.runner import Runner
-from orcalike.storage import Location
+from orcalike.storage import Location, absolute
 from orcalike.training import callbacks as callback_tools
+from orcalike.training.callback_files import destinations_of
 from orcalike.training.history import History
-from orcalike.training.messages import Bookmark, Evaluate, Fit, FitOptions, Predict
-from orcalike.training.progress import Display, warn_of_batch_size
+from orcalike.training.messages import Evaluate, FitOptions, Predict
+from orcalike.training.progress import Display
 
 
 class Estimator:
@@ -43,8 +43,11 @@ class Estimator:
         >>> est.predict(df).show()
     """
 
-    def __init__(self, held: HeldModel, runner: Runner) -> None:
-        self._held, self._runner = held, runner
+    def __init__(
+        self, held: HeldModel, runner: Runner, model_dir: str | None, commit_seconds: float
+    ) -> None:
+        self._held, self._runner, self._commit_seconds = held, runner, commit_seconds
+        self._checkpointing = None if model_dir is None else Checkpointing(model_dir, held)
 
     @classmethod
     def from_keras(
@@ -56,6 +59,8 @@ class Estimator:
         cores_per_worker: int | None = None,
         memory_per_worker: int | str | None = None,
         use_gpu: bool = False,
+        model_dir: Location | None = None,
+        checkpoint_seconds: float = 60,
         max_failures: int = 3,
         seed: int | None = None,
     ) -> Self:
@@ -69,7 +74,9 @@ class Estimator:
             cores_per_worker: By default a node's cores, divided among its workers.
             memory_per_worker: Memory to reserve for each, such as `"4g"`.
             use_gpu: Gives each worker one GPU.
-            max_failures: How many lost workers one call survives.
+            model_dir: A folder or URI for checkpoints, from which a later program can resume.
+            checkpoint_seconds: How often the state is kept inside an epoch, besides at its end.
+            max_failures: How many lost workers, nodes or executors one call survives.
             seed: Makes the first weights, the order of rows and dropout repeatable.
         """
         refuse_unshippable(model_creator, "model_creator")
@@ -81,6 +88,10 @@ class Estimator:
         check_parameters(model_creator, "model_creator", "config")
         if config is not None and not isinstance(config, Mapping):
             raise ArgumentError(f"`config` must be a dict, got a {type_name(config)}.")
+        if not isinstance(checkpoint_seconds, int | float) or not checkpoint_seconds > 0:
+            raise ArgumentError(
+                f"`checkpoint_seconds` must be positive, got {checkpoint_seconds!r}."
+            )
         seed = random.randrange(2**31) if seed is None else check_int("seed", seed, minimum=0)
         request = WorkerRequest(
             count=check_optional_int("num_workers", num_workers),
@@ -92,7 +103,8 @@ class Estimator:
         )
         runner = Runner(request, check_int("max_failures", max_failures, minimum=0))
         recipe = Recipe(model_creator, copy.copy(config) or {}, seed % 2**32)
-        return cls(HeldModel(recipe, runner.workers), runner)
+        folder = None if model_dir is None else absolute(model_dir, "model_dir")
+        return cls(HeldModel(recipe, runner.workers), runner, folder, checkpoint_seconds)
 
     def fit(
         self,
@@ -112,6 +124,7 @@ class Estimator:
         shuffle: bool = True,
         callbacks: Sequence[Any] | None = None,
         data_config: Mapping[str, Any] | None = None,
+        resume: bool = False,
         verbose: int | str = "auto",
     ) -> History:
         """Trains the model. An epoch is every row once, in `ceil(rows / batch_size)` steps.
@@ -135,6 +148,7 @@ class Estimator:
             shuffle: Reorders a table's rows for each pass. A creator does its own shuffling.
             callbacks: Keras callbacks. Afterwards they hold the state that they had on rank 0.
             data_config: Entries that data creators get on top of `config`.
+            resume: Goes on from the newest checkpoint in `model_dir`, if there is one.
             verbose: 0 is silent, 2 gives plain lines, and `"auto"` a bar on a terminal.
 
         Raises:
@@ -149,37 +163,30 @@ class Estimator:
             class_weight=class_weight,
         )
         batch_size = check_int("batch_size", batch_size)
-        display = Display(verbose, epochs)
-        callbacks = callback_tools.as_callback_list(callbacks)
-        parcel = callback_tools.ship_callbacks(callbacks)
+        if resume and self._checkpointing is None:
+            raise ArgumentError(
+                "`resume=True` needs checkpoints. Pass `model_dir` to `from_keras`."
+            )
         feeding = Feeding(
             self._held, batch_size, feature_cols, label_cols, sample_weight_col, data_config
         )
         feeding.add(data, "data", shuffle=shuffle)
         if validation_data is not None:
             feeding.add(validation_data, "validation_data")
-
-        with self._feeds(feeding) as (train, *validation):
-
-            def state_plan(steps: int | None, rows: int | None = None) -> None:
-                display.state_plan(rows, self._runner.workers, steps, batch_size)
-
-            if isinstance(train, TableFeed):
-                steps = steps_per_epoch or train.steps
-                state_plan(steps, train.table.rows)
-                if steps_per_epoch is None:
-                    warn_of_batch_size(train.table.rows, batch_size, steps, epochs - initial_epoch)
-            first_pass = max(self._held.habits.passes, initial_epoch)
-            task = Fit(
-                train=train,
-                validation=validation[0] if validation else None,
-                options=options,
-                callbacks=parcel,
-                first_pass=first_pass,
-                start=Bookmark(epoch=initial_epoch, pass_number=first_pass),
-            )
-            on_start = None if isinstance(train, TableFeed) else state_plan
-            return self._train(task, feeding, callbacks, display, on_start)
+        self._warm_up()
+        call = FitCall(
+            held=self._held,
+            runner=self._runner,
+            feeding=feeding,
+            options=options,
+            callbacks=callback_tools.as_callback_list(callbacks),
+            display=Display(verbose, epochs),
+            checkpointing=self._checkpointing,
+            commit_seconds=self._commit_seconds,
+        )
+        if self._checkpointing is not None:
+            self._checkpointing.begin(resume=resume)
+        return call.run()
 
     def evaluate(
         self,
@@ -208,9 +215,15 @@ class Estimator:
             self._held, batch_size, feature_cols, label_cols, sample_weight_col, data_config
         )
         feeding.add(data, "data")
-        with self._feeds(feeding) as (feed,):
-            task = Evaluate(data=feed, steps=steps, callbacks=parcel)
-            logs, states = self._runner.run(task, self._held, display)[0]
+        self._warm_up()
+        destinations = destinations_of(callbacks)
+
+        def make_task() -> Evaluate:
+            (feed,) = feeding.read(self._runner.context)
+            return Evaluate(data=feed, steps=steps, callbacks=parcel, destinations=destinations)
+
+        with contextlib.closing(feeding):
+            logs, states = self._runner.run(make_task, self._held, display)[0]
         callback_tools.restore_attributes(callbacks, states)
         return logs
 
@@ -238,7 +251,7 @@ class Estimator:
         source = as_source(data, "data")
         if not isinstance(source, TableSource):
             feed = source.feed(creator_config(self._held, data_config), batch_size)
-            by_worker = self._runner.run(Predict(data=feed), self._held, display)
+            by_worker = self._runner.run(lambda: Predict(data=feed), self._held, display)
             in_order = [part for step in zip(*by_worker, strict=True) for part in step]
             return join_predictions([part for part in in_order if part is not None])
         if source.own_columns is not None:
@@ -311,39 +324,6 @@ class Estimator:
     def _batch_size(self, given: int | None) -> int:
         return check_optional_int("batch_size", given) or self._held.habits.batch_size
 
-    def _feeds(self, feeding: Feeding) -> contextlib.AbstractContextManager[list[Any]]:
+    def _warm_up(self) -> None:
         self._runner.warm_up()  # the workers start while the model is built and the data read
         check_compiled(self._held.model)
-        return feeding.opened(self._runner.context)
-
-    def _train(
-        self,
-        task: Fit,
-        feeding: Feeding,
-        callbacks: list[Any],
-        display: Display,
-        on_start: Callable[[int | None], None] | None,
-    ) -> History:
-        failure = None
-        try:
-            self._runner.run(task, self._held, display, on_start)
-        except NonFiniteLossError as error:
-            failure = error
-        finally:
-            reached = self._runner.bookmark or task.start
-            if reached.callbacks is not None:  # something was committed
-                callback_tools.restore_attributes(callbacks, reached.callbacks)
-                self._held.habits = dataclasses.replace(feeding.habits(), passes=reached.next_pass)
-        history = History(reached.history)
-        if failure is None:
-            return history
-        explained = NonFiniteLossError(
-            f"{failure} Training stopped, and the estimator keeps its last good weights, from "
-            f"{reached.describe()}. Try a lower learning rate, `clipnorm` on the optimizer, or "
-            "scaled features, and look for a logarithm or a division that can meet zero."
-        )
-        explained.history = history
-        if not callback_tools.stops_quietly_on_nan(callbacks):
-            raise explained
-        warnings.warn(str(explained), OrcalikeWarning, stacklevel=3)
-        return history

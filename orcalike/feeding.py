@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from orcalike.checks import type_name
@@ -35,12 +35,13 @@ class Feeding:
         weight_col: str | None = None,
         data_config: Mapping[str, Any] | None = None,
     ) -> None:
-        self._held, self._batch_size = held, batch_size
+        self._held, self.batch_size = held, batch_size
         self._features, self._weight_col = feature_cols, weight_col
         self._labels = held.habits.labels if label_cols is None else label_cols
         self._config = creator_config(held, data_config)
         self._inputs: dict[str, tuple[TableSource | CreatorFeed, bool]] = {}
         self._bindings: dict[str, Binding] = {}
+        self._tables = contextlib.ExitStack()
         self._lengths = held.habits.padded_lengths
 
     def add(self, data: Any, argument: str, *, shuffle: bool = False) -> None:
@@ -54,40 +55,39 @@ class Feeding:
         if isinstance(source, TableSource):
             self._inputs[argument] = source, shuffle
         else:
-            self._inputs[argument] = source.feed(self._config, self._batch_size), shuffle
+            self._inputs[argument] = source.feed(self._config, self.batch_size), shuffle
 
-    @contextlib.contextmanager
-    def opened(self, context: Context) -> Iterator[list[Feed]]:
-        """Checks every schema before it reads any row. The data is freed when the block ends."""
+    def read(self, context: Context) -> list[Feed]:
+        """Checks every schema before it reads any row. Frees what an earlier call has read."""
+        self.close()
         for argument, (source, _) in self._inputs.items():
             if isinstance(source, TableSource):
                 self._bindings[argument] = self._bind(source, argument)
-        with contextlib.ExitStack() as stack:
-            feeds: list[Feed] = []
-            for argument, (source, shuffle) in self._inputs.items():
-                if isinstance(source, CreatorFeed):
-                    feeds.append(source)
-                    continue
-                table = stack.enter_context(
-                    sealed(source, self._bindings[argument], context, argument)
-                )
-                binding = table.binding.padded_to(self._lengths)
-                if argument == "data":
-                    self._lengths = {**self._lengths, **binding.padded_lengths()}
-                feeds.append(
-                    TableFeed(
-                        table=dataclasses.replace(table, binding=binding),
-                        batch_size=self._batch_size,
-                        shuffle=shuffle,
-                        memory=context.settings.shuffle_memory,
-                        argument=argument,
-                    )
-                )
-            yield feeds
+        return [self._feed(argument, context) for argument in self._inputs]
+
+    def close(self) -> None:
+        self._tables.close()
+
+    def _feed(self, argument: str, context: Context) -> Feed:
+        source, shuffle = self._inputs[argument]
+        if isinstance(source, CreatorFeed):
+            return source
+        sealing = sealed(source, self._bindings[argument], context, argument)
+        table = self._tables.enter_context(sealing)
+        binding = table.binding.padded_to(self._lengths)
+        if argument == "data":
+            self._lengths = {**self._lengths, **binding.padded_lengths()}
+        return TableFeed(
+            table=dataclasses.replace(table, binding=binding),
+            batch_size=self.batch_size,
+            shuffle=shuffle,
+            memory=context.settings.shuffle_memory,
+            argument=argument,
+        )
 
     def habits(self) -> Habits:
         habits = dataclasses.replace(
-            self._held.habits, batch_size=self._batch_size, padded_lengths=self._lengths
+            self._held.habits, batch_size=self.batch_size, padded_lengths=self._lengths
         )
         for argument, binding in self._bindings.items():
             source = self._inputs[argument][0]

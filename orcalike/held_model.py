@@ -6,9 +6,10 @@ from typing import Any
 
 from orcalike.cluster.shipping import Parcel, ship
 from orcalike.cluster.worker_context import acting_as
+from orcalike.errors import ModelError
 from orcalike.feed.binding import ColumnChoice, infer_inputs
 from orcalike.feed.source import TableSource
-from orcalike.model.dialects import dialects_in_use
+from orcalike.model.dialects import dialect_of, dialects_in_use
 from orcalike.model.inspection import declared_inputs
 from orcalike.model.recipe import Learned, Recipe, Snapshot
 from orcalike.model.signature import Ports, Signature
@@ -38,6 +39,7 @@ class HeldModel:
         self._workers = workers
         self._parcel = self._ship()
         self._model: Any = None
+        self._layer_classes: list[str] = []
         self._signature: Signature | None = None
 
     @property
@@ -51,6 +53,7 @@ class HeldModel:
             with acting_as(0, self._workers):
                 model = self.recipe.create()
             inputs = declared_inputs(model)
+            self._layer_classes = [type(x).__name__ for x in dialect_of(model).layers(model)]
             self.update(vocabularies=capture_vocabularies(model), inputs=inputs)
             self._model = model
             if inputs is not None:
@@ -75,6 +78,23 @@ class HeldModel:
     def adopt(self, model: Any) -> None:
         """Takes over what a copy of the model has learned."""
         self.update(state=capture_state(model), vocabularies=capture_vocabularies(model))
+
+    @property
+    def layer_classes(self) -> list[str]:
+        """Of the model as its creator returns it."""
+        self.model  # noqa: B018
+        return self._layer_classes
+
+    def become(self, learned: Learned, seed: int, layer_classes: list[str]) -> None:
+        """Takes over another run's state and seed, or raises if that was another model's."""
+        if layer_classes != self.layer_classes:
+            raise ModelError("The layers differ.")
+        recipe = dataclasses.replace(self.recipe, seed=seed)
+        with acting_as(0, self._workers):
+            self._model = recipe.recreate(learned)
+        self.recipe, self._signature = recipe, None
+        self._parcel, self.model_id = self._ship(), uuid.uuid4().hex
+        self.update(**vars(learned))
 
     def signature(self, inputs: Ports | None = None) -> Signature:
         """`inputs` is for a model that has not got any yet."""

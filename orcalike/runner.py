@@ -9,23 +9,27 @@ from typing import Any
 
 import ray
 
+from orcalike import storage
 from orcalike.checks import counted
 from orcalike.cluster.budget import WorkerRequest
 from orcalike.cluster.context import Context, init
-from orcalike.errors import OrcalikeWarning
+from orcalike.errors import DataLost, OrcalikeWarning
 from orcalike.held_model import HeldModel
 from orcalike.model.dialects import legacy_keras_chosen
+from orcalike.training.callback_files import with_earlier_logs
 from orcalike.training.group import WorkerGroup, WorkerLost
 from orcalike.training.messages import (
     Bookmark,
     Command,
     Commit,
     Fit,
+    Predict,
     Printed,
     Progress,
     Started,
     Task,
     Warned,
+    WroteFile,
 )
 from orcalike.training.pool import plan_for, pool_of
 from orcalike.training.progress import Display
@@ -44,6 +48,7 @@ class Runner:
         self._context = init()
         self.workers = plan_for(request).count
         self.bookmark: Bookmark | None = None
+        self._dead_nodes = 0
 
     @property
     def context(self) -> Context:
@@ -63,33 +68,46 @@ class Runner:
 
     def run(
         self,
-        task: Task,
+        make_task: Callable[[], Task],
         held: HeldModel,
         display: Display,
+        *,
         on_start: Callable[[int | None], None] | None = None,
+        on_commit: Callable[[Bookmark], None] | None = None,
     ) -> list[Any]:
-        """Returns each worker's result. Whatever happens, `held` keeps the last good state."""
-        if isinstance(task, Fit):
-            self.bookmark = task.start
+        """Returns each worker's result. Whatever happens, `held` keeps the last good state.
+
+        `make_task` reads the data, and is called again if that is lost.
+        """
 
         def listen(event: Any) -> None:
+            nonlocal on_start
             if isinstance(event, Commit):
                 held.update(state=event.state, inputs=event.inputs)
                 self.bookmark = event.bookmark or self.bookmark
+                if event.bookmark and on_commit:
+                    on_commit(event.bookmark)
             elif isinstance(event, Progress):
                 display.show(event)
-            elif isinstance(event, Started) and on_start and failures == 0:
+            elif isinstance(event, Started) and on_start:
                 on_start(event.steps)
+                on_start = None
+            elif isinstance(event, WroteFile):
+                storage.write_bytes(event.location, event.content)
             elif isinstance(event, Printed):
                 display.relay(event.text)
             elif isinstance(event, Warned):
                 warnings.warn(event.message, OrcalikeWarning, stacklevel=1)
 
+        self.bookmark = None
+        task: Task | None = None
         failures = 0
+        self._nodes_lost()
         while True:
             try:
-                return self._attempt(task, held, listen)
-            except WorkerLost as lost:
+                task = task or make_task()
+                return self._attempt(self._at_bookmark(task), held, listen)
+            except (WorkerLost, DataLost) as lost:
                 failures += 1
                 if failures > self._max_failures:
                     raise self._context.failure(
@@ -97,13 +115,26 @@ class Runner:
                         f"max_failures={self._max_failures}. The estimator keeps its last good "
                         "state."
                     ) from None
-                where = "starting again"
-                if isinstance(task, Fit) and self.bookmark is not None:
-                    task = dataclasses.replace(task, start=self.bookmark)
-                    where = f"resuming from {task.start.describe()}"
+                where = f"resuming from {self.bookmark.describe()}" if self.bookmark else "retrying"
                 display.relay(f"Lost {lost}; {where} (failure {failures} of {self._max_failures})")
+                if isinstance(lost, DataLost) or self._nodes_lost():
+                    task = None
             finally:
                 display.close()
+
+    def _nodes_lost(self) -> bool:
+        """Since the last look. Such a node took its share of the data along."""
+        before, self._dead_nodes = self._dead_nodes, sum(not n["Alive"] for n in ray.nodes())
+        return self._dead_nodes > before
+
+    def _at_bookmark(self, task: Task) -> Task:
+        if isinstance(task, Predict):
+            return task
+        task = dataclasses.replace(task, destinations=with_earlier_logs(task.destinations))
+        if isinstance(task, Fit):
+            self.bookmark = self.bookmark or task.start
+            return dataclasses.replace(task, start=self.bookmark)
+        return task
 
     def _attempt(self, task: Task, held: HeldModel, listen: Callable[[Any], None]) -> list[Any]:
         group = self.warm_up()

@@ -1,12 +1,14 @@
 """Reads and writes files, at a local path or a URI."""
 
 import contextlib
+import functools
 import os
 import posixpath
 import re
+import time
 import uuid
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
 
 import fsspec
 import pyarrow.fs as pafs
@@ -18,6 +20,31 @@ Location = str | os.PathLike[str]
 
 # Every other scheme is left to fsspec.
 _ARROW_SCHEMES = ("file", "s3", "gs", "gcs", "abfs", "abfss", "hdfs", "viewfs")
+_OUTAGE_S = 60
+_PASSING = re.compile(
+    "NETWORK_CONNECTION|SLOW_DOWN|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|UNAVAILABLE"
+)
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _patient(operation: Callable[P, T]) -> Callable[P, T]:
+    """Tries again while a remote store is unreachable or busy."""
+
+    @functools.wraps(operation)
+    def retrying(*args: P.args, **kwargs: P.kwargs) -> T:
+        deadline, pause = time.monotonic() + _OUTAGE_S, 0.5
+        while True:
+            try:
+                return operation(*args, **kwargs)
+            except StorageError as error:
+                if not _PASSING.search(str(error)) or time.monotonic() + pause > deadline:
+                    raise
+            time.sleep(pause)
+            pause = min(2 * pause, 8)
+
+    return retrying
 
 
 def is_uri(location: str) -> bool:
@@ -70,6 +97,7 @@ def check_writable(folder: str, argument: str) -> None:
     delete_file(probe)
 
 
+@_patient
 def names_in(folder: str) -> list[str]:
     filesystem, path = resolve(folder)
     try:
@@ -91,6 +119,7 @@ def delete_folder(folder: str) -> None:
         filesystem.delete_dir(path)
 
 
+@_patient
 def read_bytes(location: Location) -> bytes:
     filesystem, path = resolve(location)
     try:
@@ -100,6 +129,7 @@ def read_bytes(location: Location) -> bytes:
         raise StorageError(redacted(f"Cannot read {location} ({error}).")) from None
 
 
+@_patient
 def write_bytes(location: Location, content: bytes) -> None:
     with replacing(location) as stream:
         stream.write(content)

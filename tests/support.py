@@ -46,6 +46,13 @@ def classifier(config, keras=keras):
     return model
 
 
+def with_dropout(config):
+    layers = [keras.layers.Dense(8), keras.layers.Dropout(0.3), keras.layers.Dense(3, "softmax")]
+    model = keras.Sequential([keras.Input((4,)), *layers])
+    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    return model
+
+
 def regressor(config):
     model = keras.Sequential([keras.Input((4,), name="features"), keras.layers.Dense(1)])
     model.compile(keras.optimizers.SGD(config.get("rate", 0.05)), "mse")

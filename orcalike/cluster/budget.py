@@ -2,8 +2,8 @@
 
 Ray's CPUs are bookkeeping: a process holds its share for as long as it lives, busy or not.
 Spark's executors and warm workers both live long and work in turns, so full shares for both
-would leave one of them waiting for ever. Executors therefore hold a token share, and workers
-always leave one CPU for tasks.
+would leave one of them waiting for ever. Executors therefore hold none, and workers
+always leave one CPU a node for tasks.
 """
 
 import math
@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from orcalike.checks import counted, format_bytes
 from orcalike.errors import ClusterError
 
-EXECUTOR_CPU_SHARE = 0.01
 # A cluster that we start counts workers in this resource, so that they may outnumber the cores.
 WORKER_SLOT = "orcalike_worker"
 _MIN_LOCAL_SLOTS = 8
-_CPUS_FOR_TASKS = 1.25  # one task, and the token shares of 25 executors
+_TOKEN_MEMORY = 2**27
+_CPUS_FOR_TASKS = 1
 
 Resources = dict[str, float]
 
@@ -51,7 +51,7 @@ def capacity(nodes: list[Resources]) -> Resources:
     """How much of each resource all worker groups together may hold."""
     names = {name for node in nodes for name in node}
     total = {name: sum(node.get(name, 0.0) for node in nodes) for name in names}
-    total["CPU"] = max(total.get("CPU", 0.0) - _CPUS_FOR_TASKS, 0.0)
+    total["CPU"] = sum(max(node.get("CPU", 0.0) - _CPUS_FOR_TASKS, 0.0) for node in nodes)
     return total
 
 
@@ -73,10 +73,12 @@ def plan_workers(request: WorkerRequest, nodes: list[Resources], *, can_grow: bo
     elif count > sum(fits):
         resources["CPU"] = request.cores or 1  # the autoscaler must see the whole demand
     else:
-        share = min(request.cores or 1, capacity(nodes)["CPU"] / count)
-        resources["CPU"] = math.floor(share) or max(math.floor(share * 100), 1) / 100
-    if request.memory:
-        resources["memory"] = request.memory
+        # On every node, since a task cannot use the leftovers of several.
+        spare = max(smallest_host - _CPUS_FOR_TASKS, 0) / workers_per_node
+        share = min(request.cores or 1, spare)
+        resources["CPU"] = math.floor(share) or math.floor(share * 100) / 100
+    if request.memory or not any(resources.values()):  # Ray cannot place what needs nothing
+        resources["memory"] = request.memory or _TOKEN_MEMORY
     if request.use_gpu:
         resources["GPU"] = 1
     return WorkerPlan(count=count, threads=threads, resources=resources)

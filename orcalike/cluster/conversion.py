@@ -15,6 +15,7 @@ import pyarrow as pa
 import ray
 
 from orcalike.cluster.ray_data import dataset_from_readers, grouped, object_store_bytes
+from orcalike.errors import DataLost
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -145,8 +146,16 @@ def _cached_size(context: Any, rdd: int, index: int) -> int:
 
 def _fetch(partition: _Partition) -> Iterator[pa.Table]:
     with _calling_java():
-        reply = ray.get_actor(partition.executor).getRDDPartition.remote(*partition.request)
-        stream = ray.get(reply, timeout=_FETCH_TIMEOUT_S)
+        try:
+            executor = ray.get_actor(partition.executor)
+            reply = executor.getRDDPartition.remote(*partition.request)
+            stream = ray.get(reply, timeout=_FETCH_TIMEOUT_S)
+        except (ValueError, ray.exceptions.RayActorError):
+            raise DataLost(f"Spark's {partition.executor.removeprefix('raydp-')}") from None
+        except ray.exceptions.CrossLanguageError as error:  # which Ray cannot unpickle
+            raise DataLost(
+                f"a partition of Spark's ({str(error).partition('Caused by: ')[2][:200]})"
+            ) from None
         del reply
     batches = pa.ipc.open_stream(stream)
     for group in grouped(batches, lambda batch: batch.nbytes, _MERGED_BYTES):

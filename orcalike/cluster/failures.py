@@ -6,10 +6,16 @@ from collections.abc import Iterator
 import ray
 
 from orcalike.cluster.context import Context, init
-from orcalike.errors import DataError, OrcalikeError, StorageError, UserCodeError
+from orcalike.errors import DataError, DataLost, OrcalikeError, StorageError, UserCodeError
 from orcalike.storage import redacted
 
 _DISK_FULL = "No space left on device"
+_LOSSES = (
+    ray.exceptions.NodeDiedError,
+    ray.exceptions.ObjectLostError,
+    ray.exceptions.RayActorError,
+    ray.exceptions.WorkerCrashedError,
+)
 
 
 @contextlib.contextmanager
@@ -64,6 +70,8 @@ def _explain(error: BaseException, context: Context, doing: str) -> OrcalikeErro
         return _full_disk(context, f"what spilled while {doing}")
     if isinstance(root, ray.exceptions.GetTimeoutError):
         return context.failure(f"Gave up waiting for a Ray task while {doing}.")
+    if isinstance(root, _LOSSES):
+        return DataLost(f"a process or node while {doing} ({type(root).__name__})")
     if isinstance(root, ray.exceptions.RayError):
         return context.failure(f"Ray failed while {doing}: {str(root)[:1500]}")
     return UserCodeError(

@@ -9,8 +9,6 @@ from collections.abc import Mapping
 from typing import IO, TYPE_CHECKING, Any
 from unittest.mock import patch
 
-from orcalike.cluster.budget import EXECUTOR_CPU_SHARE
-
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
@@ -33,7 +31,7 @@ _JAVA_OPTION_KEYS = (
     _MASTER_OPTIONS,
 )
 _DEFAULTS = {
-    "spark.ray.raydp_spark_executor.actor.resource.cpu": str(EXECUTOR_CPU_SHARE),
+    "spark.ray.raydp_spark_executor.actor.resource.cpu": "0",  # see `budget`
     # PySpark turns this on, and a partition's size on disk would say nothing of its real size.
     "spark.rdd.compress": "false",
     "spark.sql.execution.arrow.pyspark.enabled": "true",

@@ -135,7 +135,7 @@ class _Reader:
 
     @functools.cached_property
     def _decode(self) -> Decoder | None:
-        return self.parcel and self.parcel.open()
+        return None if self.parcel is None else self.parcel.open()
 
     def __getstate__(self) -> dict[str, Any]:
         return {"parcel": self.parcel}

@@ -28,6 +28,10 @@ class CreatorFeed:
     batch_size: int
     argument: str
 
+    @property
+    def fingerprint(self) -> str:
+        return f"creator, batch {self.batch_size}"
+
     def open(self, rank: int, workers: int, seed: int, first_pass: int) -> "CreatorReader":
         creator, config = self.parcel.open()
         seed_everything(derive_seed(seed, first_pass))

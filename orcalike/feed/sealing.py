@@ -14,9 +14,10 @@ import ray
 
 from orcalike.cluster.context import Context
 from orcalike.cluster.failures import explaining_ray_failures
-from orcalike.errors import DataError
+from orcalike.errors import DataError, DataLost
 from orcalike.feed.binding import no_rows
 from orcalike.feed.cells import offsets_of
+from orcalike.feed.checksum import Checksum, checksums_of, joined
 from orcalike.feed.order import MIN_LANES, WINDOW_BYTES
 from orcalike.feed.packing import concatenate, pack
 from orcalike.feed.slots import Binding, Slot, label_shape
@@ -36,6 +37,7 @@ class SealedTable:
     load: Callable[[int], pa.Table]  # a chunk, by its number
     offsets: np.ndarray  # the first row of each chunk, and then the number of rows
     size: int
+    checksums: list[int]  # of each slot's values
     largest_piece: int = 0  # in bytes, of what can only be read whole
 
     @property
@@ -70,6 +72,7 @@ class _Report:
     slots: list[Slot] | None  # `None` where there was no row
     rows: list[int]
     size: int
+    checksums: list[Checksum]
 
 
 @contextlib.contextmanager
@@ -103,6 +106,9 @@ def sealed(
             load=load,
             offsets=offsets_of(np.array([rows for report in reports for rows in report.rows])),
             size=sum(report.size for report in reports),
+            checksums=[
+                one.value for one in functools.reduce(joined, (r.checksums for r in reports))
+            ],
             largest_piece=pieces.largest if pieces else 0,
         )
 
@@ -155,7 +161,8 @@ def _survey_tasks(pieces: Pieces, binding: Binding) -> Iterator["ray.ObjectRef"]
         yield _survey.options(name="orcalike.survey").remote(shared, binding.slots, numbers)
 
 
-@ray.remote
+# No retries: rebuilding one chunk could mix rows of two runs of a query. All is read again.
+@ray.remote(max_retries=0)
 def _pack_block(block: Any, slots: tuple[Slot, ...], count: int) -> list[Any]:
     table = as_arrow(block)
     bounds = [table.num_rows * number // count for number in range(count + 1)]
@@ -171,15 +178,20 @@ def _survey(pieces: Pieces, slots: tuple[Slot, ...], numbers: range) -> _Report:
 
 def _report(packed: Iterable[tuple[pa.Table, list[Slot] | None]]) -> _Report:
     seen, rows, size = None, [], 0
+    checksums: list[Checksum] = []
     for chunk, slots in packed:
         seen = _merged(seen, slots) if seen and slots else seen or slots
         rows.append(chunk.num_rows)
         size += chunk.nbytes
-    return _Report(seen, rows, size)
+        checksums = joined(checksums, checksums_of(chunk))
+    return _Report(seen, rows, size, checksums)
 
 
 def _fetch(chunks: list["ray.ObjectRef"], number: int) -> pa.Table:
-    return ray.get(chunks[number], timeout=_FETCH_TIMEOUT_S)
+    try:
+        return ray.get(chunks[number], timeout=_FETCH_TIMEOUT_S)
+    except ray.exceptions.RayError as error:
+        raise DataLost(f"rows that a node held ({type(error).__name__})") from None
 
 
 def _reread(pieces: Pieces, slots: tuple[Slot, ...], number: int) -> pa.Table:

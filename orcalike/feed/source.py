@@ -69,7 +69,7 @@ class TableSource(abc.ABC):
 
     @abc.abstractmethod
     def blocks(self, columns: Sequence[str]) -> contextlib.AbstractContextManager[Iterator[Block]]:
-        """All rows in order. While the context lasts, Ray can rebuild a block that is lost."""
+        """All rows in order. Blocks can be fetched while the context lasts."""
 
     @abc.abstractmethod
     def with_columns(self, new: NewColumns) -> Any:

@@ -56,6 +56,10 @@ class Feed(Protocol):
     @property
     def argument(self) -> str: ...
 
+    @property
+    def fingerprint(self) -> str:
+        """Equal for feeds whose steps hold the same rows, as far as that can be known."""
+
     def open(self, rank: int, workers: int, seed: int, first_pass: int) -> Reader: ...
 
 

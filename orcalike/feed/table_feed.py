@@ -24,6 +24,11 @@ class TableFeed:
     def steps(self) -> int:
         return -(-self.table.rows // self.batch_size)
 
+    @property
+    def fingerprint(self) -> str:
+        order = f"shuffled in {self.memory} bytes" if self.shuffle else "in order"
+        return f"{self.table.rows} rows {order}, batch {self.batch_size}, {self.table.checksums}"
+
     def open(self, rank: int, workers: int, seed: int, first_pass: int) -> "TableReader":
         return TableReader(self, rank, workers, seed)
 

@@ -12,15 +12,19 @@ from orcalike.checks import type_name
 from orcalike.cluster.captures import is_instance
 from orcalike.cluster.shipping import Parcel, ship
 from orcalike.errors import ArgumentError
-from orcalike.model.dialects import Dialect, overriding
-from orcalike.training.messages import Logs, plain_value
+from orcalike.model.dialects import overriding
+from orcalike.training.callback_files import PATH_ATTRIBUTES, FileRelay
+from orcalike.training.messages import Evaluate, Fit, Logs, plain_value
+from orcalike.training.peers import Peers
+from orcalike.training.replica import Replica
 
 Phase = Literal["train", "test"]
 
 _KERAS_PACKAGES = ("keras", "tf_keras")
 _RANK_0_ONLY = ("ModelCheckpoint", "CSVLogger", "TensorBoard", "RemoteMonitor", "ProgbarLogger")
 # Keras flips the sign of `min_delta` when it first sets up a monitor, and would flip it again.
-_NOT_STATE = ("min_delta",)
+# Paths are left out because a worker may have changed them.
+_NOT_STATE = ("min_delta", *PATH_ATTRIBUTES.values(), "_log_write_dir", "_train_dir", "_val_dir")
 
 
 def is_callback(value: object, name: str = "Callback") -> bool:
@@ -75,10 +79,10 @@ def restore_attributes(callbacks: list[Any], states: list[dict[str, Any]]) -> No
 class WorkerCallbacks:
     """`hooks` is Keras's own CallbackList, over the callbacks that this rank runs."""
 
-    def __init__(
-        self, parcel: Parcel, model: Any, dialect: Dialect, rank: int, **params: Any
-    ) -> None:
-        self.all: list[Any] = parcel.open()
+    def __init__(self, task: Fit | Evaluate, replica: Replica, peers: Peers, **params: Any) -> None:
+        model, dialect, rank = replica.model, replica.dialect, peers.rank
+        self.all: list[Any] = task.callbacks.open()
+        self.files = FileRelay(self.all, task.destinations if rank == 0 else [], peers.tell)
         self._steps_per_execution = dialect.steps_per_execution(model)
         own = [c for c in self.all if rank == 0 or not _writes(c)]
         self.last_epoch_logs: Logs = {}

@@ -61,10 +61,10 @@ class Evaluation:
 
 def evaluate(task: Evaluate, replica: Replica, peers: Peers) -> tuple[Logs, list[dict[str, Any]]]:
     evaluation = Evaluation(task.data, task.steps, "steps", replica, peers)
-    callbacks = WorkerCallbacks(
-        task.callbacks, replica.model, replica.dialect, peers.rank, epochs=1, steps=evaluation.steps
-    )
-    result = evaluation.run(callbacks)
+    callbacks = WorkerCallbacks(task, replica, peers, epochs=1, steps=evaluation.steps)
+    with contextlib.closing(callbacks.files):
+        result = evaluation.run(callbacks)
+        callbacks.files.flush()
     peers.report(result)
     return result.logs, callbacks.states()
 

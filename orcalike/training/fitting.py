@@ -16,7 +16,6 @@ from orcalike.training.peers import Peers
 from orcalike.training.replica import Replica
 from orcalike.training.stepper import Stepper
 
-_COMMIT_EVERY_S = 60.0
 _COMMIT_COST = 0.02  # the most of the time that commits inside an epoch may take
 
 
@@ -26,7 +25,7 @@ class Fitting:
         self._model = replica.model
         self._at = task.start
         self._cursor: Cursor | None = None
-        self._commit_due = _COMMIT_EVERY_S
+        self._commit_due = task.commit_seconds
 
         options = task.options
         self._validation = task.validation and Evaluation(
@@ -41,29 +40,24 @@ class Fitting:
             self._reader, peers, training=True, class_weight=options.class_weight
         )
         self._callbacks = WorkerCallbacks(
-            task.callbacks,
-            self._model,
-            replica.dialect,
-            peers.rank,
-            epochs=options.epochs,
-            steps=self._steps,
+            task, replica, peers, epochs=options.epochs, steps=self._steps
         )
         self._stepper = Stepper(replica, function, peers, self._callbacks, task.train.argument)
 
     def run(self) -> None:
-        hooks = self._callbacks.hooks
-        self._model.stop_training = False
-        self._callbacks.begin_training(self._at.callbacks)
-        logs = self._at.history[-1][1] if self._at.history else {}
         try:
+            self._model.stop_training = False
+            self._callbacks.begin_training(self._at.callbacks)
+            logs = self._at.history[-1][1] if self._at.history else {}
             while self._at.epoch < self._options.epochs and not self._at.stopped:
                 logs = self._epoch(self._at.epoch)
+            if self._at.history:
+                self._replica.dialect.finish_training(self._model)
+            self._callbacks.hooks.on_train_end(logs)
+            self._commit()
         finally:
             self._close_pass()
-        if self._at.history:
-            self._replica.dialect.finish_training(self._model)
-        hooks.on_train_end(logs)
-        self._commit()
+            self._callbacks.files.close()
 
     def _epoch(self, epoch: int) -> Logs:
         hooks, stepper = self._callbacks.hooks, self._stepper
@@ -114,8 +108,7 @@ class Fitting:
             self._check_loss(stepper.step - count + 1, stepper.step)
             self._move(step_in_epoch=stepper.step, step_in_pass=at.step_in_pass + count)
             stepper.after_steps()
-            # The slowest worker's clock, so that all decide alike.
-            if stepper.busy_seconds > self._commit_due and stepper.step != self._steps:
+            if stepper.clock > self._commit_due and stepper.step != self._steps:
                 self._commit_inside_epoch()
 
     def _check_loss(self, first: int, last: int) -> None:
@@ -133,13 +126,14 @@ class Fitting:
         self._move(metrics=state.read(self._replica.dialect.metric_variables(self._model)))
         self._commit()
         cost = max(self._peers.exchange(time.monotonic() - start))
-        self._commit_due = max(self._commit_due, self._stepper.busy_seconds + cost / _COMMIT_COST)
+        self._commit_due = max(self._commit_due, self._stepper.clock + cost / _COMMIT_COST)
 
     def _commit(self) -> None:
         self._replica.synchronize(self._peers)
+        self._callbacks.files.flush()
         self._move(callbacks=self._callbacks.states())
         self._replica.commit(self._peers, self._at)
-        self._commit_due = self._stepper.busy_seconds + _COMMIT_EVERY_S
+        self._commit_due = self._stepper.clock + self._task.commit_seconds
 
     def _move(self, **changes: Any) -> None:
         self._at = dataclasses.replace(self._at, **changes)

@@ -83,14 +83,28 @@ class Bookmark:
         return f"the end of epoch {self.epoch}" if self.history else "the start of this fit"
 
 
+@dataclass(frozen=True)
+class Destination:
+    """Where the callback at `index` writes: `folder`, and below it the pattern `rest`."""
+
+    index: int
+    attribute: str
+    folder: str
+    rest: str
+    node: str | None  # the driver's, for a local path
+    content: bytes | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Fit:
     train: Feed
     validation: Feed | None
     options: FitOptions
     callbacks: Parcel
+    destinations: list[Destination]
     first_pass: int
     start: Bookmark
+    commit_seconds: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +112,7 @@ class Evaluate:
     data: Feed
     steps: int | None
     callbacks: Parcel
+    destinations: list[Destination]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,6 +170,12 @@ class Commit:
     state: ModelState
     inputs: Ports
     bookmark: Bookmark | None
+
+
+@dataclass(frozen=True)
+class WroteFile:
+    location: str
+    content: bytes
 
 
 @dataclass(frozen=True)

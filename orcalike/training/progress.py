@@ -33,7 +33,7 @@ def warn_of_batch_size(rows: int, batch_size: int, steps: int, epochs: int) -> N
         )
     else:
         return
-    warnings.warn(message, OrcalikeWarning, stacklevel=3)
+    warnings.warn(message, OrcalikeWarning, stacklevel=7)
 
 
 class Display:

@@ -29,6 +29,7 @@ class _Contribution:
     mirrors_metric: set[str]
     rows: int
     seconds: float
+    clock: float
 
 
 class Stepper:
@@ -47,7 +48,8 @@ class Stepper:
         self._phase: Phase = "train" if function.training else "test"
         self._stop_flag = "stop_training" if function.training else "stop_evaluating"
         self._callbacks = callbacks
-        self.busy_seconds = 0.0
+        self.clock = 0.0  # seconds so far; equal on all workers, so that they decide alike
+        self._created = time.monotonic()
         self._pace = 1
         self._steps_so_far = 0
         self._warned = self._between_hooks = self._hook_due = False
@@ -75,7 +77,6 @@ class Stepper:
             getattr(self._hooks, f"on_{self._phase}_batch_begin")(self.step)
         self._hook_due = until_hook in (None, count) or until_limit == count
         seconds = self._execute(runs)
-        self.busy_seconds += seconds
         self.step += count
         self._steps_so_far += count
         self.rows += sum(run.count * run.batch_rows for run in runs)
@@ -155,6 +156,7 @@ class Stepper:
             {n for n in step_logs if n in results and np.allclose(results[n], step_logs[n])},
             runs[-1].own_rows,
             time.monotonic() - start,
+            time.monotonic() - self._created,
         )
         contributions = self._peers.exchange(own)
         if self._peers.size > 1:
@@ -162,6 +164,7 @@ class Stepper:
             for variable, base, parts in zip(variables, bases, changes, strict=True):
                 variable.assign((base + _merged(variable, parts)).astype(variable.numpy().dtype))
         self.logs = self._merged_logs([other for other in contributions if other.rows])
+        self.clock = contributions[0].clock
         return max(other.seconds for other in contributions)
 
     def _stand_in(self, run: Run) -> Logs:

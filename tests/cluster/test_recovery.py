@@ -5,18 +5,18 @@ import signal
 
 import keras
 import pandas as pd
-from support import assert_same_logs, assert_same_weights, classified_rows, estimator, frame
+from support import (
+    assert_same_logs,
+    assert_same_weights,
+    classified_rows,
+    estimator,
+    frame,
+    with_dropout,
+)
 
 import orcalike
 
 X, Y = classified_rows(60)
-
-
-def with_dropout(config):
-    layers = [keras.layers.Dense(8), keras.layers.Dropout(0.3), keras.layers.Dense(3, "softmax")]
-    model = keras.Sequential([keras.Input((4,)), *layers])
-    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
-    return model
 
 
 class KillOnce(keras.callbacks.Callback):

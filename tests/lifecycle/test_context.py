@@ -56,7 +56,7 @@ def test_a_running_ray_is_reused_or_joined_and_left_running(run_program):
 
         address = ray.init(num_cpus=2, include_dashboard=False).address_info["gcs_address"]
         with orcalike.init():
-            assert plan_for(WorkerRequest(count=2)).resources["CPU"] < 0.5
+            assert plan_for(WorkerRequest(count=2)).resources["CPU"] == 0.5
             with pytest.raises(orcalike.ClusterError, match="at most 2 such workers"):
                 plan_for(WorkerRequest(count=3))
         assert ray.get(ray.remote(lambda: 1).remote()) == 1

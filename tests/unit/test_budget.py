@@ -3,15 +3,16 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from orcalike import ClusterError
-from orcalike.cluster.budget import EXECUTOR_CPU_SHARE, WorkerRequest, local_resources, plan_workers
+from orcalike.cluster.budget import WorkerRequest, local_resources, plan_workers
 
 
 @given(st.lists(st.integers(1, 64), min_size=1, max_size=8), st.integers(1, 40))
-def test_workers_and_executors_always_leave_a_cpu_for_tasks(cpus, count):
-    assume(count <= sum(cpus) > 1)
+def test_workers_always_leave_each_node_a_cpu_for_tasks(cpus, count):
+    assume(count <= sum(cpus))
     plan = plan_workers(WorkerRequest(count=count), [{"CPU": n} for n in cpus], can_grow=False)
-    held = plan.count * plan.resources["CPU"] + len(cpus) * EXECUTOR_CPU_SHARE
-    assert sum(cpus) - held >= 1
+    on_one_node = -(-plan.count // len(cpus)) * plan.resources["CPU"]
+    assert min(cpus) - on_one_node >= 1 - 1e-9
+    assert any(plan.resources.values())
 
 
 def test_by_default_one_worker_a_node_or_a_gpu():

@@ -12,6 +12,7 @@ from hypothesis.extra import numpy as arrays
 
 from orcalike import ArgumentError, DataError
 from orcalike.feed.binding import bind_all, bind_features
+from orcalike.feed.checksum import checksums_of, joined
 from orcalike.feed.packing import concatenate, is_sparse, pack
 from orcalike.feed.slots import Binding, label_shape, rearranged
 from orcalike.feed.tensors import batch_spec, to_batch
@@ -99,6 +100,17 @@ def test_text_and_bytes_arrive_unchanged(rows):
     texts, blobs = zip(*rows, strict=True)
     result = tensor({"t": pa.array(texts), "b": pa.array(blobs)}, port((2,), "string"))
     assert result.numpy().tolist() == [[text.encode(), blob] for text, blob in rows]
+
+
+@given(st.lists(st.tuples(st.text(), st.integers(0, 9)), min_size=2), st.data())
+def test_a_checksum_does_not_depend_on_chunks(rows, data):
+    table = pa.table(list(zip(*rows, strict=True)), names=["a", "b"])
+    inputs = ports(port((1,), "string", name="a"), port((1,), name="b"))
+    packed, _ = pack(table, bind_features(table.schema, inputs, None).slots)
+    cut = data.draw(st.integers(0, len(rows)))
+    whole = checksums_of(packed)
+    assert joined(checksums_of(packed[:cut]), checksums_of(packed[cut:])) == whole
+    assert checksums_of(packed[1:]) != whole
 
 
 def test_a_wide_sparse_vector_stays_sparse_beside_a_dense_chunk():

@@ -1,0 +1,117 @@
+"""One call of `fit`, on the driver: its plan, its checkpoints, and how it ends."""
+
+import contextlib
+import dataclasses
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from orcalike.checkpointing import Checkpointing, restarted_epoch
+from orcalike.errors import NonFiniteLossError, OrcalikeWarning
+from orcalike.feed.table_feed import TableFeed
+from orcalike.feeding import Feeding
+from orcalike.held_model import HeldModel
+from orcalike.runner import Runner
+from orcalike.training.callback_files import destinations_of
+from orcalike.training.callbacks import restore_attributes, ship_callbacks, stops_quietly_on_nan
+from orcalike.training.history import History
+from orcalike.training.messages import Bookmark, Fit, FitOptions
+from orcalike.training.progress import Display, warn_of_batch_size
+
+
+@dataclass(kw_only=True)
+class FitCall:
+    held: HeldModel
+    runner: Runner
+    feeding: Feeding
+    options: FitOptions
+    callbacks: list[Any]
+    display: Display
+    checkpointing: Checkpointing | None
+    commit_seconds: float
+
+    def __post_init__(self) -> None:
+        self._parcel = ship_callbacks(self.callbacks)
+        self._destinations = destinations_of(self.callbacks)
+        self._task: Fit | None = None
+
+    def run(self) -> History:
+        try:
+            with contextlib.closing(self.feeding):
+                self.runner.run(
+                    self._make_task,
+                    self.held,
+                    self.display,
+                    on_start=self._state_creators_plan,
+                    on_commit=self._keep,
+                )
+        except NonFiniteLossError as error:
+            self._report_nan(error)
+        finally:
+            self._take_over_progress()
+        return self._history()
+
+    def _make_task(self) -> Fit:
+        train, *validation = self.feeding.read(self.runner.context)
+        if self._task is not None:  # the data was lost, and has been read again
+            if train.fingerprint != self._task.train.fingerprint and self.runner.bookmark:
+                self.runner.bookmark = restarted_epoch(self.runner.bookmark)
+            changes: Any = {"train": train, "validation": validation[0] if validation else None}
+            self._task = dataclasses.replace(self._task, **changes)
+            return self._task
+        if isinstance(train, TableFeed):
+            self._state_tables_plan(train)
+        first_pass = max(self.held.habits.passes, self.options.initial_epoch)
+        self._task = Fit(
+            train=train,
+            validation=validation[0] if validation else None,
+            options=self.options,
+            callbacks=self._parcel,
+            destinations=self._destinations,
+            first_pass=first_pass,
+            start=Bookmark(epoch=self.options.initial_epoch, pass_number=first_pass),
+            commit_seconds=self.commit_seconds,
+        )
+        if self.checkpointing is not None:
+            self._task = self.checkpointing.resumed(self._task, self.callbacks, self.display)
+        return self._task
+
+    def _state_tables_plan(self, train: TableFeed) -> None:
+        options, rows = self.options, train.table.rows
+        steps = options.steps_per_epoch or train.steps
+        self.display.state_plan(rows, self.runner.workers, steps, train.batch_size)
+        if options.steps_per_epoch is None:
+            epochs = options.epochs - options.initial_epoch
+            warn_of_batch_size(rows, train.batch_size, steps, epochs)
+
+    def _state_creators_plan(self, steps: int | None) -> None:
+        if self._task is not None and not isinstance(self._task.train, TableFeed):
+            self.display.state_plan(None, self.runner.workers, steps, self.feeding.batch_size)
+
+    def _keep(self, bookmark: Bookmark) -> None:
+        if self.checkpointing is not None and self._task is not None:
+            self.checkpointing.keep(self._task, self.callbacks, bookmark)
+
+    def _take_over_progress(self) -> None:
+        reached = self.runner.bookmark
+        if reached is not None and reached.callbacks is not None:  # something was committed
+            restore_attributes(self.callbacks, reached.callbacks)
+            self.held.habits = dataclasses.replace(self.feeding.habits(), passes=reached.next_pass)
+        if self.checkpointing is not None:
+            self.checkpointing.end()
+
+    def _history(self) -> History:
+        return History(self.runner.bookmark.history if self.runner.bookmark else ())
+
+    def _report_nan(self, error: NonFiniteLossError) -> None:
+        assert self.runner.bookmark is not None
+        explained = NonFiniteLossError(
+            f"{error} Training stopped, and the estimator keeps its last good weights, from "
+            f"{self.runner.bookmark.describe()}. Try a lower learning rate, `clipnorm` on the "
+            "optimizer, or scaled features, and look for a logarithm or a division that can meet "
+            "zero."
+        )
+        explained.history = self._history()
+        if not stops_quietly_on_nan(self.callbacks):
+            raise explained from None
+        warnings.warn(str(explained), OrcalikeWarning, stacklevel=4)

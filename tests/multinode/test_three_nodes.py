@@ -1,0 +1,64 @@
+"""A head and two nodes that share no disk."""
+
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.timeout(900)
+def test_every_call_across_nodes_and_the_loss_of_one(run_program, namespaces):
+    result = run_program(
+        """
+        import glob, os, signal, threading, time
+        import keras, numpy as np, pandas as pd, ray
+        import orcalike
+        from quick_spark import QUICK_SPARK
+        from support import *
+
+        context = orcalike.init("10.77.0.1:6379", spark_conf=QUICK_SPARK)
+        while len(ray.nodes()) < 3:
+            time.sleep(0.5)
+        est = orcalike.Estimator.from_keras(classifier, seed=1)
+        plain = plain_twin(est, classifier)
+        X, Y = classified_rows(40_000)
+        df = frame(context.spark, features=X, label=Y)
+        options = {"batch_size": 4001, "epochs": 2, "shuffle": False, "verbose": 0}
+
+        callbacks = [
+            keras.callbacks.ModelCheckpoint("best/{epoch}.keras"),
+            keras.callbacks.CSVLogger("log.csv"),
+            keras.callbacks.TensorBoard("board"),
+            keras.callbacks.LambdaCallback(
+                on_train_end=lambda logs: print("shares a disk:", os.path.exists("/mnt/project"))
+            ),
+        ]
+        history = est.fit(df, callbacks=callbacks, **options)
+        assert_same_logs(history, plain.fit(X, Y, **options).history)
+        assert_same_weights(est, plain)
+        assert_same_logs(est.evaluate(df), plain.evaluate(X, Y, 4001, 0, return_dict=True))
+        np.testing.assert_allclose(predictions(est.predict(df, 4001)), plain(X), atol=1e-5)
+        est.save("model.keras")
+        for path in ("model.keras", "best/2.keras"):
+            assert_same_weights(keras.models.load_model(path), plain)
+        assert len(pd.read_csv("log.csv")) == 2
+        assert len(glob.glob("board/train/events*")) == 1
+
+        # A node goes, with a worker and the rows that it held, once an epoch is in the log.
+        def pull_the_plug():
+            while not os.path.exists("second.csv"):
+                time.sleep(0.05)
+            os.kill(int(os.environ["NODE_3_PID"]), signal.SIGKILL)
+
+        threading.Thread(target=pull_the_plug, daemon=True).start()
+        slowly = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: time.sleep(1))
+        options["epochs"] = 4
+        logger = keras.callbacks.CSVLogger("second.csv")
+        history = est.fit(df, callbacks=[logger, slowly], **options)
+        assert_same_logs(history, plain.fit(X, Y, **options).history)
+        assert_same_weights(est, plain)
+        """,
+        timeout=850,
+        wrapper=[*namespaces, str(Path(__file__).with_name("cluster.sh"))],
+    )
+    assert "shares a disk: False" in result.stdout
+    assert "; resuming from " in result.stdout

@@ -1,0 +1,39 @@
+import io
+import json
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orcalike import ModelError
+from orcalike.training.checkpoint_file import DamagedCheckpoint, from_bytes, to_bytes
+
+CONTENT = (Path(__file__).parents[1] / "fixtures" / "checkpoint-v1.npz").read_bytes()
+
+
+def test_callback_state_of_any_plain_kind_survives():
+    checkpoint = from_bytes(CONTENT, "old")
+    state = {"best": float("inf"), "seen": {3: (1, "a")}, "weights": [np.float32([[1, 2]])]}
+    checkpoint.bookmark.callbacks.append(state)
+    np.testing.assert_equal(from_bytes(to_bytes(checkpoint), "new").bookmark.callbacks[-1], state)
+
+
+@given(st.integers(0, len(CONTENT) - 1), st.integers(0, 7))
+def test_a_flipped_bit_is_noticed_or_changes_nothing(position, bit):
+    damaged = bytearray(CONTENT)
+    damaged[position] ^= 1 << bit
+    try:
+        checkpoint = from_bytes(bytes(damaged), "damaged")
+    except DamagedCheckpoint:
+        return
+    assert repr(checkpoint) == repr(from_bytes(CONTENT, "whole"))
+
+
+def test_a_newer_format_is_refused():
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        archive.writestr("index.json", json.dumps({"format_version": 2}))
+    with pytest.raises(ModelError, match=r"format version 2.*Upgrade"):
+        from_bytes(content.getvalue(), "new.npz")
