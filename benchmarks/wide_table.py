@@ -36,6 +36,12 @@ def write_table(folder, rows, files=8):
 def wide_model(keras):
     hidden = [keras.layers.Dense(100, activation="relu") for _ in range(3)]
     model = keras.Sequential([keras.Input((FEATURES,)), *hidden, keras.layers.Dense(1)])
+    # The same first weights in both versions of Keras, so that losses can be compared.
+    generator = np.random.default_rng(0)
+    for layer in model.layers:
+        kernel, bias = layer.get_weights()
+        limit = (6 / sum(kernel.shape)) ** 0.5
+        layer.set_weights([generator.uniform(-limit, limit, kernel.shape), bias])
     model.compile(keras.optimizers.SGD(0.01, momentum=0.9), "mse")
     return model
 
@@ -106,7 +112,7 @@ def run_stock(options):
             history = model.fit(prepare_dataset_shard(batches), verbose=0)
             ends.append(time.perf_counter())
         if ray.train.get_context().get_world_rank() == 0:
-            loss, updates = history.history["loss"][-1], int(model.optimizer.iterations)
+            loss, updates = history.history["loss"][-1], int(model.optimizer.iterations.numpy())
             result_file.write_text(json.dumps([ends, loss, updates]))
 
     with tempfile.TemporaryDirectory() as storage:

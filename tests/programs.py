@@ -46,7 +46,8 @@ def run_program(tmp_path):
             timeout=timeout,
         )
         assert result.returncode == 0, result.stdout + result.stderr
-        assert [process.cmdline() for process in processes_marked(mark)] == []
+        _, left = psutil.wait_procs(processes_marked(mark), timeout=5)
+        assert left == []
         return result
 
     yield run

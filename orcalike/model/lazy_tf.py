@@ -10,6 +10,8 @@ from typing import Any
 @functools.cache
 def _import_quietly() -> Any:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # The driver builds the model too, and must not take a whole GPU from a worker on its node.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     # Its notices on CPU features and on a missing GPU do not heed that variable.
     screen = os.dup(2)
     try:

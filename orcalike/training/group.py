@@ -200,7 +200,8 @@ class WorkerGroup:
             elif now - sent > _timeout(FREEZE_TIMEOUT):
                 lost.append((False, f"{who}, silent for {now - sent:.0f} s (see {FREEZE_TIMEOUT})"))
         if lost:
-            raise WorkerLost(min(lost)[1])  # not one that Ray Train killed in response
+            causes = [who for killed_by_ray_train, who in lost if not killed_by_ray_train]
+            raise WorkerLost(" and ".join(causes[:3]) or "a worker")
 
     def _call(self, method: str, *arguments: Any) -> Any:
         reply = getattr(self._coordinator, method).remote(*arguments)

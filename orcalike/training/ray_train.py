@@ -26,7 +26,7 @@ def run_workers(
 ) -> None:
     DataParallelTrainer(
         serve,
-        train_loop_config={"coordinator": coordinator, "threads": plan.threads},
+        train_loop_config={"coordinator": coordinator, "plan": plan},
         backend_config=_TfClusterConfig(),
         scaling_config=ScalingConfig(
             num_workers=plan.count,

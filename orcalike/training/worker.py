@@ -13,6 +13,7 @@ from typing import Any
 
 import ray
 
+from orcalike.cluster.budget import WorkerPlan
 from orcalike.cluster.shipping import is_user_file
 from orcalike.cluster.worker_context import acting_as
 from orcalike.errors import OrcalikeError, UserCodeError
@@ -45,7 +46,7 @@ def serve(config: dict[str, Any]) -> None:
     rank, size = place.get_world_rank(), place.get_world_size()
     attempt = ",".join(json.loads(os.environ["TF_CONFIG"])["cluster"]["worker"])
     try:
-        _configure_tensorflow(config["threads"])
+        _configure_tensorflow(config["plan"])
     except Exception:
         ray.get(coordinator.post.remote(None, StartFailed(traceback.format_exc())))
         raise
@@ -67,11 +68,11 @@ def serve(config: dict[str, Any]) -> None:
                 del outcome
 
 
-def _configure_tensorflow(threads: int) -> None:
-    tf.config.threading.set_intra_op_parallelism_threads(threads)
-    tf.config.threading.set_inter_op_parallelism_threads(max(threads, 2))
-    for gpu in tf.config.list_physical_devices("GPU"):
-        tf.config.experimental.set_memory_growth(gpu, True)
+def _configure_tensorflow(plan: WorkerPlan) -> None:
+    tf.config.threading.set_intra_op_parallelism_threads(plan.threads)
+    tf.config.threading.set_inter_op_parallelism_threads(max(plan.threads, 2))
+    if "GPU" not in plan.resources:  # else every worker of a node would take all its GPUs
+        tf.config.set_visible_devices([], "GPU")
     for dialect in dialects_in_use():
         dialect.keras  # noqa: B018  (imported now, while the driver is still converting data)
 

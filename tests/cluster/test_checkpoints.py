@@ -123,6 +123,7 @@ def test_callbacks_write_to_a_uri_that_only_the_driver_reaches():
 def test_an_interrupt_leaves_a_usable_estimator():
     est = estimator(classifier)
     est.fit((X, Y), verbose=0)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
     threading.Timer(1.5, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         est.fit((X, Y), epochs=10**6, verbose=0)

@@ -1,6 +1,7 @@
 """A lost worker changes no result."""
 
 import os
+import re
 import signal
 
 import keras
@@ -42,9 +43,9 @@ def test_a_worker_killed_in_a_step(spark, tmp_path, capsys):
     killer = KillOnce(tmp_path / "killed", iteration=15)
     history = disturbed.fit(df, 5, 10, callbacks=[killer, *callbacks("log.csv")], verbose=0)
 
-    assert capsys.readouterr().out == (
-        "Lost worker 1 on 127.0.0.1; resuming from the end of epoch 2 (failure 1 of 3)\n"
-    )
+    # TensorFlow may end the other worker before the driver has looked.
+    line = r"Lost (worker 0 .* and )?worker 1 on .*; resuming from the end of epoch 2 \(failure 1 "
+    assert re.fullmatch(line + r"of 3\)\n", capsys.readouterr().out)
     assert_same_weights(disturbed, calm, 0)
     assert_same_logs(history, expected)
     assert pd.read_csv(tmp_path / "log.csv")["epoch"].tolist() == [0, 1, 2, 3, 4]

@@ -15,3 +15,11 @@ def test_digits_reach_95_percent(tmp_path, capsys):
 def test_spam_reaches_97_percent_both_ways(sms_spam_csv):
     main = runpy.run_path(str(TUTORIALS / "spam.py"))["main"]
     assert min(main(sms_spam_csv)) >= 0.97
+
+
+def test_the_readmes_example(tmp_path, monkeypatch):
+    example = (TUTORIALS.parent / "README.md").read_text().split("```")[1].removeprefix("python")
+    monkeypatch.chdir(tmp_path)
+    exec(example, names := {"__name__": "__main__"})
+    assert names["est"].evaluate(names["df"])["loss"] < 0.01
+    assert (tmp_path / "model.keras").exists()
