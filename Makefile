@@ -2,7 +2,7 @@ PYTHON ?= python3.11
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install java seaweedfs demo test test-large test-cluster lint bench constraints
+.PHONY: install java seaweedfs demo test test-slow test-cluster lint bench constraints
 
 install: $(INSTALLED)
 
@@ -23,10 +23,10 @@ demo: java
 	$(BIN)/python tutorials/digits.py
 
 test: java
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -m "not slow" $(ARGS)
 
-test-large: java
-	$(BIN)/python -m pytest tests/large $(ARGS)
+test-slow: java
+	$(BIN)/python -m pytest -m slow $(ARGS)
 
 # An S3 server for the tests, which skip without it.
 seaweedfs: $(INSTALLED)

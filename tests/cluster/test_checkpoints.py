@@ -51,6 +51,7 @@ def shuffled_creator(config, batch_size):
     return batches_of(X, Y)(config, 1).unbatch().shuffle(60).batch(batch_size)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", [(X, Y), shuffled_creator], ids=["table", "creator"])
 def test_resuming_inside_an_epoch_changes_no_result(tmp_path, capsys, data):
     options = {"epochs": 5, "batch_size": 10, "validation_data": (X, Y)}
@@ -69,6 +70,7 @@ def test_resuming_inside_an_epoch_changes_no_result(tmp_path, capsys, data):
     assert len(list(tmp_path.iterdir())) == 3
 
 
+@pytest.mark.slow
 def test_changed_data_a_damaged_checkpoint_and_another_model(tmp_path):
     with pytest.raises(orcalike.UserCodeError):
         estimator(with_dropout, model_dir=tmp_path, checkpoint_seconds=1.4).fit(

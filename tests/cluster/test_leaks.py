@@ -1,15 +1,19 @@
+import gc
 import time
 
+import pytest
 import ray
 from pyspark.sql import functions as F
 from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 from support import estimator, regressor
 
 
+@pytest.mark.slow
 def test_twenty_fits_leave_nothing_behind(context, spark):
     state = get_state_from_address(ray.get_runtime_context().gcs_address)
 
     def held():
+        gc.collect()  # cycles of garbage hold a few kilobytes of small objects
         store = get_memory_info_reply(state).store_stats.object_store_bytes_primary_copy
         files = sum(path.is_file() for path in context.scratch.path.rglob("*"))
         return store, spark.sparkContext._jsc.getPersistentRDDs().size(), files

@@ -6,6 +6,7 @@ import signal
 
 import keras
 import pandas as pd
+import pytest
 from support import (
     assert_same_logs,
     assert_same_weights,
@@ -32,6 +33,7 @@ class KillOnce(keras.callbacks.Callback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_worker_killed_in_a_step(spark, tmp_path, capsys):
     def callbacks(name):
         plateau = keras.callbacks.ReduceLROnPlateau("loss", patience=2, min_delta=100)

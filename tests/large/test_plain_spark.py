@@ -1,3 +1,7 @@
+import pytest
+
+
+@pytest.mark.slow
 def test_a_dataframe_of_a_session_that_raydp_did_not_start(run_program):
     run_program(
         """

@@ -1,3 +1,6 @@
+import pytest
+
+
 def test_importing_starts_nothing_and_loads_neither_tensorflow_nor_spark(run_program):
     run_program(
         """
@@ -10,6 +13,7 @@ def test_importing_starts_nothing_and_loads_neither_tensorflow_nor_spark(run_pro
     )
 
 
+@pytest.mark.slow
 def test_quiet_start_restart_and_exit_in_an_environment_that_is_not_activated(run_program):
     result = run_program(
         """
