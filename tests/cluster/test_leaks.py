@@ -7,13 +7,16 @@ from pyspark.sql import functions as F
 from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 from support import estimator, regressor
 
+# Small objects come and go in the store; 31 KB have been seen. One table here is 400 KB.
+SMALL_OBJECTS_BYTES = 100_000
+
 
 @pytest.mark.slow
 def test_twenty_fits_leave_nothing_behind(context, spark):
     state = get_state_from_address(ray.get_runtime_context().gcs_address)
 
     def held():
-        gc.collect()  # cycles of garbage hold a few kilobytes of small objects
+        gc.collect()
         store = get_memory_info_reply(state).store_stats.object_store_bytes_primary_copy
         files = sum(path.is_file() for path in context.scratch.path.rglob("*"))
         return store, spark.sparkContext._jsc.getPersistentRDDs().size(), files
@@ -26,7 +29,8 @@ def test_twenty_fits_leave_nothing_behind(context, spark):
     est = estimator(regressor)
     fit(0)
     time.sleep(1)  # Ray and Spark free things in the background
-    after_first = held()
+    store, *counts = held()
+    after_first = (store + SMALL_OBJECTS_BYTES, *counts)
     for seed in range(1, 20):
         fit(seed)
     deadline = time.monotonic() + 20
