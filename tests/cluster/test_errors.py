@@ -214,6 +214,7 @@ def test_an_exception_on_one_worker_has_its_traceback_and_is_not_retried(est, tm
     assert (tmp_path / "attempts").read_text() == "x"
 
 
+@pytest.mark.slow
 def test_a_failure_inside_the_graph_frees_the_worker_that_waits_in_the_all_reduce():
     est = estimator(classifier)
     labels = np.where(np.arange(24) == 23, 9, Y)  # only worker 1 gets the class that is too high
