@@ -8,6 +8,7 @@ from typing import Any
 from orcalike import storage
 from orcalike.errors import ModelError, OrcalikeWarning
 from orcalike.held_model import HeldModel
+from orcalike.redaction import redacted
 from orcalike.training.checkpoint_file import Checkpoint
 from orcalike.training.checkpoint_folder import KEPT, CheckpointFolder
 from orcalike.training.messages import Bookmark, Fit
@@ -29,7 +30,7 @@ class Checkpointing:
             self._restore(self._resumed, name)
         elif not self._is_ours and self._folder.numbers():
             warnings.warn(
-                f"{storage.redacted(self._folder.folder)} holds checkpoints of an earlier run, "
+                f"{redacted(self._folder.folder)} holds checkpoints of an earlier run, "
                 f"which this one's first {KEPT} will replace. To go on from them, pass "
                 "`resume=True`.",
                 OrcalikeWarning,

@@ -4,9 +4,14 @@ import contextlib
 import traceback
 from collections.abc import Iterator
 
+from orcalike.redaction import redacted
+
 
 class OrcalikeError(Exception):
-    """The base of every error that orcalike raises."""
+    """The base of every error that orcalike raises. Credentials are hidden in its message."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redacted(part) if isinstance(part, str) else part for part in args))
 
 
 class ArgumentError(OrcalikeError, ValueError):
@@ -48,7 +53,7 @@ class UserCodeError(OrcalikeError, RuntimeError):
     def __init__(self, message: str, rank: int | None = None, user_traceback: str = "") -> None:
         super().__init__(message)
         self.rank = rank
-        self.user_traceback = user_traceback
+        self.user_traceback = redacted(user_traceback)
 
 
 class NonFiniteLossError(OrcalikeError, ArithmeticError):

@@ -8,7 +8,14 @@ from typing import Any, Self
 
 from orcalike import persistence
 from orcalike.checkpointing import Checkpointing
-from orcalike.checks import check_bytes, check_int, check_optional_int, check_parameters, type_name
+from orcalike.checks import (
+    check_bytes,
+    check_count_or_range,
+    check_int,
+    check_optional_int,
+    check_parameters,
+    type_name,
+)
 from orcalike.cluster.budget import WorkerRequest
 from orcalike.cluster.captures import refuse_unshippable
 from orcalike.errors import ArgumentError
@@ -55,7 +62,7 @@ class Estimator:
         model_creator: Callable[[Any], Any],
         *,
         config: Mapping[str, Any] | None = None,
-        num_workers: int | None = None,
+        num_workers: int | tuple[int, int] | None = None,
         cores_per_worker: int | None = None,
         memory_per_worker: int | str | None = None,
         use_gpu: bool = False,
@@ -70,7 +77,8 @@ class Estimator:
             model_creator: `model_creator(config)` returns a compiled Keras model. It is called
                 on the driver and on every worker, and must build the same model each time.
             config: Passed to `model_creator` and to data creators.
-            num_workers: By default one a node, or one a GPU.
+            num_workers: By default one a node, or one a GPU. With `(min, max)`, as many as the
+                nodes hold: training goes on when one is lost, and takes new ones as they come.
             cores_per_worker: By default a node's cores, divided among its workers.
             memory_per_worker: Memory to reserve for each, such as `"4g"`.
             use_gpu: Gives each worker one GPU.
@@ -93,8 +101,10 @@ class Estimator:
                 f"`checkpoint_seconds` must be positive, got {checkpoint_seconds!r}."
             )
         seed = random.randrange(2**31) if seed is None else check_int("seed", seed, minimum=0)
+        fewest, most = check_count_or_range("num_workers", num_workers)
         request = WorkerRequest(
-            count=check_optional_int("num_workers", num_workers),
+            count=most,
+            fewest=fewest,
             cores=check_optional_int("cores_per_worker", cores_per_worker),
             memory=None
             if memory_per_worker is None

@@ -14,6 +14,7 @@ from fsspec.utils import glob_translate
 
 from orcalike import storage
 from orcalike.errors import ArgumentError, StorageError
+from orcalike.redaction import redacted
 
 Paths = storage.Location | Iterable[storage.Location]
 
@@ -34,7 +35,7 @@ class File:
     scheme: str = ""
 
     def __str__(self) -> str:
-        return storage.redacted(self.path if "://" in self.path else self.scheme + self.path)
+        return redacted(self.path if "://" in self.path else self.scheme + self.path)
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Any]:
@@ -42,7 +43,7 @@ class File:
             stream = self.filesystem.open_input_file(self.path)
         except OSError as error:
             raise StorageError(
-                storage.redacted(f"Cannot read {self} ({error}). ")
+                f"Cannot read {self} ({error}). "
                 + "A dataset's files must stay in place, and every node must be able to reach them."
             ) from None
         with stream:
@@ -67,7 +68,7 @@ def find_files(paths: Paths, suffixes: tuple[str, ...] = ()) -> list[File]:
     for location in given:
         files = list_files(storage.absolute(location, "paths"), suffixes)
         if not files:
-            raise StorageError(storage.redacted(f"There is no file at {location}."))
+            raise StorageError(f"There is no file at {location}.")
         found.update({str(file): file for file in files})
     return list(found.values())
 
@@ -92,7 +93,7 @@ def list_files(location: str, suffixes: tuple[str, ...] = ()) -> list[File]:
         if pattern is not None and not deep:
             infos += _inside_matching_folders(filesystem, infos, pattern)
     except OSError as error:
-        raise StorageError(storage.redacted(f"Cannot list {location} ({error}).")) from None
+        raise StorageError(f"Cannot list {location} ({error}).") from None
 
     files = [
         File(filesystem, info.path, info.size, posixpath.relpath(info.path, root), scheme)

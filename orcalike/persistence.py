@@ -11,6 +11,7 @@ from orcalike.errors import ArgumentError, ModelError
 from orcalike.held_model import Habits, HeldModel
 from orcalike.model import file
 from orcalike.model.signature import Ports
+from orcalike.redaction import redacted
 
 
 def save_model(held: HeldModel, path: storage.Location) -> None:
@@ -29,7 +30,7 @@ def save_model(held: HeldModel, path: storage.Location) -> None:
 def open_model(
     path: storage.Location, custom_objects: Mapping[str, Any] | None, safe_mode: bool
 ) -> tuple[file.ArchiveCreator, dict[str, Any]]:
-    content, name = storage.read_bytes(path), storage.redacted(path)
+    content, name = storage.read_bytes(path), redacted(path)
     notes = file.read_notes(content, name)
     creator = file.ArchiveCreator(content, name, dict(custom_objects or {}), safe_mode)
     return creator.with_registered_objects(), notes
@@ -57,7 +58,7 @@ def save_weights(held: HeldModel, path: storage.Location) -> None:
 def load_weights(held: HeldModel, path: storage.Location) -> None:
     content = storage.read_bytes(path)
     model = _built_copy(held)
-    file.weights_from_bytes(model, content, storage.redacted(path))
+    file.weights_from_bytes(model, content, redacted(path))
     held.adopt(model)
 
 
@@ -75,5 +76,5 @@ def _check_suffix(path: storage.Location, suffix: str) -> None:
     if not storage.as_text(path).partition("?")[0].endswith(suffix):
         raise ArgumentError(
             f"`path` must end in {suffix!r}, by which Keras knows the format; got "
-            f"{storage.redacted(path)!r}."
+            f"{redacted(path)!r}."
         )

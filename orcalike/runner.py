@@ -11,12 +11,14 @@ import ray
 
 from orcalike import storage
 from orcalike.checks import counted
-from orcalike.cluster.budget import WorkerRequest
+from orcalike.cluster.budget import WorkerPlan, WorkerRequest
 from orcalike.cluster.context import Context, init
+from orcalike.cluster.ray_session import live_node_ids
 from orcalike.errors import DataLost, OrcalikeWarning
 from orcalike.held_model import HeldModel
 from orcalike.model.dialects import legacy_keras_chosen
 from orcalike.training.callback_files import with_earlier_logs
+from orcalike.training.failures import Failures
 from orcalike.training.group import WorkerGroup, WorkerLost
 from orcalike.training.messages import (
     Bookmark,
@@ -31,8 +33,13 @@ from orcalike.training.messages import (
     Warned,
     WroteFile,
 )
-from orcalike.training.pool import plan_for, pool_of
-from orcalike.training.progress import Display
+from orcalike.training.pool import pool_of
+from orcalike.training.progress import Display, tell_user
+from orcalike.training.sizing import Sizing
+
+
+class _NodesChanged(Exception):
+    """Ends an attempt so that the next can use the nodes that are up. It is no failure."""
 
 
 class Runner:
@@ -43,12 +50,13 @@ class Runner:
     """
 
     def __init__(self, request: WorkerRequest, max_failures: int) -> None:
-        self._request, self._max_failures = request, max_failures
+        self._sizing, self._max_failures = Sizing(request), max_failures
         self._legacy_keras = legacy_keras_chosen()
         self._context = init()
-        self.workers = plan_for(request).count
+        self.workers = self._sizing.expected_workers()
         self.bookmark: Bookmark | None = None
-        self._dead_nodes = 0
+        self._plan: WorkerPlan | None = None
+        self._nodes: set[str] = set()
 
     @property
     def context(self) -> Context:
@@ -58,8 +66,10 @@ class Runner:
     def warm_up(self) -> WorkerGroup:
         """Starts the workers in the background, unless they are up."""
         context = self.context
-        plan = plan_for(self._request)
-        self.workers = plan.count
+        plan = self._sizing.await_plan()
+        if plan != self._plan:
+            self.release()
+        self._plan, self.workers = plan, plan.count
         return pool_of(context).acquire(context, plan, self._legacy_keras, self)
 
     def release(self) -> None:
@@ -95,37 +105,34 @@ class Runner:
             elif isinstance(event, WroteFile):
                 storage.write_bytes(event.location, event.content)
             elif isinstance(event, Printed):
-                display.relay(event.text)
+                tell_user(event.text)
             elif isinstance(event, Warned):
                 warnings.warn(event.message, OrcalikeWarning, stacklevel=1)
 
         self.bookmark = None
         task: Task | None = None
-        failures = 0
-        self._nodes_lost()
-        while True:
-            try:
-                task = task or make_task()
-                return self._attempt(self._at_bookmark(task), held, listen)
-            except (WorkerLost, DataLost) as lost:
-                failures += 1
-                if failures > self._max_failures:
-                    raise self._context.failure(
-                        f"Lost {lost}. That makes {counted(failures, 'failure')}, more than "
-                        f"max_failures={self._max_failures}. The estimator keeps its last good "
-                        "state."
-                    ) from None
-                where = f"resuming from {self.bookmark.describe()}" if self.bookmark else "retrying"
-                display.relay(f"Lost {lost}; {where} (failure {failures} of {self._max_failures})")
-                if isinstance(lost, DataLost) or self._nodes_lost():
-                    task = None
-            finally:
-                display.close()
+        failures = Failures(self.context, self._max_failures)
+        try:
+            while True:
+                try:
+                    if task is None or self._node_lost():
+                        self._nodes = live_node_ids()
+                        task = None  # frees the rows that are left
+                        task = make_task()
+                    return self._attempt(self._at_bookmark(task), held, listen)
+                except _NodesChanged:
+                    pass
+                except (WorkerLost, DataLost) as lost:
+                    tell_user(failures.count(lost, self.bookmark))
+                    task = None if isinstance(lost, DataLost) else task
+                finally:
+                    display.close()
+        finally:
+            self._sizing.withdraw()
 
-    def _nodes_lost(self) -> bool:
-        """Since the last look. Such a node took its share of the data along."""
-        before, self._dead_nodes = self._dead_nodes, sum(not n["Alive"] for n in ray.nodes())
-        return self._dead_nodes > before
+    def _node_lost(self) -> bool:
+        """Since the data was read. Such a node took its share of the rows along."""
+        return not self._nodes <= live_node_ids()
 
     def _at_bookmark(self, task: Task) -> Task:
         if isinstance(task, Predict):
@@ -137,7 +144,27 @@ class Runner:
         return task
 
     def _attempt(self, task: Task, held: HeldModel, listen: Callable[[Any], None]) -> list[Any]:
-        group = self.warm_up()
+        before, group = self.workers, self.warm_up()
+        if self.workers != before:
+            where = f", from {self.bookmark.describe()}" if self.bookmark else ""
+            tell_user(f"Going on with {counted(self.workers, 'worker')}{where}")
+        growing = False
+
+        def before_start() -> None:
+            # A worker's connection breaks at once, but Ray needs seconds to give its node up.
+            if self._node_lost() or self._sizing.plan() != group.plan:
+                raise _NodesChanged
+
+        def listen_and_grow(event: Any) -> None:
+            nonlocal growing
+            listen(event)
+            self._sizing.ask_for_more(self.workers)
+            at = event.bookmark if isinstance(event, Commit) else None
+            unfinished = at and isinstance(task, Fit) and not task.options.ends_at(at)
+            if unfinished and not growing and self._sizing.has_room_for_more(self.workers):
+                growing = True
+                raise _NodesChanged
+
         snapshot = held.snapshot()
         command = Command(
             task=task,
@@ -147,6 +174,6 @@ class Runner:
             snapshot=ray.put(snapshot),
             folder=os.getcwd(),
         )
-        results = group.run(command, listen)
+        results = group.run(command, listen_and_grow, before_start)
         held.version = command.next_version
         return results

@@ -63,12 +63,6 @@ def absolute(location: Location, argument: str = "path") -> str:
     return text if is_uri(text) else os.path.abspath(os.path.expanduser(text))
 
 
-def redacted(text: object) -> str:
-    """The text without the passwords and signed queries of any URI in it."""
-    hidden = re.sub(r"(://[^/:@\s]*):[^@\s]*@", r"\1:***@", str(text))
-    return re.sub(r"(://[^?\s]*)\?[^\s'\"]*=[^\s'\"]*", r"\1?***", hidden)
-
-
 def join(folder: str, name: str) -> str:
     base, mark, query = folder.partition("?") if is_uri(folder) else (folder, "", "")
     return posixpath.join(base, name) + mark + query
@@ -85,7 +79,7 @@ def resolve(location: Location) -> tuple[pafs.FileSystem, str]:
         filesystem, path = fsspec.url_to_fs(text)
         return pafs.PyFileSystem(pafs.FSSpecHandler(filesystem)), path
     except (ImportError, OSError, ValueError) as error:
-        raise StorageError(redacted(f"Cannot open {text} ({error}).")) from None
+        raise StorageError(f"Cannot open {text} ({error}).") from None
 
 
 def check_writable(folder: str, argument: str) -> None:
@@ -103,7 +97,7 @@ def names_in(folder: str) -> list[str]:
     try:
         infos = filesystem.get_file_info(pafs.FileSelector(path, allow_not_found=True))
     except OSError as error:
-        raise StorageError(redacted(f"Cannot list {folder} ({error}).")) from None
+        raise StorageError(f"Cannot list {folder} ({error}).") from None
     return [info.base_name for info in infos]
 
 
@@ -126,7 +120,7 @@ def read_bytes(location: Location) -> bytes:
         with filesystem.open_input_stream(path, compression=None) as stream:
             return stream.readall()
     except OSError as error:
-        raise StorageError(redacted(f"Cannot read {location} ({error}).")) from None
+        raise StorageError(f"Cannot read {location} ({error}).") from None
 
 
 @_patient
@@ -151,5 +145,5 @@ def replacing(location: Location) -> Iterator[Any]:
         with contextlib.suppress(OSError):
             filesystem.delete_file(draft)
         if isinstance(error, OSError):
-            raise StorageError(redacted(f"Cannot write {location} ({error}).")) from None
+            raise StorageError(f"Cannot write {location} ({error}).") from None
         raise

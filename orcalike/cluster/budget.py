@@ -10,7 +10,6 @@ import math
 from dataclasses import dataclass
 
 from orcalike.checks import counted, format_bytes
-from orcalike.errors import ClusterError
 
 # A cluster that we start counts workers in this resource, so that they may outnumber the cores.
 WORKER_SLOT = "orcalike_worker"
@@ -26,9 +25,14 @@ class WorkerRequest:
     """The workers that a user asks for. `None` leaves the choice to the budget."""
 
     count: int | None = None
+    fewest: int | None = None  # that will do, where `count` is the top of a range
     cores: int | None = None
     memory: int | None = None
     use_gpu: bool = False
+
+    @property
+    def least(self) -> int:
+        return self.fewest or self.count or 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,23 +59,30 @@ def capacity(nodes: list[Resources]) -> Resources:
     return total
 
 
-def plan_workers(request: WorkerRequest, nodes: list[Resources], *, can_grow: bool) -> WorkerPlan:
-    """Fills in the defaults, and refuses a request that these nodes can never hold."""
-    fits = [_workers_that_fit(request, node) for node in nodes]
-    hosts = [node for node, fit in zip(nodes, fits, strict=True) if fit]
-    count = request.count or max(sum(fits) if request.use_gpu else len(hosts), 1)
-    if count > sum(fits) and not can_grow:
-        raise ClusterError(_refusal(request, count, sum(fits), nodes))
+def room_for(request: WorkerRequest, nodes: list[Resources]) -> int:
+    return sum(_workers_that_fit(request, node) for node in nodes)
 
-    workers_per_node = math.ceil(count / max(len(hosts), 1))
-    smallest_host = min(map(usable_cores, hosts), default=1)
+
+def demand(request: WorkerRequest) -> list[Resources]:
+    """What an autoscaler must provide for `room_for` to reach the request."""
+    needs = {"CPU": request.cores or 1, "GPU": int(request.use_gpu), "memory": request.memory or 0}
+    return [{name: size for name, size in needs.items() if size}] * (request.count or 1)
+
+
+def plan_workers(request: WorkerRequest, nodes: list[Resources]) -> WorkerPlan | None:
+    """Fills in the defaults. `None` where these nodes cannot hold enough workers."""
+    room = room_for(request, nodes)
+    if room < request.least:
+        return None
+    hosts = [node for node in nodes if _workers_that_fit(request, node)]
+    count = min(request.count or (room if request.use_gpu else len(hosts)), room)
+    workers_per_node = math.ceil(count / len(hosts))
+    smallest_host = min(map(usable_cores, hosts))
     threads = request.cores or max(smallest_host // workers_per_node, 1)
 
     resources: Resources = {}
     if any(WORKER_SLOT in node for node in nodes):
         resources = {"CPU": 0, WORKER_SLOT: 1}
-    elif count > sum(fits):
-        resources["CPU"] = request.cores or 1  # the autoscaler must see the whole demand
     else:
         # On every node, since a task cannot use the leftovers of several.
         spare = max(smallest_host - _CPUS_FOR_TASKS, 0) / workers_per_node
@@ -97,8 +108,9 @@ def _workers_that_fit(request: WorkerRequest, node: Resources) -> int:
     return int(min(limits))
 
 
-def _refusal(request: WorkerRequest, count: int, most: int, nodes: list[Resources]) -> str:
-    asked = [f"num_workers={count}"]
+def refusal(request: WorkerRequest, nodes: list[Resources]) -> str:
+    most = room_for(request, nodes)
+    asked = [f"num_workers={(request.fewest, request.count) if request.fewest else request.least}"]
     has = [counted(len(nodes), "node"), counted(sum(map(usable_cores, nodes)), "core")]
     if request.cores:
         asked.append(f"cores_per_worker={request.cores}")

@@ -156,13 +156,14 @@ class Context:
         atexit.register(self.shutdown)
         self.on_shutdown(spark.stop_spark)
         try:
-            return spark.start_spark(
-                executors=executors,
-                cores=max(cores // per_node, 1),
-                memory=memory,
-                conf={**local, **(self.settings.spark_conf or {})},
-                log=self._log.file,
-            )
+            with self._log.pipe() as log:
+                return spark.start_spark(
+                    executors=executors,
+                    cores=max(cores // per_node, 1),
+                    memory=memory,
+                    conf={**local, **(self.settings.spark_conf or {})},
+                    log=log,
+                )
         except Exception as error:
             spark.end_driver_jvm()
             raise self.failure(f"Spark did not start: {error}") from error

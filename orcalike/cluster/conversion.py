@@ -109,9 +109,10 @@ def _cached_as_arrow(df: "DataFrame") -> Iterator[_Cache]:
         raise
     number, schema, agent = info.rddId(), info.schemaJson(), info.driverAgentUrl()
     try:
+        first_ids = _first_ids_of_executors(context)
         partitions = [
             _Partition(
-                f"raydp-executor-{executor}",
+                f"raydp-executor-{first_ids.get(executor, executor)}",
                 (number, index, schema, agent),
                 _cached_size(context, number, index),
             )
@@ -121,6 +122,13 @@ def _cached_as_arrow(df: "DataFrame") -> Iterator[_Cache]:
     finally:
         if context._jsc is not None:
             writer.releaseRecoverableRDD(number)
+
+
+def _first_ids_of_executors(context: Any) -> dict[str, str]:
+    """A restarted executor gets a new id in Spark, but its actor keeps the name of the first."""
+    raydp = context._jvm.org.apache.spark.deploy.raydp
+    master = context._jvm.io.ray.api.Ray.getActor(raydp.RayAppMaster.ACTOR_NAME()).get()
+    return dict(raydp.RayAppMasterUtils.getRestartedExecutors(master))
 
 
 @contextlib.contextmanager

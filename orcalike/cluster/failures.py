@@ -7,7 +7,7 @@ import ray
 
 from orcalike.cluster.context import Context, init
 from orcalike.errors import DataError, DataLost, OrcalikeError, StorageError, UserCodeError
-from orcalike.storage import redacted
+from orcalike.redaction import redacted
 
 _DISK_FULL = "No space left on device"
 _LOSSES = (
@@ -37,8 +37,10 @@ def explaining_spark_failures(argument: str) -> Iterator[None]:
         context = init()
         if _DISK_FULL in str(error):
             raise _full_disk(context, f"Spark's copy of `{argument}`") from None
+        if "RayActorException" in str(error):  # RayDP's own calls are not retried, as tasks are
+            raise DataLost("one of Spark's executors") from None
         lines = [x for x in str(error).splitlines() if not x.startswith(("\tat ", "\t..."))]
-        cause = redacted("\n".join(lines[:25]))
+        cause = "\n".join(lines[:25])
         raise DataError(
             f"Spark failed while computing `{argument}`: {cause}\n"
             f"The engines' log is in {context.log_path}."

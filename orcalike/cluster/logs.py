@@ -3,11 +3,14 @@
 import logging
 import os
 import tempfile
+import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from unittest.mock import patch
+
+from orcalike.redaction import redacted
 
 _ENGINE_LOGGERS = ("ray", "ray.data", "ray.train", "raydp", "py4j")
 _ENGINE_ACTORS = ("RayTrainWorker", "TrainController", "RayDP", "PlacementGroupCleaner")
@@ -22,14 +25,30 @@ class EngineLog:
         descriptor, name = tempfile.mkstemp(".log", time.strftime("orcalike-%Y%m%d-%H%M%S-"))
         os.close(descriptor)
         self.path = Path(name)
-        # Append mode, because Spark's JVM writes to the same file.
+        # Append mode, because Ray's processes write to the same file as they start.
         self.file = self.path.open("a", buffering=1, encoding="utf-8", errors="replace")
         self._undo = ExitStack()
         self._undo.callback(self.file.close)
 
+    def write(self, text: str) -> None:
+        with suppress(ValueError):  # closed
+            self.file.write(redacted(text))
+
+    def pipe(self) -> IO[str]:
+        """For a child process whose output may hold credentials. Close it once that has started."""
+        reading, writing = os.pipe()
+
+        def copy() -> None:
+            with open(reading, encoding="utf-8", errors="replace") as lines:
+                for line in lines:
+                    self.write(line)
+
+        threading.Thread(target=copy, name="orcalike-log", daemon=True).start()
+        return open(writing, "w", encoding="utf-8")
+
     def capture_loggers(self) -> None:
         """Call after importing an engine, since each sets up its handlers at import."""
-        handler = logging.StreamHandler(self.file)
+        handler = logging.StreamHandler(self)
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
         handler.setLevel(logging.INFO)
         for name in _ENGINE_LOGGERS:
@@ -50,17 +69,14 @@ class EngineLog:
         def write(data: dict[str, Any], *args: Any, **kwargs: Any) -> None:
             source = str(data.get("actor_name") or data.get("task_name") or "")
             from_engine = not source or source.startswith((*_ENGINE_ACTORS, "orcalike", "Orcalike"))
-            if self.file.closed:
-                return
             if engines_only and not from_engine:
                 print_to_screen(data, *args, **kwargs)
             elif data.get("pid") == "autoscaler":  # it prints its whole status every few seconds
-                self.file.writelines(f"{x}\n" for x in data["lines"] if ":event_summary:" in x)
+                self.write("".join(f"{x}\n" for x in data["lines"] if ":event_summary:" in x))
             else:
                 prefix = f"({source} pid={data.get('pid')} ip={data.get('ip')})"
-                self.file.writelines(
-                    f"{prefix} {line}\n" for line in data["lines"] if _NO_DASHBOARD not in line
-                )
+                lines = (line for line in data["lines"] if _NO_DASHBOARD not in line)
+                self.write("".join(f"{prefix} {line}\n" for line in lines))
 
         self._undo.enter_context(patch.object(worker, "print_worker_logs", write))
 

@@ -88,13 +88,8 @@ def live_nodes() -> list[Resources]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def autoscaler_present() -> bool:
-    """Whether nodes may be added on demand: an autoscaler publishes the types it can launch."""
-    try:
-        config = ray._private.state.state.get_cluster_config()
-    except Exception:
-        return False
-    return bool(config and any(group.max_count != 0 for group in config.node_group_configs))
+def live_node_ids() -> set[str]:
+    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
 
 
 def _connect(address: str, log: IO[str], **options: Any) -> None:

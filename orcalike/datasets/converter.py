@@ -20,6 +20,7 @@ from orcalike.feed.parquet import inspect_parquet
 from orcalike.feed.source import ProvidesSource, TableSource
 from orcalike.feed.staging import ROW_GROUP_BYTES, spark_path, staging_root, write_parquet
 from orcalike.files import File, list_files
+from orcalike.redaction import redacted
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -93,13 +94,13 @@ class SparkConverter(ProvidesSource):
         return LayoutSource(parquet_layout(self._files(), {}))
 
     def __repr__(self) -> str:
-        return f"<SparkConverter: {counted(len(self), 'row')} in {storage.redacted(self._folder)}>"
+        return f"<SparkConverter: {counted(len(self), 'row')} in {redacted(self._folder)}>"
 
     def _files(self) -> list[File]:
         files = list_files(storage.join(self._folder, self._manifest["data"]))
         if len(files) != self._manifest["files"]:
             raise DataError(
-                f"The converter's files in {storage.redacted(self._folder)} are gone: it was "
+                f"The converter's files in {redacted(self._folder)} are gone: it was "
                 "deleted or replaced, or it had no `path` and its context was shut down. Call "
                 "`make_spark_converter` again."
             )
@@ -132,7 +133,7 @@ def make_spark_converter(
     earlier = None if folder is None else _read_manifest(folder)
     if df is None and folder is not None:
         if earlier is None:
-            raise StorageError(f"There is no converter in {storage.redacted(folder)}.")
+            raise StorageError(f"There is no converter in {redacted(folder)}.")
         return SparkConverter(folder, earlier, dtype)
     if df is None or not is_instance(df, "pyspark.sql", "DataFrame"):
         raise ArgumentError(f"`df` must be a Spark DataFrame, got a {type_name(df)}.")
@@ -207,5 +208,5 @@ def _read_manifest(folder: str) -> dict[str, Any] | None:
         ours = newer = False
     if newer or not ours:
         problem = "is from a later orcalike; upgrade" if newer else "is damaged; delete the folder"
-        raise StorageError(f"{storage.redacted(location)} {problem}, or choose another `path`.")
+        raise StorageError(f"{redacted(location)} {problem}, or choose another `path`.")
     return manifest

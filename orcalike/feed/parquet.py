@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from orcalike import storage
 from orcalike.cluster.ray_data import grouped
 from orcalike.errors import DataError
 from orcalike.files import File
@@ -77,4 +76,4 @@ def _decoded_size(group: pq.RowGroupMetaData) -> int:
 
 
 def _unreadable(file: File, error: Exception) -> DataError:
-    return DataError(storage.redacted(f"{file} cannot be read as Parquet ({error})."))
+    return DataError(f"{file} cannot be read as Parquet ({error}).")

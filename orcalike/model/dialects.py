@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 from orcalike.checks import type_name
 from orcalike.errors import ModelError
-from orcalike.model.lazy_tf import tf
+from orcalike.model.lazy_tf import tf, without_collections
 from orcalike.model.signature import leaves
 
 # Takes gradients, gives the gradients to apply.
@@ -50,7 +50,8 @@ class Keras3:
     def keras(self) -> Any:
         tf.constant  # noqa: B018  (loads TensorFlow quietly before Keras does it loudly)
         try:
-            return importlib.import_module(self.package)
+            with without_collections():
+                return importlib.import_module(self.package)
         except ImportError as error:
             raise ModelError(
                 f"This needs the package `{self.package}` ({error}). For Keras 2, install "

@@ -1,10 +1,25 @@
 """TensorFlow, imported at first use: it takes seconds, and many processes never need it."""
 
+import contextlib
 import functools
+import gc
 import importlib
 import os
 import tempfile
+from collections.abc import Iterator
 from typing import Any
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """For large imports, which make no garbage but set off a second's worth of searches for it."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @functools.cache
@@ -15,7 +30,7 @@ def _import_quietly() -> Any:
     # Its notices on CPU features and on a missing GPU do not heed that variable.
     screen = os.dup(2)
     try:
-        with tempfile.TemporaryFile() as notices:
+        with tempfile.TemporaryFile() as notices, without_collections():
             os.dup2(notices.fileno(), 2)
             module = importlib.import_module("tensorflow")
             module.config.list_physical_devices()

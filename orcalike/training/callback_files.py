@@ -46,6 +46,18 @@ def with_earlier_logs(destinations: Sequence[Destination]) -> list[Destination]:
     ]
 
 
+def drop_rows_from(epoch: int, csv_log: str, separator: str) -> None:
+    """An epoch is logged before it is committed, so one that runs again may have a row."""
+    if not os.path.isfile(csv_log):
+        return
+    rows = Path(csv_log).read_bytes().splitlines(keepends=True)
+    while rows and (first := rows[-1].split(separator.encode())[0]).isdigit():
+        if int(first) < epoch:
+            break
+        rows.pop()
+    os.truncate(csv_log, sum(map(len, rows)))
+
+
 def _split(location: str, *, is_folder: bool) -> tuple[str, str]:
     """The folder above the first `{placeholder}`, and what follows it."""
     if is_folder:

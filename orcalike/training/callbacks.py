@@ -13,8 +13,8 @@ from orcalike.cluster.captures import is_instance
 from orcalike.cluster.shipping import Parcel, ship
 from orcalike.errors import ArgumentError
 from orcalike.model.dialects import overriding
-from orcalike.training.callback_files import PATH_ATTRIBUTES, FileRelay
-from orcalike.training.messages import Evaluate, Fit, Logs, plain_value
+from orcalike.training.callback_files import PATH_ATTRIBUTES, FileRelay, drop_rows_from
+from orcalike.training.messages import Bookmark, Evaluate, Fit, Logs, plain_value
 from orcalike.training.peers import Peers
 from orcalike.training.replica import Replica
 
@@ -95,13 +95,15 @@ class WorkerCallbacks:
         """Runs last, and so sees what other callbacks added, such as the learning rate."""
         self.last_epoch_logs = {name: plain_value(value) for name, value in logs.items()}
 
-    def begin_training(self, earlier_states: list[dict[str, Any]] | None) -> None:
-        """With `earlier_states`, the callbacks go on from them: patience, best score, log file."""
-        if earlier_states is None:
+    def begin_training(self, at: Bookmark) -> None:
+        """The callbacks go on from the bookmark: patience, best score, log file."""
+        if (earlier_states := at.callbacks) is None:
             self.hooks.on_train_begin()
             return
         with contextlib.ExitStack() as stack:
-            for logger in (c for c in self.all if is_callback(c, "CSVLogger")):
+            for logger in (c for c in self.hooks.callbacks if is_callback(c, "CSVLogger")):
+                if at.history or not logger.append:  # else the last rows are an earlier fit's
+                    drop_rows_from(at.epoch, logger.filename, logger.sep)
                 stack.enter_context(overriding(logger, "append", True))
             self.hooks.on_train_begin()
             # A logger works out afresh from its file whether a header is due.

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from orcalike import storage
 from orcalike.errors import OrcalikeWarning, StorageError
+from orcalike.redaction import redacted
 from orcalike.training.checkpoint_file import Checkpoint, DamagedCheckpoint, from_bytes, to_bytes
 
 KEPT = 3
@@ -32,7 +33,7 @@ class CheckpointFolder:
         """The newest that is whole, and its name."""
         numbers = self.numbers()
         for number in reversed(numbers):
-            name = storage.redacted(self._location(number))
+            name = redacted(self._location(number))
             try:
                 return from_bytes(storage.read_bytes(self._location(number)), name), name
             except DamagedCheckpoint as error:
@@ -40,7 +41,7 @@ class CheckpointFolder:
                 warnings.warn(message, OrcalikeWarning, stacklevel=1)
         if numbers:
             raise StorageError(
-                f"Every checkpoint in {storage.redacted(self.folder)} is damaged. To start "
+                f"Every checkpoint in {redacted(self.folder)} is damaged. To start "
                 "afresh, leave out `resume=True`."
             )
         return None
@@ -74,7 +75,7 @@ class CheckpointFolder:
             for draft in filter(_DRAFT.fullmatch, storage.names_in(self.folder)):
                 storage.delete_file(storage.join(self.folder, draft))  # of a driver that was killed
         except Exception as error:
-            self._failure = StorageError(storage.redacted(error))
+            self._failure = StorageError(str(error))
 
     def _location(self, number: int) -> str:
         return storage.join(self.folder, f"checkpoint-{number:06d}.npz")

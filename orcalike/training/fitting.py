@@ -47,9 +47,9 @@ class Fitting:
     def run(self) -> None:
         try:
             self._model.stop_training = False
-            self._callbacks.begin_training(self._at.callbacks)
+            self._callbacks.begin_training(self._at)
             logs = self._at.history[-1][1] if self._at.history else {}
-            while self._at.epoch < self._options.epochs and not self._at.stopped:
+            while not self._options.ends_at(self._at):
                 logs = self._epoch(self._at.epoch)
             if self._at.history:
                 self._replica.dialect.finish_training(self._model)

@@ -1,6 +1,5 @@
 """The driver's side of a warm group of Ray Train workers."""
 
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -15,13 +14,12 @@ from orcalike.cluster.context import Context
 from orcalike.errors import ClusterError
 from orcalike.training.coordinator import OrcalikeCoordinator
 from orcalike.training.messages import Command, Joined, Outcome, StartFailed
+from orcalike.training.timeouts import FREEZE_TIMEOUT, START_TIMEOUT, timeout
 from orcalike.training.worker import serve
 
-START_TIMEOUT = "ORCALIKE_START_TIMEOUT_S"
-FREEZE_TIMEOUT = "ORCALIKE_FREEZE_TIMEOUT_S"
-_DEFAULT_TIMEOUTS = {START_TIMEOUT: 600.0, FREEZE_TIMEOUT: 120.0}
 _POLL_S = 0.5
 _CALL_TIMEOUT_S = 120
+_MEMORY_MONITOR = "running low on memory"  # what Ray says of a process that it killed for that
 _GRACE_S = 4  # for workers to leave a command that was called off, before they are replaced
 
 _WORKER_ENVIRONMENT = {
@@ -36,11 +34,11 @@ _WORKER_ENVIRONMENT = {
 
 
 class WorkerLost(Exception):
-    """A worker died or froze. The group is being restarted."""
+    """A worker died, froze or ran out of memory. The group will be usable again."""
 
-
-def _timeout(name: str) -> float:
-    return float(os.environ.get(name, _DEFAULT_TIMEOUTS[name]))
+    def __init__(self, who: str, *, out_of_memory: bool = False) -> None:
+        super().__init__(f"{who}, which ran out of memory" if out_of_memory else who)
+        self.out_of_memory = out_of_memory
 
 
 class WorkerGroup:
@@ -65,11 +63,16 @@ class WorkerGroup:
         )(OrcalikeCoordinator).remote(plan.count)
         self._coordinator.launch.remote(serve, plan, str(context.scratch.new_folder("workers")))
 
-    def run(self, command: Command, listen: Callable[[Any], None]) -> list[Any]:
-        """Returns each worker's result. `listen` gets what rank 0 reports meanwhile."""
+    def run(
+        self, command: Command, listen: Callable[[Any], None], before_start: Callable[[], None]
+    ) -> list[Any]:
+        """Returns each worker's result. `listen` gets what rank 0 reports meanwhile.
+
+        `before_start` is called again and again until the workers are up. Either may raise.
+        """
         with self.lock:
             try:
-                self._await_members()
+                self._await_members(before_start)
                 return self._run(command, listen)
             except ray.exceptions.RayError as error:
                 self.close()
@@ -106,6 +109,8 @@ class WorkerGroup:
 
         failures = [outcome for _, outcome in sorted(outcomes.items()) if outcome.error]
         for failure in failures:
+            if failure.out_of_memory:
+                raise WorkerLost(f"the step of worker {failure.rank}", out_of_memory=True)
             if failure.error is not None and not failure.caused_by_peer:
                 raise failure.error
         if failures:
@@ -135,10 +140,11 @@ class WorkerGroup:
             ray.kill(member.actor)
         self._members, self._pings = {}, {}
 
-    def _await_members(self) -> None:
-        deadline = time.monotonic() + _timeout(START_TIMEOUT)
+    def _await_members(self, before_start: Callable[[], None]) -> None:
+        deadline = time.monotonic() + timeout(START_TIMEOUT)
         self._pings.clear()
         while True:
+            before_start()
             if len(self._members) == self.plan.count:
                 try:
                     self._check_alive(wait=1.0)
@@ -147,7 +153,7 @@ class WorkerGroup:
                     self._restart()  # lost while idle, which costs nothing
             if time.monotonic() > deadline:
                 raise self._start_failure(
-                    f"only {len(self._members)} came up in {_timeout(START_TIMEOUT):.0f} s. Each "
+                    f"only {len(self._members)} came up in {timeout(START_TIMEOUT):.0f} s. Each "
                     f"needs {self.plan.resources}, and the cluster has "
                     f"{ray.available_resources()} free. Free some resources, or set "
                     f"{START_TIMEOUT} to wait longer."
@@ -164,7 +170,7 @@ class WorkerGroup:
         """Waits a moment for the events of the current command, and notes those of the group."""
         # The request outlives a KeyboardInterrupt, so that no event is lost to one.
         self._poll = self._poll or self._coordinator.poll.remote(_POLL_S)
-        received = ray.get(self._poll, timeout=_timeout(START_TIMEOUT) + _CALL_TIMEOUT_S)
+        received = ray.get(self._poll, timeout=timeout(START_TIMEOUT) + _CALL_TIMEOUT_S)
         self._poll = None
         for _, event in received:
             if isinstance(event, StartFailed):
@@ -196,8 +202,10 @@ class WorkerGroup:
                 try:
                     ray.get(ping)
                 except ray.exceptions.RayError as error:
+                    if _MEMORY_MONITOR in str(error):
+                        raise WorkerLost(who, out_of_memory=True) from None
                     lost.append(("ray.kill" in str(error), who))
-            elif now - sent > _timeout(FREEZE_TIMEOUT):
+            elif now - sent > timeout(FREEZE_TIMEOUT):
                 lost.append((False, f"{who}, silent for {now - sent:.0f} s (see {FREEZE_TIMEOUT})"))
         if lost:
             causes = [who for killed_by_ray_train, who in lost if not killed_by_ray_train]

@@ -51,6 +51,9 @@ class FitOptions:
                 f"{self.class_weight!r}."
             )
 
+    def ends_at(self, at: "Bookmark") -> bool:
+        return at.epoch >= self.epochs or at.stopped
+
     def validates_after(self, epoch: int) -> bool:
         if isinstance(self.validation_freq, list | tuple):
             return epoch + 1 in self.validation_freq
@@ -197,4 +200,5 @@ class Outcome:
     result: Any = None
     error: OrcalikeError | None = None
     caused_by_peer: bool = False
+    out_of_memory: bool = False
     broke_collectives: bool = False

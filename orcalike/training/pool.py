@@ -12,11 +12,6 @@ _pools: "weakref.WeakKeyDictionary[Context, WorkerPool]" = weakref.WeakKeyDictio
 _lock = threading.RLock()
 
 
-def plan_for(request: budget.WorkerRequest) -> budget.WorkerPlan:
-    nodes = ray_session.live_nodes()
-    return budget.plan_workers(request, nodes, can_grow=ray_session.autoscaler_present())
-
-
 def pool_of(context: Context) -> "WorkerPool":
     with _lock:
         if context not in _pools:

@@ -17,6 +17,12 @@ _MANY_UPDATES, _SMALL_BATCH = 1_000_000, 512
 _LINE_EVERY_S = 30
 
 
+def tell_user(text: str) -> None:
+    """Prints a line above any bar, whatever `verbose` says."""
+    tqdm.write(text, file=sys.stdout)
+    sys.stdout.flush()
+
+
 def warn_of_batch_size(rows: int, batch_size: int, steps: int, epochs: int) -> None:
     updates = steps * epochs
     facts = f"batch_size={batch_size:,} on {counted(rows, 'row')} gives"
@@ -51,11 +57,7 @@ class Display:
 
     def say(self, text: str) -> None:
         if not self._silent:
-            self.relay(text)
-
-    def relay(self, text: str) -> None:
-        tqdm.write(text, file=sys.stdout)
-        sys.stdout.flush()
+            tell_user(text)
 
     def state_plan(self, rows: int | None, workers: int, steps: int | None, batch: int) -> None:
         data = "a creator's data" if rows is None else counted(rows, "row")

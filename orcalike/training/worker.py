@@ -104,6 +104,7 @@ def _attempt(
             rank=peers.rank,
             error=_for_driver(error, peers.rank),
             caused_by_peer=broken and _is_connection_failure(error),
+            out_of_memory=_is_out_of_memory(error),
             broke_collectives=broken,
         )
 
@@ -125,6 +126,11 @@ def _replica_for(
 def _is_connection_failure(error: BaseException) -> bool:
     kinds = (tf.errors.UnavailableError, tf.errors.CancelledError, tf.errors.AbortedError)
     return isinstance(error, kinds) or "Collective ops is aborted" in str(error)
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    cause = error.__cause__ if isinstance(error, UserCodeError) else error
+    return isinstance(cause, MemoryError | tf.errors.ResourceExhaustedError)
 
 
 def _for_driver(error: BaseException, rank: int) -> OrcalikeError:

@@ -56,13 +56,13 @@ def test_a_running_ray_is_reused_or_joined_and_left_running(run_program):
         os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
         import pytest, ray, orcalike
         from orcalike.cluster.budget import WorkerRequest
-        from orcalike.training.pool import plan_for
+        from orcalike.training.sizing import Sizing
 
         address = ray.init(num_cpus=2, include_dashboard=False).address_info["gcs_address"]
         with orcalike.init():
-            assert plan_for(WorkerRequest(count=2)).resources["CPU"] == 0.5
+            assert Sizing(WorkerRequest(count=2)).plan().resources["CPU"] == 0.5
             with pytest.raises(orcalike.ClusterError, match="at most 2 such workers"):
-                plan_for(WorkerRequest(count=3))
+                Sizing(WorkerRequest(count=3)).expected_workers()
         assert ray.get(ray.remote(lambda: 1).remote()) == 1
 
         joiner = f"import orcalike; print(orcalike.init({address!r}))"

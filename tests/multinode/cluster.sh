@@ -18,22 +18,8 @@ printf '127.0.0.1 localhost %s\n' "$(hostname)" > /mnt/hosts
 mount --bind /mnt/hosts /etc/hosts
 ray start --head --node-ip-address 10.77.0.1 --num-cpus 0 --include-dashboard false $memory >&2
 
-for node in 2 3; do
-  # In a PID namespace of its own, so that one signal takes the whole node away.
-  unshare --net --mount --pid --fork --kill-child --mount-proc sh -ec "
-    mount -t tmpfs none /mnt
-    until ip link show eth$node >/dev/null 2>&1; do sleep 0.1; done
-    ip link set lo up
-    ip address add 10.77.0.$node/24 dev eth$node
-    ip link set eth$node up
-    ip route add default via 10.77.0.1
-    exec ray start --address 10.77.0.1:6379 --node-ip-address 10.77.0.$node --num-cpus 2 \
-      $memory --block" >&2 &
-  until [ "$(readlink /proc/$!/ns/net)" != "$(readlink /proc/self/ns/net)" ]; do sleep 0.1; done
-  ip link add "port$node" type veth peer name "eth$node" netns $!
-  ip link set "port$node" master hub up
-  export "NODE_${node}_PID=$!"
-done
+export ADD_NODE="$(dirname "$0")/add_node.sh" NODE_MEMORY="$memory"
+export NODE_2_PID="$("$ADD_NODE" 2)" NODE_3_PID="$("$ADD_NODE" 3)"
 
 mkdir /mnt/project
 cd /mnt/project

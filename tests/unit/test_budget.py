@@ -1,15 +1,15 @@
-import pytest
+import re
+
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from orcalike import ClusterError
-from orcalike.cluster.budget import WorkerRequest, local_resources, plan_workers
+from orcalike.cluster.budget import WorkerRequest, demand, local_resources, plan_workers, refusal
 
 
 @given(st.lists(st.integers(1, 64), min_size=1, max_size=8), st.integers(1, 40))
 def test_workers_always_leave_each_node_a_cpu_for_tasks(cpus, count):
     assume(count <= sum(cpus))
-    plan = plan_workers(WorkerRequest(count=count), [{"CPU": n} for n in cpus], can_grow=False)
+    plan = plan_workers(WorkerRequest(count=count), [{"CPU": n} for n in cpus])
     on_one_node = -(-plan.count // len(cpus)) * plan.resources["CPU"]
     assert min(cpus) - on_one_node >= 1 - 1e-9
     assert any(plan.resources.values())
@@ -17,21 +17,28 @@ def test_workers_always_leave_each_node_a_cpu_for_tasks(cpus, count):
 
 def test_by_default_one_worker_a_node_or_a_gpu():
     nodes = [{"CPU": 0}, {"CPU": 8, "GPU": 2}, {"CPU": 16, "GPU": 2}]
-    plan = plan_workers(WorkerRequest(), nodes, can_grow=False)
+    plan = plan_workers(WorkerRequest(), nodes)
     assert (plan.count, plan.threads) == (2, 8)
-    plan = plan_workers(WorkerRequest(use_gpu=True), nodes, can_grow=False)
+    plan = plan_workers(WorkerRequest(use_gpu=True), nodes)
     assert (plan.count, plan.threads, plan.resources["GPU"]) == (4, 4, 1)
 
 
 def test_a_local_cluster_holds_more_workers_than_cores():
-    plan = plan_workers(WorkerRequest(count=3), [local_resources(2)], can_grow=False)
+    plan = plan_workers(WorkerRequest(count=3), [local_resources(2)])
     assert (plan.threads, plan.resources["CPU"]) == (1, 0)
 
 
-def test_too_large_a_request_is_refused_unless_the_cluster_can_grow():
+def test_too_large_a_request_has_no_plan_and_says_why():
     request, nodes = WorkerRequest(count=3, cores=4), [{"CPU": 6}, {"CPU": 6}]
-    with pytest.raises(ClusterError, match=r"\(2 nodes, 12 cores\) can hold at most 2"):
-        plan_workers(request, nodes, can_grow=False)
-    assert plan_workers(request, nodes, can_grow=True).resources == {"CPU": 4}
-    with pytest.raises(ClusterError, match=r"use_gpu=True.*0 GPUs"):
-        plan_workers(WorkerRequest(use_gpu=True), nodes, can_grow=False)
+    assert plan_workers(request, nodes) is None
+    assert "(2 nodes, 12 cores) can hold at most 2" in refusal(request, nodes)
+    assert plan_workers(request, demand(request)).count == 3
+    assert re.search(r"use_gpu=True.*0 GPUs", refusal(WorkerRequest(use_gpu=True), nodes))
+
+
+@given(st.lists(st.integers(0, 8), max_size=6), st.integers(1, 6), st.integers(0, 6))
+def test_a_range_gets_as_many_workers_as_fit(cpus, fewest, more):
+    request = WorkerRequest(fewest=fewest, count=fewest + more, cores=2)
+    plan = plan_workers(request, [{"CPU": n} for n in cpus])
+    room = sum(n // 2 for n in cpus)
+    assert (plan and plan.count) == (min(room, fewest + more) if room >= fewest else None)

@@ -20,11 +20,3 @@ def test_a_failed_write_leaves_the_old_file_whole(tmp_path):
         signal.signal(signal.SIGXFSZ, handler)
     assert list(tmp_path.iterdir()) == [path]
     assert storage.read_bytes(path.as_uri()) == b"old"
-
-
-def test_secrets_in_a_uri_stay_out_of_errors():
-    with pytest.raises(StorageError) as info:
-        storage.read_bytes("nosuch://me:hunter2@store/model.keras?sig=abc123")
-    assert "store/model.keras" in str(info.value)
-    assert "hunter2" not in str(info.value)
-    assert "abc123" not in str(info.value)

@@ -12,7 +12,6 @@ from orcalike.cluster.shipping import Parcel, ship
 from orcalike.datasets.formats.records import records_to_table
 from orcalike.datasets.layout import Layout, Part, conform, widened, with_types
 from orcalike.errors import ArgumentError, DataError, OrcalikeError
-from orcalike.storage import redacted
 
 _FETCH_ROWS = 4096
 _ORIGIN = "the query's result"
@@ -66,9 +65,7 @@ class SqlQuery:
         except OrcalikeError:
             raise
         except Exception as error:
-            raise DataError(
-                redacted(f"The query failed: {type(error).__name__}: {error}")
-            ) from None
+            raise DataError(f"The query failed: {type(error).__name__}: {error}") from None
 
 
 def _column_names(cursor: Any) -> list[str]:

@@ -1,0 +1,11 @@
+"""The limits on waiting for workers, each of which an environment variable can change."""
+
+import os
+
+START_TIMEOUT = "ORCALIKE_START_TIMEOUT_S"
+FREEZE_TIMEOUT = "ORCALIKE_FREEZE_TIMEOUT_S"
+_DEFAULTS = {START_TIMEOUT: 600.0, FREEZE_TIMEOUT: 120.0}
+
+
+def timeout(name: str) -> float:
+    return float(os.environ.get(name, _DEFAULTS[name]))
