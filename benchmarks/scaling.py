@@ -11,7 +11,8 @@ import resource
 import tempfile
 import time
 
-from wide_table import WORKERS, run_script, wide_model, write_table
+from reporting import run_script
+from workloads import WIDE
 
 ROWS_A_FILE = 50_000
 
@@ -27,7 +28,7 @@ def measure(folder):
 
     context = orcalike.init(object_store_memory="150m", shuffle_memory="64m")
     df = context.spark.read.parquet(folder)
-    est = orcalike.Estimator.from_keras(lambda config: wide_model(keras), num_workers=WORKERS)
+    est = orcalike.Estimator.from_keras(lambda config: WIDE.model(keras), num_workers=2)
     est.fit(df.limit(8192), batch_size=4096, verbose=0)
     start = time.perf_counter()
     est.fit(df, epochs=2, batch_size=4096, callbacks=[peak := PeakMemory()], verbose=0)
@@ -38,7 +39,7 @@ def compare(rows):
     results = []
     for count in (rows, 10 * rows):
         with tempfile.TemporaryDirectory() as folder:
-            write_table(folder, count, files=max(count // ROWS_A_FILE, 1))
+            WIDE.write(folder, count, files=max(count // ROWS_A_FILE, 1))
             results.append(run_script(__file__, "--data", folder))
         print(f"{count:>11,} rows: {results[-1][0]:6.1f} s, peak {results[-1][1]:,.0f} MiB")
     (seconds, memory), (more_seconds, more_memory) = results

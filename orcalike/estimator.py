@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -26,6 +27,7 @@ from orcalike.feeding import Feeding, creator_config
 from orcalike.fit_call import FitCall
 from orcalike.held_model import HeldModel
 from orcalike.inference.predictor import Predictor
+from orcalike.model.file import ArchiveCreator
 from orcalike.model.inspection import check_compiled
 from orcalike.model.prediction import join_predictions
 from orcalike.model.recipe import Recipe
@@ -71,7 +73,7 @@ class Estimator:
         max_failures: int = 3,
         seed: int | None = None,
     ) -> Self:
-        """Creates an estimator, and calls `orcalike.init()` if nobody has.
+        """Creates an estimator, calls `orcalike.init()` if nobody has, and starts its workers.
 
         Args:
             model_creator: `model_creator(config)` returns a compiled Keras model. It is called
@@ -114,7 +116,10 @@ class Estimator:
         runner = Runner(request, check_int("max_failures", max_failures, minimum=0))
         recipe = Recipe(model_creator, copy.copy(config) or {}, seed % 2**32)
         folder = None if model_dir is None else absolute(model_dir, "model_dir")
-        return cls(HeldModel(recipe, runner.workers), runner, folder, checkpoint_seconds)
+        held = HeldModel(recipe, runner.workers)
+        if not isinstance(model_creator, ArchiveCreator):  # a loaded model may only ever predict
+            runner.start_early()
+        return cls(held, runner, folder, checkpoint_seconds)
 
     def fit(
         self,
@@ -229,7 +234,8 @@ class Estimator:
         destinations = destinations_of(callbacks)
 
         def make_task() -> Evaluate:
-            (feed,) = feeding.read(self._runner.context)
+            rehearse = functools.partial(self._runner.rehearse, self._held, training=False)
+            (feed,) = feeding.read(self._runner.context, rehearse)
             return Evaluate(data=feed, steps=steps, callbacks=parcel, destinations=destinations)
 
         with contextlib.closing(feeding):

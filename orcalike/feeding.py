@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from orcalike.checks import type_name
@@ -14,8 +14,9 @@ from orcalike.feed.dispatch import as_source
 from orcalike.feed.sealing import sealed
 from orcalike.feed.slots import Binding
 from orcalike.feed.source import TableSource
+from orcalike.feed.sources.in_memory import InMemorySource
 from orcalike.feed.steps import Feed
-from orcalike.feed.table_feed import TableFeed
+from orcalike.feed.table_feed import TableFeed, expected_feed
 from orcalike.held_model import Habits, HeldModel
 
 
@@ -57,12 +58,21 @@ class Feeding:
         else:
             self._inputs[argument] = source.feed(self._config, self.batch_size), shuffle
 
-    def read(self, context: Context) -> list[Feed]:
-        """Checks every schema before it reads any row. Frees what an earlier call has read."""
+    def read(self, context: Context, meanwhile: Callable[[Feed], None]) -> list[Feed]:
+        """Checks every schema before it reads any row. Frees what an earlier call has read.
+
+        Where reading takes a while, `meanwhile` first gets a guess at the feed of `data`.
+        """
         self.close()
         for argument, (source, _) in self._inputs.items():
             if isinstance(source, TableSource):
                 self._bindings[argument] = self._bind(source, argument)
+        binding, is_at_hand = (
+            self._bindings.get("data"),
+            isinstance(self._inputs["data"][0], InMemorySource),
+        )
+        if binding and not is_at_hand and (guess := expected_feed(binding, self.batch_size)):
+            meanwhile(guess)
         return [self._feed(argument, context) for argument in self._inputs]
 
     def close(self) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from orcalike.checkpointing import Checkpointing, restarted_epoch
 from orcalike.errors import NonFiniteLossError, OrcalikeWarning
+from orcalike.feed.steps import Feed
 from orcalike.feed.table_feed import TableFeed
 from orcalike.feeding import Feeding
 from orcalike.held_model import HeldModel
@@ -15,8 +16,8 @@ from orcalike.runner import Runner
 from orcalike.training.callback_files import destinations_of
 from orcalike.training.callbacks import restore_attributes, ship_callbacks, stops_quietly_on_nan
 from orcalike.training.history import History
-from orcalike.training.messages import Bookmark, Fit, FitOptions
-from orcalike.training.progress import Display, warn_of_batch_size
+from orcalike.training.messages import Bookmark, Fit, FitOptions, Progress
+from orcalike.training.progress import Display, starves, warn_of_batch_size, warn_of_slow_input
 
 
 @dataclass(kw_only=True)
@@ -34,6 +35,8 @@ class FitCall:
         self._parcel = ship_callbacks(self.callbacks)
         self._destinations = destinations_of(self.callbacks)
         self._task: Fit | None = None
+        self._timings: dict[int, Progress] = {}
+        self._warned_of_input = False
 
     def run(self) -> History:
         try:
@@ -44,6 +47,7 @@ class FitCall:
                     self.display,
                     on_start=self._state_creators_plan,
                     on_commit=self._keep,
+                    on_progress=self._time,
                 )
         except NonFiniteLossError as error:
             self._report_nan(error)
@@ -52,7 +56,7 @@ class FitCall:
         return self._history()
 
     def _make_task(self) -> Fit:
-        train, *validation = self.feeding.read(self.runner.context)
+        train, *validation = self.feeding.read(self.runner.context, self._rehearse)
         if self._task is not None:  # the data was lost, and has been read again
             if train.fingerprint != self._task.train.fingerprint and self.runner.bookmark:
                 self.runner.bookmark = restarted_epoch(self.runner.bookmark)
@@ -88,6 +92,18 @@ class FitCall:
         if self._task is not None and not isinstance(self._task.train, TableFeed):
             self.display.state_plan(None, self.runner.workers, steps, self.feeding.batch_size)
 
+    def _rehearse(self, feed: Feed) -> None:
+        self.runner.rehearse(self.held, feed, training=True, class_weight=self.options.class_weight)
+
+    def _time(self, progress: Progress) -> None:
+        if progress.epoch is None or self._task is None:
+            return
+        if progress.finished:
+            self._timings[progress.epoch] = progress
+        if starves(progress) and not self._warned_of_input:
+            self._warned_of_input = True
+            warn_of_slow_input(progress, self._task.train.how_to_speed_up)
+
     def _keep(self, bookmark: Bookmark) -> None:
         if self.checkpointing is not None and self._task is not None:
             self.checkpointing.keep(self._task, self.callbacks, bookmark)
@@ -101,7 +117,7 @@ class FitCall:
             self.checkpointing.end()
 
     def _history(self) -> History:
-        return History(self.runner.bookmark.history if self.runner.bookmark else ())
+        return History(self.runner.bookmark.history if self.runner.bookmark else (), self._timings)
 
     def _report_nan(self, error: NonFiniteLossError) -> None:
         assert self.runner.bookmark is not None

@@ -15,6 +15,7 @@ from orcalike.cluster.budget import WorkerPlan, WorkerRequest
 from orcalike.cluster.context import Context, init
 from orcalike.cluster.ray_session import live_node_ids
 from orcalike.errors import DataLost, OrcalikeWarning
+from orcalike.feed.steps import Feed
 from orcalike.held_model import HeldModel
 from orcalike.model.dialects import legacy_keras_chosen
 from orcalike.training.callback_files import with_earlier_logs
@@ -28,6 +29,7 @@ from orcalike.training.messages import (
     Predict,
     Printed,
     Progress,
+    Rehearsal,
     Started,
     Task,
     Warned,
@@ -72,6 +74,25 @@ class Runner:
         self._plan, self.workers = plan, plan.count
         return pool_of(context).acquire(context, plan, self._legacy_keras, self)
 
+    def start_early(self) -> None:
+        """Like `warm_up`, but it never waits for nodes."""
+        if self._sizing.plan() is not None:
+            self.warm_up()
+
+    def rehearse(
+        self, held: HeldModel, feed: Feed, *, training: bool, class_weight: Any = None
+    ) -> None:
+        snapshot = held.snapshot()
+        rehearsal = Rehearsal(
+            model_id=snapshot.model_id,
+            version=snapshot.version,
+            snapshot=ray.put(snapshot),
+            feed=feed,
+            training=training,
+            class_weight=class_weight,
+        )
+        self.warm_up().rehearse(rehearsal)
+
     def release(self) -> None:
         if not self._context.closed:
             pool_of(self._context).release(self)
@@ -84,6 +105,7 @@ class Runner:
         *,
         on_start: Callable[[int | None], None] | None = None,
         on_commit: Callable[[Bookmark], None] | None = None,
+        on_progress: Callable[[Progress], None] | None = None,
     ) -> list[Any]:
         """Returns each worker's result. Whatever happens, `held` keeps the last good state.
 
@@ -99,6 +121,8 @@ class Runner:
                     on_commit(event.bookmark)
             elif isinstance(event, Progress):
                 display.show(event)
+                if on_progress:
+                    on_progress(event)
             elif isinstance(event, Started) and on_start:
                 on_start(event.steps)
                 on_start = None

@@ -46,6 +46,15 @@ def classifier(config, keras=keras):
     return model
 
 
+def smooth_classifier(config):
+    """`config` holds options for the optimizer."""
+    layers = [keras.layers.Dense(8, "tanh"), keras.layers.Dense(3, "softmax")]
+    model = keras.Sequential([keras.Input((4,)), *layers])
+    optimizer = keras.optimizers.SGD(0.02, momentum=0.5, **config)
+    model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
+    return model
+
+
 def with_dropout(config):
     layers = [keras.layers.Dense(8), keras.layers.Dropout(0.3), keras.layers.Dense(3, "softmax")]
     model = keras.Sequential([keras.Input((4,)), *layers])

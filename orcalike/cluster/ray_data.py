@@ -1,6 +1,6 @@
 """Ray Data, set up to keep the order of rows and to stay off the screen."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -15,17 +15,18 @@ T = TypeVar("T")
 _BLOCK_BYTES = 32 * 2**20
 
 
-def grouped(items: Iterable[T], size_of: Callable[[T], int], most: int) -> list[list[T]]:
+def grouped(items: Iterable[T], size_of: Callable[[T], int], most: int) -> Iterator[list[T]]:
     """Consecutive items in groups of at most `most` bytes; a larger item stands alone."""
-    groups: list[list[T]] = []
+    group: list[T] = []
     total = 0
     for item in items:
-        if not groups or total + size_of(item) > most:
-            groups.append([])
-            total = 0
-        groups[-1].append(item)
+        if group and total + size_of(item) > most:
+            yield group
+            group, total = [], 0
+        group.append(item)
         total += size_of(item)
-    return groups
+    if group:
+        yield group
 
 
 def object_store_bytes() -> int:

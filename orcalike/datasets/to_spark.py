@@ -18,7 +18,7 @@ _PARTITION_BYTES = 32 * 2**20
 def layout_to_spark(layout: Layout) -> "DataFrame":
     from pyspark.sql.pandas.types import from_arrow_schema
 
-    groups = grouped(layout.parts, lambda part: part.size, _PARTITION_BYTES)
+    groups = list(grouped(layout.parts, lambda part: part.size, _PARTITION_BYTES))
     schema = pa.schema({f"c{n}": _for_spark(field.type) for n, field in enumerate(layout.schema)})
 
     def read(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

@@ -48,8 +48,13 @@ def positions_within(counts: np.ndarray) -> np.ndarray:
     return np.arange(offsets[-1]) - np.repeat(offsets[:-1], counts)
 
 
+def as_one_array(column: pa.ChunkedArray) -> pa.Array:
+    """`combine_chunks` would copy a single chunk too."""
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
 def read_cells(name: str, column: pa.ChunkedArray) -> Cells:
-    array = _plain(name, column.combine_chunks())
+    array = _plain(name, as_one_array(column))
     if is_vector(array.type):
         return _read_vectors(name, array)
     rows = len(array)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from orcalike.feed.cells import as_one_array
 from orcalike.feed.packing import is_sparse
 
 _ADLER_BASE = 65521
@@ -21,7 +22,7 @@ class Checksum(NamedTuple):
 def checksums_of(packed: pa.Table) -> list[Checksum]:
     if not packed.num_rows:
         return []
-    contents = [_bytes_of(column.combine_chunks()) for column in packed.columns]
+    contents = [_bytes_of(as_one_array(column)) for column in packed.columns]
     return [Checksum(zlib.adler32(content), len(content)) for content in contents]
 
 

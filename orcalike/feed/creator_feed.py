@@ -32,6 +32,14 @@ class CreatorFeed:
     def fingerprint(self) -> str:
         return f"creator, batch {self.batch_size}"
 
+    @property
+    def how_to_speed_up(self) -> str:
+        return (
+            "Every worker runs the whole creator, so more workers do not help it. Add `.cache()` "
+            "and `num_parallel_calls` to its dataset, or pass a table, of which each worker reads "
+            "only its share."
+        )
+
     def open(self, rank: int, workers: int, seed: int, first_pass: int) -> "CreatorReader":
         creator, config = self.parcel.open()
         seed_everything(derive_seed(seed, first_pass))
@@ -40,6 +48,9 @@ class CreatorFeed:
 
 
 class CreatorReader:
+    even_rows: int | None = None
+    can_read_ahead = False
+
     def __init__(
         self, create: Callable[[], Any], argument: str, rank: int, workers: int, first_pass: int
     ) -> None:

@@ -18,8 +18,9 @@ from orcalike.errors import DataError, DataLost
 from orcalike.feed.binding import no_rows
 from orcalike.feed.cells import offsets_of
 from orcalike.feed.checksum import Checksum, checksums_of, joined
+from orcalike.feed.interleaving import interleave
 from orcalike.feed.order import MIN_LANES, WINDOW_BYTES
-from orcalike.feed.packing import concatenate, pack
+from orcalike.feed.packing import pack
 from orcalike.feed.slots import Binding, Slot, label_shape
 from orcalike.feed.source import Block, Pieces, TableSource, as_arrow
 
@@ -49,22 +50,17 @@ class SealedTable:
         homes = np.searchsorted(self.offsets, row_numbers, side="right") - 1
         by_chunk = np.argsort(homes.astype(np.min_scalar_type(len(self.offsets))), kind="stable")
         numbers, starts = np.unique(homes[by_chunk], return_index=True)
+        places = np.split(by_chunk, starts[1:])
 
         def part(number: int, wanted: np.ndarray) -> pa.Table:
             chunk = self.load(int(number))
             if chunk.num_rows != self.offsets[number + 1] - self.offsets[number]:
                 raise DataError("A file gives other rows than when this call began. Keep it as is.")
-            return chunk.take(wanted - self.offsets[number])
+            return chunk.take(row_numbers[wanted] - self.offsets[number])
 
         with ThreadPoolExecutor(threads) as pool:
-            parts = list(pool.map(part, numbers, np.split(row_numbers[by_chunk], starts[1:])))
-        table = concatenate(parts)
-        del parts
-        if (np.diff(homes) >= 0).all():
-            return table
-        back = np.empty_like(by_chunk)
-        back[by_chunk] = np.arange(len(by_chunk))
-        return table.take(back)
+            parts = pool.map(part, numbers, places) if threads > 1 else map(part, numbers, places)
+            return interleave(parts, places)
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,8 @@ class Reader(Protocol):
 
     steps: int | None  # in one pass, where known
     endless: bool
+    even_rows: int | None  # of every batch but the last, where that is certain
+    can_read_ahead: bool  # whether a pass may be started and dropped, with no effect on later ones
 
     @property
     def spec(self) -> tuple[Any, ...]: ...
@@ -60,6 +62,9 @@ class Feed(Protocol):
     def fingerprint(self) -> str:
         """Equal for feeds whose steps hold the same rows, as far as that can be known."""
 
+    @property
+    def how_to_speed_up(self) -> str: ...
+
     def open(self, rank: int, workers: int, seed: int, first_pass: int) -> Reader: ...
 
 
@@ -77,6 +82,7 @@ class Cursor:
         self._closed = threading.Event()
         self._rest: Run | None = None
         self._ended = False
+        self.has_read_all = False
         threading.Thread(target=self._read_ahead, args=(runs,), daemon=True).start()
 
     def take(self, steps: int) -> list[Run]:
@@ -110,6 +116,7 @@ class Cursor:
             for run in runs:
                 if not self._offer(run):
                     return
+            self.has_read_all = True
             self._offer(None)
         except BaseException as error:
             self._offer(error)

@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from orcalike.feed.order import Order
 from orcalike.feed.sealing import SealedTable
+from orcalike.feed.slots import Binding
 from orcalike.feed.steps import RUN_BYTES, Run, places_of
 from orcalike.feed.tensors import batch_spec, tensor_bytes, to_batch
 from orcalike.model.signature import Signature
@@ -29,17 +32,51 @@ class TableFeed:
         order = f"shuffled in {self.memory} bytes" if self.shuffle else "in order"
         return f"{self.table.rows} rows {order}, batch {self.batch_size}, {self.table.checksums}"
 
+    @property
+    def how_to_speed_up(self) -> str:
+        return (
+            "Give Ray an object store that holds the table (`object_store_memory`), put "
+            "`scratch_dir` on a faster disk, or add workers."
+        )
+
     def open(self, rank: int, workers: int, seed: int, first_pass: int) -> "TableReader":
         return TableReader(self, rank, workers, seed)
 
 
+def expected_feed(binding: Binding, batch_size: int) -> TableFeed | None:
+    """A feed without rows, in the shapes that they will have, unless the model leaves them open.
+
+    A wrong guess is not harmless: Keras builds its loss and metrics for the first shapes it sees.
+    """
+    if any(
+        None in slot.port.shape or (slot.role == "label" and slot.port.labels == "any")
+        for slot in binding.slots
+    ):
+        return None
+    slots = []
+    for slot in binding.slots:
+        is_index = slot.role == "label" and slot.port.labels == "class_index"
+        shape = slot.port.shape[:-1] if is_index else slot.port.shape
+        slots.append(slot.shaped(tuple(size or 0 for size in shape)))
+    table = SealedTable(
+        binding=Binding(tuple(slots), binding.layout),
+        load=[].__getitem__,
+        offsets=np.zeros(1, int),
+        size=0,
+        checksums=[],
+    )
+    return TableFeed(table=table, batch_size=batch_size, shuffle=False, memory=0, argument="data")
+
+
 class TableReader:
     endless = False
+    can_read_ahead = True
 
     def __init__(self, feed: TableFeed, rank: int, workers: int, seed: int) -> None:
         self._feed, self._rank, self._workers, self._seed = feed, rank, workers, seed
         self.spec = batch_spec(feed.table.binding)
         self.steps: int | None = feed.steps
+        self.even_rows: int | None = feed.batch_size
 
     def fit_labels(self, signature: Signature) -> None:
         """Sealing has done it."""

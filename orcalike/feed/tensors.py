@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orcalike.feed.cells import positions_within
+from orcalike.feed.cells import as_one_array, positions_within
 from orcalike.feed.packing import is_sparse
 from orcalike.feed.slots import Binding, Slot
 from orcalike.model.lazy_tf import tf
@@ -16,7 +16,7 @@ from orcalike.model.signature import leaves, map_leaves
 
 def to_batch(packed: pa.Table, binding: Binding) -> tuple[Any, ...]:
     columns = zip(packed.columns, binding.slots, strict=True)
-    return binding.arrange([_tensor(column.combine_chunks(), slot) for column, slot in columns])
+    return binding.arrange([_tensor(as_one_array(column), slot) for column, slot in columns])
 
 
 def batch_spec(binding: Binding) -> tuple[Any, ...]:
@@ -60,6 +60,15 @@ def slice_rows(batch: Any, start: Any, stop: Any) -> Any:
         return part
 
     return map_leaves(take, batch)
+
+
+def take_rows(batch: Any, start: Any, count: Any) -> Any:
+    """Where `count` is a Python number the result has a fixed shape, as XLA needs."""
+    if not isinstance(count, int):
+        return slice_rows(batch, start, start + count)
+    return map_leaves(
+        lambda t: tf.slice(t, [start] + [0] * (t.shape.rank - 1), [count, *t.shape[1:]]), batch
+    )
 
 
 def join_rows(batches: list[Any]) -> Any:

@@ -5,6 +5,7 @@ import contextlib
 import importlib
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
@@ -14,10 +15,12 @@ from orcalike.errors import ModelError
 from orcalike.model.lazy_tf import tf, without_collections
 from orcalike.model.signature import leaves
 
-# Takes gradients, gives the gradients to apply.
-Reducer = Callable[[list[Any]], list[Any]]
+# Takes gradients and their weights, gives the gradients to apply.
+Reducer = Callable[[list[Any], list[Any]], list[Any]]
 # Takes inputs, the axes to reduce and a mask; gives the mean and the variance.
 Moments = Callable[[Any, list[int], Any], tuple[Any, Any]]
+
+_JIT_LEFT_OPEN: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def legacy_keras_chosen() -> bool:
@@ -76,6 +79,9 @@ class Keras3:
     def steps_per_execution(self, model: Any) -> int:
         return int(model.steps_per_execution)
 
+    def leaves_jit_open(self, model: Any) -> bool:
+        return model in _JIT_LEFT_OPEN and not model.jit_compile
+
     def optimizers(self, model: Any) -> list[Any]:
         """The compiled optimizer, and any other that the model holds, as a GAN does."""
         held = [leaf for _, value in sorted(vars(model).items()) for leaf in leaves(value)]
@@ -87,6 +93,23 @@ class Keras3:
 
     def optimizer_variables(self, optimizer: Any) -> list[Any]:
         return list(optimizer.variables)
+
+    def accumulators(self, optimizer: Any) -> dict[int, Any]:
+        """By the id of their weight. Empty unless they simply add up the gradients given."""
+        if not optimizer.gradient_accumulation_steps or optimizer.loss_scale_factor:
+            return {}
+        pairs = zip(optimizer._trainable_variables, optimizer._accumulated_gradients, strict=True)
+        found = {id(weight): accumulator for weight, accumulator in pairs}
+        return {} if any(accumulator is None for accumulator in found.values()) else found
+
+    def steps_taken(self, optimizer: Any) -> Any:
+        """A variable that counts steps, where `iterations` counts updates."""
+        return optimizer._iterations
+
+    def updates_linearly(self, optimizer: Any) -> bool:
+        """Whether a sparse gradient has the effect of its dense sum. Adam squares each slice."""
+        clips = optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue
+        return type(optimizer) is self.keras.optimizers.SGD and not clips
 
     def finish_training(self, model: Any) -> None:
         if hasattr(model.optimizer, "finalize_variable_values"):
@@ -116,7 +139,12 @@ class Keras3:
         apply = optimizer.apply
 
         def reduce_then_apply(grads: Any, trainable_variables: Any = None) -> Any:
-            return apply(reduce(list(grads)), trainable_variables)
+            weights = (
+                optimizer._trainable_variables
+                if trainable_variables is None
+                else list(trainable_variables)
+            )
+            return apply(reduce(list(grads), weights), weights)
 
         return overriding(optimizer, "apply", reduce_then_apply)
 
@@ -125,6 +153,15 @@ class Keras3:
         return overriding(
             layer, "_moments", lambda inputs, mask: moments(inputs, layer._reduction_axes, mask)
         )
+
+    @contextlib.contextmanager
+    def reading_tables_in_place(self, model: Any) -> Iterator[None]:
+        """Keras 3's Embedding reads its whole table, which after a sparse update is a copy."""
+        with contextlib.ExitStack() as stack:
+            for layer in self.layers(model):
+                if type(layer) is self.keras.layers.Embedding and layer.built:
+                    stack.enter_context(overriding(layer, "call", _gathering(layer)))
+            yield
 
     @property
     def dtype_policy(self) -> str:
@@ -147,10 +184,31 @@ class Keras3:
         state = importlib.import_module("keras.src.backend.common.global_state")
         before = state.get_global_attribute("object_name_uids")
         state.set_global_attribute("object_name_uids", collections.defaultdict(int))
+        resolve = self.keras.Model._resolve_auto_jit_compile
+
+        def noting(model: Any) -> bool:  # Keras forgets that `jit_compile` was "auto"
+            _JIT_LEFT_OPEN.add(model)
+            return resolve(model)
+
         try:
-            yield
+            with patch.object(self.keras.Model, "_resolve_auto_jit_compile", noting):
+                yield
         finally:
             state.set_global_attribute("object_name_uids", before)
+
+
+def _gathering(layer: Any) -> Callable[[Any], Any]:
+    call = layer.call
+
+    def gather(inputs: Any) -> Any:
+        is_plain = not layer.lora_enabled and layer.quantization_mode is None
+        if not is_plain or not isinstance(inputs, tf.Tensor):
+            return call(inputs)
+        ids = inputs if inputs.dtype in (tf.int32, tf.int64) else tf.cast(inputs, tf.int32)
+        ids = tf.where(ids < 0, ids + layer.input_dim, ids)
+        return tf.cast(tf.gather(layer.embeddings.value, ids), layer.compute_dtype)
+
+    return gather
 
 
 class Keras2(Keras3):
@@ -176,6 +234,18 @@ class Keras2(Keras3):
 
     def steps_per_execution(self, model: Any) -> int:
         return int(model._steps_per_execution or 1)
+
+    def leaves_jit_open(self, model: Any) -> bool:
+        return model._jit_compile is None
+
+    def reading_tables_in_place(self, model: Any) -> Any:
+        return contextlib.nullcontext()
+
+    def accumulators(self, optimizer: Any) -> dict[int, Any]:
+        return {}
+
+    def updates_linearly(self, optimizer: Any) -> bool:
+        return False
 
     def build_optimizer(self, optimizer: Any, variables: list[Any]) -> None:
         if isinstance(optimizer, self.keras.optimizers.legacy.Optimizer):
@@ -208,7 +278,11 @@ class Keras2(Keras3):
 
         def reduce_then_apply(grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
             grads, variables = zip(*grads_and_vars, strict=True)
-            return apply(list(zip(reduce(list(grads)), variables, strict=True)), *args, **kwargs)
+            return apply(
+                list(zip(reduce(list(grads), list(variables)), variables, strict=True)),
+                *args,
+                **kwargs,
+            )
 
         return overriding(optimizer, "apply_gradients", reduce_then_apply)
 

@@ -11,23 +11,34 @@ from typing import Any
 from orcalike.model.lazy_tf import tf
 
 _GATHER_GROUP = 1_000_003  # far from the keys that the strategy hands out
+_MOST_GATHERED = 200_000  # values; measured on loopback, where a longer vector reduces faster
+_FIRST_FIXED_KEY = 2**24  # above those of `_gather`
 
 
 class Collectives:
-    def __init__(self, rank: int, size: int) -> None:
+    def __init__(self, rank: int, size: int, *, gpu: bool = False) -> None:
         self.rank, self.size = rank, size
-        # It must exist before any other TensorFlow operation in the process.
-        self._strategy = tf.distribute.MultiWorkerMirroredStrategy() if size > 1 else None
+        self._device = "/GPU:0" if gpu else "/CPU:0"
+        self._keys: dict[tuple[Any, ...], int] = {}
+        self._strategy: Any = None
+        if size > 1:
+            # It must exist before any other TensorFlow operation in the process.
+            experimental = tf.distribute.experimental
+            way = experimental.CommunicationImplementation["NCCL" if gpu else "RING"]
+            self._strategy = tf.distribute.MultiWorkerMirroredStrategy(
+                communication_options=experimental.CommunicationOptions(implementation=way)
+            )
 
     def sum(self, tensor: Any) -> Any:
         if self._strategy is None:
             return tensor
-        return self._strategy.reduce("SUM", tensor, axis=None)
+        with tf.device(self._device):  # else the sum would be sent to the CPU
+            return self._strategy.reduce("SUM", tensor, axis=None)
 
     def combine_gradients(self, gradients: list[Any], share: Any, site: int) -> list[Any]:
         """The gradients of the whole batch, from those of this worker's `share` of its rows.
 
-        All dense gradients travel in one all-reduce, and all sparse ones in one gather. `site`
+        All dense gradients travel in one collective, and all sparse ones in a second. `site`
         numbers the calls within a step.
         """
         dense = [g for g in gradients if g is not None and not isinstance(g, tf.IndexedSlices)]
@@ -37,12 +48,11 @@ class Collectives:
 
         parts = [tf.reshape(tf.cast(gradient, dtype), [-1]) for gradient in dense]
         flat = tf.math.multiply_no_nan(tf.concat(parts or [tf.zeros([0], dtype)], 0), share)
-        own_counts = [tf.size(g.indices) * tf.cast(share > 0, tf.int32) for g in sparse]
-        count_table = tf.one_hot(self.rank, self.size, dtype=dtype)[:, None] * tf.cast(
-            tf.stack(own_counts) if sparse else tf.zeros([0]), dtype
-        )
-        total = self.sum(tf.concat([flat, tf.reshape(count_table, [-1])], 0) if sparse else flat)
-        *sums, counts = tf.split(total, [*map(tf.size, parts), -1])
+        if sparse:
+            own = tf.stack([tf.size(g.indices) for g in sparse]) * tf.cast(share > 0, tf.int32)
+            table = tf.one_hot(self.rank, self.size, dtype=dtype)[:, None] * tf.cast(own, dtype)
+            flat = tf.concat([flat, tf.reshape(table, [-1])], 0)
+        *sums, counts = tf.split(self._sum_vector(flat, site), [*map(tf.size, parts), -1])
 
         combined = {
             id(g): tf.ensure_shape(tf.cast(tf.reshape(part, tf.shape(g)), g.dtype), g.shape)
@@ -53,6 +63,17 @@ class Collectives:
             gathered = self._gather_slices(sparse, counts, share, site)
             combined.update(zip(map(id, sparse), gathered, strict=True))
         return [None if gradient is None else combined[id(gradient)] for gradient in gradients]
+
+    def _sum_vector(self, vector: Any, site: int) -> Any:
+        """A ring gathers in half as many messages as it reduces in, but with longer ones."""
+        length = vector.shape[0]
+        if self._device != "/CPU:0" or length is None or length * self.size > _MOST_GATHERED:
+            return self.sum(vector)
+        # All workers trace the same functions in the same order, and so number these alike.
+        kind = (site, length, vector.dtype)
+        key = self._keys.setdefault(kind, _FIRST_FIXED_KEY + len(self._keys))
+        rows = tf.reshape(self._gather_as(vector, key), [self.size, length])
+        return tf.add_n(tf.unstack(rows))
 
     def _gather_slices(self, gradients: list[Any], counts: Any, share: Any, site: int) -> list[Any]:
         """Keeps repeated indices apart, since Keras clips and squares them one by one."""
@@ -95,11 +116,15 @@ class Collectives:
         unit = tf.bitwise.left_shift(1, exponent)
         units = length // unit + 1
         kind = 2 * site + int(vector.dtype == tf.float64)
-        gathered = tf.raw_ops.CollectiveGatherV2(
-            input=tf.pad(vector, [[0, units * unit - length]]),
+        padded = tf.pad(vector, [[0, units * unit - length]])
+        gathered = self._gather_as(padded, (kind * 32 + exponent) * 32 + units)
+        return tf.reshape(gathered, [self.size, -1])[:, :length]
+
+    def _gather_as(self, vector: Any, key: Any) -> Any:
+        return tf.raw_ops.CollectiveGatherV2(
+            input=vector,
             group_size=self.size,
             group_key=_GATHER_GROUP,
-            instance_key=(kind * 32 + exponent) * 32 + units,
+            instance_key=key,
             ordering_token=[],
         )
-        return tf.reshape(gathered, [self.size, -1])[:, :length]

@@ -29,6 +29,7 @@ class OrcalikeCoordinator:
     def __init__(self, workers: int) -> None:
         self._workers = workers
         self._command: tuple[int, str, list[Any]] = (0, "", [])
+        self._rehearsal: tuple[int, list[Any]] = (0, [])
         self._called_off = True
         self._submitted = asyncio.Event()
         self._rounds: dict[int, _Round] = {}
@@ -67,8 +68,16 @@ class OrcalikeCoordinator:
     async def submit(self, number: int, attempt: str, command: list[Any]) -> None:
         await self.call_off()
         self._command, self._called_off = (number, attempt, command), False
-        self._submitted.set()
-        self._submitted = asyncio.Event()
+        self._wake_workers()
+
+    async def suggest(self, rehearsal: list[Any]) -> None:
+        """Tracing numbers the collectives, so all workers must rehearse the same, or none.
+
+        A rehearsal therefore stands until every worker has been through the next command.
+        """
+        if not self._rehearsal[1] and not self._command[2]:
+            self._rehearsal = (self._rehearsal[0] + 1, rehearsal)
+            self._wake_workers()
 
     async def call_off(self) -> None:
         """Ends the current command: every exchange of it, open or later, gives `None`."""
@@ -81,12 +90,21 @@ class OrcalikeCoordinator:
         """Drops the command, and with it the last references to its data."""
         await self.call_off()
         self._command = (self._command[0], "", [])
+        self._rehearsal = (self._rehearsal[0], [])
 
-    async def next_command(self, attempt: str, after: int) -> tuple[int, list[Any]] | None:
-        if self._command[0] <= after or self._command[1] != attempt:
+    async def next_work(
+        self, attempt: str, commands_seen: int, rehearsals_seen: int
+    ) -> tuple[str, int, list[Any]] | None:
+        def due() -> tuple[str, int, list[Any]] | None:
+            if self._rehearsal[0] > rehearsals_seen and self._rehearsal[1]:
+                return "rehearsal", *self._rehearsal
+            number, addressed_to, command = self._command
+            is_new = number > commands_seen and addressed_to == attempt
+            return ("command", number, command) if is_new else None
+
+        if due() is None:
             await _wait(self._submitted, _LONG_POLL_S)
-        number, addressed_to, command = self._command
-        return (number, command) if number > after and addressed_to == attempt else None
+        return due()
 
     async def exchange(self, number: int, turn: int, rank: int, value: Any) -> list[Any] | None:
         """Waits for every worker's value. The driver calls it off if a worker fails or is lost."""
@@ -116,6 +134,10 @@ class OrcalikeCoordinator:
 
     def is_running(self, number: int | None) -> bool:
         return number == self._command[0] and not self._called_off
+
+    def _wake_workers(self) -> None:
+        self._submitted.set()
+        self._submitted = asyncio.Event()
 
 
 async def _wait(event: asyncio.Event, timeout: float) -> None:

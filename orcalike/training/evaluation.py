@@ -38,7 +38,7 @@ class Evaluation:
         self._reader = open_feed(feed, replica, peers)
         self.steps = steps_of(self._reader, limit, feed, limit_name)
         replica.prepare(self._reader, peers)
-        self._function = replica.step_function(self._reader, peers, training=False)
+        self._function = replica.step_function(self._reader, peers.collectives, training=False)
         self._stepper: Stepper | None = None
 
     def run(self, callbacks: WorkerCallbacks) -> Progress:

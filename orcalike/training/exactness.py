@@ -1,6 +1,7 @@
 """Makes a model's own step, run on one worker's rows, count for its share of the whole batch."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from orcalike.model.inspection import compiled_losses
 from orcalike.model.lazy_tf import tf
 from orcalike.model.signature import leaves
 from orcalike.training.collectives import Collectives
+from orcalike.training.reduction import Reduction
 
 
 def plain_means(model: Any) -> list[Any]:
@@ -33,10 +35,11 @@ def as_share_of_batch(
     reductions = 0
 
     @tf.autograph.experimental.do_not_convert
-    def reduce(gradients: list[Any]) -> list[Any]:
+    def reduce(optimizer: Any, gradients: list[Any], weights: list[Any]) -> list[Any]:
         nonlocal reductions
         reductions += 1
-        return collectives.combine_gradients(gradients, share, reductions)
+        reduction = Reduction(dialect, optimizer, collectives, share, site=reductions)
+        return reduction.of(gradients, weights)
 
     @tf.autograph.experimental.do_not_convert
     def moments(inputs: Any, axes: list[int], mask: Any) -> tuple[Any, Any]:
@@ -53,7 +56,9 @@ def as_share_of_batch(
                     stack.enter_context(_scaled_to_whole_batch(loss, share))
         if distributed and training:
             for optimizer in dialect.optimizers(model):
-                stack.enter_context(dialect.reducing(optimizer, reduce))
+                stack.enter_context(
+                    dialect.reducing(optimizer, functools.partial(reduce, optimizer))
+                )
             for layer in synchronized_layers(model):
                 stack.enter_context(dialect.with_moments(layer, moments))
         yield

@@ -13,6 +13,7 @@ from orcalike.training.callbacks import WorkerCallbacks
 from orcalike.training.evaluation import Evaluation, open_feed, steps_of
 from orcalike.training.messages import Fit, Logs, Started
 from orcalike.training.peers import Peers
+from orcalike.training.reduction import steps_until_update
 from orcalike.training.replica import Replica
 from orcalike.training.stepper import Stepper
 
@@ -25,6 +26,8 @@ class Fitting:
         self._model = replica.model
         self._at = task.start
         self._cursor: Cursor | None = None
+        self._next_cursor: Cursor | None = None
+        self._committing_s = 0.0
         self._commit_due = task.commit_seconds
 
         options = task.options
@@ -37,7 +40,7 @@ class Fitting:
         replica.prepare(self._reader, peers)
         peers.report(Started(self._steps))
         function = replica.step_function(
-            self._reader, peers, training=True, class_weight=options.class_weight
+            self._reader, peers.collectives, training=True, class_weight=options.class_weight
         )
         self._callbacks = WorkerCallbacks(
             task, replica, peers, epochs=options.epochs, steps=self._steps
@@ -56,11 +59,13 @@ class Fitting:
             self._callbacks.hooks.on_train_end(logs)
             self._commit()
         finally:
-            self._close_pass()
+            for cursor in filter(None, (self._cursor, self._next_cursor)):
+                cursor.close()
             self._callbacks.files.close()
 
     def _epoch(self, epoch: int) -> Logs:
         hooks, stepper = self._callbacks.hooks, self._stepper
+        self._committing_s = 0.0
         self._model.reset_metrics()
         hooks.on_epoch_begin(epoch)
         stepper.begin(epoch, self._steps, self._at.step_in_epoch)
@@ -84,7 +89,7 @@ class Fitting:
         stopped = any(self._peers.exchange(bool(self._model.stop_training)))
         self._move(epoch=epoch + 1, step_in_epoch=0, metrics=None, history=history, stopped=stopped)
         self._commit()
-        self._peers.report(dataclasses.replace(summary, logs=logs))
+        self._peers.report(dataclasses.replace(summary, logs=logs, committing=self._committing_s))
         return logs
 
     def _train(self) -> None:
@@ -94,13 +99,17 @@ class Fitting:
             self._cursor = self._cursor or Cursor(
                 self._reader.read(at.pass_number, at.step_in_pass)
             )
-            count = stepper.advance(self._cursor, limit)
+            self._read_next_pass_ahead()
+            # Inside an update, averaging the accumulators would make the rounding depend on time.
+            until_update = steps_until_update(self._model) if self._commit_is_due() else 0
+            count = stepper.advance(self._cursor, limit, at_most=until_update or None)
             if stepper.stopped:
                 return
             if count == 0:
                 if at.step_in_pass == 0:
                     raise no_rows(self._task.train.argument)
-                self._close_pass()
+                self._cursor.close()
+                self._cursor, self._next_cursor = self._next_cursor, None
                 self._move(pass_number=at.pass_number + 1, step_in_pass=0)
                 if limit is None:
                     return
@@ -108,8 +117,17 @@ class Fitting:
             self._check_loss(stepper.step - count + 1, stepper.step)
             self._move(step_in_epoch=stepper.step, step_in_pass=at.step_in_pass + count)
             stepper.after_steps()
-            if stepper.clock > self._commit_due and stepper.step != self._steps:
+            if self._commit_is_due() and not steps_until_update(self._model):
                 self._commit_inside_epoch()
+
+    def _read_next_pass_ahead(self) -> None:
+        assert self._cursor is not None
+        wanted = self._reader.can_read_ahead and self._at.epoch + 1 < self._options.epochs
+        if wanted and self._cursor.has_read_all and self._next_cursor is None:
+            self._next_cursor = Cursor(self._reader.read(self._at.pass_number + 1, 0))
+
+    def _commit_is_due(self) -> bool:
+        return self._stepper.clock > self._commit_due and self._stepper.step != self._steps
 
     def _check_loss(self, first: int, last: int) -> None:
         loss = self._stepper.logs.get("loss", 0.0)
@@ -129,16 +147,13 @@ class Fitting:
         self._commit_due = max(self._commit_due, self._stepper.clock + cost / _COMMIT_COST)
 
     def _commit(self) -> None:
+        start = time.monotonic()
         self._replica.synchronize(self._peers)
         self._callbacks.files.flush()
         self._move(callbacks=self._callbacks.states())
         self._replica.commit(self._peers, self._at)
         self._commit_due = self._stepper.clock + self._task.commit_seconds
+        self._committing_s += time.monotonic() - start
 
     def _move(self, **changes: Any) -> None:
         self._at = dataclasses.replace(self._at, **changes)
-
-    def _close_pass(self) -> None:
-        if self._cursor is not None:
-            self._cursor.close()
-            self._cursor = None

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +12,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from orcalike.checks import counted
 from orcalike.cluster.budget import WorkerPlan
 from orcalike.cluster.context import Context
-from orcalike.errors import ClusterError
+from orcalike.errors import ClusterError, OrcalikeWarning
 from orcalike.training.coordinator import OrcalikeCoordinator
-from orcalike.training.messages import Command, Joined, Outcome, StartFailed
+from orcalike.training.messages import Command, Joined, Outcome, Rehearsal, StartFailed
 from orcalike.training.timeouts import FREEZE_TIMEOUT, START_TIMEOUT, timeout
 from orcalike.training.worker import serve
 
@@ -77,6 +78,10 @@ class WorkerGroup:
             except ray.exceptions.RayError as error:
                 self.close()
                 raise WorkerLost(f"the workers' coordinator ({type(error).__name__})") from None
+
+    def rehearse(self, rehearsal: Rehearsal) -> None:
+        """Returns at once."""
+        self._coordinator.suggest.remote([ray.put(rehearsal)])
 
     def close(self) -> None:
         """Returns at once; the workers end in the background."""
@@ -183,6 +188,13 @@ class WorkerGroup:
         if any(other.attempt != member.attempt for other in self._members.values()):
             self._members, self._pings = {}, {}
         self._members[member.rank] = member
+        if "GPU" in self.plan.resources and not member.has_gpu:
+            warnings.warn(
+                f"`use_gpu=True`, but TensorFlow finds no GPU on {member.node} and uses the CPU. "
+                "Install `tensorflow[and-cuda]` and NVIDIA's driver there.",
+                OrcalikeWarning,
+                stacklevel=1,
+            )
 
     def _check_alive(self, wait: float = 0.05) -> None:
         """A worker answers pings on a thread of its own, so a slow one is not taken for lost."""

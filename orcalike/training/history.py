@@ -1,9 +1,11 @@
 """What `fit` returns."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from orcalike.errors import OrcalikeError
+from orcalike.training.messages import Progress
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -14,9 +16,17 @@ class History(dict[str, list[Any]]):
 
     Attributes:
         epoch: The numbers of the epochs that ran, from 0 as in Keras.
+        rows_per_second: Of each epoch's training. This and the next two are NaN for an epoch
+            that an earlier program ran.
+        waiting_share: The part of that time, from 0 to 1, in which a worker waited for data.
+        checkpoint_seconds: How long the workers paused in each epoch to hand their state over.
     """
 
-    def __init__(self, epochs: Iterable[tuple[int, Mapping[str, Any]]] = ()) -> None:
+    def __init__(
+        self,
+        epochs: Iterable[tuple[int, Mapping[str, Any]]] = (),
+        timings: Mapping[int, Progress] | None = None,
+    ) -> None:
         super().__init__()
         self.epoch: list[int] = []
         self._epochs_of: dict[str, list[int]] = {}
@@ -25,6 +35,10 @@ class History(dict[str, list[Any]]):
             for name, value in logs.items():
                 self.setdefault(name, []).append(value)
                 self._epochs_of.setdefault(name, []).append(epoch)
+        timed = [(timings or {}).get(epoch) for epoch in self.epoch]
+        self.rows_per_second = [one.rows / one.seconds if one else math.nan for one in timed]
+        self.waiting_share = [one.waited / one.seconds if one else math.nan for one in timed]
+        self.checkpoint_seconds = [one.committing if one else math.nan for one in timed]
 
     @property
     def history(self) -> "History":

@@ -127,6 +127,18 @@ Task = Fit | Evaluate | Predict
 
 
 @dataclass(frozen=True, kw_only=True)
+class Rehearsal:
+    """Lets idle workers build the model and trace its step while the driver reads the data."""
+
+    model_id: str
+    version: str
+    snapshot: Any
+    feed: Feed  # of the expected shapes, without rows
+    training: bool
+    class_weight: dict[int, float] | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Command:
     task: Task
     model_id: str
@@ -142,6 +154,7 @@ class Joined:
     rank: int
     actor: Any
     node: str
+    has_gpu: bool
 
 
 @dataclass(frozen=True)
@@ -161,6 +174,8 @@ class Progress:
     steps: int | None
     rows: int
     seconds: float
+    waited: float = 0.0  # seconds of those, for data
+    committing: float = 0.0  # seconds, inside the epoch and after it
     logs: Logs
     first_step: int = 0  # where `rows` and `seconds` count from
     finished: bool = False

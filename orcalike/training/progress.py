@@ -15,6 +15,7 @@ _LARGE_TABLE_ROWS = 10_000
 _FEW_STEPS, _FEW_UPDATES = 10, 100
 _MANY_UPDATES, _SMALL_BATCH = 1_000_000, 512
 _LINE_EVERY_S = 30
+_LONG_WAIT_S, _STARVING_SHARE = 3, 0.5
 
 
 def tell_user(text: str) -> None:
@@ -40,6 +41,18 @@ def warn_of_batch_size(rows: int, batch_size: int, steps: int, epochs: int) -> N
     else:
         return
     warnings.warn(message, OrcalikeWarning, stacklevel=7)
+
+
+def starves(progress: Progress) -> bool:
+    return progress.waited > max(_LONG_WAIT_S, _STARVING_SHARE * progress.seconds)
+
+
+def warn_of_slow_input(progress: Progress, remedy: str) -> None:
+    message = (
+        f"The input is the bottleneck: the workers waited for data "
+        f"{progress.waited / progress.seconds:.0%} of the time. {remedy}"
+    )
+    warnings.warn(message, OrcalikeWarning, stacklevel=1)
 
 
 class Display:

@@ -15,9 +15,12 @@ from orcalike.model.lazy_tf import tf
 from orcalike.model.recipe import Snapshot
 from orcalike.model.seeding import derive_seed, seeded
 from orcalike.model.signature import Signature
+from orcalike.training import xla
+from orcalike.training.collectives import Collectives
 from orcalike.training.exactness import synchronized_layers
 from orcalike.training.messages import Bookmark, Commit, plain_value
 from orcalike.training.peers import Peers
+from orcalike.training.reduction import accumulators_of
 from orcalike.training.step import StepFunction
 
 
@@ -45,7 +48,7 @@ class Replica:
         self.rows_since_synchronized = 0
         return True
 
-    def prepare(self, reader: Reader, peers: Peers, *, labelled: bool = True) -> Signature:
+    def signature_for(self, reader: Reader) -> Signature:
         """Builds the model for the reader's batches, and checks the two against each other."""
         seen = ports_of(reader.spec[0], ["input"])
         key = repr(seen)
@@ -59,8 +62,12 @@ class Replica:
                     f"The data gives {seen.describe()}, but the model takes "
                     f"{self.inputs.describe()}. {error}"
                 ) from None
-        signature = self._signatures[key]
         self.inputs = self.inputs or seen
+        return self._signatures[key]
+
+    def prepare(self, reader: Reader, peers: Peers, *, labelled: bool = True) -> Signature:
+        """Makes model and reader ready for each other, on all workers together."""
+        signature = self.signature_for(reader)
         if not self.has_state:
             first = state.capture_state(self.model) if peers.rank == 0 else None
             state.restore_state(self.model, peers.exchange(first)[0], peers.rank)
@@ -74,22 +81,26 @@ class Replica:
     def step_function(
         self,
         reader: Reader,
-        peers: Peers,
+        collectives: Collectives,
         *,
         training: bool,
         class_weight: Mapping[int, float] | None = None,
     ) -> StepFunction:
         trainable = [id(variable) for variable in self.model.trainable_variables]
-        key = repr((reader.spec, training, class_weight, trainable))
+        rows = reader.even_rows if training and collectives.size == 1 else None
+        if rows and not xla.is_worth_trying(self.model, reader.spec, rows, reader.steps or 0):
+            rows = None
+        key = repr((reader.spec, training, class_weight, trainable, rows))
         if key not in self._functions:
             # A seed for each rank, for the random operations that have no state of their own.
-            with seeded(derive_seed(self.recipe.seed, peers.rank)), self.dialect.creating():
+            with seeded(derive_seed(self.recipe.seed, self._rank)), self.dialect.creating():
                 self._functions[key] = StepFunction(
                     self.model,
-                    peers.collectives,
+                    collectives,
                     reader.spec,
                     training=training,
                     class_weight=class_weight,
+                    xla_rows=rows,
                 )
             self._metric_results = tf.function(self.model.get_metrics_result, autograph=False)
         return self._functions[key]
@@ -108,7 +119,7 @@ class Replica:
         return [v for v in self.dialect.weights(self.model) if id(v) not in shared]
 
     def synchronize(self, peers: Peers) -> None:
-        """Averages row statistics, and makes all else that differs follow rank 0.
+        """Averages row statistics and accumulators, and makes all else follow rank 0.
 
         Nothing else should differ, but a callback may have acted on one worker only.
         """
@@ -123,11 +134,15 @@ class Replica:
         if not differing:
             return
         statistics = {id(v) for v in self.row_statistics() if tf.as_dtype(v.dtype).is_floating}
-        own = [v.numpy() if peers.rank == 0 or id(v) in statistics else None for v in differing]
+        accumulators = set(map(id, accumulators_of(self.model)))
+        averaged = statistics | accumulators
+        own = [v.numpy() if peers.rank == 0 or id(v) in averaged else None for v in differing]
         all_rows, all_values = zip(*peers.exchange((rows, own)), strict=True)
         for variable, *values in zip(differing, *all_values, strict=True):
             if id(variable) in statistics and sum(all_rows):
                 values[0] = np.average(values, axis=0, weights=all_rows).astype(values[0].dtype)
+            elif id(variable) in accumulators:
+                values[0] = np.mean(values, axis=0)
             variable.assign(values[0])
 
     def check_finite(self, where: str) -> None:

@@ -1,14 +1,16 @@
 """Compiles a model's own `train_step` or `test_step` into one graph that runs many steps."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from orcalike.errors import DataError
 from orcalike.feed.steps import Run
-from orcalike.feed.tensors import slice_rows
+from orcalike.feed.tensors import slice_rows, take_rows
 from orcalike.model.dialects import dialect_of
 from orcalike.model.lazy_tf import tf
 from orcalike.model.signature import leaves
+from orcalike.training import xla
 from orcalike.training.collectives import Collectives
 from orcalike.training.exactness import as_share_of_batch, plain_means
 from orcalike.training.messages import Logs
@@ -18,7 +20,8 @@ class StepFunction:
     """Calling it runs the steps of a `Run`.
 
     It returns what the last step returned, or nothing where that is just the model's metrics:
-    those are computed once from the merged state, not at every step.
+    those are computed once from the merged state, not at every step. XLA may compile the steps
+    in which this worker has `xla_rows` rows.
     """
 
     def __init__(
@@ -29,54 +32,49 @@ class StepFunction:
         *,
         training: bool,
         class_weight: Mapping[int, float] | None = None,
+        xla_rows: int | None = None,
     ) -> None:
         self.training = training
         self._model, self._collectives, self._class_weight = model, collectives, class_weight
-        self._weighted_means = 0
-        self._loop = None if model.run_eagerly else self._trace(spec)
+        self._spec, self._weighted_means = spec, 0
+        self._loops: dict[int | None, Any] = {}
+        if model.run_eagerly:
+            return
+        step = self._trace_step()
+        self._loops[None] = self._as_function(functools.partial(_run_steps, step))
+        if xla_rows and not step.structured_outputs and not xla.unsafe_operations(step):
+            in_blocks = xla.in_blocks(functools.partial(_run_steps, step), xla_rows)
+            self._loops[xla_rows] = self._as_function(in_blocks)
 
     def __call__(self, run: Run) -> Logs:
         share, rows = run.own_rows / run.batch_rows, float(run.own_rows)
-        if self._loop is not None:
-            return self._loop(run.data, (run.first, run.first + run.count, run.stride), share, rows)
+        if self._loops:
+            loop = self._loops.get(run.own_rows, self._loops[None])
+            return loop(run.data, run.first, run.first + run.count, run.stride, share, rows)
         logs = {}
         for step in range(run.first, run.first + run.count):
             batch = slice_rows(run.data, step * run.stride, (step + 1) * run.stride)
             logs = self._one_step(batch, tf.constant(share), tf.constant(rows))
         return logs
 
-    def _trace(self, spec: tuple[Any, ...]) -> Any:
+    def _trace_step(self) -> Any:
         scalar = tf.TensorSpec((), tf.float32)
         # XLA cannot compile collectives on a CPU.
         jit = bool(self._model.jit_compile) and self._collectives.size == 1
 
-        def trace_step() -> Any:
-            function = tf.function(self._one_step, autograph=False, jit_compile=jit)
-            return function.get_concrete_function(spec, scalar, scalar)
+        def trace() -> Any:
+            function = tf.function(self._one_step, autograph=False, jit_compile=jit or None)
+            return function.get_concrete_function(self._spec, scalar, scalar)
 
-        step = trace_step()
-        if self._weighted_means != len(plain_means(self._model)):
-            step = trace_step()  # Keras made metrics during the trace, too late to weight them
-        logs = step.structured_outputs
+        step = trace()
+        # Keras may have made metrics during the trace, too late to weight them.
+        return step if self._weighted_means == len(plain_means(self._model)) else trace()
 
-        def loop(data: Any, bounds: Any, share: Any, rows: Any) -> Logs:
-            first, stop, stride = tf.unstack(bounds)
-
-            def body(number: Any, _: Logs) -> tuple[Any, Logs]:
-                batch = slice_rows(data, number * stride, (number + 1) * stride)
-                return number + 1, step(batch, share, rows)
-
-            return tf.while_loop(
-                lambda number, _: number < stop,
-                body,
-                (first, {name: tf.zeros((), value.dtype) for name, value in logs.items()}),
-                shape_invariants=(first.shape, dict.fromkeys(logs, tf.TensorShape(None))),
-                parallel_iterations=1,
-            )[1]
-
-        signature = [spec, tf.TensorSpec((3,), tf.int32), scalar, scalar]
-        function = tf.function(loop, autograph=False).get_concrete_function(*signature)
-        return lambda data, *numbers: function(data, *map(tf.constant, numbers))
+    def _as_function(self, loop: Callable[..., Logs]) -> Callable[..., Logs]:
+        count, real = tf.TensorSpec((), tf.int32), tf.TensorSpec((), tf.float32)
+        function = tf.function(lambda *arguments: loop(*arguments), autograph=False)
+        traced = function.get_concrete_function(self._spec, count, count, count, real, real)
+        return lambda data, *numbers: traced(data, *map(tf.constant, numbers))
 
     def _one_step(self, batch: tuple[Any, ...], share: Any, rows: Any) -> Logs:
         model = self._model
@@ -86,11 +84,30 @@ class StepFunction:
         if self._class_weight:
             batch = _with_class_weights(batch, self._class_weight)
         self._weighted_means = len(plain_means(model))
-        with as_share_of_batch(model, self._collectives, share, rows, training=self.training):
+        with (
+            as_share_of_batch(model, self._collectives, share, rows, training=self.training),
+            dialect_of(model).reading_tables_in_place(model),
+        ):
             logs = step(batch if len(batch) > 1 else batch[0])
         if not isinstance(logs, Mapping) or set(logs) == set(model.get_metrics_result()):
             return {}
         return {name: tf.convert_to_tensor(value) for name, value in logs.items()}
+
+
+def _run_steps(step: Any, data: Any, first: Any, stop: Any, stride: Any, *numbers: Any) -> Logs:
+    logs = step.structured_outputs
+
+    def body(number: Any, _: Logs) -> tuple[Any, Logs]:
+        batch = take_rows(data, number * stride, stride)
+        return number + 1, step(batch, *numbers)
+
+    return tf.while_loop(
+        lambda number, _: number < stop,
+        body,
+        (first, {name: tf.zeros((), value.dtype) for name, value in logs.items()}),
+        shape_invariants=(tf.TensorShape(()), dict.fromkeys(logs, tf.TensorShape(None))),
+        parallel_iterations=1,
+    )[1]
 
 
 def _autograph_enabled() -> Any:

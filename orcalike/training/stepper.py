@@ -60,14 +60,17 @@ class Stepper:
         self.step, self.rows = first_step, 0
         self.logs: Logs = {}
         self.stopped = False
+        self._waited = 0.0
         self._began = self._reported = time.monotonic()
 
-    def advance(self, cursor: Cursor, limit: int | None) -> int:
+    def advance(self, cursor: Cursor, limit: int | None, at_most: int | None = None) -> int:
         """Runs some steps, never past step `limit`. Returns 0 once stopped or out of data."""
         until_hook = self._callbacks.steps_until_hook(self._phase, self.step, self._steps_so_far)
         until_limit = None if limit is None else limit - self.step
-        runs = cursor.take(min(n for n in (self._pace, until_hook, until_limit) if n is not None))
-        self._agree(runs)
+        bounds = (self._pace, until_hook, until_limit, at_most)
+        asked = time.monotonic()
+        runs = cursor.take(min(bound for bound in bounds if bound is not None))
+        self._agree(runs, time.monotonic() - asked)
         if self.stopped or not runs:
             self._end_hook()
             return 0
@@ -98,6 +101,7 @@ class Stepper:
             steps=self._steps,
             rows=self.rows,
             seconds=time.monotonic() - self._began,
+            waited=self._waited,
             logs=logs,
             first_step=self._first_step,
             finished=finished,
@@ -108,12 +112,13 @@ class Stepper:
             self._between_hooks = False
             getattr(self._hooks, f"on_{self._phase}_batch_end")(self.step - 1, dict(self.logs))
 
-    def _agree(self, runs: list[Run]) -> None:
+    def _agree(self, runs: list[Run], waited: float) -> None:
         """No worker enters a collective before all have their data and want to go on."""
         stop = bool(getattr(self._replica.model, self._stop_flag, False))
         sizes = [(run.count, run.batch_rows) for run in runs]
-        answers = self._peers.exchange((stop, sizes, [run.fingerprint for run in runs]))
-        stops, all_sizes, fingerprints = zip(*answers, strict=True)
+        answers = self._peers.exchange((stop, sizes, [run.fingerprint for run in runs], waited))
+        stops, all_sizes, fingerprints, waits = zip(*answers, strict=True)
+        self._waited += max(waits)
         self.stopped = any(stops)
         remedy = (
             "Every worker calls it and must get the same batches in the same order: sort file "

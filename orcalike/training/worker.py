@@ -29,6 +29,7 @@ from orcalike.training.messages import (
     Joined,
     Outcome,
     Printed,
+    Rehearsal,
     StartFailed,
     Warned,
 )
@@ -46,35 +47,60 @@ def serve(config: dict[str, Any]) -> None:
     rank, size = place.get_world_rank(), place.get_world_size()
     attempt = ",".join(json.loads(os.environ["TF_CONFIG"])["cluster"]["worker"])
     try:
-        _configure_tensorflow(config["plan"])
+        has_gpu = _configure_tensorflow(config["plan"])
     except Exception:
         ray.get(coordinator.post.remote(None, StartFailed(traceback.format_exc())))
         raise
-    collectives = Collectives(rank, size)
+    collectives = Collectives(rank, size, gpu=has_gpu)
     actor = ray.get_runtime_context().current_actor
     ray.get(
-        coordinator.post.remote(None, Joined(attempt, rank, actor, ray.util.get_node_ip_address()))
+        coordinator.post.remote(
+            None, Joined(attempt, rank, actor, ray.util.get_node_ip_address(), has_gpu)
+        )
     )
 
     replicas: collections.OrderedDict[str, Replica] = collections.OrderedDict()
-    number = 0
+    seen = {"command": 0, "rehearsal": 0}
     with acting_as(rank, size):
         while True:
-            if reply := ray.get(coordinator.next_command.remote(attempt, number)):
-                number = reply[0]
-                peers = Peers(coordinator, number, collectives)
-                outcome = _attempt(reply[1].pop(), replicas, peers)
-                peers.tell(outcome)
-                del outcome
+            if work := ray.get(coordinator.next_work.remote(attempt, *seen.values())):
+                kind, seen[kind], references = work
+                if kind == "rehearsal":
+                    _rehearse(references.pop(), replicas, collectives)
+                else:
+                    peers = Peers(coordinator, seen[kind], collectives)
+                    peers.tell(_attempt(references.pop(), replicas, peers))
 
 
-def _configure_tensorflow(plan: WorkerPlan) -> None:
+def _configure_tensorflow(plan: WorkerPlan) -> bool:
+    """Returns whether this worker computes on a GPU."""
     tf.config.threading.set_intra_op_parallelism_threads(plan.threads)
     tf.config.threading.set_inter_op_parallelism_threads(max(plan.threads, 2))
-    if "GPU" not in plan.resources:  # else every worker of a node would take all its GPUs
-        tf.config.set_visible_devices([], "GPU")
+    # Ray shows a worker only the GPU that it holds, but shows all to one that holds none.
+    gpus = tf.config.list_physical_devices("GPU")[: int(plan.resources.get("GPU", 0))]
+    tf.config.set_visible_devices(gpus, "GPU")
+    for gpu in gpus:
+        tf.config.experimental.set_memory_growth(gpu, True)
     for dialect in dialects_in_use():
         dialect.keras  # noqa: B018  (imported now, while the driver is still converting data)
+    return bool(gpus)
+
+
+def _rehearse(
+    reference: Any, replicas: collections.OrderedDict[str, Replica], collectives: Collectives
+) -> None:
+    try:
+        rehearsal: Rehearsal = ray.get(reference)
+        replica = _replica_for(rehearsal, replicas, collectives.rank)
+        del replicas[rehearsal.model_id]  # after a failure it may be half built
+        reader = rehearsal.feed.open(collectives.rank, collectives.size, 0, 0)
+        replica.signature_for(reader)
+        replica.step_function(
+            reader, collectives, training=rehearsal.training, class_weight=rehearsal.class_weight
+        )
+        replicas[rehearsal.model_id] = replica
+    except (Exception, SystemExit):
+        pass  # the command will meet it again, and report it
 
 
 def _attempt(
@@ -110,7 +136,7 @@ def _attempt(
 
 
 def _replica_for(
-    command: Command, replicas: collections.OrderedDict[str, Replica], rank: int
+    command: Command | Rehearsal, replicas: collections.OrderedDict[str, Replica], rank: int
 ) -> Replica:
     replica = replicas.pop(command.model_id, None)
     if replica is None or replica.version != command.version:

@@ -88,6 +88,12 @@ def test_an_autoscaler_is_waited_for_and_asked_for_the_rest(run_program, namespa
         "available_node_types": {"ray.head.default": node_type(0, 0), "small": node_type(2, 2)},
         "head_node_type": "ray.head.default",
         "auth": {},
+        "file_mounts": {},
+        "idle_timeout_minutes": 5,
+        **{f"{role}_setup_commands": [] for role in ("head", "worker")},
+        **{f"{role}_start_ray_commands": [] for role in ("head", "worker")},
+        **{key: [] for key in ("setup_commands", "initialization_commands")},
+        "cluster_synced_files": [],
     }
     (tmp_path / "cluster.json").write_text(json.dumps(config))
     start = "ray start --head --num-cpus 0 --include-dashboard false --autoscaling-config"
@@ -111,12 +117,15 @@ def test_an_autoscaler_is_waited_for_and_asked_for_the_rest(run_program, namespa
         wrapper=[
             *namespaces,
             *("sh", "-ec"),
-            f'ip link set lo up; PATH="$(dirname "$1"):$PATH"; {start} "$PWD/cluster.json"; "$@"',
+            'ip link set lo up; mount -t tmpfs none /mnt; PATH="$(dirname "$1"):$PATH"; '
+            f'{start} "$PWD/cluster.json"; "$@"',
             "sh",
         ],
+        RAY_TMPDIR="/mnt",
         RAY_FAKE_CLUSTER="1",
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        ORCALIKE_START_TIMEOUT_S="120",
         AUTOSCALER_UPDATE_INTERVAL_S="1",
     )
     assert "for the autoscaler: the cluster has room for 0 of 1 worker\n" in result.stdout

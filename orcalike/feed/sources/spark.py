@@ -10,6 +10,7 @@ import pyarrow as pa
 from orcalike.cluster.context import init
 from orcalike.cluster.conversion import spark_to_ray
 from orcalike.cluster.failures import explaining_spark_failures
+from orcalike.cluster.ray_data import grouped
 from orcalike.cluster.spark import runs_on_raydp
 from orcalike.errors import ArgumentError
 from orcalike.feed.column_types import DECLARED_TYPE
@@ -18,6 +19,8 @@ from orcalike.feed.staging import staged
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
+
+_PREDICTED_BYTES = 8 * 2**20  # at a time; Spark's own batches are too small to fill the model's
 
 
 class SparkSource(TableSource):
@@ -64,9 +67,13 @@ class SparkSource(TableSource):
         positions = [self._df.columns.index(name) for name in new.inputs]
 
         def append(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-            for batch in batches:
-                inputs = pa.table([batch.column(i) for i in positions], names=new.inputs)
-                yield pa.record_batch(batch.columns + new.compute(inputs), names=schema.names)
+            for group in grouped(batches, lambda batch: batch.nbytes, _PREDICTED_BYTES):
+                inputs = pa.Table.from_batches(group).select(positions).rename_columns(new.inputs)
+                columns, first = new.compute(inputs), 0
+                for batch in group:
+                    own = [column.slice(first, len(batch)) for column in columns]
+                    first += len(batch)
+                    yield pa.record_batch(batch.columns + own, names=schema.names)
 
         return aliased.mapInArrow(append, schema).toDF(*names)
 

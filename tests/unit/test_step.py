@@ -1,0 +1,79 @@
+"""Which steps XLA gets, and how often a step communicates."""
+
+import keras
+import pytest
+import tensorflow as tf
+from support import classified_rows, smooth_classifier, with_dropout
+
+from orcalike.feed.steps import Run
+from orcalike.model.dialects import KERAS_3
+from orcalike.model.recipe import Recipe
+from orcalike.model.state import optimizer_variables
+from orcalike.training import xla
+from orcalike.training.collectives import Collectives
+from orcalike.training.step import StepFunction
+
+SPEC = (tf.TensorSpec((None, 4)), tf.TensorSpec((None,), tf.int64))
+
+
+def created(creator, config=None):
+    model = Recipe(creator, config or {}, seed=0).create()
+    optimizer_variables(model)
+    return model
+
+
+def embedding(config):
+    layers = [keras.layers.Embedding(9, 3), keras.layers.GlobalAveragePooling1D()]
+    model = keras.Sequential([keras.Input((4,)), *layers])
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    return model
+
+
+def without_jit(config):
+    model = smooth_classifier(config)
+    model = keras.Sequential(model.layers)
+    model.compile("sgd", "mse", jit_compile=False)
+    return model
+
+
+def test_only_many_small_steps_are_worth_it_and_only_if_the_user_allows():
+    model = created(smooth_classifier)
+    assert xla.is_worth_trying(model, SPEC, rows=4, steps=211)
+    assert not xla.is_worth_trying(model, SPEC, rows=4, steps=20)
+    assert not xla.is_worth_trying(model, SPEC, rows=10**6, steps=211)
+    assert not xla.is_worth_trying(created(without_jit), SPEC, rows=4, steps=211)
+
+
+@pytest.mark.parametrize(
+    ("creator", "safe"), [(smooth_classifier, True), (with_dropout, False), (embedding, False)]
+)
+def test_xla_gets_no_step_whose_result_or_errors_it_would_change(creator, safe):
+    function = StepFunction(created(creator), Collectives(0, 1), SPEC, training=True, xla_rows=4)
+    assert (4 in function._loops) == safe
+
+
+def test_an_embedding_never_reads_its_whole_table():
+    model = created(embedding)
+
+    def operations():
+        graph = tf.function(lambda x: model(x)).get_concrete_function(SPEC[0]).graph
+        return {operation.type for operation in graph.get_operations()}
+
+    assert "ReadVariableOp" in operations(), "Keras no longer needs the workaround"
+    with KERAS_3.reading_tables_in_place(model):
+        assert "ReadVariableOp" not in operations()
+
+
+def test_accumulation_communicates_once_an_update():
+    class Counting(Collectives):
+        def _sum_vector(self, vector, site):
+            calls.assign_add(1)
+            return vector * 2
+
+    calls, collectives = tf.Variable(0), Counting(0, 1)
+    collectives.size = 2
+    model = created(smooth_classifier, {"gradient_accumulation_steps": 8})
+    data = tuple(map(tf.constant, classified_rows(40)))
+    step = StepFunction(model, collectives, SPEC, training=True)
+    step(Run(data=data, count=20, batch_rows=4, own_rows=2, size=0))
+    assert int(calls) == 2
