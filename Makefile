@@ -43,8 +43,8 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports --no-cache
 
 bench: java
-	$(BIN)/python benchmarks/wide_table.py
-	$(BIN)/python benchmarks/scaling.py
+	for name in training cold_job inference adapt recovery cost_model scaling; do \
+		$(BIN)/python benchmarks/$$name.py || exit 1; done
 
 constraints:
 	$(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable \

@@ -10,10 +10,10 @@ from pathlib import Path
 RESULTS = Path("outputs", "benchmarks")
 
 
-def run_script(*command, **options):
+def run_script(*command, wrapper=()):
     """Returns what the script printed after the word RESULT."""
-    command = [sys.executable, *map(str, command)]
-    run = subprocess.run(command, capture_output=True, text=True, timeout=1800, **options)
+    command = list(map(str, [*wrapper, sys.executable, *command]))
+    run = subprocess.run(command, capture_output=True, text=True, timeout=1800)
     if run.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{run.stderr[-4000:]}")
     return json.loads(run.stdout.rpartition("RESULT")[2].splitlines()[0])

@@ -34,7 +34,7 @@ class Case:
     batch: int
     workers: int
     peers: tuple[str, ...] = (STOCK,)
-    epochs: int = 4
+    epochs: int = 3
     accumulation: int | None = None
 
     @property
@@ -47,14 +47,14 @@ class Case:
 
 
 CASES = [
-    Case("wide, batch 4096, 2 workers", WIDE, 1_024_000, 4096, 2, (STOCK, CEILING)),
-    Case("wide, batch 256, 2 workers", WIDE, 204_800, 256, 2, (STOCK_DEFAULTS, STOCK, CEILING), 3),
-    Case("wide, batch 4096, 1 worker", WIDE, 1_024_000, 4096, 1, (KERAS, KERAS_TUNED)),
-    Case("wide, batch 256, 1 worker", WIDE, 409_600, 256, 1, (KERAS, KERAS_TUNED)),
-    Case("wide, 8 steps of 256, 2 workers", WIDE, 409_600, 256, 2, (KERAS, KERAS_TUNED), 4, 8),
-    Case("recommender", RECOMMENDER, 1_024_000, 4096, 2, epochs=3),
-    Case("text", TEXT, 204_800, 512, 2, epochs=3),
-    Case("images", IMAGES, 51_200, 128, 2, epochs=3),
+    Case("wide, batch 4096, 2 workers", WIDE, 614_400, 4096, 2, (STOCK, CEILING)),
+    Case("wide, batch 256, 2 workers", WIDE, 204_800, 256, 2, (STOCK_DEFAULTS, STOCK, CEILING)),
+    Case("wide, batch 4096, 1 worker", WIDE, 614_400, 4096, 1, (KERAS, KERAS_TUNED)),
+    Case("wide, batch 256, 1 worker", WIDE, 204_800, 256, 1, (KERAS, KERAS_TUNED)),
+    Case("wide, 8 steps of 256, 2 workers", WIDE, 204_800, 256, 2, (KERAS, KERAS_TUNED), 3, 8),
+    Case("recommender", RECOMMENDER, 614_400, 4096, 2),
+    Case("text", TEXT, 102_400, 512, 2),
+    Case("images", IMAGES, 25_600, 128, 2),
 ]
 
 
@@ -65,6 +65,9 @@ class Bench:
         peers.isolate_raydps_fetch()
         self._folder = folder
         self._files = functools.cache(self._write)
+        self._converted = functools.lru_cache(1)(
+            lambda files: peers.stock_dataset(self._spark.read.parquet(files))
+        )
         self._alone = functools.cache(lambda threads, rank: peers.Alone.remote(threads))
 
     def run(self, case, side):
@@ -77,7 +80,7 @@ class Bench:
             return ray.get([one.graph_loop.remote(case, files, n) for n, one in processes])[0]
         df = self._spark.read.parquet(files)
         if side != OURS:
-            return peers.stock(case, peers.stock_dataset(df), tuned=side == STOCK)
+            return peers.stock(case, self._converted(files), tuned=side == STOCK)
         import keras
 
         est = orcalike.Estimator.from_keras(

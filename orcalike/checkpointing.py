@@ -17,6 +17,9 @@ from orcalike.training.progress import Display
 
 class Checkpointing:
     def __init__(self, model_dir: str, held: HeldModel) -> None:
+        # Apart, so that a program that runs again finds each fit's own checkpoints.
+        if stage := len(held.recipe.changes):
+            model_dir = storage.join(model_dir, f"recompiled-{stage}")
         self._folder, self._held = CheckpointFolder(model_dir), held
         self._is_ours = False
         self._resumed: Checkpoint | None = None

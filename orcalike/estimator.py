@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from orcalike import persistence
+from orcalike.adapt_call import AdaptCall
 from orcalike.checkpointing import Checkpointing
 from orcalike.checks import (
     check_bytes,
@@ -19,24 +20,26 @@ from orcalike.checks import (
 )
 from orcalike.cluster.budget import WorkerRequest
 from orcalike.cluster.captures import refuse_unshippable
-from orcalike.errors import ArgumentError
-from orcalike.feed.binding import ColumnChoice, bind_features
-from orcalike.feed.dispatch import as_source
-from orcalike.feed.source import TableSource
-from orcalike.feeding import Feeding, creator_config
+from orcalike.errors import ArgumentError, ModelError
+from orcalike.exporting import export_model
+from orcalike.feed.binding import ColumnChoice
+from orcalike.feed.filling import Fill
+from orcalike.feed.labels import weights_by_number
+from orcalike.feed.rules import Rules
+from orcalike.feeding import Feeding
 from orcalike.fit_call import FitCall
 from orcalike.held_model import HeldModel
-from orcalike.inference.predictor import Predictor
+from orcalike.model.classes import ClassNames
 from orcalike.model.file import ArchiveCreator
 from orcalike.model.inspection import check_compiled
-from orcalike.model.prediction import join_predictions
 from orcalike.model.recipe import Recipe
+from orcalike.predict_call import PredictCall
 from orcalike.runner import Runner
 from orcalike.storage import Location, absolute
 from orcalike.training import callbacks as callback_tools
 from orcalike.training.callback_files import destinations_of
 from orcalike.training.history import History
-from orcalike.training.messages import Evaluate, FitOptions, Predict
+from orcalike.training.messages import Evaluate, FitOptions
 from orcalike.training.progress import Display
 
 
@@ -56,7 +59,8 @@ class Estimator:
         self, held: HeldModel, runner: Runner, model_dir: str | None, commit_seconds: float
     ) -> None:
         self._held, self._runner, self._commit_seconds = held, runner, commit_seconds
-        self._checkpointing = None if model_dir is None else Checkpointing(model_dir, held)
+        self._model_dir = model_dir
+        self._checkpointing = self._new_checkpointing()
 
     @classmethod
     def from_keras(
@@ -72,6 +76,9 @@ class Estimator:
         checkpoint_seconds: float = 60,
         max_failures: int = 3,
         seed: int | None = None,
+        classes: ClassNames | None = None,
+        fill_nulls: Mapping[str, Fill] | None = None,
+        transform: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
     ) -> Self:
         """Creates an estimator, calls `orcalike.init()` if nobody has, and starts its workers.
 
@@ -88,6 +95,11 @@ class Estimator:
             checkpoint_seconds: How often the state is kept inside an epoch, besides at its end.
             max_failures: How many lost workers, nodes or executors one call survives.
             seed: Makes the first weights, the order of rows and dropout repeatable.
+            classes: The names that the label column holds, in the order of the model's output
+                units. For several outputs, a dict of such lists by output name.
+            fill_nulls: The value that replaces a null or NaN, by column name.
+            transform: Takes a dict of NumPy arrays, one a column, and returns a dict of new or
+                changed columns. It runs wherever a table's rows are read, after `fill_nulls`.
         """
         refuse_unshippable(model_creator, "model_creator")
         if not callable(model_creator):
@@ -113,10 +125,11 @@ class Estimator:
             else check_bytes("memory_per_worker", memory_per_worker),
             use_gpu=bool(use_gpu),
         )
+        rules = Rules.checked(classes, fill_nulls, transform)
         runner = Runner(request, check_int("max_failures", max_failures, minimum=0))
         recipe = Recipe(model_creator, copy.copy(config) or {}, seed % 2**32)
         folder = None if model_dir is None else absolute(model_dir, "model_dir")
-        held = HeldModel(recipe, runner.workers)
+        held = HeldModel(recipe, rules, runner.workers)
         if not isinstance(model_creator, ArchiveCreator):  # a loaded model may only ever predict
             runner.start_early()
         return cls(held, runner, folder, checkpoint_seconds)
@@ -130,7 +143,7 @@ class Estimator:
         feature_cols: ColumnChoice | None = None,
         label_cols: ColumnChoice | None = None,
         sample_weight_col: str | None = None,
-        class_weight: dict[int, float] | None = None,
+        class_weight: dict[Any, float] | None = None,
         validation_data: Any = None,
         validation_freq: int | list[int] = 1,
         validation_steps: int | None = None,
@@ -144,6 +157,8 @@ class Estimator:
     ) -> History:
         """Trains the model. An epoch is every row once, in `ceil(rows / batch_size)` steps.
 
+        A preprocessing layer that has no state yet is first adapted to `data`.
+
         Args:
             data: A Spark, Ray, pandas or Arrow table; a dataset or converter of ours; arrays as
                 `(x, y)`; or a function `data_creator(config, batch_size)` that returns the
@@ -154,7 +169,7 @@ class Estimator:
                 those of the last fit, else those named like the inputs, else `features`.
             label_cols: The same for the outputs; the last default is `label`.
             sample_weight_col: A column with each row's weight. Validation uses it if it has it.
-            class_weight: The weight of each class number in the training loss.
+            class_weight: The weight of each class, by number or name, in the training loss.
             validation_data: Of any kind that `data` can be.
             validation_freq: Validates every so many epochs, or after those listed (from 1).
             validation_steps: Scores only the first so many batches.
@@ -175,7 +190,7 @@ class Estimator:
             steps_per_epoch=steps_per_epoch,
             validation_steps=validation_steps,
             validation_freq=validation_freq,
-            class_weight=class_weight,
+            class_weight=weights_by_number(class_weight, self._held.rules.classes),
         )
         batch_size = check_int("batch_size", batch_size)
         if resume and self._checkpointing is None:
@@ -186,6 +201,7 @@ class Estimator:
             self._held, batch_size, feature_cols, label_cols, sample_weight_col, data_config
         )
         feeding.add(data, "data", shuffle=shuffle)
+        feeding.check_fills_are_used()
         if validation_data is not None:
             feeding.add(validation_data, "validation_data")
         self._warm_up()
@@ -231,11 +247,12 @@ class Estimator:
         )
         feeding.add(data, "data")
         self._warm_up()
+        self._held.check_adapted()
         destinations = destinations_of(callbacks)
 
-        def make_task() -> Evaluate:
+        def make_task(again: bool) -> Evaluate:
             rehearse = functools.partial(self._runner.rehearse, self._held, training=False)
-            (feed,) = feeding.read(self._runner.context, rehearse)
+            (feed,) = feeding.read(self._runner.context, rehearse, again=again)
             return Evaluate(data=feed, steps=steps, callbacks=parcel, destinations=destinations)
 
         with contextlib.closing(feeding):
@@ -257,37 +274,79 @@ class Estimator:
 
         The new column is `prediction`: a number for one value a row, an array otherwise.
         Several outputs give a column each, named after the output; `output_cols` sets other
-        names. A Spark DataFrame or Ray Dataset stays lazy, and always uses the weights of this
+        names. With `classes` there is also `predicted_label`.
+
+        A Spark DataFrame or Ray Dataset stays lazy, and always uses the weights of this
         moment. Our own datasets give a Ray Dataset.
         """
-        batch_size = self._batch_size(batch_size)
-        display = Display(verbose)
-        if isinstance(data, tuple) and self._takes_as_inputs(data):
-            data = (data,)
-        source = as_source(data, "data")
-        if not isinstance(source, TableSource):
-            feed = source.feed(creator_config(self._held, data_config), batch_size)
-            by_worker = self._runner.run(lambda: Predict(data=feed), self._held, display)
-            in_order = [part for step in zip(*by_worker, strict=True) for part in step]
-            return join_predictions([part for part in in_order if part is not None])
-        if source.own_columns is not None:
-            feature_cols = source.own_columns.features
-        signature, features = self._held.signature_for(source, feature_cols)
-        predictor = Predictor(
-            snapshot=self._held.snapshot(),
-            binding=bind_features(source.schema, signature.inputs, features),
-            outputs=signature.outputs,
-            batch_size=batch_size,
-            padded_lengths=self._held.habits.padded_lengths,
+        call = PredictCall(
+            held=self._held,
+            runner=self._runner,
+            batch_size=self._batch_size(batch_size),
+            feature_cols=feature_cols,
+            output_cols=output_cols,
+            data_config=data_config,
+            display=Display(verbose),
         )
-        return source.with_columns(predictor.as_columns(source.schema.names, output_cols))
+        return call.run(data)
+
+    def adapt(
+        self,
+        data: Any,
+        *,
+        feature_cols: ColumnChoice | None = None,
+        max_rows: int | None = None,
+        data_config: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Fits the model's preprocessing layers to the data, replacing what they had learned.
+
+        These are Normalization, TextVectorization, StringLookup, IntegerLookup and
+        Discretization, unless they got their state as an argument or are frozen. `max_rows`
+        uses only the first so many rows.
+        """
+        max_rows = check_optional_int("max_rows", max_rows)
+        batch_size = self._batch_size(None)
+        feeding = Feeding(
+            self._held, batch_size, feature_cols, None, None, data_config, labelled=False
+        )
+        feeding.add(data, "data", most_rows=max_rows)
+        call = AdaptCall(held=self._held, runner=self._runner, feeding=feeding, most_rows=max_rows)
+        with contextlib.closing(feeding):
+            if not call.run(only_empty=False):
+                raise ModelError(
+                    "The model calls no layer that can be adapted. Add a Normalization, "
+                    "TextVectorization, StringLookup, IntegerLookup or Discretization layer, "
+                    "without its `mean`, `vocabulary` or `bin_boundaries`."
+                )
+        self._held.habits = feeding.habits()
+
+    def recompile(self, fn: Callable[[Any, Any], Any]) -> None:
+        """Calls `fn(model, config)` wherever the model lives, now and after every restart.
+
+        It may freeze or unfreeze layers and call `model.compile`. The weights are kept.
+        """
+        if not callable(fn):
+            raise ArgumentError(
+                f"`fn` must be a function `fn(model, config)`, got a {type_name(fn)}."
+            )
+        check_parameters(fn, "fn", "model", "config")
+        self._held.recompile(fn)
+        self._checkpointing = self._new_checkpointing()
+
+    def export(self, path: Location) -> None:
+        """Writes a SavedModel for TensorFlow Serving into this folder.
+
+        Its `serving_default` signature takes the feature columns by name, a batch of each, and
+        gives what `predict` adds, under the same names. A `transform` cannot be part of it.
+        """
+        export_model(self._held, path)
 
     def get_model(self) -> Any:
         """A copy of the trained Keras model on the driver, with its optimizer's state."""
         return self._held.fresh_copy()
 
     def save(self, path: Location) -> None:
-        """Writes a standard `.keras` file, which also remembers the columns."""
+        """Writes a standard `.keras` file, which also remembers columns, classes and fills."""
         persistence.save_model(self._held, path)
 
     @classmethod
@@ -306,10 +365,12 @@ class Estimator:
             custom_objects: The model's own classes and functions, by name.
             safe_mode: Keras's guard against code stored in the file, such as a Lambda layer's.
                 Turn it off only for a file that you trust.
-            **from_keras_options: Such as `num_workers`.
+            **from_keras_options: Such as `num_workers`, and the `transform` if it had one.
         """
         creator, notes = persistence.open_model(path, custom_objects, safe_mode)
-        estimator = cls.from_keras(creator, **{"seed": notes.get("seed"), **from_keras_options})
+        estimator = cls.from_keras(
+            creator, **persistence.options_from(notes, from_keras_options, creator.name)
+        )
         persistence.apply_notes(estimator._held, notes)
         return estimator
 
@@ -331,11 +392,8 @@ class Estimator:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _takes_as_inputs(self, parts: tuple[Any, ...]) -> bool:
-        """Whether a tuple given to `predict` is several inputs, and not `(x, y)`."""
-        inputs = self._held.snapshot().learned.inputs
-        flat = all(hasattr(part, "shape") for part in parts)
-        return flat and len(parts) > 1 and (inputs is None or len(inputs.items) > 1)
+    def _new_checkpointing(self) -> Checkpointing | None:
+        return None if self._model_dir is None else Checkpointing(self._model_dir, self._held)
 
     def _batch_size(self, given: int | None) -> int:
         return check_optional_int("batch_size", given) or self._held.habits.batch_size

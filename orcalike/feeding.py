@@ -5,19 +5,24 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from orcalike.checks import type_name
+from orcalike.checks import counted, type_name
 from orcalike.cluster.context import Context
-from orcalike.errors import ArgumentError
-from orcalike.feed.binding import ColumnChoice, bind_all
+from orcalike.errors import ArgumentError, DataError
+from orcalike.feed.binding import ColumnChoice, TextLabels, bind_all, bind_features, check_exists
 from orcalike.feed.creator_feed import CreatorFeed
-from orcalike.feed.dispatch import as_source
+from orcalike.feed.labels import describe_values
+from orcalike.feed.packing import pack
 from orcalike.feed.sealing import sealed
 from orcalike.feed.slots import Binding
 from orcalike.feed.source import TableSource
 from orcalike.feed.sources.in_memory import InMemorySource
 from orcalike.feed.steps import Feed
+from orcalike.feed.stream_feed import StreamFeed
 from orcalike.feed.table_feed import TableFeed, expected_feed
 from orcalike.held_model import Habits, HeldModel
+from orcalike.model.classes import classes_by_output
+
+_ROWS_TO_LIST_LABELS = 100_000
 
 
 def creator_config(held: HeldModel, data_config: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -35,8 +40,11 @@ class Feeding:
         label_cols: ColumnChoice | None = None,
         weight_col: str | None = None,
         data_config: Mapping[str, Any] | None = None,
+        *,
+        labelled: bool = True,
     ) -> None:
-        self._held, self.batch_size = held, batch_size
+        self._held, self.batch_size, self._labelled = held, batch_size, labelled
+        self._feeds: list[Feed] = []
         self._features, self._weight_col = feature_cols, weight_col
         self._labels = held.habits.labels if label_cols is None else label_cols
         self._config = creator_config(held, data_config)
@@ -45,9 +53,11 @@ class Feeding:
         self._tables = contextlib.ExitStack()
         self._lengths = held.habits.padded_lengths
 
-    def add(self, data: Any, argument: str, *, shuffle: bool = False) -> None:
-        """Checks what needs neither the model nor the data."""
-        source = as_source(data, argument)
+    def add(
+        self, data: Any, argument: str, *, shuffle: bool = False, most_rows: int | None = None
+    ) -> None:
+        """Checks what needs no model."""
+        source = self._held.rules.source_of(data, argument, most_rows)
         has_names = isinstance(source, TableSource) and source.own_columns is None
         if argument == "data" and self._weight_col is not None and not has_names:
             raise ArgumentError(
@@ -58,25 +68,55 @@ class Feeding:
         else:
             self._inputs[argument] = source.feed(self._config, self.batch_size), shuffle
 
-    def read(self, context: Context, meanwhile: Callable[[Feed], None]) -> list[Feed]:
-        """Checks every schema before it reads any row. Frees what an earlier call has read.
+    @property
+    def comes_from_creator(self) -> bool:
+        return isinstance(self._inputs["data"][0], CreatorFeed)
 
-        Where reading takes a while, `meanwhile` first gets a guess at the feed of `data`.
-        """
-        self.close()
+    def bind(self) -> None:
+        """Checks every schema against the model, without reading the rows."""
         for argument, (source, _) in self._inputs.items():
-            if isinstance(source, TableSource):
+            if isinstance(source, TableSource) and argument not in self._bindings:
                 self._bindings[argument] = self._bind(source, argument)
-        binding, is_at_hand = (
-            self._bindings.get("data"),
-            isinstance(self._inputs["data"][0], InMemorySource),
-        )
-        if binding and not is_at_hand and (guess := expected_feed(binding, self.batch_size)):
+
+    def read(
+        self, context: Context, meanwhile: Callable[[Feed], None] | None = None, *, again: bool
+    ) -> list[Feed]:
+        """Reads the rows once, unless told to do it `again`.
+
+        Where that takes a while, `meanwhile` first gets a guess at the feed of `data`.
+        """
+        if self._feeds and not again:
+            return self._feeds
+        self.close()
+        self.bind()
+        binding = self._bindings.get("data")
+        is_slow = not isinstance(self._inputs["data"][0], InMemorySource)
+        if meanwhile and binding and is_slow and (guess := expected_feed(binding, self.batch_size)):
             meanwhile(guess)
-        return [self._feed(argument, context) for argument in self._inputs]
+        self._feeds = [self._feed(argument, context) for argument in self._inputs]
+        return self._feeds
+
+    def stream(self) -> StreamFeed | None:
+        """For `adapt` alone, where the data is files: then nothing needs to be stored."""
+        source, binding = self._inputs["data"][0], self._bindings.get("data")
+        if self._labelled or binding is None or not isinstance(source, TableSource):
+            return None
+        readers = source.readers(binding.columns)
+        if readers is None or not (head := source.head(binding.columns, 1)).num_rows:
+            return None
+        self._bindings["data"] = Binding(tuple(pack(head, binding.slots)[1]), binding.layout)
+        return StreamFeed(readers=readers, binding=self._bindings["data"], argument="data")
 
     def close(self) -> None:
+        self._feeds = []
         self._tables.close()
+
+    def check_fills_are_used(self) -> None:
+        """Only against the training data: a table to predict may lack the label."""
+        source = self._inputs["data"][0]
+        if isinstance(source, TableSource) and source.own_columns is None:
+            for name in set(self._held.rules.fills) - set(source.names):
+                check_exists(source.schema, name, "fill_nulls")
 
     def _feed(self, argument: str, context: Context) -> Feed:
         source, shuffle = self._inputs[argument]
@@ -84,6 +124,7 @@ class Feeding:
             return source
         sealing = sealed(source, self._bindings[argument], context, argument)
         table = self._tables.enter_context(sealing)
+        self._bindings[argument] = table.binding
         binding = table.binding.padded_to(self._lengths)
         if argument == "data":
             self._lengths = {**self._lengths, **binding.padded_lengths()}
@@ -96,29 +137,46 @@ class Feeding:
         )
 
     def habits(self) -> Habits:
-        habits = dataclasses.replace(
-            self._held.habits, batch_size=self.batch_size, padded_lengths=self._lengths
-        )
+        habits = dataclasses.replace(self._held.habits, padded_lengths=self._lengths)
+        if self._labelled:
+            habits.batch_size = self.batch_size
         for argument, binding in self._bindings.items():
             source = self._inputs[argument][0]
             if isinstance(source, TableSource) and source.own_columns is None:
                 habits.features = binding.columns_by_port("input")
-                habits.labels = binding.columns_by_port("label")
+                habits.column_shapes = binding.input_column_shapes()
+                if self._labelled:
+                    habits.labels = binding.columns_by_port("label")
                 break
         return habits
 
     def _bind(self, source: TableSource, argument: str) -> Binding:
-        if (own := source.own_columns) is not None:
-            signature, features = self._held.signature_for(source, own.features)
+        own, rules = source.own_columns, self._held.rules
+        signature, features = self._held.signature_for(
+            source, own.features if own else self._features
+        )
+        if not self._labelled:
+            return bind_features(source.schema, signature.inputs, features, rules.fills)
+        labels, weight_col = self._labels, self._weight_col
+        if own is not None:
             if own.labels is None and signature.needs_labels:
                 raise ArgumentError(f"`{argument}` has no labels. Pass a tuple, `(x, y)`.")
-            return bind_all(source.schema, signature, features, own.labels or [], own.weight)
-        signature, features = self._held.signature_for(source, self._features)
-        weight_col = self._weight_col
-        if argument != "data" and weight_col not in source.schema.names:
+            labels, weight_col = own.labels or [], own.weight
+        elif argument != "data" and weight_col not in source.schema.names:
             weight_col = None
-        binding = bind_all(source.schema, signature, features, self._labels, weight_col)
-        # Validation data uses the columns that the training data got.
-        self._features = binding.columns_by_port("input")
-        self._labels = binding.columns_by_port("label")
+        classes = classes_by_output(rules.classes, signature)
+        try:
+            binding = bind_all(
+                source.schema, signature, features, labels, weight_col, rules.fills, classes
+            )
+        except TextLabels as error:
+            values = source.head([error.column], _ROWS_TO_LIST_LABELS)[error.column]
+            if not len(values) or values.type.num_fields:
+                raise DataError(str(error)) from None
+            raise DataError(
+                f"{error} Its first {counted(len(values), 'row')} hold {describe_values(values)}."
+            ) from None
+        if own is None:  # validation data uses the columns that the training data got
+            self._features = binding.columns_by_port("input")
+            self._labels = binding.columns_by_port("label")
         return binding

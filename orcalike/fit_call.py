@@ -6,7 +6,9 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+from orcalike.adapt_call import AdaptCall
 from orcalike.checkpointing import Checkpointing, restarted_epoch
+from orcalike.checks import counted, listing
 from orcalike.errors import NonFiniteLossError, OrcalikeWarning
 from orcalike.feed.steps import Feed
 from orcalike.feed.table_feed import TableFeed
@@ -41,6 +43,7 @@ class FitCall:
     def run(self) -> History:
         try:
             with contextlib.closing(self.feeding):
+                self._adapt_empty_layers()
                 self.runner.run(
                     self._make_task,
                     self.held,
@@ -55,8 +58,20 @@ class FitCall:
             self._take_over_progress()
         return self._history()
 
-    def _make_task(self) -> Fit:
-        train, *validation = self.feeding.read(self.runner.context, self._rehearse)
+    def _adapt_empty_layers(self) -> None:
+        self.runner.bookmark = None
+        options, most_rows = self.options, None
+        if options.steps_per_epoch and self.feeding.comes_from_creator:  # which may never end
+            most_rows = options.steps_per_epoch * self.feeding.batch_size
+        call = AdaptCall(
+            held=self.held, runner=self.runner, feeding=self.feeding, most_rows=most_rows
+        )
+        if adapted := call.run(only_empty=True):
+            names = listing((one.shown.name for one in adapted), most=5)
+            self.display.say(f"Adapted {counted(len(adapted), 'empty layer')} to `data`: {names}")
+
+    def _make_task(self, again: bool) -> Fit:
+        train, *validation = self.feeding.read(self.runner.context, self._rehearse, again=again)
         if self._task is not None:  # the data was lost, and has been read again
             if train.fingerprint != self._task.train.fingerprint and self.runner.bookmark:
                 self.runner.bookmark = restarted_epoch(self.runner.bookmark)

@@ -1,19 +1,23 @@
 """The driver's record of a model: the one copy that outlives any worker."""
 
+import contextlib
 import dataclasses
 import uuid
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from orcalike.cluster.shipping import Parcel, ship
 from orcalike.cluster.worker_context import acting_as
 from orcalike.errors import ModelError
 from orcalike.feed.binding import ColumnChoice, infer_inputs
+from orcalike.feed.rules import Rules
 from orcalike.feed.source import TableSource
 from orcalike.model.dialects import dialect_of, dialects_in_use
-from orcalike.model.inspection import declared_inputs
+from orcalike.model.inspection import check_compiled, declared_inputs
+from orcalike.model.preprocessing import adaptable_layers, capture_boundaries, capture_vocabularies
 from orcalike.model.recipe import Learned, Recipe, Snapshot
-from orcalike.model.signature import Ports, Signature
-from orcalike.model.state import capture_state, capture_vocabularies
+from orcalike.model.signature import Ports, Shape, Signature
+from orcalike.model.state import capture_state, restore_state
 
 
 @dataclasses.dataclass
@@ -23,6 +27,7 @@ class Habits:
     features: dict[str, list[str]] | None = None
     labels: dict[str, list[str]] | None = None
     padded_lengths: dict[str, int] = dataclasses.field(default_factory=dict)
+    column_shapes: dict[str, Shape] = dataclasses.field(default_factory=dict)
     batch_size: int = 32
     passes: int = 0  # over the data so far, so that the next fit shuffles differently
 
@@ -30,8 +35,8 @@ class Habits:
 class HeldModel:
     """Calls the creator on the driver too: for the first weights, and to find mistakes early."""
 
-    def __init__(self, recipe: Recipe, workers: int) -> None:
-        self.recipe = recipe
+    def __init__(self, recipe: Recipe, rules: Rules, workers: int) -> None:
+        self.recipe, self.rules = recipe, rules
         self.habits = Habits()
         self.learned = Learned()
         self.model_id = uuid.uuid4().hex
@@ -44,7 +49,7 @@ class HeldModel:
 
     @property
     def model(self) -> Any:
-        """The model as its creator made it. For what it has learned, see `fresh_copy`."""
+        """Its layers and their preprocessing state are current. For weights, see `fresh_copy`."""
         if self._model is None:
             policy = dialects_in_use()[0].dtype_policy
             self.recipe = dataclasses.replace(self.recipe, dtype_policy=policy)
@@ -54,7 +59,7 @@ class HeldModel:
                 model = self.recipe.create()
             inputs = declared_inputs(model)
             self._layer_classes = [type(x).__name__ for x in dialect_of(model).layers(model)]
-            self.update(vocabularies=capture_vocabularies(model), inputs=inputs)
+            self.update(**_preprocessing_of(model), inputs=inputs)
             self._model = model
             if inputs is not None:
                 self.update(state=capture_state(model))
@@ -71,13 +76,69 @@ class HeldModel:
         with acting_as(0, self._workers):
             return self.recipe.recreate(learned)
 
+    def built_copy(self) -> Any:
+        model = self.fresh_copy()
+        if not model.built and self.learned.state is None:
+            raise ModelError(
+                "The model has no weights yet, because it does not know the shape of its input. "
+                "Start it with `keras.Input(...)`, call it once in `model_creator`, or `fit` first."
+            )
+        return model
+
     def update(self, **changes: Any) -> None:
         self.learned = dataclasses.replace(self.learned, **changes)
         self.version = uuid.uuid4().hex
 
     def adopt(self, model: Any) -> None:
         """Takes over what a copy of the model has learned."""
-        self.update(state=capture_state(model), vocabularies=capture_vocabularies(model))
+        preprocessing = _preprocessing_of(model)
+        if any(value != getattr(self.learned, name) for name, value in preprocessing.items()):
+            self.model_id = uuid.uuid4().hex  # graphs that were traced from it hold the old tables
+        self.update(state=capture_state(model), **preprocessing)
+        self._model = model
+
+    def recompile(self, change: Callable[[Any, Any], Any]) -> None:
+        changed = self.built_copy()
+        recipe = dataclasses.replace(self.recipe, changes=(*self.recipe.changes, change))
+        with self.restored_on_error(), acting_as(0, self._workers):
+            recipe.change(changed, len(recipe.changes) - 1)
+            check_compiled(changed)
+            self.recipe, self._signature = recipe, None
+            self._parcel, self.model_id = self._ship(), uuid.uuid4().hex
+            self.update(**_preprocessing_of(changed), state=None)
+            self._model = recipe.recreate(self.learned)
+            state, fresh = capture_state(changed), capture_state(self._model)
+            # An optimizer that was built for other weights, and not replaced, starts afresh.
+            if [v.shape for v in state.optimizer] != [v.shape for v in fresh.optimizer]:
+                state = dataclasses.replace(state, optimizer=fresh.optimizer)
+            restore_state(self._model, state)
+            self.update(state=state)
+
+    @contextlib.contextmanager
+    def restored_on_error(self) -> Iterator[None]:
+        before = dict(vars(self))
+        try:
+            yield
+        except BaseException:
+            vars(self).update(before)
+            raise
+
+    def empty_layers(self) -> list[int]:
+        """The numbers of the adaptable layers that need data before the model can be trained.
+
+        Weights that were trained behind an empty Normalization expect it to stay so.
+        """
+        layers, optimizer = adaptable_layers(self.model), getattr(self.model, "optimizer", None)
+        empty = [number for number, layer in enumerate(layers) if layer.is_empty]
+        if empty and (self.habits.passes or int(getattr(optimizer, "iterations", 0))):
+            return [number for number in empty if layers[number].kind != "moments"]
+        return empty
+
+    def check_adapted(self) -> None:
+        layers = adaptable_layers(self.model)
+        for layer in (layers[number] for number in self.empty_layers()):
+            if layer.kind != "moments" and layer.shown.built:
+                raise ModelError(f"The {layer.title} is still empty. Call `adapt` or `fit` first.")
 
     @property
     def layer_classes(self) -> list[str]:
@@ -106,7 +167,7 @@ class HeldModel:
                 self._signature = self.recipe.build(model, inputs)
             except BaseException:
                 if self.learned.inputs is None:  # it may be half built, for the wrong columns
-                    self._model = self.recipe.create()
+                    self._model = self.recipe.recreate(self.learned)
                 raise
             if self.learned.state is None:
                 self.update(inputs=inputs, state=capture_state(model))
@@ -120,11 +181,15 @@ class HeldModel:
         """Also returns the feature columns: those given, else those of the last fit."""
         chosen = self.habits.features if feature_cols is None else feature_cols
         if self.snapshot().learned.inputs is None:
-            inputs, chosen = infer_inputs(source, chosen)
+            inputs, chosen = infer_inputs(source, chosen, self.rules.fills)
             return self.signature(inputs), chosen
         return self.signature(), chosen
 
     def _ship(self) -> Parcel:
-        return ship(
-            self.recipe, {"model_creator": self.recipe.creator, "config": self.recipe.config}
-        )
+        changes = self.recipe.changes
+        parts = {"model_creator": self.recipe.creator, "config": self.recipe.config}
+        return ship(self.recipe, {**parts, "fn": changes[-1]} if changes else parts)
+
+
+def _preprocessing_of(model: Any) -> dict[str, Any]:
+    return {"vocabularies": capture_vocabularies(model), "boundaries": capture_boundaries(model)}

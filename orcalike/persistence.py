@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from orcalike import storage
-from orcalike.errors import ArgumentError, ModelError
+from orcalike.errors import ArgumentError
 from orcalike.held_model import Habits, HeldModel
 from orcalike.model import file
 from orcalike.model.signature import Ports
@@ -16,11 +16,14 @@ from orcalike.redaction import redacted
 
 def save_model(held: HeldModel, path: storage.Location) -> None:
     _check_suffix(path, ".keras")
-    model = _built_copy(held)
+    model = held.built_copy()
     inputs, state = held.learned.inputs, held.learned.state
     notes = {
         "seed": held.recipe.seed,
         "habits": dataclasses.asdict(held.habits),
+        "classes": held.rules.classes,
+        "fill_nulls": held.rules.fills,
+        "transform": held.rules.transform_name,
         "inputs": inputs and inputs.to_json(),
         "random_state": state and [values.tolist() for values in state.random],
     }
@@ -34,6 +37,17 @@ def open_model(
     notes = file.read_notes(content, name)
     creator = file.ArchiveCreator(content, name, dict(custom_objects or {}), safe_mode)
     return creator.with_registered_objects(), notes
+
+
+def options_from(notes: Mapping[str, Any], given: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """The arguments of `from_keras`: those given, else those that the model was saved with."""
+    if notes.get("transform") and "transform" not in given:
+        raise ArgumentError(
+            f"{name} was trained behind the transform `{notes['transform']}`, and a file holds no "
+            f"Python code. Pass it: `load(path, transform={notes['transform']})`. If your data is "
+            "already transformed, pass `transform=None`."
+        )
+    return {**{key: notes.get(key) for key in ("seed", "classes", "fill_nulls")}, **given}
 
 
 def apply_notes(held: HeldModel, notes: Mapping[str, Any]) -> None:
@@ -52,24 +66,14 @@ def apply_notes(held: HeldModel, notes: Mapping[str, Any]) -> None:
 
 def save_weights(held: HeldModel, path: storage.Location) -> None:
     _check_suffix(path, file.WEIGHTS_SUFFIX)
-    storage.write_bytes(path, file.weights_to_bytes(_built_copy(held)))
+    storage.write_bytes(path, file.weights_to_bytes(held.built_copy()))
 
 
 def load_weights(held: HeldModel, path: storage.Location) -> None:
     content = storage.read_bytes(path)
-    model = _built_copy(held)
+    model = held.built_copy()
     file.weights_from_bytes(model, content, redacted(path))
     held.adopt(model)
-
-
-def _built_copy(held: HeldModel) -> Any:
-    model = held.fresh_copy()
-    if not model.built and held.learned.state is None:
-        raise ModelError(
-            "The model has no weights yet, because it does not know the shape of its input. "
-            "Start it with `keras.Input(...)`, call it once in `model_creator`, or `fit` first."
-        )
-    return model
 
 
 def _check_suffix(path: storage.Location, suffix: str) -> None:

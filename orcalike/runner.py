@@ -22,6 +22,7 @@ from orcalike.training.callback_files import with_earlier_logs
 from orcalike.training.failures import Failures
 from orcalike.training.group import WorkerGroup, WorkerLost
 from orcalike.training.messages import (
+    Adapt,
     Bookmark,
     Command,
     Commit,
@@ -99,7 +100,7 @@ class Runner:
 
     def run(
         self,
-        make_task: Callable[[], Task],
+        make_task: Callable[[bool], Task],
         held: HeldModel,
         display: Display,
         *,
@@ -109,7 +110,7 @@ class Runner:
     ) -> list[Any]:
         """Returns each worker's result. Whatever happens, `held` keeps the last good state.
 
-        `make_task` reads the data, and is called again if that is lost.
+        `make_task` reads the data, and is called again, with `True`, if that is lost.
         """
 
         def listen(event: Any) -> None:
@@ -135,6 +136,7 @@ class Runner:
 
         self.bookmark = None
         task: Task | None = None
+        again = False
         failures = Failures(self.context, self._max_failures)
         try:
             while True:
@@ -142,13 +144,13 @@ class Runner:
                     if task is None or self._node_lost():
                         self._nodes = live_node_ids()
                         task = None  # frees the rows that are left
-                        task = make_task()
+                        task, again = make_task(again), True
                     return self._attempt(self._at_bookmark(task), held, listen)
                 except _NodesChanged:
                     pass
                 except (WorkerLost, DataLost) as lost:
                     tell_user(failures.count(lost, self.bookmark))
-                    task = None if isinstance(lost, DataLost) else task
+                    task, again = None if isinstance(lost, DataLost) else task, True
                 finally:
                     display.close()
         finally:
@@ -159,7 +161,7 @@ class Runner:
         return not self._nodes <= live_node_ids()
 
     def _at_bookmark(self, task: Task) -> Task:
-        if isinstance(task, Predict):
+        if isinstance(task, Predict | Adapt):
             return task
         task = dataclasses.replace(task, destinations=with_earlier_logs(task.destinations))
         if isinstance(task, Fit):

@@ -8,6 +8,7 @@ import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import fsspec
@@ -129,12 +130,38 @@ def write_bytes(location: Location, content: bytes) -> None:
         stream.write(content)
 
 
+def replace_folder(folder: str, source: Path, *, last: str) -> None:
+    """Copies a local folder. The file `last`, by which readers know it, appears only at the end."""
+    files = sorted(filter(Path.is_file, source.rglob("*")), key=lambda file: file.name == last)
+    filesystem, path = resolve(folder)
+    # Only a disk renames a folder in one move. Elsewhere, files are replaced one by one.
+    can_swap = isinstance(filesystem, pafs.LocalFileSystem)
+    target = _draft_of(path) if can_swap else folder
+    try:
+        for file in files:
+            write_bytes(join(target, file.relative_to(source).as_posix()), file.read_bytes())
+        if can_swap:
+            old = _draft_of(path)
+            if os.path.exists(path):
+                os.rename(path, old)
+            os.rename(target, path)
+            delete_folder(old)
+    except OSError as error:
+        if can_swap:
+            delete_folder(target)
+        raise StorageError(f"Cannot write {folder} ({error}).") from None
+
+
+def _draft_of(path: str) -> str:
+    folder, name = posixpath.split(path.rstrip("/"))
+    return posixpath.join(folder, f".{name[:100]}.{uuid.uuid4().hex[:8]}.tmp")
+
+
 @contextlib.contextmanager
 def replacing(location: Location) -> Iterator[Any]:
     """A stream that replaces the file in one move, so that a failure leaves the old one whole."""
     filesystem, path = resolve(location)
-    folder, name = posixpath.split(path)
-    draft = posixpath.join(folder, f".{name[:100]}.{uuid.uuid4().hex[:8]}.tmp")
+    folder, draft = posixpath.dirname(path), _draft_of(path)
     try:
         if filesystem.get_file_info(folder).type != pafs.FileType.Directory:
             filesystem.create_dir(folder)

@@ -55,6 +55,13 @@ def smooth_classifier(config):
     return model
 
 
+def smooth_regressor(config):
+    layers = [keras.layers.Dense(8, "tanh"), keras.layers.Dense(1)]
+    model = keras.Sequential([keras.Input((4,)), *layers])
+    model.compile(keras.optimizers.SGD(0.01, momentum=0.5), "mse", metrics=["mae"])
+    return model
+
+
 def with_dropout(config):
     layers = [keras.layers.Dense(8), keras.layers.Dropout(0.3), keras.layers.Dense(3, "softmax")]
     model = keras.Sequential([keras.Input((4,)), *layers])

@@ -1,4 +1,4 @@
-"""Trains a spam filter on the SMS Spam Collection: once from a DataFrame, once from a creator.
+"""Trains a spam filter on the SMS Spam Collection, from the raw file to `predicted_label`.
 
 Usage: python tutorials/spam.py PATH
 
@@ -22,14 +22,33 @@ FOLDS = 5  # a fifth is held out, chosen by the text's checksum so that copies s
 
 
 def model_creator(config):
-    text = keras.Input((1,), dtype="string", name="text")
-    words = keras.layers.TextVectorization(
-        vocabulary=config["vocabulary"], output_mode="multi_hot"
-    )(text)
-    hidden = keras.layers.Dense(16, activation="relu")(words)
-    model = keras.Model(text, keras.layers.Dense(1, activation="sigmoid")(hidden))
+    """`fit` learns the vocabulary, which is then saved with the model."""
+    model = keras.Sequential(
+        [
+            keras.Input((1,), dtype="string"),
+            keras.layers.TextVectorization(3000, output_mode="multi_hot", pad_to_max_tokens=True),
+            keras.layers.Dense(16, activation="relu"),
+            keras.layers.Dense(1, activation="sigmoid"),
+        ]
+    )
     model.compile(keras.optimizers.Adam(0.01), "binary_crossentropy", metrics=["accuracy"])
     return model
+
+
+def from_dataframe(path):
+    df = orcalike.init().spark.read.csv(path, header=True, encoding=ENCODING, escape='"')
+    held_out = F.crc32("v2") % FOLDS == 0
+    train, test = df.where(~held_out), df.where(held_out)
+
+    est = orcalike.Estimator.from_keras(
+        model_creator, classes=["ham", "spam"], num_workers=2, seed=0
+    )
+    est.fit(train, epochs=3, batch_size=64, feature_cols="v2", label_cols="v1")
+    scored = est.predict(test).select("v1", "predicted_label", "prediction", "v2").cache()
+    scored.show(5, truncate=60)
+    accuracy = scored.where("v1 = predicted_label").count() / scored.count()
+    scored.unpersist()
+    return accuracy
 
 
 def data_creator(config, batch_size):
@@ -45,35 +64,18 @@ def data_creator(config, batch_size):
     return tf.data.Dataset.from_tensor_slices((texts, labels)).shuffle(len(rows)).batch(batch_size)
 
 
-def common_words(df, most=3000):
-    cleaned = F.regexp_replace(F.lower("text"), r"\p{Punct}", "")
-    words = df.select(F.explode(F.split(cleaned, r"\s+")).alias("word")).where("word != ''")
-    counts = words.groupBy("word").count().orderBy(F.desc("count"), "word")
-    return [row.word for row in counts.take(most)]
+def from_creator(path):
+    """The same model without Spark."""
+    est = orcalike.Estimator.from_keras(model_creator, config={"path": path}, num_workers=2, seed=0)
+    est.fit(data_creator, epochs=3, batch_size=64, data_config={"held_out": False})
+    return est.evaluate(data_creator, data_config={"held_out": True})["accuracy"]
 
 
 def main(path):
     path = os.path.abspath(path)
-    spark = orcalike.init().spark
-    raw = spark.read.csv(path, header=True, encoding=ENCODING, escape='"')
-    df = raw.select(F.col("v2").alias("text"), (F.col("v1") == "spam").cast("int").alias("label"))
-    held_out = F.crc32("text") % FOLDS == 0
-    train, test = df.where(~held_out), df.where(held_out)
-    config = {"vocabulary": common_words(train), "path": path}
-
-    print("From a DataFrame")
-    est = orcalike.Estimator.from_keras(model_creator, config=config, num_workers=2, seed=0)
-    est.fit(train, epochs=3, batch_size=64)
-    from_dataframe = est.evaluate(test)["accuracy"]
-    est.predict(test).show(5, truncate=60)
-
-    print("From a data creator")
-    est = orcalike.Estimator.from_keras(model_creator, config=config, num_workers=2, seed=0)
-    est.fit(data_creator, epochs=3, batch_size=64, data_config={"held_out": False})
-    from_creator = est.evaluate(data_creator, data_config={"held_out": True})["accuracy"]
-
-    print(f"Held-out accuracy: {from_dataframe:.1%} (DataFrame), {from_creator:.1%} (creator)")
-    return from_dataframe, from_creator
+    scores = from_dataframe(path), from_creator(path)
+    print("Held-out accuracy: {:.1%} from a DataFrame, {:.1%} from a creator".format(*scores))
+    return scores
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import ray
 
-from orcalike.cluster.ray_data import dataset_from_readers, grouped, object_store_bytes
+from orcalike.cluster.ray_data import Reader, grouped, object_store_bytes
 from orcalike.errors import DataLost
 
 if TYPE_CHECKING:
@@ -47,8 +47,11 @@ class _Cache:
 
 
 @contextlib.contextmanager
-def spark_to_ray(df: "DataFrame") -> Iterator["ray.data.Dataset"]:
-    """Computes `df` once, and gives its rows in order. Spark keeps a copy until the block ends."""
+def spark_to_ray(df: "DataFrame") -> Iterator[list[tuple[Reader, int]]]:
+    """Computes `df` once, and gives a reader and a size for each partition, in their order.
+
+    Spark keeps a copy until the block ends.
+    """
     limit = _partition_limit(df)
     with contextlib.ExitStack() as stack:
         cache = stack.enter_context(_cached_as_arrow(df))
@@ -59,9 +62,7 @@ def spark_to_ray(df: "DataFrame") -> Iterator["ray.data.Dataset"]:
             # Ranges hold equal numbers of rows, not of bytes, so one split may not be enough.
             count = (4 * sum(sizes) // limit + 1) * 4**attempt
             cache = stack.enter_context(_cached_as_arrow(_split(df, cache, count)))
-        yield dataset_from_readers(
-            [(functools.partial(_fetch, part), part.size) for part in cache.partitions]
-        )
+        yield [(functools.partial(_fetch, part), part.size) for part in cache.partitions]
 
 
 def _partition_limit(df: "DataFrame") -> int:

@@ -11,7 +11,7 @@ import ray
 
 from orcalike.cluster.context import init
 from orcalike.cluster.failures import explaining_ray_failures
-from orcalike.cluster.ray_data import dataset_from_readers
+from orcalike.cluster.ray_data import Reader, dataset_from_readers
 from orcalike.errors import ArgumentError, DataError
 from orcalike.feed.binding import check_exists
 from orcalike.feed.source import Block, NewColumns, TableSource, blocks_of
@@ -53,8 +53,10 @@ class Layout:
         return pa.concat_tables([self.schema.empty_table(), *self.tables()])
 
     def to_ray(self) -> "ray.data.Dataset":
-        readers = [(functools.partial(part.read, self.schema), part.size) for part in self.parts]
-        return dataset_from_readers(readers, self.schema)
+        return dataset_from_readers(self.readers(), self.schema)
+
+    def readers(self) -> list[tuple[Reader, int]]:
+        return [(functools.partial(part.read, self.schema), part.size) for part in self.parts]
 
 
 class LayoutSource(TableSource):
@@ -64,6 +66,12 @@ class LayoutSource(TableSource):
     @property
     def schema(self) -> pa.Schema:
         return self.layout.schema
+
+    def readers(self, columns: Sequence[str]) -> list[Reader]:
+        return [read for read, _ in self.layout.select(columns).readers()]
+
+    def first(self, rows: int) -> "LayoutSource":
+        return LayoutSource(self.layout.first(rows))
 
     def head(self, columns: Sequence[str], rows: int) -> pa.Table:
         return self.layout.select(columns).first(rows).to_arrow()

@@ -1,5 +1,6 @@
 """Matches a table's columns to a model's inputs and outputs, from the schema alone."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,8 +10,10 @@ from orcalike.checks import counted, listing, suggestion
 from orcalike.errors import ArgumentError, DataError
 from orcalike.feed.cells import read_cells
 from orcalike.feed.column_types import Kind, conversion_hint, declared_type, kind_of
+from orcalike.feed.filling import Fill, filled_schema
 from orcalike.feed.slots import Binding, Slot
 from orcalike.feed.source import TableSource
+from orcalike.model.classes import Classes
 from orcalike.model.signature import Port, Ports, Signature, layout_of
 
 # A name; a list of names, or of lists of names; or either of those by input name.
@@ -20,7 +23,19 @@ Group = tuple[str, ...]
 _ROWS_TO_LEARN_SHAPES = 100
 
 
-def bind_features(schema: pa.Schema, inputs: Ports, feature_cols: ColumnChoice | None) -> Binding:
+class TextLabels(DataError):
+    """Whoever has the rows can add the values seen."""
+
+    column = ""
+
+
+def bind_features(
+    schema: pa.Schema,
+    inputs: Ports,
+    feature_cols: ColumnChoice | None,
+    fills: Mapping[str, Fill] | None = None,
+) -> Binding:
+    schema = filled_schema(schema, fills or {})
     groups = _match(schema, inputs.items, feature_cols, "feature_cols", "features", "input")
     slots = []
     for port, columns in zip(inputs.items, groups, strict=True):
@@ -29,7 +44,7 @@ def bind_features(schema: pa.Schema, inputs: Ports, feature_cols: ColumnChoice |
         # NumPy and Arrow have no bfloat16; the model casts its input.
         dtype = "float32" if port.dtype == "bfloat16" else port.dtype
         slots.append(Slot(role="input", port=port, columns=columns, dtype=dtype))
-    return Binding(tuple(slots), (inputs.layout,))
+    return Binding(_with_fills(slots, fills), (inputs.layout,))
 
 
 def bind_all(
@@ -38,7 +53,10 @@ def bind_all(
     feature_cols: ColumnChoice | None,
     label_cols: ColumnChoice | None,
     weight_col: str | None,
+    fills: Mapping[str, Fill] | None = None,
+    classes: Mapping[str, Classes] | None = None,
 ) -> Binding:
+    schema = filled_schema(schema, fills or {})
     features = bind_features(schema, signature.inputs, feature_cols)
     slots, layout = list(features.slots), list(features.layout)
 
@@ -52,7 +70,10 @@ def bind_all(
         numbers = {}
         for port, columns in zip(labelled, groups, strict=True):
             numbers[id(port)] = len(slots)
-            slots.append(_label_slot(schema, port, columns, signature.needs_labels))
+            if (own := (classes or {}).get(port.name)) is not None:
+                slots.append(_class_slot(port, columns, own))
+            else:
+                slots.append(_label_slot(schema, port, columns, signature.needs_labels))
         layout.append(outputs.arrange([numbers.get(id(port)) for port in outputs.items]))
 
     if weight_col is not None:
@@ -63,14 +84,14 @@ def bind_all(
         layout += [None] * (2 - len(layout)) + [len(slots)]
         port = Port(name="sample_weight", dtype="float32", shape=())
         slots.append(Slot(role="weight", port=port, columns=(weight_col,), dtype="float32"))
-    return Binding(tuple(slots), tuple(layout))
+    return Binding(_with_fills(slots, fills), tuple(layout))
 
 
 def infer_inputs(
-    source: TableSource, feature_cols: ColumnChoice | None
+    source: TableSource, feature_cols: ColumnChoice | None, fills: Mapping[str, Fill]
 ) -> tuple[Ports, dict[str, Group]]:
     """The inputs of a model that declares none, and the columns of each."""
-    schema = source.schema
+    schema = filled_schema(source.schema, fills)
     if feature_cols is None and "features" not in schema.names:
         raise _no_default(schema, "feature_cols", "features", [], "input")
     chosen = _parse("features" if feature_cols is None else feature_cols, "feature_cols")
@@ -94,7 +115,7 @@ def infer_inputs(
         raise no_rows("data")
     ports = []
     for name, columns in groups.items():
-        cells = [read_cells(column, head[column]) for column in columns]
+        cells = [read_cells(column, head[column], fills.get(column)) for column in columns]
         shape = (cells[0].shape or (1,)) if len(cells) == 1 else (sum(c.width for c in cells),)
         ports.append(Port(name=name, dtype=_natural_dtype(kinds[c] for c in columns), shape=shape))
     return Ports(tuple(ports), layout_of(structure)), groups
@@ -227,14 +248,29 @@ def _label_slot(schema: pa.Schema, port: Port, columns: Group, for_a_loss: bool)
     kinds = [_kind(schema, name, "label_cols") for name in columns]
     if "text" in kinds and (for_a_loss or len(set(kinds)) > 1):
         field = schema.field(columns[kinds.index("text")])
-        raise DataError(
+        error = TextLabels(
             f"Label column {field.name!r} has type {declared_type(field)}, but a loss needs "
-            "numbers. Map class names to 0, 1, ... first, for example with Spark's StringIndexer."
+            "numbers. Pass `classes=[...]` to `from_keras`, in the order of the model's outputs."
         )
+        error.column = field.name
+        raise error
     dtype = _natural_dtype(kinds)
     if dtype == "float32" and port.dtype == "float64":
         dtype = port.dtype
     return Slot(role="label", port=port, columns=columns, dtype=dtype)
+
+
+def _class_slot(port: Port, columns: Group, classes: Classes) -> Slot:
+    if len(columns) > 1:
+        raise ArgumentError(
+            f"With `classes`, one column holds a row's class; `label_cols` has {listing(columns)}."
+        )
+    dtype = "float32" if classes.one_hot or classes.threshold is not None else "int64"
+    return Slot(role="label", port=port, columns=columns, dtype=dtype, classes=classes)
+
+
+def _with_fills(slots: list[Slot], fills: Mapping[str, Fill] | None) -> tuple[Slot, ...]:
+    return tuple(dataclasses.replace(slot, fills=fills or {}) for slot in slots)
 
 
 def _natural_dtype(kinds: Iterable[Kind]) -> str:

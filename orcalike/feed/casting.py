@@ -14,7 +14,7 @@ def cast_numbers(cells: Cells, slot: Slot) -> np.ndarray:
         found = "a NaN" if np.isnan(values).any() else "an infinite value"
         raise DataError(
             f"Column {cells.name!r} has {found}, which would make the loss NaN. Drop such rows "
-            "or replace the value first."
+            f"or replace the value first{', as `fill_nulls` does' * (found == 'a NaN')}."
         )
     if values.dtype == slot.dtype:
         return values

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from orcalike.errors import DataError
 from orcalike.feed.column_types import is_list, is_vector
+from orcalike.feed.filling import Fill, filled
 from orcalike.model.signature import Shape
 
 
@@ -53,10 +54,10 @@ def as_one_array(column: pa.ChunkedArray) -> pa.Array:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
-def read_cells(name: str, column: pa.ChunkedArray) -> Cells:
-    array = _plain(name, as_one_array(column))
+def read_cells(name: str, column: pa.ChunkedArray, fill: Fill | None = None) -> Cells:
+    array = _plain(name, as_one_array(column), fill)
     if is_vector(array.type):
-        return _read_vectors(name, array)
+        return _read_vectors(name, array, fill)
     rows = len(array)
     shape: list[int | None] = []
     counts = np.ones(rows, np.int64)
@@ -67,7 +68,7 @@ def read_cells(name: str, column: pa.ChunkedArray) -> Cells:
             if tensor_shape is not None and is_list(array.type):
                 shape += tensor_shape
                 counts *= math.prod(tensor_shape)
-                array = _plain(name, array.flatten())
+                array = _plain(name, array.flatten(), fill)
             continue
         lengths = pc.list_value_length(array).to_numpy()
         shortest, longest = (int(lengths.min()), int(lengths.max())) if len(lengths) else (0, 0)
@@ -78,22 +79,26 @@ def read_cells(name: str, column: pa.ChunkedArray) -> Cells:
             )
         counts *= longest if shape else lengths
         shape.append(longest if shortest == longest else None)
-        array = _plain(name, array.flatten())
+        array = _plain(name, array.flatten(), fill)
     return Cells(name, array, tuple(shape), counts)
 
 
-def _plain(name: str, array: pa.Array) -> pa.Array:
+def _plain(name: str, array: pa.Array, fill: Fill | None) -> pa.Array:
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
+    array = filled(array, fill)
     if array.null_count:
+        remedy = f"pass `fill_nulls={{{name!r}: ...}}` to `from_keras`"
+        if array.type.num_fields:
+            remedy = "put arrays in their place: `fill_nulls` fills only the gaps inside an array"
         raise DataError(
-            f"Column {name!r} has a null. Drop such rows or fill the gaps first, for example "
-            f"with `df.dropna(subset=[{name!r}])` or `df.fillna({{{name!r}: ...}})`."
+            f"Column {name!r} has a null. Drop such rows with `df.dropna(subset=[{name!r}])`, or "
+            f"{remedy}."
         )
     return array
 
 
-def _read_vectors(name: str, array: pa.StructArray) -> Cells:
+def _read_vectors(name: str, array: pa.StructArray, fill: Fill | None) -> Cells:
     """Spark's vectors: type 0 is sparse, type 1 dense, and one column may mix them."""
     kinds, sizes, indices, values = array.flatten()
     dense = kinds.to_numpy() == 1
@@ -108,4 +113,4 @@ def _read_vectors(name: str, array: pa.StructArray) -> Cells:
     if not dense.all():
         positions = positions_within(counts)
         positions[np.repeat(~dense, counts)] = indices.filter(~dense).flatten().to_numpy()
-    return Cells(name, _plain(name, values.flatten()), (int(widths[0]),), counts, positions)
+    return Cells(name, _plain(name, values.flatten(), fill), (int(widths[0]),), counts, positions)

@@ -1,4 +1,4 @@
-"""A checksum of a packed table that does not depend on how the table is cut into chunks."""
+"""A checksum of a table that does not depend on how the table is cut into chunks."""
 
 import zlib
 from typing import NamedTuple
@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from orcalike.feed.cells import as_one_array
+from orcalike.feed.column_types import is_list, kind_of
 from orcalike.feed.packing import is_sparse
 
 _ADLER_BASE = 65521
@@ -39,10 +40,19 @@ def _joined(first: Checksum, second: Checksum) -> Checksum:
     return Checksum(high * 2**16 + low, first.length + second.length)
 
 
-def _bytes_of(packed: pa.Array) -> memoryview:
-    values = (packed.field("values") if is_sparse(packed) else packed).flatten()
-    if not pa.types.is_large_binary(values.type):
-        return np.ascontiguousarray(values.to_numpy(zero_copy_only=False)).view("u1").data
+def _bytes_of(values: pa.Array) -> memoryview:
+    """Of a packed column, or of one that a transform will read. Unusual types count as empty."""
+    if is_sparse(values) and "values" in values.type.names:
+        values = values.field("values")
+    while is_list(values.type):
+        values = values.flatten()
+    if pa.types.is_primitive(values.type) and not pa.types.is_null(values.type):
+        numbers = values.drop_null().to_numpy(zero_copy_only=False)
+        if numbers.dtype != object:
+            return np.ascontiguousarray(numbers).view("u1").data
+    if kind_of(values.type) != "text" or values.type.num_fields:
+        return memoryview(b"")
+    values = values.cast(pa.large_binary())
     _, offsets, content = values.buffers()
     start, stop = np.frombuffer(offsets, np.int64)[[values.offset, values.offset + len(values)]]
     return memoryview(content or b"").cast("B")[start:stop]

@@ -13,7 +13,7 @@ from orcalike.errors import DataError
 from orcalike.feed.generators import PythonBatches
 from orcalike.feed.order import share_of
 from orcalike.feed.slots import label_shape
-from orcalike.feed.steps import RUN_BYTES, Run
+from orcalike.feed.steps import RUN_BYTES, Run, Scanned
 from orcalike.feed.tensors import count_rows, join_rows, slice_rows
 from orcalike.model.lazy_tf import tf
 from orcalike.model.seeding import derive_seed, seed_everything
@@ -106,6 +106,24 @@ class CreatorReader:
             if self._python is not None and self._python.error is not None:
                 raise self._python.error from None
             raise
+
+    def scan(self, most_rows: int | None) -> Iterator[Scanned]:
+        left = math.inf if most_rows is None else most_rows
+        for run in self.read(self._next_pass, 0):
+            whole_steps = int(min(left / run.batch_rows, run.count))
+            start, stop = share_of(run.batch_rows, self._rank, self._workers)
+            left -= whole_steps * run.batch_rows
+            rows = whole_steps * run.own_rows
+            if whole_steps < run.count:
+                rows, left = rows + max(int(min(stop, left)) - start, 0), 0
+            if rows:
+                inputs = leaves(slice_rows(run.data[0], 0, rows))
+                yield Scanned(rows, inputs.__getitem__, inputs.__getitem__)
+            if not left:
+                return
+
+    def has_plain_values(self, input_number: int) -> bool:
+        return False
 
     def _runs(self, pass_number: int, first_step: int) -> Iterator[Run]:
         shares = self._dataset.map(tf.autograph.experimental.do_not_convert(self._own_share))

@@ -10,11 +10,15 @@ from orcalike.feed.cells import as_one_array
 from orcalike.feed.packing import concatenate
 
 
-def interleave(parts: Iterator[pa.Table], places: list[np.ndarray]) -> pa.Table:
+def interleave(
+    parts: Iterator[pa.Table], places: list[np.ndarray], *, packed: bool = True
+) -> pa.Table:
     """The rows of each part go to its `places`, which together are 0, 1, ... in some order."""
     first = next(parts)
     parts = itertools.chain([first], parts)
     order = np.concatenate(places)
+    if not packed:
+        return _in_order(pa.concat_tables(parts, promote_options="permissive"), order)
     if (np.diff(order) > 0).all():
         return concatenate(list(parts))
     if not all(map(_is_dense_numbers, first.schema.types)):

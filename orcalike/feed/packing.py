@@ -14,6 +14,7 @@ import pyarrow as pa
 from orcalike.errors import DataError
 from orcalike.feed.casting import cast_numbers
 from orcalike.feed.cells import Cells, offsets_of, positions_within, read_cells
+from orcalike.feed.labels import encoded
 from orcalike.feed.slots import Slot, rearranged
 
 _DENSE_FROM = 0.25  # the share of stored values above which a dense form is no larger to speak of
@@ -23,8 +24,15 @@ def pack(table: pa.Table, slots: Sequence[Slot]) -> tuple[pa.Table, list[Slot]]:
     """Returns the packed rows, of which there must be one, and the slots with their shapes."""
     arrays, shaped = [], []
     for slot in slots:
-        cells = [read_cells(name, table[name]) for name in slot.columns]
-        slot = replace(slot, shape=_row_shape(cells, slot), padded=None in cells[0].shape)
+        cells = [read_cells(name, table[name], slot.fills.get(name)) for name in slot.columns]
+        if slot.classes is not None:
+            cells = [encoded(column, slot.classes) for column in cells]
+        slot = replace(
+            slot,
+            shape=_row_shape(cells, slot),
+            padded=None in cells[0].shape,
+            column_shapes=tuple(column.shape for column in cells),
+        )
         arrays.append(_pack_slot(cells, slot, table.num_rows))
         shaped.append(slot)
     return pa.table(arrays, names=[str(number) for number in range(len(slots))]), shaped

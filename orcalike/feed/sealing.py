@@ -23,6 +23,7 @@ from orcalike.feed.order import MIN_LANES, WINDOW_BYTES
 from orcalike.feed.packing import pack
 from orcalike.feed.slots import Binding, Slot, label_shape
 from orcalike.feed.source import Block, Pieces, TableSource, as_arrow
+from orcalike.feed.transforming import Transform
 
 _MIN_CHUNK_BYTES = 256 * 2**10  # Ray keeps much smaller objects on the driver, where none spill
 _FETCH_TIMEOUT_S = 1800
@@ -30,6 +31,8 @@ _STORE_SHARE = 0.5  # of the object store, that a table may fill and still be su
 _BLOCKS_IN_FLIGHT = 8
 _SPILL_BURST_BYTES = 2**30
 _SURVEY_BYTES = 32 * 2**20
+
+Packer = Callable[[pa.Table], tuple[pa.Table, list[Slot]]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +43,7 @@ class SealedTable:
     size: int
     checksums: list[int]  # of each slot's values
     largest_piece: int = 0  # in bytes, of what can only be read whole
+    transform: Transform | None = None  # with one, chunks hold its input and are not packed
 
     @property
     def rows(self) -> int:
@@ -60,7 +64,15 @@ class SealedTable:
 
         with ThreadPoolExecutor(threads) as pool:
             parts = pool.map(part, numbers, places) if threads > 1 else map(part, numbers, places)
-            return interleave(parts, places)
+            return interleave(parts, places, packed=self.transform is None)
+
+    def packed(self, rows: pa.Table) -> tuple[pa.Table, Binding]:
+        """Rows of its chunks, ready to become tensors."""
+        if self.transform is None:
+            return rows, self.binding
+        packed, slots = pack(self.transform.apply(rows), self.binding.slots)
+        covering = _merged(list(self.binding.slots), list(map(_with_label_shape, slots)))
+        return packed, Binding(tuple(covering), self.binding.layout)
 
 
 @dataclass(frozen=True)
@@ -80,19 +92,24 @@ def sealed(
     Pieces too large for memory are not stored: workers read them again as they train.
     """
     pieces = source.pieces(binding.columns)
+    packer: Packer = functools.partial(pack, slots=binding.slots)
+    if source.transform is not None:  # its rows are checked as they are read
+        packer = functools.partial(
+            _as_it_is, pack(source.head(binding.columns, 1), binding.slots)[1]
+        )
     chunks: list[ray.ObjectRef] = []
     with contextlib.ExitStack() as stack:
         stack.callback(chunks.clear)  # a traceback may keep this frame, and with it the data
         with explaining_ray_failures(context, f"reading `{argument}`"):
             if pieces is not None and pieces.size > _total_store() * _STORE_SHARE:
-                load: Callable[[int], pa.Table] = functools.partial(_reread, pieces, binding.slots)
-                reports = list(_in_turn(_survey_tasks(pieces, binding)))
+                load: Callable[[int], pa.Table] = functools.partial(_reread, pieces, packer)
+                reports = list(_in_turn(_survey_tasks(pieces, packer)))
             else:
                 blocks = stack.enter_context(source.blocks(binding.columns))
                 if isinstance(blocks, Generator):  # stops Ray Data when a row is refused
                     stack.callback(blocks.close)
                 load = functools.partial(_fetch, chunks)
-                reports = list(_in_turn(_pack_tasks(blocks, binding, context, chunks, argument)))
+                reports = list(_in_turn(_pack_tasks(blocks, packer, context, chunks, argument)))
         seen = [report.slots for report in reports if report.slots is not None]
         if not seen:
             raise no_rows(argument)
@@ -106,7 +123,12 @@ def sealed(
                 one.value for one in functools.reduce(joined, (r.checksums for r in reports))
             ],
             largest_piece=pieces.largest if pieces else 0,
+            transform=source.transform,
         )
+
+
+def _as_it_is(slots: list[Slot], table: pa.Table) -> tuple[pa.Table, list[Slot]]:
+    return table.take(np.arange(table.num_rows)), slots  # a slice would be stored with its whole
 
 
 def _total_store() -> float:
@@ -126,7 +148,7 @@ def _in_turn(tasks: Iterator["ray.ObjectRef"]) -> Iterator[_Report]:
 
 def _pack_tasks(
     blocks: Iterator[Block],
-    binding: Binding,
+    packer: Packer,
     context: Context,
     chunks: list["ray.ObjectRef"],
     argument: str,
@@ -144,32 +166,32 @@ def _pack_tasks(
             context.scratch.check_room(needed, f"the rest of `{argument}`")
         count = min(max(-(-block.size // chunk_bytes), 1), block.rows)
         task = _pack_block.options(num_returns=count + 1, name="orcalike.pack")
-        report, *packed = task.remote(block.ref, binding.slots, count)
+        report, *packed = task.remote(block.ref, packer, count)
         chunks += packed
         yield report
 
 
-def _survey_tasks(pieces: Pieces, binding: Binding) -> Iterator["ray.ObjectRef"]:
+def _survey_tasks(pieces: Pieces, packer: Packer) -> Iterator["ray.ObjectRef"]:
     shared = ray.put(pieces)
     a_task = max(pieces.count * _SURVEY_BYTES // max(pieces.size, 1), 1)
     for first in range(0, pieces.count, a_task):
         numbers = range(first, min(first + a_task, pieces.count))
-        yield _survey.options(name="orcalike.survey").remote(shared, binding.slots, numbers)
+        yield _survey.options(name="orcalike.survey").remote(shared, packer, numbers)
 
 
 # No retries: rebuilding one chunk could mix rows of two runs of a query. All is read again.
 @ray.remote(max_retries=0)
-def _pack_block(block: Any, slots: tuple[Slot, ...], count: int) -> list[Any]:
+def _pack_block(block: Any, packer: Packer, count: int) -> list[Any]:
     table = as_arrow(block)
     bounds = [table.num_rows * number // count for number in range(count + 1)]
-    packed = [pack(table[bounds[n] : bounds[n + 1]], slots) for n in range(count)]
+    packed = [packer(table[bounds[n] : bounds[n + 1]]) for n in range(count)]
     return [_report(packed), *(chunk for chunk, _ in packed)]
 
 
 @ray.remote
-def _survey(pieces: Pieces, slots: tuple[Slot, ...], numbers: range) -> _Report:
+def _survey(pieces: Pieces, packer: Packer, numbers: range) -> _Report:
     tables = map(pieces.read, numbers)
-    return _report(pack(table, slots) if table.num_rows else (table, None) for table in tables)
+    return _report(packer(table) if table.num_rows else (table, None) for table in tables)
 
 
 def _report(packed: Iterable[tuple[pa.Table, list[Slot] | None]]) -> _Report:
@@ -190,9 +212,9 @@ def _fetch(chunks: list["ray.ObjectRef"], number: int) -> pa.Table:
         raise DataLost(f"rows that a node held ({type(error).__name__})") from None
 
 
-def _reread(pieces: Pieces, slots: tuple[Slot, ...], number: int) -> pa.Table:
+def _reread(pieces: Pieces, packer: Packer, number: int) -> pa.Table:
     table = pieces.read(number)
-    return pack(table, slots)[0] if table.num_rows else table
+    return packer(table)[0] if table.num_rows else table
 
 
 def _merged(left: list[Slot], right: list[Slot]) -> list[Slot]:

@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 from orcalike.checks import listing
 from orcalike.errors import DataError
+from orcalike.feed.filling import Fill
+from orcalike.model.classes import Classes
 from orcalike.model.signature import Port, Shape, map_leaves
 
 Role = Literal["input", "label", "weight"]
@@ -27,6 +29,9 @@ class Slot:
     dtype: str
     shape: tuple[int, ...] = ()
     padded: bool = False  # whether rows of different lengths have been seen
+    column_shapes: tuple[Shape, ...] = ()  # of a row of each column, as it was seen
+    fills: Mapping[str, Fill] = dataclasses.field(default_factory=dict)
+    classes: Classes | None = None
 
     @property
     def varies(self) -> bool:
@@ -87,6 +92,10 @@ class Binding:
             longer = slot.varies and slot.shape and length > slot.shape[0]
             slots.append(slot.shaped((length, *slot.shape[1:])) if longer else slot)
         return Binding(tuple(slots), self.layout)
+
+    def input_column_shapes(self) -> dict[str, Shape]:
+        inputs = [slot for slot in self.slots if slot.role == "input"]
+        return {c: s for x in inputs for c, s in zip(x.columns, x.column_shapes, strict=False)}
 
     def columns_by_port(self, role: Role) -> dict[str, list[str]]:
         return {slot.port.name: list(slot.columns) for slot in self.slots if slot.role == role}

@@ -9,7 +9,10 @@ from typing import Any
 import pyarrow as pa
 import ray
 
-from orcalike.cluster.ray_data import in_order
+from orcalike.cluster.ray_data import Reader, dataset_from_readers, in_order
+
+_SMALL_BYTES = 2**20
+_READ_TIMEOUT_S = 1800
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,20 @@ class TableSource(abc.ABC):
     """Rows with named columns, in a fixed order."""
 
     own_columns: OwnColumns | None = None
+    transform: Any = None  # which turns its blocks into the columns of its schema
+
+    @property
+    def names(self) -> list[str]:
+        """Of the columns that the user's data has."""
+        return self.schema.names
+
+    def readers(self, columns: Sequence[str]) -> list[Reader] | None:
+        """Functions with which any process can read the table's parts, if it has such."""
+        return None
+
+    def first(self, rows: int) -> "TableSource":
+        """A source that starts with the same so many rows, and is as short as is easy."""
+        return self
 
     def pieces(self, columns: Sequence[str]) -> Pieces | None:
         return None
@@ -87,6 +104,22 @@ def blocks_of(dataset: "ray.data.Dataset") -> Iterator[Block]:
     for bundle in in_order(dataset).iter_internal_ref_bundles():
         for ref, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
             yield Block(ref, metadata.num_rows, metadata.size_bytes)
+
+
+def blocks_from(readers: list[tuple[Reader, int]]) -> Iterator[Block]:
+    """A small table is read by one task, because running a Ray Dataset takes half a second."""
+    if sum(size for _, size in readers) > _SMALL_BYTES:
+        yield from blocks_of(dataset_from_readers(readers))
+        return
+    table, measures = _read_all.options(name="orcalike.read").remote([read for read, _ in readers])
+    yield Block(table, *ray.get(measures, timeout=_READ_TIMEOUT_S))
+
+
+@ray.remote(num_returns=2)
+def _read_all(readers: list[Reader]) -> tuple[pa.Table, tuple[int, int]]:
+    tables = [table for read in readers for table in read()]
+    whole = pa.concat_tables(tables) if tables else pa.table({})
+    return whole, (whole.num_rows, whole.nbytes)
 
 
 def as_arrow(block: Any) -> pa.Table:

@@ -7,12 +7,10 @@ import uuid
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-import ray
-
 from orcalike import storage
 from orcalike.cluster import ray_session
 from orcalike.cluster.context import Context
-from orcalike.cluster.ray_data import dataset_from_readers
+from orcalike.cluster.ray_data import Reader
 from orcalike.errors import ArgumentError
 from orcalike.feed.parquet import inspect_parquet
 from orcalike.files import File, list_files
@@ -59,13 +57,11 @@ def write_parquet(
 
 
 @contextlib.contextmanager
-def staged(df: "DataFrame", context: Context) -> Iterator["ray.data.Dataset"]:
+def staged(df: "DataFrame", context: Context) -> Iterator[list[tuple[Reader, int]]]:
     folder = storage.join(staging_root(df, context), f"staged-{uuid.uuid4().hex}")
     try:
         files = write_parquet(df, folder)
         parts = [part for file in files for part in inspect_parquet(file)[1]]
-        yield dataset_from_readers(
-            [(functools.partial(part.read, df.columns), part.size) for part in parts]
-        )
+        yield [(functools.partial(part.read, df.columns), part.size) for part in parts]
     finally:
         storage.delete_folder(folder)

@@ -3,7 +3,7 @@
 import dataclasses
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -35,16 +35,35 @@ class Run:
         return max(self.own_rows, 1)
 
 
-class Reader(Protocol):
-    """A feed, opened on one worker."""
+@dataclass(frozen=True)
+class Scanned:
+    """Some rows, in no particular order. Inputs go by their number, and are converted on demand."""
 
-    steps: int | None  # in one pass, where known
+    rows: int
+    tensor: Callable[[int], Any]
+    values: Callable[[int], Any]  # flat, in Arrow; only where the reader `has_plain_values`
+
+
+class Scanner(Protocol):
+    """Data that one worker can look through."""
+
     endless: bool
-    even_rows: int | None  # of every batch but the last, where that is certain
-    can_read_ahead: bool  # whether a pass may be started and dropped, with no effect on later ones
 
     @property
     def spec(self) -> tuple[Any, ...]: ...
+
+    def scan(self, most_rows: int | None) -> Iterator[Scanned]:
+        """This worker's part of the first so many rows."""
+
+    def has_plain_values(self, input_number: int) -> bool: ...
+
+
+class Reader(Scanner, Protocol):
+    """A feed, opened on one worker."""
+
+    steps: int | None  # in one pass, where known
+    even_rows: int | None  # of every batch but the last, where that is certain
+    can_read_ahead: bool  # whether a pass may be started and dropped, with no effect on later ones
 
     def fit_labels(self, signature: Signature) -> None:
         """Checks the labels against the built model, and aligns them with its outputs."""

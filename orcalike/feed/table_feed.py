@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from orcalike.feed.cells import as_one_array
 from orcalike.feed.order import Order
 from orcalike.feed.sealing import SealedTable
 from orcalike.feed.slots import Binding
-from orcalike.feed.steps import RUN_BYTES, Run, places_of
-from orcalike.feed.tensors import batch_spec, tensor_bytes, to_batch
+from orcalike.feed.steps import RUN_BYTES, Run, Scanned, places_of
+from orcalike.feed.tensors import batch_spec, has_plain_values, tensor_bytes, to_batch, to_tensor
 from orcalike.model.signature import Signature
 
 _READING_THREADS = 4
@@ -34,6 +37,8 @@ class TableFeed:
 
     @property
     def how_to_speed_up(self) -> str:
+        if self.table.transform is not None:
+            return "Make `transform` faster, add workers, or apply it once and store the result."
         return (
             "Give Ray an object store that holds the table (`object_store_memory`), put "
             "`scratch_dir` on a faster disk, or add workers."
@@ -99,6 +104,20 @@ class TableReader:
         if max(first_step, full_steps) < order.steps:
             yield from self._runs(order, range(full_steps, order.steps))
 
+    def scan(self, most_rows: int | None) -> Iterator[Scanned]:
+        table = self._feed.table
+        last = min(most_rows or table.rows, table.rows)
+        at_once = max(RUN_BYTES // max(tensor_bytes(table.binding), 1), 1)
+        for number in range(self._rank, len(table.offsets) - 1, self._workers):
+            if table.offsets[number] >= last:
+                return
+            chunk = table.load(number).slice(0, last - table.offsets[number])
+            for first in range(0, chunk.num_rows, at_once):
+                yield scanned(*table.packed(chunk.slice(first, at_once)))
+
+    def has_plain_values(self, input_number: int) -> bool:
+        return has_plain_values(self._feed.table.binding.slots[input_number])
+
     def _runs(self, order: Order, steps: range) -> Iterator[Run]:
         table = self._feed.table
         batch_rows = order.batch_rows(steps.start)
@@ -114,9 +133,16 @@ class TableReader:
             count = min(steps_a_run, len(steps) - first)
             rows = packed.slice(first * len(places), count * len(places))
             yield Run(
-                data=to_batch(rows, table.binding),
+                data=to_batch(*table.packed(rows)),
                 count=count,
                 batch_rows=batch_rows,
                 own_rows=own_rows,
                 size=count * step_bytes,
             )
+
+
+def scanned(packed: pa.Table, binding: Binding) -> Scanned:
+    def tensor(number: int) -> Any:
+        return to_tensor(as_one_array(packed.column(number)), binding.slots[number])
+
+    return Scanned(packed.num_rows, tensor, lambda n: as_one_array(packed.column(n)).flatten())

@@ -16,7 +16,7 @@ from orcalike.model.signature import leaves, map_leaves
 
 def to_batch(packed: pa.Table, binding: Binding) -> tuple[Any, ...]:
     columns = zip(packed.columns, binding.slots, strict=True)
-    return binding.arrange([_tensor(as_one_array(column), slot) for column, slot in columns])
+    return binding.arrange([to_tensor(as_one_array(column), slot) for column, slot in columns])
 
 
 def batch_spec(binding: Binding) -> tuple[Any, ...]:
@@ -27,6 +27,11 @@ def tensor_bytes(binding: Binding) -> int:
     """The size of one row once padding and zeros are written out."""
     dense = [slot for slot in binding.slots if not slot.sparse and not slot.port.ragged]
     return sum(math.prod(slot.shape) * _itemsize(slot.dtype) for slot in dense)
+
+
+def has_plain_values(slot: Slot) -> bool:
+    """Whether its packed values are the texts of its tensor, with no padding to add."""
+    return slot.dtype == "string" and not slot.varies and not slot.sparse
 
 
 def to_dense(packed: pa.Array, slot: Slot) -> np.ndarray:
@@ -80,7 +85,7 @@ def join_rows(batches: list[Any]) -> Any:
     return batches[0] if len(batches) == 1 else map_leaves(join, *batches)
 
 
-def _tensor(packed: pa.Array, slot: Slot) -> Any:
+def to_tensor(packed: pa.Array, slot: Slot) -> Any:
     if slot.sparse:
         values, counts, positions = _parts(packed)
         assert positions is not None

@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import functools
 import importlib
+import inspect
 import os
 import sys
 import weakref
@@ -63,6 +65,14 @@ class Keras3:
 
     def is_compiled(self, model: Any) -> bool:
         return bool(model.compiled)
+
+    def traceable(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """Keras 2 lets a model's code branch on tensors."""
+        if not self.autograph or tf.executing_eagerly():
+            return method
+        current = tf.__internal__.autograph.control_status_ctx()
+        enabled = type(current)(status=type(current.status).ENABLED)
+        return tf.__internal__.autograph.tf_convert(method, enabled)
 
     def is_optimizer(self, value: object) -> bool:
         return isinstance(value, self.keras.optimizers.Optimizer)
@@ -184,14 +194,20 @@ class Keras3:
         state = importlib.import_module("keras.src.backend.common.global_state")
         before = state.get_global_attribute("object_name_uids")
         state.set_global_attribute("object_name_uids", collections.defaultdict(int))
-        resolve = self.keras.Model._resolve_auto_jit_compile
+        # Where it is defined, or Keras would take it for a custom one and not call it on loading.
+        trainer = next(base for base in self.keras.Model.__mro__ if "compile" in vars(base))
+        compile_ = trainer.compile
 
-        def noting(model: Any) -> bool:  # Keras forgets that `jit_compile` was "auto"
-            _JIT_LEFT_OPEN.add(model)
-            return resolve(model)
+        @functools.wraps(compile_)
+        def noting(model: Any, *args: Any, **kwargs: Any) -> None:
+            """Keras forgets that `jit_compile` was "auto"."""
+            compile_(model, *args, **kwargs)
+            given = inspect.signature(compile_).bind(model, *args, **kwargs).arguments
+            is_open = given.get("jit_compile", "auto") == "auto"
+            (_JIT_LEFT_OPEN.add if is_open else _JIT_LEFT_OPEN.discard)(model)
 
         try:
-            with patch.object(self.keras.Model, "_resolve_auto_jit_compile", noting):
+            with patch.object(trainer, "compile", noting):
                 yield
         finally:
             state.set_global_attribute("object_name_uids", before)
@@ -229,6 +245,7 @@ class Keras2(Keras3):
             for inner in self.layers(layer)
             for weight in (*inner._trainable_weights, *inner._non_trainable_weights)
             if isinstance(weight, tf.Variable) and not isinstance(inner, self.keras.metrics.Metric)
+            if weight.shape.is_fully_defined()  # the others are `preprocessing`'s to keep
         }
         return list(found.values())
 

@@ -11,13 +11,17 @@ from typing import Any
 
 from orcalike.errors import ModelError
 from orcalike.model.dialects import KERAS_2, KERAS_3, Dialect
+from orcalike.model.preprocessing import finish_loading, move_fragile_vocabularies_to_config
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _NOTES_ENTRY = "orcalike.json"
+_LEARNED_IN_CONFIG = "learned_vocabularies_in_config"
 WEIGHTS_SUFFIX = ".weights.h5"
 
 
 def model_to_bytes(model: Any, notes: Mapping[str, Any]) -> bytes:
+    """Takes a copy that nobody else uses."""
+    notes = {**notes, _LEARNED_IN_CONFIG: move_fragile_vocabularies_to_config(model)}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.keras")
         try:
@@ -85,7 +89,7 @@ class ArchiveCreator:
             path = Path(folder, "model.keras")
             path.write_bytes(self.content)
             try:
-                return self.dialect().keras.models.load_model(
+                model = self.dialect().keras.models.load_model(
                     str(path), custom_objects=self.custom_objects, safe_mode=self.safe_mode
                 )
             except (OSError, TypeError, ValueError, zipfile.BadZipFile) as error:
@@ -94,6 +98,8 @@ class ArchiveCreator:
                     "your own, pass them as `custom_objects={'Name': Name}`; a Lambda layer needs "
                     f"`safe_mode=False`. Keras says: {_root_cause(error)}"
                 ) from error
+        finish_loading(model, read_notes(self.content, self.name).get(_LEARNED_IN_CONFIG, []))
+        return model
 
     def with_registered_objects(self) -> "ArchiveCreator":
         """Adds the registered classes that the model uses, which other processes do not know."""

@@ -7,6 +7,7 @@ from typing import Any
 from orcalike.errors import ModelError, blaming_user_code
 from orcalike.model.dialects import dialect_of
 from orcalike.model.lazy_tf import tf
+from orcalike.model.preprocessing import check_sized, lookup_layers, standing_in
 from orcalike.model.signature import (
     LabelKind,
     Port,
@@ -19,6 +20,8 @@ from orcalike.model.signature import (
 
 # An odd prime, so that no layer's own size is mistaken for the batch.
 _PROBE_ROWS = 13
+_PASSING_ON = ("Identity", "Cast", "Reshape", "Squeeze", "StridedSlice")
+_UNKNOWN = object()  # a loss that only the model knows
 _LOSSES_WITH_OWN_LABELS = ("ctc", "circle", "crossentropy", "ce")
 
 
@@ -80,7 +83,12 @@ def trace_signature(model: Any, inputs: Ports) -> Signature:
     dialect = dialect_of(model)
     specs = inputs.arrange([tensor_spec(port, _PROBE_ROWS) for port in inputs.items])
     function = tf.function(lambda x: model.predict_step((x,)), autograph=dialect.autograph)
-    with blaming_user_code(f"The model, called on {inputs.describe()},"), dialect.creating():
+    check_sized(lookup_layers(model))
+    with (
+        blaming_user_code(f"The model, called on {inputs.describe()},"),
+        dialect.creating(),
+        standing_in(model),
+    ):
         results = function.get_concrete_function(specs).structured_outputs
 
     count = len(leaves(results))
@@ -93,13 +101,16 @@ def trace_signature(model: Any, inputs: Ports) -> Signature:
     for port, result in zip(outputs.items, leaves(results), strict=True):
         if result.shape.rank is not None:
             check_row_per_row(port.name, tuple(result.shape), _PROBE_ROWS)
-    kinds = _label_kinds(model, outputs, custom_step)
+    losses = _loss_of_each(model, outputs, custom_step)
+    kinds = list(map(_label_kind, losses))
+    scored = zip(outputs.items, leaves(results), losses, strict=True)
+    logits = tuple(port.name for port, result, loss in scored if _is_logit(result, loss))
     labelled = [
         dataclasses.replace(port, labels=kind)
         for port, kind in zip(outputs.items, kinds, strict=True)
     ]
     needs_labels = not custom_step and compiled_losses(model) is not None
-    return Signature(inputs, Ports(tuple(labelled), outputs.layout), needs_labels)
+    return Signature(inputs, Ports(tuple(labelled), outputs.layout), needs_labels, logits)
 
 
 def check_row_per_row(name: str, shape: tuple[int | None, ...], rows: int) -> None:
@@ -116,23 +127,34 @@ def compiled_losses(model: Any) -> Any:
     return None if isinstance(loss, Mapping) and not loss else loss
 
 
-def _label_kinds(model: Any, outputs: Ports, custom_step: bool) -> list[LabelKind]:
+def _loss_of_each(model: Any, outputs: Ports, custom_step: bool) -> list[Any]:
     count = len(outputs.items)
     loss = compiled_losses(model)
     if loss is None or custom_step:
-        return ["any"] * count
+        return [_UNKNOWN] * count
     if isinstance(loss, Mapping):
         if not any(port.name in loss for port in outputs.items):
-            return ["any"] * count
-        return [_label_kind(loss.get(port.name)) for port in outputs.items]
+            return [_UNKNOWN] * count
+        return [loss.get(port.name) for port in outputs.items]
     if isinstance(loss, list | tuple):
-        return [_label_kind(one) for one in loss] if len(loss) == count else ["any"] * count
-    return [_label_kind(loss)] * count
+        return list(loss) if len(loss) == count else [_UNKNOWN] * count
+    return [loss] * count
+
+
+def _is_logit(output: Any, loss: Any) -> bool:
+    while isinstance(output, tf.Tensor) and output.op.type in _PASSING_ON:
+        output = output.op.inputs[0]
+    if isinstance(output, tf.Tensor) and output.op.type == "Sigmoid":
+        return False
+    if _label_kind(loss) in ("any", "none"):
+        return True
+    name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+    return "hinge" in name.lower() or bool(getattr(loss, "from_logits", False))
 
 
 def _label_kind(loss: Any) -> LabelKind:
-    if loss is None:
-        return "none"
+    if loss is None or loss is _UNKNOWN:
+        return "none" if loss is None else "any"
     if not isinstance(loss, str):
         definition = loss if hasattr(loss, "__name__") else type(loss)
         if definition.__module__.partition(".")[0] not in ("keras", "tf_keras"):

@@ -48,12 +48,16 @@ def join_predictions(batches: list[Any]) -> Any:
     return map_leaves(join, *batches)
 
 
-def _as_array(tensor: Any) -> np.ndarray:
+def as_plain_tensor(tensor: Any) -> Any:
     if isinstance(tensor, tf.SparseTensor):
         tensor = tf.sparse.to_dense(tensor)
     if tensor.dtype in (tf.bfloat16, tf.float16):
         tensor = tf.cast(tensor, tf.float32)
-    return np.asarray(tensor.numpy())
+    return tensor
+
+
+def _as_array(tensor: Any) -> np.ndarray:
+    return np.asarray(as_plain_tensor(tensor).numpy())
 
 
 def _array_of_rows(rows: list[np.ndarray]) -> np.ndarray:

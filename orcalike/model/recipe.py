@@ -2,16 +2,23 @@
 
 import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from orcalike.errors import blaming_user_code
+from orcalike.errors import ModelError, blaming_user_code
 from orcalike.model.dialects import dialect_of, dialects_in_use
 from orcalike.model.inspection import declared_inputs, trace_signature
-from orcalike.model.seeding import seeded
+from orcalike.model.preprocessing import (
+    Vocabulary,
+    explaining_unsized_lookups,
+    lookup_layers,
+    restore_boundaries,
+    restore_vocabularies,
+)
+from orcalike.model.seeding import derive_seed, seeded
 from orcalike.model.signature import Ports, Signature
-from orcalike.model.state import ModelState, Vocabulary, restore_state, restore_vocabularies
+from orcalike.model.state import ModelState, restore_state
 
 
 @dataclass(frozen=True)
@@ -20,19 +27,30 @@ class Recipe:
     config: Any
     seed: int
     dtype_policy: str = "float32"
+    changes: tuple[Callable[[Any, Any], Any], ...] = ()  # from `recompile`, in their order
 
     def create(self) -> Any:
         dialects = dialects_in_use()
         with contextlib.ExitStack() as stack:
-            stack.enter_context(seeded(self.seed))
+            stack.enter_context(self._as_everywhere(self.seed))
             for dialect in dialects:
-                stack.enter_context(dialect.creating())
-                stack.enter_context(dialect.using_dtype_policy(self.dtype_policy))
+                stack.enter_context(explaining_unsized_lookups(dialect))
             with blaming_user_code("`model_creator`"):
                 model = self.creator(copy.deepcopy(self.config))
             dialect_of(model).random_states(model)  # Keras 2 makes them lazily, and unseeded
         # A creator that imported the other Keras has run without our settings for it.
         return model if dialect_of(model) in dialects else self.create()
+
+    def change(self, model: Any, number: int) -> None:
+        with self._as_everywhere(derive_seed(self.seed, number)):
+            with blaming_user_code("The function passed to `recompile`"):
+                result = self.changes[number](model, copy.deepcopy(self.config))
+            dialect_of(model).random_states(model)
+        if result is not model and isinstance(result, dialect_of(model).keras.Model):
+            raise ModelError(
+                "The function passed to `recompile` returned another model. It must change the "
+                "one that it is given."
+            )
 
     def build(self, model: Any, inputs: Ports) -> Signature:
         with seeded(self.seed):
@@ -40,13 +58,29 @@ class Recipe:
 
     def recreate(self, learned: "Learned", rank: int = 0) -> Any:
         model = self.create()
-        if learned.vocabularies:
-            restore_vocabularies(model, learned.vocabularies)
+        vocabularies = learned.vocabularies or []
+        # Before building if they can be, since a vocabulary may decide the shape of a weight.
+        if early := len(vocabularies) == len(lookup_layers(model)):
+            restore_vocabularies(model, vocabularies)
         if learned.inputs is not None and declared_inputs(model) is None:
             self.build(model, learned.inputs)
+        for number in range(len(self.changes)):
+            self.change(model, number)
+        if not early and len(vocabularies) == len(lookup_layers(model)):
+            restore_vocabularies(model, vocabularies)
+        restore_boundaries(model, learned.boundaries or [])
         if learned.state is not None:
             restore_state(model, learned.state, rank)
         return model
+
+    @contextlib.contextmanager
+    def _as_everywhere(self, seed: int) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(seeded(seed))
+            for dialect in dialects_in_use():
+                stack.enter_context(dialect.creating())
+                stack.enter_context(dialect.using_dtype_policy(self.dtype_policy))
+            yield
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +89,7 @@ class Learned:
 
     inputs: Ports | None = None
     vocabularies: list[Vocabulary] | None = None
+    boundaries: list[list[float]] | None = None
     state: ModelState | None = None
 
 

@@ -50,6 +50,7 @@ class Signature:
     inputs: Ports
     outputs: Ports
     needs_labels: bool
+    logits: tuple[str, ...] = ()  # the outputs that a loss reads as scores around zero
 
 
 def map_leaves(function: Callable[..., Any], structure: Any, *others: Any) -> Any:

@@ -8,9 +8,6 @@ import numpy as np
 from orcalike.errors import ModelError
 from orcalike.model.dialects import dialect_of
 
-# A layer's terms, and their TF-IDF weights if it has any.
-Vocabulary = tuple[list[Any], list[float] | None]
-
 _RANK_STRIDE = 7919
 
 
@@ -65,26 +62,3 @@ def restore_state(model: Any, state: ModelState, rank: int = 0) -> bool:
     streams = [value + np.asarray(rank * _RANK_STRIDE, value.dtype) for value in state.random]
     assign(dialect.random_states(model), streams)
     return dialect.refresh_after_restore(model)
-
-
-def capture_vocabularies(model: Any) -> list[Vocabulary]:
-    return [_vocabulary(layer) for layer in _lookup_layers(model)]
-
-
-def restore_vocabularies(model: Any, vocabularies: list[Vocabulary]) -> None:
-    """A creator that builds terms from a `set` orders them differently in each process."""
-    for layer, (terms, idf_weights) in zip(_lookup_layers(model), vocabularies, strict=True):
-        if terms != _vocabulary(layer)[0]:
-            layer.set_vocabulary(terms, idf_weights=idf_weights)
-
-
-def _lookup_layers(model: Any) -> list[Any]:
-    dialect = dialect_of(model)
-    kinds = (dialect.keras.layers.StringLookup, dialect.keras.layers.IntegerLookup)
-    inner = [getattr(layer, "_lookup_layer", layer) for layer in dialect.layers(model)]
-    return list({id(layer): layer for layer in inner if isinstance(layer, kinds)}.values())
-
-
-def _vocabulary(layer: Any) -> Vocabulary:
-    weights = layer.idf_weights.numpy().tolist() if layer.output_mode == "tf_idf" else None
-    return np.asarray(layer.get_vocabulary(), dtype=object).tolist(), weights

@@ -18,7 +18,7 @@ from orcalike.model.signature import Ports
 from orcalike.model.state import ModelState
 from orcalike.training.messages import Bookmark
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _INDEX = "index.json"
 
 
@@ -46,6 +46,7 @@ def to_bytes(checkpoint: Checkpoint) -> bytes:
         "learned": {
             "inputs": learned.inputs.to_json(),
             "vocabularies": learned.vocabularies,
+            "boundaries": learned.boundaries,
             "state": vars(learned.state),
         },
     }
@@ -75,6 +76,7 @@ def from_bytes(content: bytes, name: str) -> Checkpoint:
             learned=Learned(
                 inputs=Ports.from_json(learned["inputs"]),
                 vocabularies=learned["vocabularies"],
+                boundaries=learned.get("boundaries"),  # version 1 has none
                 state=ModelState(**learned["state"]),
             ),
             bookmark=Bookmark(**fields.pop("bookmark")),

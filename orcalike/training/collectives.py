@@ -15,6 +15,11 @@ _MOST_GATHERED = 200_000  # values; measured on loopback, where a longer vector 
 _FIRST_FIXED_KEY = 2**24  # above those of `_gather`
 
 
+def is_gathered(length: int, workers: int) -> bool:
+    """A ring gathers in half as many messages as it reduces in, but with longer ones."""
+    return length * workers <= _MOST_GATHERED
+
+
 class Collectives:
     def __init__(self, rank: int, size: int, *, gpu: bool = False) -> None:
         self.rank, self.size = rank, size
@@ -65,9 +70,8 @@ class Collectives:
         return [None if gradient is None else combined[id(gradient)] for gradient in gradients]
 
     def _sum_vector(self, vector: Any, site: int) -> Any:
-        """A ring gathers in half as many messages as it reduces in, but with longer ones."""
         length = vector.shape[0]
-        if self._device != "/CPU:0" or length is None or length * self.size > _MOST_GATHERED:
+        if self._device != "/CPU:0" or length is None or not is_gathered(length, self.size):
             return self.sum(vector)
         # All workers trace the same functions in the same order, and so number these alike.
         kind = (site, length, vector.dtype)

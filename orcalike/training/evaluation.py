@@ -5,7 +5,7 @@ from typing import Any
 
 from orcalike.errors import DataError
 from orcalike.feed.binding import no_rows
-from orcalike.feed.steps import Cursor, Feed, Reader
+from orcalike.feed.steps import Cursor, Feed, Reader, Scanner
 from orcalike.feed.tensors import slice_rows
 from orcalike.model.prediction import prediction_function
 from orcalike.training.callbacks import WorkerCallbacks
@@ -19,12 +19,14 @@ def open_feed(feed: Feed, replica: Replica, peers: Peers, first_pass: int = 0) -
     return feed.open(peers.rank, peers.size, replica.recipe.seed, first_pass)
 
 
-def steps_of(reader: Reader, limit: int | None, feed: Feed, limit_name: str | None) -> int | None:
+def check_ends(reader: Scanner, limit: int | None, argument: str, limit_name: str | None) -> None:
     if reader.endless and limit is None:
         option = f", or pass `{limit_name}`" if limit_name else ""
-        raise DataError(
-            f"The dataset of `{feed.argument}` never ends. Remove its `.repeat()`{option}."
-        )
+        raise DataError(f"The dataset of `{argument}` never ends. Remove its `.repeat()`{option}.")
+
+
+def steps_of(reader: Reader, limit: int | None, feed: Feed, limit_name: str | None) -> int | None:
+    check_ends(reader, limit, feed.argument, limit_name)
     return min((n for n in (reader.steps, limit) if n is not None), default=None)
 
 
@@ -73,7 +75,7 @@ def predict(task: Predict, replica: Replica, peers: Peers) -> list[Any]:
     """This worker's outputs for each step; `None` for a step in which it has no row."""
     reader = open_feed(task.data, replica, peers)
     steps_of(reader, None, task.data, None)
-    signature = replica.prepare(reader, peers, labelled=False)
+    signature = replica.build(reader, peers)
     function = prediction_function(replica.model, reader.spec[0], signature.outputs)
     outputs = []
     for run in reader.read(0, 0):

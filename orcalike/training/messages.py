@@ -1,6 +1,6 @@
 """What the driver asks of the workers, and what they report."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ from orcalike.checks import check_int, check_optional_int
 from orcalike.cluster.shipping import Parcel
 from orcalike.errors import ArgumentError, OrcalikeError
 from orcalike.feed.steps import Feed
+from orcalike.feed.stream_feed import StreamFeed
+from orcalike.model.probing import Room
 from orcalike.model.signature import Ports
 from orcalike.model.state import ModelState
 
@@ -47,7 +49,8 @@ class FitOptions:
             usable = False
         if not usable:
             raise ArgumentError(
-                "`class_weight` must map class numbers to weights, like {0: 1.0, 1: 5.0}; got "
+                "`class_weight` must map class numbers to weights, like {0: 1.0, 1: 5.0}, or names "
+                "that are in `classes`; got "
                 f"{self.class_weight!r}."
             )
 
@@ -123,7 +126,25 @@ class Predict:
     data: Feed
 
 
-Task = Fit | Evaluate | Predict
+@dataclass(frozen=True, kw_only=True)
+class Adapt:
+    data: Feed | StreamFeed
+    targets: list[int]  # numbers among the model's adaptable layers
+    most_rows: int | None
+    most_terms: int  # that a worker holds in memory
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    """One worker's answer to `Adapt`, by the number of each layer that could be watched."""
+
+    summaries: dict[int, Any] = field(default_factory=dict)
+    rooms: dict[int, Room | None] = field(default_factory=dict)
+    waiting: list[int] = field(default_factory=list)  # behind those, for the next pass
+    rows: int = 0
+
+
+Task = Fit | Evaluate | Predict | Adapt
 
 
 @dataclass(frozen=True, kw_only=True)

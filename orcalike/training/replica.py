@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from orcalike.errors import DataError, NonFiniteLossError, UserCodeError
-from orcalike.feed.steps import Reader
+from orcalike.feed.steps import Reader, Scanner
 from orcalike.model import state
 from orcalike.model.dialects import dialect_of
 from orcalike.model.inspection import check_compiled, ports_of
@@ -48,7 +48,7 @@ class Replica:
         self.rows_since_synchronized = 0
         return True
 
-    def signature_for(self, reader: Reader) -> Signature:
+    def signature_for(self, reader: Scanner) -> Signature:
         """Builds the model for the reader's batches, and checks the two against each other."""
         seen = ports_of(reader.spec[0], ["input"])
         key = repr(seen)
@@ -65,18 +65,21 @@ class Replica:
         self.inputs = self.inputs or seen
         return self._signatures[key]
 
-    def prepare(self, reader: Reader, peers: Peers, *, labelled: bool = True) -> Signature:
-        """Makes model and reader ready for each other, on all workers together."""
+    def build(self, reader: Scanner, peers: Peers) -> Signature:
+        """On all workers together, which then have the same first weights."""
         signature = self.signature_for(reader)
         if not self.has_state:
             first = state.capture_state(self.model) if peers.rank == 0 else None
             state.restore_state(self.model, peers.exchange(first)[0], peers.rank)
             self.has_state = True
             self.commit(peers, None)
-        if labelled:
-            check_compiled(self.model)
-            reader.fit_labels(signature)
         return signature
+
+    def prepare(self, reader: Reader, peers: Peers) -> None:
+        """Makes the model and the reader's labels ready for each other."""
+        signature = self.build(reader, peers)
+        check_compiled(self.model)
+        reader.fit_labels(signature)
 
     def step_function(
         self,

@@ -78,9 +78,7 @@ class StepFunction:
 
     def _one_step(self, batch: tuple[Any, ...], share: Any, rows: Any) -> Logs:
         model = self._model
-        step = model.train_step if self.training else model.test_step
-        if dialect_of(model).autograph and not tf.executing_eagerly():
-            step = tf.__internal__.autograph.tf_convert(step, _autograph_enabled())
+        step = dialect_of(model).traceable(model.train_step if self.training else model.test_step)
         if self._class_weight:
             batch = _with_class_weights(batch, self._class_weight)
         self._weighted_means = len(plain_means(model))
@@ -108,11 +106,6 @@ def _run_steps(step: Any, data: Any, first: Any, stop: Any, stride: Any, *number
         shape_invariants=(tf.TensorShape(()), dict.fromkeys(logs, tf.TensorShape(None))),
         parallel_iterations=1,
     )[1]
-
-
-def _autograph_enabled() -> Any:
-    current = tf.__internal__.autograph.control_status_ctx()
-    return type(current)(status=type(current.status).ENABLED)
 
 
 def _with_class_weights(batch: tuple[Any, ...], weights: Mapping[int, float]) -> tuple[Any, ...]:

@@ -20,9 +20,11 @@ from orcalike.errors import OrcalikeError, UserCodeError
 from orcalike.model.dialects import dialects_in_use
 from orcalike.model.lazy_tf import tf
 from orcalike.training import evaluation
+from orcalike.training.adapting import adapt
 from orcalike.training.collectives import Collectives
 from orcalike.training.fitting import Fitting
 from orcalike.training.messages import (
+    Adapt,
     Command,
     Evaluate,
     Fit,
@@ -118,6 +120,8 @@ def _attempt(
                 Fitting(command.task, replica, peers).run()
             elif isinstance(command.task, Evaluate):
                 result = evaluation.evaluate(command.task, replica, peers)
+            elif isinstance(command.task, Adapt):
+                result = adapt(command.task, replica, peers)
             else:
                 result = evaluation.predict(command.task, replica, peers)
         replica.version = command.next_version

@@ -20,14 +20,14 @@ _FEWEST_STEPS = 200  # an epoch, for the second of compiling to pay off
 _BLOCK_STEPS = 32
 
 # XLA treats these as TensorFlow does. It would draw other random numbers, drop an assertion, and
-# clamp an index that is out of range where TensorFlow raises.
+# accept an index or a class number that is out of range, where TensorFlow raises.
 _SAFE_OPERATIONS = frozenset(
     """
     Abs Add AddN AddV2 All Any ArgMax AssignAddVariableOp AssignSubVariableOp AssignVariableOp
-    BiasAdd BiasAddGrad BroadcastGradientArgs BroadcastTo Cast ClipByValue
-    ConcatOffset ConcatV2 Const Cos Div DivNoNan DynamicStitch Elu EluGrad
-    EnsureShape Equal Erf Exp ExpandDims Fill Floor FloorDiv FloorMod Greater GreaterEqual Identity
-    IdentityN If IsFinite LeakyRelu LeakyReluGrad LeftShift Less LessEqual Log Log1p LogSoftmax
+    BiasAdd BiasAddGrad Bitcast BitwiseAnd BroadcastGradientArgs BroadcastTo Cast ClipByValue
+    ConcatOffset ConcatV2 Const Cos Div DivNoNan DynamicStitch Elu EluGrad EnsureShape Equal Erf Exp
+    ExpandDims Fill Floor FloorDiv FloorMod Greater GreaterEqual Identity IdentityN If
+    InvertPermutation IsFinite LeakyRelu LeakyReluGrad LeftShift Less LessEqual Log Log1p LogSoftmax
     LogicalAnd LogicalNot LogicalOr MatMul Max Maximum Mean Min Minimum Mul MulNoNan Neg NoOp
     NotEqual OnesLike Pack Pad Placeholder Pow Prod Range Rank ReadVariableOp RealDiv Reciprocal
     Relu ReluGrad Reshape Rsqrt RsqrtGrad Select SelectV2 Selu SeluGrad Shape ShapeN Sigmoid

@@ -14,6 +14,7 @@ from support import (
     plain_twin,
     regressor,
     smooth_classifier,
+    smooth_regressor,
 )
 
 import orcalike
@@ -31,7 +32,7 @@ def assert_trains_like_keras(creator, data, workers, batch_size, tolerance=1e-5)
 
 
 def test_many_small_steps_through_xla():
-    *_, history, expected = assert_trains_like_keras(smooth_classifier, classified_rows(843), 1, 4)
+    *_, history, expected = assert_trains_like_keras(smooth_regressor, classified_rows(843), 1, 4)
     assert_same_logs(history, expected)
 
 

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 import tf_keras
+from adaptable import TABLE, assert_adapted_like_keras, every_layer
 from support import (
     assert_same_logs,
     assert_same_weights,
@@ -121,3 +122,23 @@ def test_callbacks_dropout_and_the_meaning_of_tf_keras_on_workers(tmp_path):
     assert len(list(tmp_path.glob("board/train/events*"))) == 1
     assert float(est.get_model().optimizer.learning_rate) == pytest.approx(0.02)
     assert 0.3 < np.mean(np.load(tmp_path / "0.npy") != np.load(tmp_path / "1.npy")) < 0.7
+
+
+@pytest.mark.slow
+def test_adapt_recompile_save_and_export(tmp_path):
+    est = estimator(lambda config: every_layer(config, tf_keras))
+    est.fit(TABLE, 1, 2000, verbose=0)
+    assert_adapted_like_keras(est.get_model(), TABLE, tf_keras)
+    est.recompile(lambda model, config: model.compile("adam", "mse"))
+    est.fit(TABLE, 1, 2000, verbose=0)
+    est.save(tmp_path / "model.keras")
+    est.export(tmp_path / "served")
+
+    rows = TABLE[:40].drop(columns="label")
+    expected = est.predict(rows)["prediction"]
+    loaded = orcalike.Estimator.load(tmp_path / "model.keras", num_workers=2)
+    np.testing.assert_allclose(loaded.predict(rows)["prediction"], expected, atol=1e-6)
+    served = tf.saved_model.load(str(tmp_path / "served"))
+    columns = {name: tf.constant(np.stack(rows[name])) for name in rows}
+    result = served.signatures["serving_default"](**columns)
+    np.testing.assert_allclose(result["prediction"], expected, atol=1e-5)

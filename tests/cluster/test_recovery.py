@@ -154,15 +154,15 @@ def test_an_executor_lost_while_it_computes_and_before_it_hands_over(
             executor.kill()
         yield from batches
 
-    def after_another_loss(dataset):
+    def after_another_loss(readers):
         monkeypatch.undo()
         os.kill(int(noted.read_text()), signal.SIGKILL)
-        return spark_source.blocks_of(dataset)
+        return spark_source.blocks_from(readers)
 
     df = frame(spark, features=X, label=Y)
     calm, disturbed = estimator(with_dropout), estimator(with_dropout)
     expected = calm.fit(df, 2, 10, verbose=0)
-    monkeypatch.setattr(spark_source, "blocks_of", after_another_loss)
+    monkeypatch.setattr(spark_source, "blocks_from", after_another_loss)
     history = disturbed.fit(df.mapInArrow(deadly, df.schema), 2, 10, verbose=0)
 
     assert re.fullmatch(r"Lost .*Spark's.*; retrying \(failure 1 of 3\)\n", capsys.readouterr().out)

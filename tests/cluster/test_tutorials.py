@@ -23,3 +23,9 @@ def test_the_readmes_example(tmp_path, monkeypatch):
     exec(example, names := {"__name__": "__main__"})
     assert names["est"].evaluate(names["df"])["loss"] < 0.01
     assert (tmp_path / "model.keras").exists()
+
+
+def test_clicks_from_a_raw_table_to_a_served_model(tmp_path, capsys):
+    main = runpy.run_path(str(TUTORIALS / "clicks.py"))["main"]
+    assert main(str(tmp_path / "1")) >= 0.85
+    assert capsys.readouterr().out.endswith("The exported model says: click\n")

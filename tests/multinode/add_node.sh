@@ -10,7 +10,6 @@ unshare --net --mount --pid --fork --kill-child --mount-proc sh -ec "
   ip address add 10.77.0.$1/24 dev eth$1
   ip link set eth$1 up
   ip route add default via 10.77.0.1
-  ${NODE_RATE:+tc qdisc add dev eth$1 root tbf rate $NODE_RATE burst 32kb latency 400ms}
   exec ray start --address 10.77.0.1:6379 --node-ip-address 10.77.0.$1 --num-cpus 2 \
     $NODE_MEMORY --block" >&2 &
 until [ "$(readlink /proc/$!/ns/net)" != "$(readlink /proc/self/ns/net)" ]; do sleep 0.1; done

@@ -34,6 +34,6 @@ def test_a_flipped_bit_is_noticed_or_changes_nothing(position, bit):
 
 def test_a_newer_format_is_refused():
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
-        archive.writestr("index.json", json.dumps({"format_version": 2}))
-    with pytest.raises(ModelError, match=r"format version 2.*Upgrade"):
+        archive.writestr("index.json", json.dumps({"format_version": 99}))
+    with pytest.raises(ModelError, match=r"format version 99.*Upgrade"):
         from_bytes(content.getvalue(), "new.npz")

@@ -3,7 +3,7 @@
 import keras
 import pytest
 import tensorflow as tf
-from support import classified_rows, smooth_classifier, with_dropout
+from support import classified_rows, smooth_classifier, smooth_regressor, with_dropout
 
 from orcalike.feed.steps import Run
 from orcalike.model.dialects import KERAS_3
@@ -31,7 +31,6 @@ def embedding(config):
 
 def without_jit(config):
     model = smooth_classifier(config)
-    model = keras.Sequential(model.layers)
     model.compile("sgd", "mse", jit_compile=False)
     return model
 
@@ -45,7 +44,13 @@ def test_only_many_small_steps_are_worth_it_and_only_if_the_user_allows():
 
 
 @pytest.mark.parametrize(
-    ("creator", "safe"), [(smooth_classifier, True), (with_dropout, False), (embedding, False)]
+    ("creator", "safe"),
+    [
+        (smooth_regressor, True),
+        (smooth_classifier, False),
+        (with_dropout, False),
+        (embedding, False),
+    ],
 )
 def test_xla_gets_no_step_whose_result_or_errors_it_would_change(creator, safe):
     function = StepFunction(created(creator), Collectives(0, 1), SPEC, training=True, xla_rows=4)

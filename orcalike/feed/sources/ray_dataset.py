@@ -31,6 +31,9 @@ class RayDatasetSource(TableSource):
             return schema.base_schema
         return self.head(schema.names, _ROWS_TO_LEARN_TYPES).schema  # blocks are pandas frames
 
+    def first(self, rows: int) -> "RayDatasetSource":
+        return RayDatasetSource(self._dataset.limit(rows), self._argument)
+
     def head(self, columns: Sequence[str], rows: int) -> pa.Table:
         with self._explaining_failure():
             blocks = blocks_of(self._dataset.select_columns(list(columns)).limit(rows))

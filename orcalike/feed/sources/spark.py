@@ -14,7 +14,7 @@ from orcalike.cluster.ray_data import grouped
 from orcalike.cluster.spark import runs_on_raydp
 from orcalike.errors import ArgumentError
 from orcalike.feed.column_types import DECLARED_TYPE
-from orcalike.feed.source import Block, NewColumns, TableSource, blocks_of
+from orcalike.feed.source import Block, NewColumns, TableSource, blocks_from
 from orcalike.feed.staging import staged
 
 if TYPE_CHECKING:
@@ -42,6 +42,9 @@ class SparkSource(TableSource):
     def schema(self) -> pa.Schema:
         return pa.schema([_arrow_field(field) for field in self._df.schema])
 
+    def first(self, rows: int) -> "SparkSource":
+        return SparkSource(self._df.limit(min(rows, 2**31 - 1)), self._argument)
+
     def head(self, columns: Sequence[str], rows: int) -> pa.Table:
         with explaining_spark_failures(self._argument):
             batches = self._select(columns).limit(rows)._collect_as_arrow()
@@ -53,8 +56,8 @@ class SparkSource(TableSource):
             with explaining_spark_failures(self._argument):
                 df = self._select(columns)
                 direct = runs_on_raydp(df.sparkSession)
-                dataset = stack.enter_context(spark_to_ray(df) if direct else staged(df, init()))
-            yield blocks_of(dataset)
+                readers = stack.enter_context(spark_to_ray(df) if direct else staged(df, init()))
+            yield blocks_from(readers)
 
     def with_columns(self, new: NewColumns) -> "DataFrame":
         from pyspark.sql.pandas.types import from_arrow_type

@@ -1,0 +1,122 @@
+"""`adapt` on the driver: a pass over the data for each depth of preprocessing layers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orcalike.checks import counted
+from orcalike.errors import DataError, ModelError
+from orcalike.feeding import Feeding
+from orcalike.held_model import HeldModel
+from orcalike.model.preprocessing import Adaptable, adaptable_layers, set_boundaries
+from orcalike.model.probing import Room
+from orcalike.model.statistics import most_frequent
+from orcalike.runner import Runner
+from orcalike.training.messages import Adapt, Findings
+from orcalike.training.progress import Display
+from orcalike.training.term_counting import check_vocabulary_size
+
+_BYTES_A_TERM = 64  # while it is counted
+
+
+@dataclass(kw_only=True)
+class AdaptCall:
+    held: HeldModel
+    runner: Runner
+    feeding: Feeding
+    most_rows: int | None
+
+    def run(self, *, only_empty: bool) -> list[Adaptable]:
+        """Returns the layers that it adapted. After an error, the model is as it was."""
+        held = self.held
+        self.feeding.bind()
+        if only_empty and not held.empty_layers():
+            return []
+        if held.learned.state is None:  # only a creator's batches can build this model
+            self._pass([])
+            held.signature()
+        targets = held.empty_layers() if only_empty else range(len(adaptable_layers(held.model)))
+        adapted: list[Adaptable] = []
+        with held.restored_on_error():
+            while targets:
+                findings = self._pass(list(targets))
+                model = held.fresh_copy()
+                layers = adaptable_layers(model)
+                for number, room in findings[0].rooms.items():
+                    summaries = [one.summaries[number] for one in findings]
+                    _apply(layers[number], summaries, sum(one.rows for one in findings), room)
+                    adapted.append(layers[number])
+                held.adopt(model)
+                targets = findings[0].waiting
+        return adapted
+
+    def _pass(self, targets: list[int]) -> list[Findings]:
+        def make_task(again: bool) -> Adapt:
+            context = self.runner.context
+            stream = self.feeding.stream() if self.most_rows is None else None
+            return Adapt(
+                data=stream or self.feeding.read(context, again=again)[0],
+                targets=targets,
+                most_rows=self.most_rows,
+                most_terms=context.settings.shuffle_memory // _BYTES_A_TERM,
+            )
+
+        return self.runner.run(make_task, self.held, Display(0))
+
+
+def _apply(target: Adaptable, summaries: list[Any], rows: int, room: Room | None) -> None:
+    if target.kind == "terms":
+        _apply_terms(target, [one for one in summaries if one is not None], rows, room)
+        return
+    total, *others = summaries
+    for other in others:
+        total.merge(other)
+    if not total.count:
+        raise _saw_nothing(target)
+    if target.kind == "moments":
+        target.set_moments(np.asarray(total.mean), np.asarray(total.squares / total.count))
+    else:
+        set_boundaries(target.layer, total.boundaries(target.layer.num_bins))
+
+
+def _apply_terms(target: Adaptable, tables: list[pa.Table], rows: int, room: Room | None) -> None:
+    layer, special = target.layer, target.special_terms
+    if not sum(map(len, tables)):
+        raise _saw_nothing(target)
+    best = most_frequent(tables, layer.max_tokens and layer.max_tokens - len(special))
+    check_vocabulary_size(len(best), target)
+    size = len(special) + len(best)
+    if room is not None and layer.output_mode == "int" and size > room.size:
+        raise ModelError(
+            f"The {target.title} learned {counted(size, 'term')}, but the {room.layer} after it "
+            f"has room for {room.size:,}. A vocabulary is still empty while `model_creator` runs, "
+            f"so give both layers one size: `max_tokens={size}` and `{room.argument}={size}`."
+        )
+    terms = best["term"].to_pylist()
+    if isinstance(terms[0], bytes):
+        try:
+            terms = [term.decode(layer.encoding) for term in terms]
+        except UnicodeDecodeError as error:
+            raise DataError(
+                f"The {target.title} got {error.object[:40]!r}, which is not {layer.encoding}. "
+                "Decode the column first, or set the layer's `encoding`."
+            ) from None
+    weights = None
+    if layer.output_mode == "tf_idf":
+        idf = np.log(1 + rows / (1 + best["rows"].to_numpy())).astype(np.float32)
+        weights = [float(idf.mean())] * len(special) + idf.tolist()
+    try:
+        layer.set_vocabulary(special + terms, idf_weights=weights)
+    except RuntimeError:
+        raise ModelError(
+            f"The {target.title} learned {counted(size, 'term')}, and the model was built for "
+            f"another number. Fix its width with `max_tokens={size}, pad_to_max_tokens=True`."
+        ) from None
+
+
+def _saw_nothing(target: Adaptable) -> DataError:
+    return DataError(
+        f"The {target.title} got no value to learn from: the data has no rows, or only empty ones."
+    )

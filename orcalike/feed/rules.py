@@ -1,0 +1,48 @@
+"""What an estimator does to every table that it is given."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from orcalike.checks import check_parameters, type_name
+from orcalike.errors import ArgumentError
+from orcalike.feed.dispatch import Source, as_source
+from orcalike.feed.filling import Fill, checked_fills
+from orcalike.feed.source import TableSource
+from orcalike.feed.transforming import TransformedSource
+from orcalike.model.classes import ClassNames, checked_names
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    classes: ClassNames | None = None
+    fills: dict[str, Fill] = field(default_factory=dict)
+    transform: Callable[[Any], Any] | None = None
+
+    @classmethod
+    def checked(cls, classes: Any, fill_nulls: Any, transform: Any) -> "Rules":
+        if transform is not None:
+            if not callable(transform):
+                raise ArgumentError(
+                    "`transform` must be a function from a dict of columns to a dict of columns, "
+                    f"got a {type_name(transform)}."
+                )
+            check_parameters(transform, "transform", "batch")
+        fills = checked_fills(fill_nulls)
+        return cls(classes=checked_names(classes), fills=fills, transform=transform)
+
+    @property
+    def transform_name(self) -> str | None:
+        if self.transform is None:
+            return None
+        return getattr(self.transform, "__name__", type(self.transform).__name__)
+
+    def source_of(self, data: Any, argument: str, most_rows: int | None = None) -> Source:
+        """Arrays and creators have no named columns: they are what the model takes."""
+        source = as_source(data, argument)
+        if not isinstance(source, TableSource):
+            return source
+        source = source if most_rows is None else source.first(most_rows)
+        if self.transform and source.own_columns is None:
+            return TransformedSource(source, self.transform, self.fills, argument)
+        return source

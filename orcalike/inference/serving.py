@@ -1,0 +1,131 @@
+"""A SavedModel that takes raw columns by name, and does to them what `predict` does."""
+
+import contextlib
+import io
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from orcalike.checks import listing
+from orcalike.errors import ModelError
+from orcalike.feed.filling import Fill
+from orcalike.inference.output_columns import is_one_value, output_names
+from orcalike.model.classes import Classes
+from orcalike.model.dialects import dialect_of
+from orcalike.model.lazy_tf import tf
+from orcalike.model.prediction import as_plain_tensor
+from orcalike.model.signature import Port, Shape, Signature, leaves
+
+
+@dataclass(frozen=True, kw_only=True)
+class Serving:
+    model: Any
+    signature: Signature
+    columns: Mapping[str, list[str]]  # of each input
+    column_shapes: Mapping[str, Shape]  # of one row, as far as they have been seen
+    other_columns: list[str]  # that an output must not be named like
+    padded_lengths: Mapping[str, int]
+    fills: Mapping[str, Fill]
+    classes: Mapping[str, Classes]
+
+    def write(self, folder: str) -> None:
+        specs = self._specs()
+        dialect = dialect_of(self.model)
+        archive = dialect.keras.export.ExportArchive()
+        archive.track(self.model)
+        function = tf.function(self._serve, autograph=dialect.autograph, input_signature=[specs])
+        function.get_concrete_function()
+        archive.add_endpoint("serve", function)
+        with contextlib.redirect_stdout(io.StringIO()):  # Keras 2 has no quiet way
+            archive.write_out(folder)
+
+    def _specs(self) -> dict[str, Any]:
+        dtypes: dict[str, set[str]] = {}
+        shapes: dict[str, Shape] = {}
+        for port in self.signature.inputs.items:
+            for name in self.columns[port.name]:
+                # Clients have no half precision, and TensorFlow Serving's JSON has none either.
+                dtypes.setdefault(name, set()).add(
+                    "float32" if "float16" in port.dtype else port.dtype
+                )
+                shapes.setdefault(name, self._shape_of(name, port))
+        return {
+            name: tf.TensorSpec(
+                (None, *shapes[name]), own.pop() if len(own) == 1 else "float64", name
+            )
+            for name, own in dtypes.items()
+        }
+
+    def _shape_of(self, name: str, port: Port) -> Shape:
+        columns = self.columns[port.name]
+        if name in self.column_shapes:
+            shape = tuple(self.column_shapes[name])
+            return (None, *shape[1:]) if shape and port.shape[:1] == (None,) else shape
+        if len(columns) == 1:
+            return () if is_one_value(port.shape) else port.shape
+        if None not in port.shape and math.prod(n or 0 for n in port.shape) == len(columns):
+            return ()
+        raise ModelError(
+            f"The widths of the columns {listing(columns)} are not known. Call `evaluate` or `fit` "
+            "with such a table once before `export`."
+        )
+
+    def _serve(self, columns: dict[str, Any]) -> dict[str, Any]:
+        inputs, outputs = self.signature.inputs, self.signature.outputs
+        x = inputs.arrange([self._input(port, columns) for port in inputs.items])
+        results = [as_plain_tensor(one) for one in leaves(self.model.predict_step((x,)))]
+        pairs = list(zip(outputs.items, results, strict=True))
+        values = [_flat_if_one(result, port.shape) for port, result in pairs]
+        values += [
+            _flat_if_one(_label(result, self.classes[port.name]), port.shape[:-1])
+            for port, result in pairs
+            if port.name in self.classes
+        ]
+        taken = [] if len(results) == 1 else [*columns, *self.other_columns]
+        return dict(zip(output_names(outputs, self.classes, taken, None), values, strict=True))
+
+    def _input(self, port: Port, columns: dict[str, Any]) -> Any:
+        parts = [self._filled(name, columns[name]) for name in self.columns[port.name]]
+        parts = [part if part.dtype == tf.string else tf.cast(part, port.dtype) for part in parts]
+        rows = tf.shape(parts[0])[0]
+        if len(parts) > 1:
+            parts = [tf.concat([tf.reshape(x, (-1, math.prod(x.shape[1:]))) for x in parts], 1)]
+        tensor = _reshaped(parts[0], rows, port.shape)
+        if port.ragged:
+            return tf.RaggedTensor.from_tensor(tensor)
+        if length := self.padded_lengths.get(f"input {port.name}"):
+            missing = tf.maximum(length - tf.shape(tensor)[1], 0)
+            padding = [[0, 0], [0, missing]] + [[0, 0]] * (len(port.shape) - 1)
+            tensor = tf.pad(tensor, padding, constant_values=tf.zeros((), tensor.dtype))
+        tensor = tf.ensure_shape(tensor, (None, *port.shape))
+        return tf.sparse.from_dense(tensor) if port.sparse else tensor
+
+    def _filled(self, name: str, column: Any) -> Any:
+        if name not in self.fills or not column.dtype.is_floating:
+            return column
+        return tf.where(
+            tf.math.is_nan(column), tf.constant(float(self.fills[name]), column.dtype), column
+        )
+
+
+def _reshaped(tensor: Any, rows: Any, shape: Shape) -> Any:
+    if shape.count(None) > 1:  # an image of any size, perhaps without its channel
+        return tensor if tensor.shape.rank > len(shape) else tensor[..., None]
+    return tf.reshape(tensor, [rows, *(-1 if size is None else size for size in shape)])
+
+
+def _flat_if_one(result: Any, shape: Shape) -> Any:
+    if isinstance(result, tf.RaggedTensor):  # a signature has only dense tensors
+        return result.to_tensor()
+    return tf.reshape(result, [-1]) if is_one_value(shape) else result
+
+
+def _label(output: Any, classes: Classes) -> Any:
+    if classes.threshold is None:
+        numbers = tf.argmax(output, axis=-1)
+    else:
+        scores = output[..., 0] if output.shape.rank > 1 else output
+        numbers = tf.cast(scores > classes.threshold, tf.int64)
+    is_number = type(classes.names[0]) is int
+    return tf.gather(tf.constant(classes.names, tf.int64 if is_number else None), numbers)

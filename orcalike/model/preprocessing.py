@@ -1,0 +1,222 @@
+"""Keras's layers that learn from the data before training, and their state, in either Keras."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+from unittest.mock import patch
+
+import numpy as np
+
+from orcalike.errors import ModelError, UserCodeError
+from orcalike.model.dialects import Dialect, dialect_of, overriding
+from orcalike.model.lazy_tf import tf
+
+# A layer's terms, and their TF-IDF weights if it has any.
+Vocabulary = tuple[list[Any], list[float] | None]
+
+
+@dataclass(frozen=True)
+class Adaptable:
+    """`layer` holds the state. `shown` is the layer that the user made, which may wrap it."""
+
+    kind: Literal["moments", "terms", "quantiles"]
+    layer: Any
+    shown: Any
+
+    @property
+    def title(self) -> str:
+        return f"{type(self.shown).__name__} layer {self.shown.name!r}"
+
+    @property
+    def is_empty(self) -> bool:
+        layer = self.layer
+        if self.kind == "terms":
+            return _has_no_terms(layer)
+        if self.kind == "quantiles":
+            return not layer.bin_boundaries
+        if not hasattr(layer, "adapt_mean"):
+            return True
+        return not layer.adapt_mean.numpy().any() and bool(
+            (layer.adapt_variance.numpy() == 1).all()
+        )
+
+    @property
+    def reduced_axes(self) -> tuple[int, ...]:
+        return tuple(self.layer._reduce_axis)
+
+    @property
+    def special_terms(self) -> list[Any]:
+        """Those at the start of the vocabulary."""
+        layer = self.layer
+        return [layer.mask_token] * layer._oov_start_index() + [
+            layer.oov_token
+        ] * layer.num_oov_indices
+
+    def set_moments(self, mean: np.ndarray, variance: np.ndarray) -> None:
+        self.layer.adapt_mean.assign(mean.astype(self.layer.adapt_mean.numpy().dtype))
+        self.layer.adapt_variance.assign(variance.astype(self.layer.adapt_mean.numpy().dtype))
+        self.layer.finalize_state()
+
+
+def adaptable_layers(model: Any) -> list[Adaptable]:
+    """Not those that were given their state as an argument, nor frozen ones that have some."""
+    dialect = dialect_of(model)
+    layers, found = dialect.keras.layers, {}
+    for shown in dialect.layers(model):
+        layer = getattr(shown, "_lookup_layer", shown)
+        if isinstance(layer, layers.Normalization):
+            if layer.input_mean is None and layer.trainable and not layer.invert:
+                found[id(layer)] = Adaptable("moments", layer, shown)
+        elif isinstance(layer, layers.Discretization) and layer.num_bins is not None:
+            found[id(layer)] = Adaptable("quantiles", layer, shown)
+        elif _is_lookup(layer, dialect) and not layer._has_input_vocabulary and not layer.invert:
+            found.setdefault(id(layer), Adaptable("terms", layer, shown))
+    return [one for one in found.values() if one.shown.trainable or one.is_empty]
+
+
+def capture_vocabularies(model: Any) -> list[Vocabulary]:
+    return [_vocabulary(layer) for layer in lookup_layers(model)]
+
+
+def restore_vocabularies(model: Any, vocabularies: list[Vocabulary]) -> None:
+    """Also where the creator sets them: terms from a `set` have another order in each process."""
+    for layer, (terms, weights) in zip(lookup_layers(model), vocabularies, strict=True):
+        weights = weights and weights[: len(terms)]
+        if (terms, weights) != _vocabulary(layer):
+            layer.set_vocabulary(terms, idf_weights=weights)
+
+
+def capture_boundaries(model: Any) -> list[list[float]]:
+    return [list(map(float, layer.bin_boundaries or ())) for layer in _bucket_layers(model)]
+
+
+def restore_boundaries(model: Any, boundaries: list[list[float]]) -> None:
+    for layer, own in zip(_bucket_layers(model), boundaries, strict=False):
+        if own:
+            set_boundaries(layer, own)
+
+
+def set_boundaries(layer: Any, boundaries: list[float]) -> None:
+    layer.bin_boundaries = boundaries
+    if isinstance(getattr(layer, "summary", None), tf.Variable):  # all that Keras 2 saves of them
+        layer.summary.assign([[*boundaries, boundaries[-1]], [1.0] * (len(boundaries) + 1)])
+
+
+def lookup_layers(model: Any) -> list[Any]:
+    dialect = dialect_of(model)
+    inner = [getattr(layer, "_lookup_layer", layer) for layer in dialect.layers(model)]
+    return list({id(layer): layer for layer in inner if _is_lookup(layer, dialect)}.values())
+
+
+@contextlib.contextmanager
+def standing_in(model: Any) -> Iterator[None]:
+    """Lets a model be traced, for its shapes, before its layers have been adapted."""
+    with contextlib.ExitStack() as stack:
+        for one in adaptable_layers(model):
+            layer = one.layer
+            if one.kind == "quantiles" and one.is_empty:
+                made_up = list(map(float, range(layer.num_bins - 1)))
+                stack.enter_context(patch.dict(vars(layer), bin_boundaries=made_up))
+            elif one.kind == "terms" and one.is_empty and layer.output_mode == "tf_idf":
+                with tf.init_scope():
+                    ones = tf.ones(layer.max_tokens or 1)
+                stack.enter_context(overriding(layer, "idf_weights_const", ones))
+            elif one.kind == "moments" and not layer.built:
+                stack.enter_context(overriding(layer, "build", _outside_the_graph(layer.build)))
+        yield
+
+
+def _outside_the_graph(build: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Normalization keeps tensors from its `build`, which no later graph could use."""
+
+    @functools.wraps(build)
+    def eagerly(input_shape: Any) -> None:
+        with tf.init_scope():
+            build(input_shape)
+
+    return eagerly
+
+
+def check_sized(layers: list[Any], cause: Exception | None = None) -> None:
+    """Raises for a lookup layer whose output is as wide as a vocabulary that it lacks."""
+    for layer in layers:
+        if layer.output_mode != "int" and not layer.pad_to_max_tokens and _has_no_terms(layer):
+            raise ModelError(
+                f"A layer with output_mode={layer.output_mode!r} has no vocabulary yet, so the "
+                "next layer cannot know how wide its input is. Fix the width in advance: "
+                f"`max_tokens={layer.max_tokens or 1000}, pad_to_max_tokens=True`."
+            ) from cause
+
+
+@contextlib.contextmanager
+def explaining_unsized_lookups(dialect: Dialect) -> Iterator[None]:
+    """Around a creator, where Keras's own error speaks only of the next layer's shape."""
+    base, made = dialect.keras.layers.StringLookup.__base__, []
+    initialize = base.__init__
+
+    def noting(layer: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(layer, *args, **kwargs)
+        made.append(layer)
+
+    try:
+        with patch.object(base, "__init__", noting):
+            yield
+    except UserCodeError as error:
+        if "None" in str(error) or "vocabulary" in str(error):
+            check_sized(made, error)
+        raise
+
+
+def move_fragile_vocabularies_to_config(model: Any) -> list[int]:
+    """Before saving. Returns their numbers, for `finish_loading`.
+
+    Keras saves a learned vocabulary as lines of text. That splits a term with a line break, drops
+    an empty last one, and cannot be loaded beside padded TF-IDF weights. JSON has no such trouble.
+    """
+    moved = []
+    for number, layer in enumerate(lookup_layers(model)):
+        if layer.input_vocabulary is None and not _has_no_terms(layer):
+            terms, weights = _vocabulary(layer)
+            text = "\n".join(map(str, terms))
+            if weights or not text.isascii() or text.splitlines() != list(map(str, terms)):
+                vars(layer).update(input_vocabulary=terms, input_idf_weights=weights)
+                moved.append(number)
+    return moved
+
+
+def finish_loading(model: Any, moved_vocabularies: list[int]) -> None:
+    for layer in _bucket_layers(model):  # Keras 2 loads a summary, and leaves it at that
+        if isinstance(getattr(layer, "summary", None), tf.Variable):
+            values, weights = layer.summary.numpy()
+            if weights.tolist() == [1] * layer.num_bins:
+                layer.bin_boundaries = values[:-1].tolist()
+            elif len(values):
+                layer.finalize_state()
+    for number in moved_vocabularies:
+        vars(lookup_layers(model)[number]).update(
+            input_vocabulary=None, input_idf_weights=None, _has_input_vocabulary=False
+        )
+
+
+def _is_lookup(layer: Any, dialect: Dialect) -> bool:
+    return isinstance(layer, dialect.keras.layers.StringLookup | dialect.keras.layers.IntegerLookup)
+
+
+def _has_no_terms(layer: Any) -> bool:
+    with tf.init_scope():
+        return int(layer.lookup_table.size()) == 0
+
+
+def _bucket_layers(model: Any) -> list[Any]:
+    dialect = dialect_of(model)
+    kind = dialect.keras.layers.Discretization
+    return [x for x in dialect.layers(model) if isinstance(x, kind) and x.num_bins is not None]
+
+
+def _vocabulary(layer: Any) -> Vocabulary:
+    terms = [x.item() if isinstance(x, np.generic) else x for x in layer.get_vocabulary()]
+    if layer.output_mode != "tf_idf" or _has_no_terms(layer):
+        return terms, None
+    return terms, layer.idf_weights.numpy().tolist()[: len(terms)]

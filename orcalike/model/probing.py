@@ -1,0 +1,139 @@
+"""Cuts out of a model's forward pass the part that leads to its preprocessing layers."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from orcalike.errors import ModelError
+from orcalike.model.dialects import dialect_of, overriding
+from orcalike.model.lazy_tf import tf
+from orcalike.model.preprocessing import Adaptable, standing_in
+from orcalike.model.signature import layout_of, leaves, map_leaves
+
+_RESHAPING = frozenset({"Identity", "Reshape", "ExpandDims", "Squeeze"})
+_KEEPING_VALUES = _RESHAPING | {"Cast", "RaggedTensorToTensor", "StridedSlice", "Pad", "PadV2"}
+
+
+@dataclass(frozen=True)
+class Room:
+    """How many different indices the layer after a preprocessing layer can take."""
+
+    size: int
+    layer: str
+    argument: str
+
+
+class Probe:
+    """Traces the model once, noting what goes into each target and where its output goes.
+
+    Attributes:
+        ready: The targets whose input passes through no other target.
+        waiting: The others that the model calls.
+    """
+
+    def __init__(self, model: Any, spec: Any, targets: Mapping[int, Adaptable]) -> None:
+        self._targets = targets
+        self._taps: dict[int, list[Any]] = {}
+        self._makers: dict[Any, int] = {}
+        self._takers: list[tuple[Any, Room]] = []
+        dialect, layout = dialect_of(model), layout_of(spec)
+
+        def forward(*inputs: Any) -> None:
+            self._inputs = inputs
+            dialect.traceable(model.predict_step)((map_leaves(inputs.__getitem__, layout),))
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(standing_in(model))
+            for number, target in targets.items():
+                stack.enter_context(overriding(target.layer, "call", self._tapped(number)))
+            kinds = dialect.keras.layers.Embedding, dialect.keras.layers.CategoryEncoding
+            for layer in (x for x in dialect.layers(model) if isinstance(x, kinds)):
+                stack.enter_context(overriding(layer, "call", self._watched(layer)))
+            self._traced = tf.compat.v1.wrap_function(forward, leaves(spec))
+
+        for number, taps in self._taps.items():
+            if any(part.graph is not self._traced.graph for part in _parts(taps)):
+                raise ModelError(
+                    f"The {targets[number].title} is called inside a loop, a condition or a "
+                    "`tf.function`, where its input cannot be watched. Call it outside, or call "
+                    "its own `adapt` in `model_creator`."
+                )
+        self.waiting = [n for n, taps in self._taps.items() if _upstream(taps) & set(self._makers)]
+        self.ready = [number for number in sorted(self._taps) if number not in self.waiting]
+        if self.waiting and not self.ready:
+            raise ModelError(
+                f"The {targets[self.waiting[0]].title} gets its own output as input, so it cannot "
+                "be adapted. Use a new layer for each place."
+            )
+
+    def plain_input(self, number: int) -> int | None:
+        """The model's input whose values are all that this target gets, if there is one."""
+        taps = self._taps[number]
+        if len(taps) > 1 or not isinstance(taps[0], tf.Tensor):
+            return None
+        tensor = taps[0]
+        while tensor.op.type in _RESHAPING:
+            tensor = tensor.op.inputs[0]
+        return next((n for n, given in enumerate(self._inputs) if given is tensor), None)
+
+    def inputs_of(self, numbers: list[int]) -> Callable[[Callable[[int], Any]], list[list[Any]]]:
+        """A function that gets the model's inputs by number, and gives what each target sees."""
+        if not numbers:
+            return lambda _: []
+        taps = [self._taps[number] for number in numbers]
+        sources = _upstream(taps)
+        needed = [
+            n for n, one in enumerate(self._inputs) if any(p.op in sources for p in _parts(one))
+        ]
+        pruned = self._traced.prune(_parts([self._inputs[n] for n in needed]), taps)
+        return lambda get: pruned(*_parts([get(n) for n in needed]))
+
+    def room_after(self, number: int) -> Room | None:
+        own = {operation for operation, maker in self._makers.items() if maker == number}
+        rooms = [room for seen, room in self._takers if _upstream(seen, _KEEPING_VALUES, own) & own]
+        return min(rooms, key=lambda room: room.size, default=None)
+
+    def _tapped(self, number: int) -> Callable[..., Any]:
+        call = self._targets[number].layer.call
+
+        def mark(tensor: Any) -> Any:
+            marked = tf.identity(tensor)
+            self._makers[marked.op] = number
+            return marked
+
+        @tf.autograph.experimental.do_not_convert
+        def tapped(inputs: Any) -> Any:
+            self._taps.setdefault(number, []).append(inputs)
+            return tf.nest.map_structure(mark, call(inputs), expand_composites=True)
+
+        return tapped
+
+    def _watched(self, layer: Any) -> Callable[..., Any]:
+        call = layer.call
+        argument = "input_dim" if hasattr(layer, "input_dim") else "num_tokens"
+        room = Room(getattr(layer, argument), f"{type(layer).__name__} {layer.name!r}", argument)
+
+        @tf.autograph.experimental.do_not_convert
+        def watched(inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            self._takers.append((inputs, room))
+            return call(inputs, *args, **kwargs)
+
+        return watched
+
+
+def _parts(tensors: Any) -> list[Any]:
+    return tf.nest.flatten(tensors, expand_composites=True)
+
+
+def _upstream(
+    tensors: Any, through: Iterable[str] | None = None, stops: Iterable[Any] = ()
+) -> set[Any]:
+    """The operations that these tensors come from, by way of any or of the given kinds."""
+    found, todo = set(), [part.op for part in _parts(tensors)]
+    while todo:
+        if (operation := todo.pop()) not in found:
+            found.add(operation)
+            if operation not in stops and (through is None or operation.type in through):
+                todo += [tensor.op for tensor in operation.inputs] + operation.control_inputs
+    return found

@@ -1,0 +1,117 @@
+"""One pass of `adapt` on a worker: what its share of the rows shows each preprocessing layer."""
+
+import time
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray
+
+from orcalike.errors import DataLost
+from orcalike.model.lazy_tf import tf
+from orcalike.model.preprocessing import Adaptable, adaptable_layers
+from orcalike.model.probing import Probe
+from orcalike.model.statistics import Moments, Quantiles
+from orcalike.training.evaluation import check_ends
+from orcalike.training.messages import Adapt, Findings
+from orcalike.training.peers import Peers
+from orcalike.training.replica import Replica
+from orcalike.training.term_counting import TermCounting
+
+_FINER_THAN_ASKED = 40
+_FEWEST_TERMS_HELD = 1000
+_CHECK_EVERY_S = 1
+
+
+def adapt(task: Adapt, replica: Replica, peers: Peers) -> Findings:
+    reader = task.data.open(peers.rank, peers.size, replica.recipe.seed, 0)
+    check_ends(reader, task.most_rows, task.data.argument, "max_rows")
+    signature = replica.build(reader, peers)
+    if not task.targets or not signature.outputs.items:
+        return Findings()
+    layers = adaptable_layers(replica.model)
+    probe = Probe(replica.model, reader.spec[0], {n: layers[n] for n in task.targets})
+    ready = {number: layers[number] for number in probe.ready}
+    counting = [number for number, target in ready.items() if target.kind == "terms"]
+    most_held = max(task.most_terms // max(len(counting), 1), _FEWEST_TERMS_HELD)
+    summaries = {number: _summary_for(target, most_held) for number, target in ready.items()}
+
+    # A column that goes straight into a lookup is counted in Arrow, and never becomes a tensor.
+    straight = {
+        number: column
+        for number in counting
+        if ready[number].layer.output_mode != "tf_idf"
+        and (column := probe.plain_input(number)) is not None
+        and reader.has_plain_values(column)
+    }
+    computed = [number for number in ready if number not in straight]
+    compute = probe.inputs_of(computed)
+    rows, checked = 0, time.monotonic()
+    for batch in reader.scan(task.most_rows) if ready else ():
+        rows += batch.rows
+        for number, column in straight.items():
+            summaries[number].add(_as_terms(batch.values(column), ready[number]))
+        for number, calls in zip(computed, compute(batch.tensor), strict=True):
+            for seen in calls:
+                _add(summaries[number], ready[number], seen)
+        if time.monotonic() - checked > _CHECK_EVERY_S:
+            checked = time.monotonic()
+            peers.check_wanted()
+
+    summaries.update(_best_terms({number: summaries[number] for number in counting}, peers))
+    rooms = {number: probe.room_after(number) for number in ready}
+    return Findings(summaries=summaries, rooms=rooms, waiting=probe.waiting, rows=rows)
+
+
+def _summary_for(target: Adaptable, most_held: int) -> Any:
+    if target.kind == "terms":
+        return TermCounting(target, most_held)
+    if target.kind == "moments":
+        return Moments()
+    return Quantiles(int(_FINER_THAN_ASKED * max(1 / target.layer.epsilon, target.layer.num_bins)))
+
+
+def _add(summary: Any, target: Adaptable, seen: Any) -> None:
+    if target.kind == "moments":
+        summary.add(seen.numpy(), target.reduced_axes)
+        return
+    if isinstance(seen, tf.SparseTensor):
+        values, rows = seen.values.numpy(), seen.indices.numpy()[:, 0]
+    elif isinstance(seen, tf.RaggedTensor):
+        flat = seen.merge_dims(1, -1)
+        values, rows = flat.values.numpy(), flat.value_rowids().numpy()
+    else:
+        array = np.atleast_1d(seen.numpy())
+        values, rows = array.ravel(), np.arange(len(array)).repeat(array[:1].size)
+    if target.kind == "quantiles":
+        summary.add(values)
+    else:
+        terms = _as_terms(pa.array(values), target)
+        summary.add(terms, rows if target.layer.output_mode == "tf_idf" else None)
+
+
+def _as_terms(values: pa.Array, target: Adaptable) -> pa.Array:
+    is_text = tf.as_dtype(target.layer.vocabulary_dtype) == tf.string
+    return values.cast(pa.large_binary() if is_text else pa.int64(), safe=False)
+
+
+def _best_terms(countings: dict[int, TermCounting], peers: Peers) -> dict[int, pa.Table | None]:
+    for counting in countings.values():
+        counting.compact()
+    sizes = np.sum(peers.exchange([counting.size for counting in countings.values()]), axis=0)
+    own = {
+        n: countings[n].hand_over(split=size > 1) for n, size in zip(countings, sizes, strict=True)
+    }
+    everyones = peers.exchange(own)
+    best = {}
+    for turn, (number, counting) in enumerate(countings.items()):
+        buckets = sorted({bucket for worker in everyones for bucket in worker[number]})
+        mine = (bucket for bucket in buckets if (bucket + turn) % peers.size == peers.rank)
+        try:
+            best[number] = counting.best_of(
+                [part for worker in everyones for part in worker[number].get(bucket, [])]
+                for bucket in mine
+            )
+        except ray.exceptions.RayError as error:
+            raise DataLost(f"counts that a worker held ({type(error).__name__})") from None
+    return best

@@ -1,0 +1,86 @@
+"""Counts one layer's terms exactly, over all workers, in bounded memory.
+
+A worker that holds too many terms splits them by hash into buckets, and leaves those in Ray's
+object store, which can spill. In the end each bucket is added up by one worker.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import ray
+
+from orcalike.errors import ModelError
+from orcalike.model.preprocessing import Adaptable
+from orcalike.model.statistics import TermCounts, most_frequent
+
+LARGEST_VOCABULARY = 5_000_000
+_BUCKETS = 64
+_FETCH_TIMEOUT_S = 1800
+
+
+class TermCounting:
+    def __init__(self, target: Adaptable, most_held: int) -> None:
+        self._target, self._most_held = target, most_held
+        self._counts = TermCounts()
+        self._buckets: dict[int, list[ray.ObjectRef]] = {}
+
+    @property
+    def size(self) -> float:
+        """In units of what one worker may hold."""
+        return self._counts.size / self._most_held + (_BUCKETS if self._buckets else 0)
+
+    def add(self, terms: pa.Array, row_of_each: np.ndarray | None = None) -> None:
+        self._counts.add(terms, row_of_each)
+        if self._counts.size > self._most_held:
+            self.compact()
+
+    def compact(self) -> None:
+        if (table := self._counts.take()) is not None:
+            if len(table) > self._most_held // 2:
+                self._put_away(table, _BUCKETS)
+            else:
+                self._counts.add_table(table)
+
+    def hand_over(self, *, split: bool) -> dict[int, list["ray.ObjectRef"]]:
+        """All workers must agree on `split`."""
+        if (table := self._counts.take()) is not None:
+            self._put_away(table, _BUCKETS if split else 1)
+        return self._buckets
+
+    def best_of(self, buckets: Iterator[list["ray.ObjectRef"]]) -> pa.Table | None:
+        layer = self._target.layer
+        most = layer.max_tokens and layer.max_tokens - len(self._target.special_terms)
+        best: list[pa.Table] = []
+        for references in buckets:
+            total = TermCounts()
+            for reference in references:
+                total.add_table(ray.get(reference, timeout=_FETCH_TIMEOUT_S))
+            if (table := total.take()) is not None:
+                best = [most_frequent([*best, _without_reserved(table, layer)], most)]
+                check_vocabulary_size(len(best[0]), self._target)
+        return best[0] if best else None
+
+    def _put_away(self, table: pa.Table, buckets: int) -> None:
+        from pandas.util import hash_array  # the same in every process, unlike `hash`
+
+        homes = np.zeros(len(table), int)
+        if buckets > 1:
+            homes = hash_array(table["term"].to_numpy(), categorize=False) % buckets
+        for number in np.unique(homes).tolist():
+            self._buckets.setdefault(number, []).append(ray.put(table.filter(homes == number)))
+
+
+def check_vocabulary_size(terms: int, target: Adaptable) -> None:
+    if terms > LARGEST_VOCABULARY:
+        raise ModelError(
+            f"The {target.title} would have over {LARGEST_VOCABULARY:,} terms, which is the "
+            "limit. Keep the most frequent with `max_tokens=...`, or use a Hashing layer."
+        )
+
+
+def _without_reserved(table: pa.Table, layer: Any) -> pa.Table:
+    reserved = [term for term in (layer.mask_token, layer.oov_token) if term is not None]
+    return table.filter(pc.invert(pc.is_in(table["term"], pa.array(reserved, table["term"].type))))
