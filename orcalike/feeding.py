@@ -115,8 +115,8 @@ class Feeding:
         """Only against the training data: a table to predict may lack the label."""
         source = self._inputs["data"][0]
         if isinstance(source, TableSource) and source.own_columns is None:
-            for name in set(self._held.rules.fills) - set(source.names):
-                check_exists(source.schema, name, "fill_nulls")
+            for name in self._held.rules.fills:
+                check_exists(source.names, name, "fill_nulls")
 
     def _feed(self, argument: str, context: Context) -> Feed:
         source, shuffle = self._inputs[argument]
@@ -155,8 +155,9 @@ class Feeding:
         signature, features = self._held.signature_for(
             source, own.features if own else self._features
         )
+        fills = rules.fills_for(source)
         if not self._labelled:
-            return bind_features(source.schema, signature.inputs, features, rules.fills)
+            return bind_features(source.schema, signature.inputs, features, fills)
         labels, weight_col = self._labels, self._weight_col
         if own is not None:
             if own.labels is None and signature.needs_labels:
@@ -167,7 +168,7 @@ class Feeding:
         classes = classes_by_output(rules.classes, signature)
         try:
             binding = bind_all(
-                source.schema, signature, features, labels, weight_col, rules.fills, classes
+                source.schema, signature, features, labels, weight_col, fills, classes
             )
         except TextLabels as error:
             values = source.head([error.column], _ROWS_TO_LIST_LABELS)[error.column]

@@ -181,7 +181,7 @@ class HeldModel:
         """Also returns the feature columns: those given, else those of the last fit."""
         chosen = self.habits.features if feature_cols is None else feature_cols
         if self.snapshot().learned.inputs is None:
-            inputs, chosen = infer_inputs(source, chosen, self.rules.fills)
+            inputs, chosen = infer_inputs(source, chosen, self.rules.fills_for(source))
             return self.signature(inputs), chosen
         return self.signature(), chosen
 

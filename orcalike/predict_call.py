@@ -45,7 +45,9 @@ class PredictCall:
         signature, features = held.signature_for(source, own.features if own else self.feature_cols)
         predictor = Predictor(
             snapshot=held.snapshot(),
-            binding=bind_features(source.schema, signature.inputs, features, held.rules.fills),
+            binding=bind_features(
+                source.schema, signature.inputs, features, held.rules.fills_for(source)
+            ),
             outputs=signature.outputs,
             classes=classes_by_output(held.rules.classes, signature),
             transform=source.transform,

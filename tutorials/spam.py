@@ -36,7 +36,9 @@ def model_creator(config):
 
 
 def from_dataframe(path):
-    df = orcalike.init().spark.read.csv(path, header=True, encoding=ENCODING, escape='"')
+    df = orcalike.init().spark.read.csv(
+        path, header=True, encoding=ENCODING, escape='"', multiLine=True
+    )
     held_out = F.crc32("v2") % FOLDS == 0
     train, test = df.where(~held_out), df.where(held_out)
 

@@ -157,5 +157,5 @@ def parse_column_types(column_types: Mapping[str, Any] | None) -> dict[str, pa.D
 
 def with_types(schema: pa.Schema, column_types: Mapping[str, pa.DataType]) -> pa.Schema:
     for name in column_types:
-        check_exists(schema, name, "column_types")
+        check_exists(schema.names, name, "column_types")
     return pa.schema({f.name: column_types.get(f.name, f.type) for f in schema})

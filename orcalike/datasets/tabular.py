@@ -223,7 +223,7 @@ def _names(columns: str | Sequence[str]) -> list[str]:
 
 def _keep(names: list[str], layout: Layout) -> Layout:
     for name in names:
-        check_exists(layout.schema, name, "columns")
+        check_exists(layout.schema.names, name, "columns")
     if not names:
         raise ArgumentError("That leaves the dataset with no column.")
     return layout.select(names)
@@ -231,7 +231,7 @@ def _keep(names: list[str], layout: Layout) -> Layout:
 
 def _drop(names: list[str], layout: Layout) -> Layout:
     for name in names:
-        check_exists(layout.schema, name, "columns")
+        check_exists(layout.schema.names, name, "columns")
     return _keep([name for name in layout.schema.names if name not in names], layout)
 
 

@@ -204,17 +204,17 @@ def _group(item: str | Group) -> Group:
     return (item,) if isinstance(item, str) else item
 
 
-def check_exists(schema: pa.Schema, name: str, argument: str) -> None:
-    if name not in schema.names:
+def check_exists(columns: Sequence[str], name: str, argument: str) -> None:
+    if name not in columns:
         raise DataError(
             f"Column {name!r} in `{argument}` does not exist."
-            f"{suggestion(str(name), schema.names)} The columns are {listing(schema.names)}."
+            f"{suggestion(str(name), columns)} The columns are {listing(columns)}."
         )
 
 
 def _kind(schema: pa.Schema, name: str, argument: str) -> Kind:
     """Checks that the column exists once and has a usable type."""
-    check_exists(schema, name, argument)
+    check_exists(schema.names, name, argument)
     count = schema.names.count(name)
     if count > 1:
         raise DataError(f"The data has {count} columns named {name!r}. Drop or rename the others.")

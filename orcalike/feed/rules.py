@@ -37,6 +37,11 @@ class Rules:
             return None
         return getattr(self.transform, "__name__", type(self.transform).__name__)
 
+    def fills_for(self, source: TableSource) -> dict[str, Fill]:
+        """A column that the transform replaces has been filled on its way in."""
+        made = source.made if isinstance(source, TransformedSource) else ()
+        return {name: value for name, value in self.fills.items() if name not in made}
+
     def source_of(self, data: Any, argument: str, most_rows: int | None = None) -> Source:
         """Arrays and creators have no named columns: they are what the model takes."""
         source = as_source(data, argument)

@@ -79,7 +79,7 @@ class TransformedSource(TableSource):
         trial = Transform(parcel=parcel, reads=tuple(usable), fills=fills)
         batch = _WatchedBatch(trial.batch_of(head))
         results = trial.results(batch, head.num_rows)
-        self._made = set(results)
+        self.made = set(results)
         self._sample = _joined(head, results)
         self.transform: Transform = dataclasses.replace(
             trial,
@@ -89,15 +89,15 @@ class TransformedSource(TableSource):
 
     @property
     def schema(self) -> pa.Schema:
-        kept = [field for field in self._raw.schema if field.name not in self._made]
-        return pa.schema(kept + [f for f in self._sample.schema if f.name in self._made])
+        kept = [field for field in self._raw.schema if field.name not in self.made]
+        return pa.schema(kept + [f for f in self._sample.schema if f.name in self.made])
 
     @property
     def names(self) -> list[str]:
         return self._raw.names
 
     def head(self, columns: Sequence[str], rows: int) -> pa.Table:
-        if self._made.isdisjoint(columns) and rows > _TRIAL_ROWS:
+        if self.made.isdisjoint(columns) and rows > _TRIAL_ROWS:
             return self._raw.head(columns, rows)
         return self._sample.select(list(columns)).slice(0, rows)
 
@@ -111,7 +111,7 @@ class TransformedSource(TableSource):
         return self._raw.with_columns(dataclasses.replace(new, inputs=self._needed_for(new.inputs)))
 
     def _needed_for(self, columns: Sequence[str]) -> tuple[str, ...]:
-        passed_on = [name for name in columns if name not in self._made]
+        passed_on = [name for name in columns if name not in self.made]
         return tuple(dict.fromkeys([*self.transform.reads, *passed_on]))
 
 

@@ -67,8 +67,8 @@ class Serving:
         if None not in port.shape and math.prod(n or 0 for n in port.shape) == len(columns):
             return ()
         raise ModelError(
-            f"The widths of the columns {listing(columns)} are not known. Call `evaluate` or `fit` "
-            "with such a table once before `export`."
+            f"The widths of the columns {listing(columns)} are not known. Show the estimator such "
+            "a table before `export`, with `fit(table, epochs=0)`."
         )
 
     def _serve(self, columns: dict[str, Any]) -> dict[str, Any]:
@@ -102,7 +102,7 @@ class Serving:
         return tf.sparse.from_dense(tensor) if port.sparse else tensor
 
     def _filled(self, name: str, column: Any) -> Any:
-        if name not in self.fills or not column.dtype.is_floating:
+        if isinstance(self.fills.get(name, ""), str) or not column.dtype.is_floating:
             return column
         return tf.where(
             tf.math.is_nan(column), tf.constant(float(self.fills[name]), column.dtype), column

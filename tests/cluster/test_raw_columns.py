@@ -204,6 +204,15 @@ def test_a_transform_runs_as_the_rows_are_read(spark, tmp_path):
     assert any(str(file).endswith("1/saved_model.pb") for file in list_files("memory://served/1"))
 
 
+def test_gaps_are_filled_before_a_transform_that_replaces_the_column():
+    def lengths(batch):
+        return {"features": [[len(text)] * 4 for text in batch["features"]]}
+
+    est = estimator(regressor, transform=lengths, fill_nulls={"features": "abc"})
+    first, second = est.predict(pd.DataFrame({"features": [None, "xyz"]}))["prediction"]
+    assert first == second != 0
+
+
 def test_a_transform_that_drops_rows_or_fails_on_a_late_one():
     table = pd.DataFrame({"file": [*map(encode, X[:-1]), b"broken"], "label": Y})
     with pytest.raises(orcalike.DataError, match="got 7 rows, and returned 6 for 'features'"):
