@@ -139,6 +139,6 @@ def test_adapt_recompile_save_and_export(tmp_path):
     loaded = orcalike.Estimator.load(tmp_path / "model.keras", num_workers=2)
     np.testing.assert_allclose(loaded.predict(rows)["prediction"], expected, atol=1e-6)
     served = tf.saved_model.load(str(tmp_path / "served"))
-    columns = {name: tf.constant(np.stack(rows[name])) for name in rows}
+    columns = {name: tf.constant(np.stack(rows[name].to_numpy())) for name in rows}
     result = served.signatures["serving_default"](**columns)
     np.testing.assert_allclose(result["prediction"], expected, atol=1e-5)
