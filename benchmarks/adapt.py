@@ -5,7 +5,6 @@ column as one array, which is its fastest form.
 """
 
 import argparse
-import statistics
 import sys
 import tempfile
 import time
@@ -15,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from reporting import print_table, save, spread
+from reporting import print_race, save
 
 import orcalike
 from orcalike.datasets import TabularDataset
@@ -86,6 +85,4 @@ if __name__ == "__main__":
         write_table(scratch, options.rows)
         results = compare(scratch, options.rounds)
     save("adapt", results)
-    print_table(["Side", "Seconds"], [(side, spread(results[side], 1)) for side in results])
-    ours, theirs = map(statistics.median, results.values())
-    print(f"orcalike is {theirs / ours:.2f} times as fast")
+    print_race(results)

@@ -4,7 +4,6 @@ Both sides read the wide table from Parquet, add a prediction and write all of i
 """
 
 import argparse
-import statistics
 import sys
 import tempfile
 import time
@@ -13,7 +12,7 @@ import keras
 import numpy as np
 from pyspark.ml.functions import predict_batch_udf
 from pyspark.sql.types import FloatType
-from reporting import print_table, save, spread
+from reporting import print_race, save, spread
 from workloads import FEATURES, WIDE
 
 import orcalike
@@ -86,9 +85,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         results = measure(scratch, options.rows, options.rounds)
     save("inference", results)
-    times = results["predict"]
-    print_table(["Side", "Seconds"], [(side, spread(times[side], 1)) for side in times])
-    ours, theirs = map(statistics.median, times.values())
-    print(f"orcalike is {theirs / ours:.2f} times as fast")
+    print_race(results["predict"])
     print(f"Spark copies the table, without a prediction, in {results['copy']:.1f} s")
     print(f"A warm evaluate of 1,000 cached rows takes {spread(results['evaluate'], 2)} s")

@@ -29,6 +29,13 @@ def print_table(header, rows):
         print("|", " | ".join(map(str, row)), "|", flush=True)
 
 
+def print_race(seconds):
+    """Of two sides, ours first."""
+    print_table(["Side", "Seconds"], [(side, spread(own, 1)) for side, own in seconds.items()])
+    ours, theirs = map(statistics.median, seconds.values())
+    print(f"orcalike is {theirs / ours:.2f} times as fast")
+
+
 def save(name, results):
     RESULTS.mkdir(parents=True, exist_ok=True)
     (RESULTS / f"{name}.json").write_text(json.dumps(results, indent=1))

@@ -85,7 +85,7 @@ def _apply_terms(target: Adaptable, tables: list[pa.Table], rows: int, room: Roo
     layer, special = target.layer, target.special_terms
     if not sum(map(len, tables)):
         raise _saw_nothing(target)
-    best = most_frequent(tables, layer.max_tokens and layer.max_tokens - len(special))
+    best = most_frequent(tables, target.most_learned_terms)
     check_vocabulary_size(len(best), target)
     size = len(special) + len(best)
     if room is not None and layer.output_mode == "int" and size > room.size:

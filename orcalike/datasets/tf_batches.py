@@ -13,8 +13,7 @@ from orcalike.feed.column_types import conversion_hint, element_type, is_vector,
 from orcalike.feed.packing import pack
 from orcalike.feed.parquet import ParquetPart, inspect_parquet
 from orcalike.feed.slots import Binding, Slot
-from orcalike.feed.steps import RUN_BYTES
-from orcalike.feed.tensors import batch_spec, tensor_bytes, to_batch
+from orcalike.feed.tensors import batch_spec, rows_a_run, to_batch
 from orcalike.files import File
 from orcalike.model.lazy_tf import tf
 from orcalike.model.signature import Port
@@ -38,13 +37,13 @@ def tf_batches(files: list[File], rows: range, float_dtype: str | None) -> Any:
     head = pa.concat_tables(_read(parts, names, range(_ROWS_TO_LEARN_SHAPES), most_tables=2))
     slots = [_slot(name, head[name], float_dtype) for name in names]
     binding = Binding(tuple(pack(head, slots)[1]), tuple(range(len(slots))))
-    rows_a_run = max(RUN_BYTES // max(tensor_bytes(binding), 1), 1)
+    at_once = rows_a_run(binding)
 
     def generate() -> Iterator[tuple[Any, ...]]:
         for table in _read(parts, names, rows):
             packed, shaped = pack(table, slots)
-            for start in range(0, packed.num_rows, rows_a_run):
-                run = packed.slice(start, rows_a_run)
+            for start in range(0, packed.num_rows, at_once):
+                run = packed.slice(start, at_once)
                 yield to_batch(run, Binding(tuple(shaped), binding.layout))
 
     dataset = tf.data.Dataset.from_generator(generate, output_signature=batch_spec(binding))

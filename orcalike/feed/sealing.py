@@ -21,7 +21,7 @@ from orcalike.feed.checksum import Checksum, checksums_of, joined
 from orcalike.feed.interleaving import interleave
 from orcalike.feed.order import MIN_LANES, WINDOW_BYTES
 from orcalike.feed.packing import pack
-from orcalike.feed.slots import Binding, Slot, label_shape
+from orcalike.feed.slots import Binding, Slot, label_shape, merged_slots
 from orcalike.feed.source import Block, Pieces, TableSource, as_arrow
 from orcalike.feed.transforming import Transform
 
@@ -71,8 +71,7 @@ class SealedTable:
         if self.transform is None:
             return rows, self.binding
         packed, slots = pack(self.transform.apply(rows), self.binding.slots)
-        covering = _merged(list(self.binding.slots), list(map(_with_label_shape, slots)))
-        return packed, Binding(tuple(covering), self.binding.layout)
+        return packed, self.binding.covering(map(_with_label_shape, slots))
 
 
 @dataclass(frozen=True)
@@ -113,7 +112,7 @@ def sealed(
         seen = [report.slots for report in reports if report.slots is not None]
         if not seen:
             raise no_rows(argument)
-        slots = map(_with_label_shape, functools.reduce(_merged, seen))
+        slots = map(_with_label_shape, functools.reduce(merged_slots, seen))
         yield SealedTable(
             binding=Binding(tuple(slots), binding.layout),
             load=load,
@@ -198,7 +197,7 @@ def _report(packed: Iterable[tuple[pa.Table, list[Slot] | None]]) -> _Report:
     seen, rows, size = None, [], 0
     checksums: list[Checksum] = []
     for chunk, slots in packed:
-        seen = _merged(seen, slots) if seen and slots else seen or slots
+        seen = merged_slots(seen, slots) if seen and slots else seen or slots
         rows.append(chunk.num_rows)
         size += chunk.nbytes
         checksums = joined(checksums, checksums_of(chunk))
@@ -215,10 +214,6 @@ def _fetch(chunks: list["ray.ObjectRef"], number: int) -> pa.Table:
 def _reread(pieces: Pieces, packer: Packer, number: int) -> pa.Table:
     table = pieces.read(number)
     return packer(table)[0] if table.num_rows else table
-
-
-def _merged(left: list[Slot], right: list[Slot]) -> list[Slot]:
-    return [one.merged(other) for one, other in zip(left, right, strict=True)]
 
 
 def _with_label_shape(slot: Slot) -> Slot:

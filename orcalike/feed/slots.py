@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -80,6 +80,10 @@ class Binding:
     def arrange(self, values: list[Any]) -> tuple[Any, ...]:
         return map_leaves(values.__getitem__, self.layout)
 
+    def covering(self, slots: Iterable[Slot]) -> "Binding":
+        """Wide enough for the rows that these slots have seen, too."""
+        return Binding(tuple(merged_slots(self.slots, slots)), self.layout)
+
     def padded_lengths(self) -> dict[str, int]:
         varying = [slot for slot in self.slots if slot.padded]
         return {f"{slot.role} {slot.port.name}": slot.shape[0] for slot in varying}
@@ -99,6 +103,10 @@ class Binding:
 
     def columns_by_port(self, role: Role) -> dict[str, list[str]]:
         return {slot.port.name: list(slot.columns) for slot in self.slots if slot.role == role}
+
+
+def merged_slots(left: Iterable[Slot], right: Iterable[Slot]) -> list[Slot]:
+    return [one.merged(other) for one, other in zip(left, right, strict=True)]
 
 
 def rearranged(seen: tuple[int, ...], wanted: Shape) -> tuple[int, ...] | None:

@@ -107,7 +107,7 @@ def blocks_of(dataset: "ray.data.Dataset") -> Iterator[Block]:
 
 
 def blocks_from(readers: list[tuple[Reader, int]]) -> Iterator[Block]:
-    """A small table is read by one task, because running a Ray Dataset takes half a second."""
+    """A small table is read by one task, which saves planning and running a Ray Dataset."""
     if sum(size for _, size in readers) > _SMALL_BYTES:
         yield from blocks_of(dataset_from_readers(readers))
         return

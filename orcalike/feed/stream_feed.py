@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from orcalike.cluster.ray_data import Reader
 from orcalike.feed.packing import pack
 from orcalike.feed.slots import Binding
-from orcalike.feed.steps import RUN_BYTES, Scanned
+from orcalike.feed.steps import Scanned
 from orcalike.feed.table_feed import scanned
-from orcalike.feed.tensors import batch_spec, has_plain_values, tensor_bytes
+from orcalike.feed.tensors import batch_spec, has_plain_values, rows_a_run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,9 +34,8 @@ class StreamScanner:
     def scan(self, most_rows: int | None) -> Iterator[Scanned]:
         assert most_rows is None, "only a sealed table knows where its rows start"
         known = self._binding
-        at_once = max(RUN_BYTES // max(tensor_bytes(known), 1), 1)
+        at_once = rows_a_run(known)
         for table in (table for read in self._readers for table in read()):
             for first in range(0, table.num_rows, at_once):
                 packed, slots = pack(table.slice(first, at_once), known.slots)
-                covering = (old.merged(new) for old, new in zip(known.slots, slots, strict=True))
-                yield scanned(packed, Binding(tuple(covering), known.layout))
+                yield scanned(packed, known.covering(slots))

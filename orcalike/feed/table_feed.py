@@ -12,7 +12,14 @@ from orcalike.feed.order import Order
 from orcalike.feed.sealing import SealedTable
 from orcalike.feed.slots import Binding
 from orcalike.feed.steps import RUN_BYTES, Run, Scanned, places_of
-from orcalike.feed.tensors import batch_spec, has_plain_values, tensor_bytes, to_batch, to_tensor
+from orcalike.feed.tensors import (
+    batch_spec,
+    has_plain_values,
+    rows_a_run,
+    tensor_bytes,
+    to_batch,
+    to_tensor,
+)
 from orcalike.model.signature import Signature
 
 _READING_THREADS = 4
@@ -107,7 +114,7 @@ class TableReader:
     def scan(self, most_rows: int | None) -> Iterator[Scanned]:
         table = self._feed.table
         last = min(most_rows or table.rows, table.rows)
-        at_once = max(RUN_BYTES // max(tensor_bytes(table.binding), 1), 1)
+        at_once = rows_a_run(table.binding)
         for number in range(self._rank, len(table.offsets) - 1, self._workers):
             if table.offsets[number] >= last:
                 return

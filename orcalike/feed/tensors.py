@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from orcalike.feed.cells import as_one_array, positions_within
 from orcalike.feed.packing import is_sparse
 from orcalike.feed.slots import Binding, Slot
+from orcalike.feed.steps import RUN_BYTES
 from orcalike.model.lazy_tf import tf
 from orcalike.model.signature import leaves, map_leaves
 
@@ -27,6 +28,10 @@ def tensor_bytes(binding: Binding) -> int:
     """The size of one row once padding and zeros are written out."""
     dense = [slot for slot in binding.slots if not slot.sparse and not slot.port.ragged]
     return sum(math.prod(slot.shape) * _itemsize(slot.dtype) for slot in dense)
+
+
+def rows_a_run(binding: Binding) -> int:
+    return max(RUN_BYTES // max(tensor_bytes(binding), 1), 1)
 
 
 def has_plain_values(slot: Slot) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def without_collections() -> Iterator[None]:
-    """For large imports, which make no garbage but set off a second's worth of searches for it."""
+    """For large imports, which make no garbage but set off many searches for it."""
     enabled = gc.isenabled()
     gc.disable()
     try:

@@ -54,6 +54,10 @@ class Adaptable:
             layer.oov_token
         ] * layer.num_oov_indices
 
+    @property
+    def most_learned_terms(self) -> int | None:
+        return self.layer.max_tokens and self.layer.max_tokens - len(self.special_terms)
+
     def set_moments(self, mean: np.ndarray, variance: np.ndarray) -> None:
         self.layer.adapt_mean.assign(mean.astype(self.layer.adapt_mean.numpy().dtype))
         self.layer.adapt_variance.assign(variance.astype(self.layer.adapt_mean.numpy().dtype))

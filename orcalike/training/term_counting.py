@@ -51,8 +51,7 @@ class TermCounting:
         return self._buckets
 
     def best_of(self, buckets: Iterator[list["ray.ObjectRef"]]) -> pa.Table | None:
-        layer = self._target.layer
-        most = layer.max_tokens and layer.max_tokens - len(self._target.special_terms)
+        layer, most = self._target.layer, self._target.most_learned_terms
         best: list[pa.Table] = []
         for references in buckets:
             total = TermCounts()
