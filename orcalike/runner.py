@@ -142,6 +142,8 @@ class Runner:
             while True:
                 try:
                     if task is None or self._node_lost():
+                        # First, or a group that no longer fits would hold the CPUs for reading.
+                        self._group_for_these_nodes()
                         self._nodes = live_node_ids()
                         task = None  # frees the rows that are left
                         task, again = make_task(again), True
@@ -169,11 +171,15 @@ class Runner:
             return dataclasses.replace(task, start=self.bookmark)
         return task
 
-    def _attempt(self, task: Task, held: HeldModel, listen: Callable[[Any], None]) -> list[Any]:
+    def _group_for_these_nodes(self) -> WorkerGroup:
         before, group = self.workers, self.warm_up()
         if self.workers != before:
             where = f", from {self.bookmark.describe()}" if self.bookmark else ""
             tell_user(f"Going on with {counted(self.workers, 'worker')}{where}")
+        return group
+
+    def _attempt(self, task: Task, held: HeldModel, listen: Callable[[Any], None]) -> list[Any]:
+        group = self._group_for_these_nodes()
         growing = False
 
         def before_start() -> None:

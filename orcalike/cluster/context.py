@@ -147,7 +147,12 @@ class Context:
         node_memory = self.settings.memory or min(node.get("memory", 4 * _GIB) for node in nodes)
         memory = max(int(node_memory * _MEMORY_SHARE) // per_node, _MIN_EXECUTOR_MEMORY)
 
-        local = {"spark.local.dir": self.scratch.new_folder("spark")} if self.started_ray else {}
+        given = self.settings.spark_conf or {}
+        ours: Mapping[str, Any] = (
+            {"spark.local.dir": self.scratch.new_folder("spark")}
+            if self.started_ray
+            else spark.master_beside_driver(given)
+        )
 
         import raydp  # noqa: F401  (its exit hook must not run ahead of ours)
 
@@ -161,7 +166,7 @@ class Context:
                     executors=executors,
                     cores=max(cores // per_node, 1),
                     memory=memory,
-                    conf={**local, **(self.settings.spark_conf or {})},
+                    conf={**ours, **given},
                     log=log,
                 )
         except Exception as error:

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from typing import IO, TYPE_CHECKING, Any
 from unittest.mock import patch
 
+import ray
+
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
@@ -24,6 +26,7 @@ _JAVA_OPTIONS = " ".join(
     ["-XX:+IgnoreUnrecognizedVMOptions"]
     + [f"--add-opens=java.base/{package}=ALL-UNNAMED" for package in _OPENED_PACKAGES]
 )
+_MASTER = "spark.ray.raydp_spark_master"
 _MASTER_OPTIONS = "spark.ray.raydp_app_master.extraJavaOptions"
 _JAVA_OPTION_KEYS = (
     "spark.driver.extraJavaOptions",
@@ -52,6 +55,14 @@ def spark_settings(user_conf: Mapping[str, Any]) -> dict[str, str]:
     # The master does next to nothing, so the quick compiler is all it needs.
     settings[_MASTER_OPTIONS] = f"-XX:TieredStopAtLevel=1 {settings[_MASTER_OPTIONS]}"
     return settings
+
+
+def master_beside_driver(user_conf: Mapping[str, Any]) -> dict[str, str]:
+    """RayDP puts its master on any node, and Spark waits for ever once that node is lost."""
+    if any(key.startswith(_MASTER) and ".resource." in key for key in user_conf):
+        return {}
+    here = f"node:{ray.util.get_node_ip_address()}"
+    return {f"{_MASTER}.actor.resource.{here}": "0.001", f"{_MASTER}.actor.resource.CPU": "0"}
 
 
 def start_spark(

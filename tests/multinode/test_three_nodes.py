@@ -22,6 +22,9 @@ def test_every_call_across_nodes_and_the_loss_of_one(run_program, namespaces):
         plain = plain_twin(est, classifier)
         X, Y = classified_rows(40_000)
         df = frame(context.spark, features=X, label=Y)
+        actors = ray._private.state.actors().values()
+        masters = [a["Address"]["IPAddress"] for a in actors if a["Name"].endswith("_MASTER")]
+        assert masters == ["10.77.0.1"] * 2, [(a["Name"], a["Address"]) for a in actors]
         options = {"batch_size": 4001, "epochs": 2, "shuffle": False, "verbose": 0}
 
         callbacks = [
