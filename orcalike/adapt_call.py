@@ -10,7 +10,7 @@ from orcalike.checks import counted
 from orcalike.errors import DataError, ModelError
 from orcalike.feeding import Feeding
 from orcalike.held_model import HeldModel
-from orcalike.model.preprocessing import Adaptable, adaptable_layers, set_boundaries
+from orcalike.model.preprocessing import Adaptable, adaptable_layers, set_boundaries, set_vocabulary
 from orcalike.model.probing import Room
 from orcalike.model.statistics import most_frequent
 from orcalike.runner import Runner
@@ -108,7 +108,7 @@ def _apply_terms(target: Adaptable, tables: list[pa.Table], rows: int, room: Roo
         idf = np.log(1 + rows / (1 + best["rows"].to_numpy())).astype(np.float32)
         weights = [float(idf.mean())] * len(special) + idf.tolist()
     try:
-        layer.set_vocabulary(special + terms, idf_weights=weights)
+        set_vocabulary(layer, special + terms, weights)
     except RuntimeError:
         raise ModelError(
             f"The {target.title} learned {counted(size, 'term')}, and the model was built for "

@@ -49,10 +49,7 @@ class Adaptable:
     @property
     def special_terms(self) -> list[Any]:
         """Those at the start of the vocabulary."""
-        layer = self.layer
-        return [layer.mask_token] * layer._oov_start_index() + [
-            layer.oov_token
-        ] * layer.num_oov_indices
+        return _special_terms(self.layer)
 
     @property
     def most_learned_terms(self) -> int | None:
@@ -89,7 +86,13 @@ def restore_vocabularies(model: Any, vocabularies: list[Vocabulary]) -> None:
     for layer, (terms, weights) in zip(lookup_layers(model), vocabularies, strict=True):
         weights = weights and weights[: len(terms)]
         if (terms, weights) != _vocabulary(layer):
-            layer.set_vocabulary(terms, idf_weights=weights)
+            set_vocabulary(layer, terms, weights)
+
+
+def set_vocabulary(layer: Any, terms: list[Any], weights: list[float] | None) -> None:
+    # Keras would make fixed-width strings of a list, which it handles several times as slowly.
+    given = np.array(terms, object) if holds_text(layer) else terms
+    layer.set_vocabulary(given, idf_weights=weights)
 
 
 def capture_boundaries(model: Any) -> list[list[float]]:
@@ -219,8 +222,23 @@ def _bucket_layers(model: Any) -> list[Any]:
     return [x for x in dialect.layers(model) if isinstance(x, kind) and x.num_bins is not None]
 
 
+def holds_text(layer: Any) -> bool:
+    return tf.as_dtype(layer.vocabulary_dtype) == tf.string
+
+
+def _special_terms(layer: Any) -> list[Any]:
+    return [layer.mask_token] * layer._oov_start_index() + [layer.oov_token] * layer.num_oov_indices
+
+
+def _terms(layer: Any) -> list[Any]:
+    if layer.invert or not holds_text(layer) or _has_no_terms(layer):
+        return [x.item() if isinstance(x, np.generic) else x for x in layer.get_vocabulary()]
+    keys, indices = (part.numpy() for part in layer.lookup_table.export())  # the same, but quick
+    return _special_terms(layer) + [key.decode(layer.encoding) for key in keys[indices.argsort()]]
+
+
 def _vocabulary(layer: Any) -> Vocabulary:
-    terms = [x.item() if isinstance(x, np.generic) else x for x in layer.get_vocabulary()]
+    terms = _terms(layer)
     if layer.output_mode != "tf_idf" or _has_no_terms(layer):
         return terms, None
     return terms, layer.idf_weights.numpy().tolist()[: len(terms)]

@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_VALUES_AT_ONCE = 2**18
+_VALUES_AT_ONCE = 2**19
+_VALUES_A_TERM = 4  # that take the memory of one counted term
 
 
 @dataclass
@@ -85,8 +86,8 @@ class TermCounts:
 
     @property
     def size(self) -> int:
-        """An upper bound of the distinct terms held."""
-        return sum(map(len, self._values)) + sum(map(len, self._tables))
+        """The memory that it holds, in counted terms."""
+        return sum(map(len, self._values)) // _VALUES_A_TERM + sum(map(len, self._tables))
 
     def add(self, terms: pa.Array, row_of_each: np.ndarray | None = None) -> None:
         """Rows are counted only with `row_of_each`."""
@@ -97,7 +98,8 @@ class TermCounts:
             return
         pairs = pa.table({"term": terms, "row": row_of_each})
         counted = pairs.group_by("term").aggregate([("row", "count"), ("row", "count_distinct")])
-        self.add_table(_named(counted, "row_count", "row_count_distinct"))
+        names = {"term": "term", "count": "row_count", "rows": "row_count_distinct"}
+        self.add_table(pa.table({ours: counted[arrows] for ours, arrows in names.items()}))
 
     def add_table(self, table: pa.Table) -> None:
         self._tables.append(table)
@@ -119,16 +121,22 @@ class TermCounts:
 
 def most_frequent(tables: Iterable[pa.Table], most: int | None) -> pa.Table:
     """Of tables that share no term. As in Keras, the greater of two equally frequent terms wins."""
-    ordered = pa.concat_tables(tables).sort_by([("count", "descending"), ("term", "descending")])
+    table = pa.concat_tables(tables)
+    if most is not None and 0 < most < len(table):  # only those that can make it are sorted
+        counts = table["count"].to_numpy()
+        table = table.filter(counts >= np.partition(counts, -most)[-most])
+    ordered = table.sort_by([("count", "descending"), ("term", "descending")])
     return ordered if most is None else ordered.take(np.arange(min(most, len(ordered))))
 
 
 def _summed(tables: list[pa.Table]) -> pa.Table:
     if len(tables) == 1:
         return tables[0]
-    groups = pa.concat_tables(tables).group_by("term", use_threads=False)
-    return _named(groups.aggregate([("count", "sum"), ("rows", "sum")]), "count_sum", "rows_sum")
-
-
-def _named(table: pa.Table, count: str, rows: str) -> pa.Table:
-    return pa.table({"term": table["term"], "count": table[count], "rows": table[rows]})
+    table = pa.concat_tables(tables)
+    codes = table["term"].combine_chunks().dictionary_encode()  # far quicker than `group_by`
+    places = codes.indices.to_numpy()
+    sums = {
+        name: np.bincount(places, table[name].to_numpy()).astype(np.int64)
+        for name in ("count", "rows")
+    }
+    return pa.table({"term": codes.dictionary, **sums})

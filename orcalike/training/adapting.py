@@ -9,17 +9,16 @@ import ray
 
 from orcalike.errors import DataLost
 from orcalike.model.lazy_tf import tf
-from orcalike.model.preprocessing import Adaptable, adaptable_layers
+from orcalike.model.preprocessing import Adaptable, adaptable_layers, holds_text
 from orcalike.model.probing import Probe
 from orcalike.model.statistics import Moments, Quantiles
 from orcalike.training.evaluation import check_ends
 from orcalike.training.messages import Adapt, Findings
 from orcalike.training.peers import Peers
 from orcalike.training.replica import Replica
-from orcalike.training.term_counting import TermCounting
+from orcalike.training.term_counting import TermCounting, keep_within
 
 _FINER_THAN_ASKED = 40
-_FEWEST_TERMS_HELD = 1000
 _CHECK_EVERY_S = 1
 
 
@@ -33,8 +32,8 @@ def adapt(task: Adapt, replica: Replica, peers: Peers) -> Findings:
     probe = Probe(replica.model, reader.spec[0], {n: layers[n] for n in task.targets})
     ready = {number: layers[number] for number in probe.ready}
     counting = [number for number, target in ready.items() if target.kind == "terms"]
-    most_held = max(task.most_terms // max(len(counting), 1), _FEWEST_TERMS_HELD)
-    summaries = {number: _summary_for(target, most_held) for number, target in ready.items()}
+    summaries = {number: _summary_for(target) for number, target in ready.items()}
+    countings = {number: summaries[number] for number in counting}
 
     # A column that goes straight into a lookup is counted in Arrow, and never becomes a tensor.
     straight = {
@@ -54,18 +53,19 @@ def adapt(task: Adapt, replica: Replica, peers: Peers) -> Findings:
         for number, calls in zip(computed, compute(batch.tensor), strict=True):
             for seen in calls:
                 _add(summaries[number], ready[number], seen)
+        keep_within(list(countings.values()), task.most_terms)
         if time.monotonic() - checked > _CHECK_EVERY_S:
             checked = time.monotonic()
             peers.check_wanted()
 
-    summaries.update(_best_terms({number: summaries[number] for number in counting}, peers))
+    summaries.update(_best_terms(countings, task.most_terms, peers))
     rooms = {number: probe.room_after(number) for number in ready}
     return Findings(summaries=summaries, rooms=rooms, waiting=probe.waiting, rows=rows)
 
 
-def _summary_for(target: Adaptable, most_held: int) -> Any:
+def _summary_for(target: Adaptable) -> Any:
     if target.kind == "terms":
-        return TermCounting(target, most_held)
+        return TermCounting(target)
     if target.kind == "moments":
         return Moments()
     return Quantiles(int(_FINER_THAN_ASKED * max(1 / target.layer.epsilon, target.layer.num_bins)))
@@ -91,17 +91,15 @@ def _add(summary: Any, target: Adaptable, seen: Any) -> None:
 
 
 def _as_terms(values: pa.Array, target: Adaptable) -> pa.Array:
-    is_text = tf.as_dtype(target.layer.vocabulary_dtype) == tf.string
-    return values.cast(pa.large_binary() if is_text else pa.int64(), safe=False)
+    return values.cast(pa.large_binary() if holds_text(target.layer) else pa.int64(), safe=False)
 
 
-def _best_terms(countings: dict[int, TermCounting], peers: Peers) -> dict[int, pa.Table | None]:
-    for counting in countings.values():
-        counting.compact()
-    sizes = np.sum(peers.exchange([counting.size for counting in countings.values()]), axis=0)
-    own = {
-        n: countings[n].hand_over(split=size > 1) for n, size in zip(countings, sizes, strict=True)
-    }
+def _best_terms(
+    countings: dict[int, TermCounting], most_held: int, peers: Peers
+) -> dict[int, pa.Table | None]:
+    sizes = np.sum(peers.exchange([one.size_in_all for one in countings.values()]), axis=0)
+    splits = zip(countings, sizes > most_held / 2, strict=True)
+    own = {number: countings[number].hand_over(split=split) for number, split in splits}
     everyones = peers.exchange(own)
     best = {}
     for turn, (number, counting) in enumerate(countings.items()):

@@ -4,6 +4,7 @@ A worker that holds too many terms splits them by hash into buckets, and leaves 
 object store, which can spill. In the end each bucket is added up by one worker.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,24 +23,28 @@ _FETCH_TIMEOUT_S = 1800
 
 
 class TermCounting:
-    def __init__(self, target: Adaptable, most_held: int) -> None:
-        self._target, self._most_held = target, most_held
+    def __init__(self, target: Adaptable) -> None:
+        self._target = target
         self._counts = TermCounts()
         self._buckets: dict[int, list[ray.ObjectRef]] = {}
 
     @property
-    def size(self) -> float:
-        """In units of what one worker may hold."""
-        return self._counts.size / self._most_held + (_BUCKETS if self._buckets else 0)
+    def size(self) -> int:
+        return self._counts.size
+
+    @property
+    def size_in_all(self) -> float:
+        """With what it has put away, which is taken to be too much for one worker."""
+        return math.inf if self._buckets else self.size
 
     def add(self, terms: pa.Array, row_of_each: np.ndarray | None = None) -> None:
         self._counts.add(terms, row_of_each)
-        if self._counts.size > self._most_held:
-            self.compact()
 
-    def compact(self) -> None:
+    def shrink(self) -> None:
+        """Halves its memory at least."""
+        before = self.size
         if (table := self._counts.take()) is not None:
-            if len(table) > self._most_held // 2:
+            if len(table) > before // 2:
                 self._put_away(table, _BUCKETS)
             else:
                 self._counts.add_table(table)
@@ -69,7 +74,14 @@ class TermCounting:
         if buckets > 1:
             homes = hash_array(table["term"].to_numpy(), categorize=False) % buckets
         for number in np.unique(homes).tolist():
-            self._buckets.setdefault(number, []).append(ray.put(table.filter(homes == number)))
+            part = table.filter(homes == number) if buckets > 1 else table
+            self._buckets.setdefault(number, []).append(ray.put(part))
+
+
+def keep_within(countings: list[TermCounting], most_held: int) -> None:
+    """The layers share one budget, so that a few large vocabularies can use what others leave."""
+    while sum(counting.size for counting in countings) > most_held:
+        max(countings, key=lambda counting: counting.size).shrink()
 
 
 def check_vocabulary_size(terms: int, target: Adaptable) -> None:
