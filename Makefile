@@ -2,7 +2,7 @@ PYTHON ?= python3.11
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install java seaweedfs demo test test-slow test-cluster lint bench constraints
+.PHONY: install java seaweedfs demo test test-slow test-cluster test-install lint docs bench constraints
 
 install: $(INSTALLED)
 
@@ -35,6 +35,12 @@ seaweedfs: $(INSTALLED)
 
 test-cluster: java seaweedfs
 	$(BIN)/python -m pytest tests/multinode $(ARGS)
+
+test-install: java
+	tests/installed.sh
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/build_api.py > docs/api.md
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

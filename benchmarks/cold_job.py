@@ -51,7 +51,7 @@ def stock(folder, rows):
 
 
 def raydp_estimator(folder, rows):
-    os.environ["TF_USE_LEGACY_KERAS"] = "1"
+    os.environ.update(TF_USE_LEGACY_KERAS="1", RAY_TRAIN_V2_ENABLED="0")  # it predates both
     try:
         import tf_keras
         from raydp.tf import TFEstimator

@@ -67,7 +67,7 @@ def measure(folder, rows, rounds):
     }
     seconds, totals = {side: [] for side in sides}, {}
     for run in sides.values():
-        run(df.sample(0.02))  # every Python worker imports TensorFlow and loads the model
+        run(df)  # the JVM compiles its loops, and each Python worker loads the model
     for side in list(sides) * rounds:
         seconds[side].append(timed(sides[side], df))
         written = spark.read.parquet(f"{folder}/out")

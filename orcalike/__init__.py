@@ -1,6 +1,6 @@
 """Train Keras models on Spark DataFrames across a Ray cluster."""
 
-from orcalike import datasets
+from orcalike import datasets, tracking
 from orcalike.cluster.context import Context, init, shutdown
 from orcalike.cluster.worker_context import WorkerContext, worker_context
 from orcalike.datasets.converter import SparkConverter, make_spark_converter
@@ -14,15 +14,18 @@ from orcalike.errors import (
     OrcalikeWarning,
     ShippingError,
     StorageError,
+    TrackingError,
     UserCodeError,
 )
 from orcalike.estimator import Estimator
 from orcalike.training.history import History
+from orcalike.tuning import AutoEstimator
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ArgumentError",
+    "AutoEstimator",
     "ClusterError",
     "Context",
     "DataError",
@@ -35,11 +38,13 @@ __all__ = [
     "ShippingError",
     "SparkConverter",
     "StorageError",
+    "TrackingError",
     "UserCodeError",
     "WorkerContext",
     "datasets",
     "init",
     "make_spark_converter",
     "shutdown",
+    "tracking",
     "worker_context",
 ]

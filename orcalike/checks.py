@@ -4,10 +4,14 @@ import difflib
 import inspect
 import numbers
 import re
-from collections.abc import Callable, Iterable
+import time
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from orcalike.errors import ArgumentError
 
+NAME = r"[^\W_][\w.-]{0,199}"
 _UNITS = "KMGT"
 
 
@@ -59,6 +63,32 @@ def check_parameters(function: Callable[..., object], argument: str, *parameters
         ) from None
 
 
+def check_name(argument: str, value: object) -> str:
+    """For names that also appear in URIs, folders and on the command line."""
+    if not isinstance(value, str) or not re.fullmatch(NAME, value):
+        raise ArgumentError(
+            f"`{argument}` must be up to 200 letters, digits, '_', '-' and '.', and begin with a "
+            f"letter or digit; got {value!r}."
+        )
+    return value
+
+
+def check_mapping(argument: str, value: object) -> dict[Any, Any]:
+    """A copy; empty for `None`."""
+    if value is not None and not isinstance(value, Mapping):
+        raise ArgumentError(f"`{argument}` must be a dict, got a {type_name(value)}.")
+    return dict(value or {})
+
+
+def check_tags(tags: object) -> dict[str, str]:
+    return {str(name): str(value) for name, value in check_mapping("tags", tags).items()}
+
+
+def dated_name() -> str:
+    """A new name that sorts by time."""
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+
+
 def format_bytes(size: float) -> str:
     for power, unit in reversed(list(enumerate(_UNITS, start=1))):
         if size >= 1024**power:
@@ -70,6 +100,10 @@ def type_name(value: object) -> str:
     kind = type(value)
     package = kind.__module__.partition(".")[0]
     return kind.__name__ if package == "builtins" else f"{package}.{kind.__name__}"
+
+
+def function_name(function: object) -> str | None:
+    return None if function is None else getattr(function, "__name__", type(function).__name__)
 
 
 def listing(names: Iterable[object], most: int = 30) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from orcalike.redaction import redacted
 
 
-class OrcalikeError(Exception):
+class OrcalikeError(RuntimeError):
     """The base of every error that orcalike raises. Credentials are hidden in its message."""
 
     def __init__(self, *args: object) -> None:
@@ -30,7 +30,7 @@ class ShippingError(OrcalikeError, TypeError):
     """A creator or callback holds something that cannot travel to the workers."""
 
 
-class ClusterError(OrcalikeError, RuntimeError):
+class ClusterError(OrcalikeError):
     """Ray, Spark or Java did not start, lacks resources, or lost a process."""
 
 
@@ -42,7 +42,7 @@ class StorageError(OrcalikeError, OSError):
     """A file or folder cannot be read or written."""
 
 
-class UserCodeError(OrcalikeError, RuntimeError):
+class UserCodeError(OrcalikeError):
     """A creator, callback or model raised an exception.
 
     Attributes:
@@ -54,6 +54,10 @@ class UserCodeError(OrcalikeError, RuntimeError):
         super().__init__(message)
         self.rank = rank
         self.user_traceback = redacted(user_traceback)
+
+
+class TrackingError(OrcalikeError):
+    """MLflow cannot be reached, or has no such run or model."""
 
 
 class NonFiniteLossError(OrcalikeError, ArithmeticError):
@@ -70,6 +74,13 @@ class NonFiniteLossError(OrcalikeError, ArithmeticError):
 
 class OrcalikeWarning(UserWarning):
     """The call goes on, but probably not as its author meant."""
+
+
+def missing_extra(feature: str, package: str, extra: str) -> OrcalikeError:
+    return OrcalikeError(
+        f"{feature} needs {package}. Install orcalike with its `{extra}` extra; in a clone, "
+        f'`pip install ".[{extra}]"`.'
+    )
 
 
 @contextlib.contextmanager

@@ -7,19 +7,19 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from orcalike import persistence
+from orcalike import markup, persistence
 from orcalike.adapt_call import AdaptCall
 from orcalike.checkpointing import Checkpointing
 from orcalike.checks import (
-    check_bytes,
-    check_count_or_range,
     check_int,
+    check_mapping,
     check_optional_int,
     check_parameters,
     type_name,
 )
 from orcalike.cluster.budget import WorkerRequest
 from orcalike.cluster.captures import refuse_unshippable
+from orcalike.datasets.lineage import origins_of
 from orcalike.errors import ArgumentError, ModelError
 from orcalike.exporting import export_model
 from orcalike.feed.binding import ColumnChoice
@@ -34,8 +34,10 @@ from orcalike.model.file import ArchiveCreator
 from orcalike.model.inspection import check_compiled
 from orcalike.model.recipe import Recipe
 from orcalike.predict_call import PredictCall
+from orcalike.provenance import Provenance, check_experiment
 from orcalike.runner import Runner
 from orcalike.storage import Location, absolute
+from orcalike.tracking import ModelVersion
 from orcalike.training import callbacks as callback_tools
 from orcalike.training.callback_files import destinations_of
 from orcalike.training.history import History
@@ -56,11 +58,17 @@ class Estimator:
     """
 
     def __init__(
-        self, held: HeldModel, runner: Runner, model_dir: str | None, commit_seconds: float
+        self,
+        held: HeldModel,
+        runner: Runner,
+        model_dir: str | None,
+        commit_seconds: float,
+        experiment: str | None = None,
     ) -> None:
         self._held, self._runner, self._commit_seconds = held, runner, commit_seconds
         self._model_dir = model_dir
         self._checkpointing = self._new_checkpointing()
+        self._provenance = Provenance(experiment, functools.partial(persistence.model_file, held))
 
     @classmethod
     def from_keras(
@@ -79,6 +87,7 @@ class Estimator:
         classes: ClassNames | None = None,
         fill_nulls: Mapping[str, Fill] | None = None,
         transform: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
+        experiment: str | None = None,
     ) -> Self:
         """Creates an estimator, calls `orcalike.init()` if nobody has, and starts its workers.
 
@@ -100,6 +109,7 @@ class Estimator:
             fill_nulls: The value that replaces a null or NaN, by column name.
             transform: Takes a dict of NumPy arrays, one a column, and returns a dict of new or
                 changed columns. It runs wherever a table's rows are read, after `fill_nulls`.
+            experiment: Records each fit in this MLflow experiment. See `orcalike.tracking`.
         """
         refuse_unshippable(model_creator, "model_creator")
         if not callable(model_creator):
@@ -108,23 +118,14 @@ class Estimator:
                 f"model, got a {type_name(model_creator)}."
             )
         check_parameters(model_creator, "model_creator", "config")
-        if config is not None and not isinstance(config, Mapping):
-            raise ArgumentError(f"`config` must be a dict, got a {type_name(config)}.")
+        check_mapping("config", config)
+        experiment = check_experiment(experiment)
         if not isinstance(checkpoint_seconds, int | float) or not checkpoint_seconds > 0:
             raise ArgumentError(
                 f"`checkpoint_seconds` must be positive, got {checkpoint_seconds!r}."
             )
         seed = random.randrange(2**31) if seed is None else check_int("seed", seed, minimum=0)
-        fewest, most = check_count_or_range("num_workers", num_workers)
-        request = WorkerRequest(
-            count=most,
-            fewest=fewest,
-            cores=check_optional_int("cores_per_worker", cores_per_worker),
-            memory=None
-            if memory_per_worker is None
-            else check_bytes("memory_per_worker", memory_per_worker),
-            use_gpu=bool(use_gpu),
-        )
+        request = WorkerRequest.checked(num_workers, cores_per_worker, memory_per_worker, use_gpu)
         rules = Rules.checked(classes, fill_nulls, transform)
         runner = Runner(request, check_int("max_failures", max_failures, minimum=0))
         recipe = Recipe(model_creator, copy.copy(config) or {}, seed % 2**32)
@@ -132,7 +133,7 @@ class Estimator:
         held = HeldModel(recipe, rules, runner.workers)
         if not isinstance(model_creator, ArchiveCreator):  # a loaded model may only ever predict
             runner.start_early()
-        return cls(held, runner, folder, checkpoint_seconds)
+        return cls(held, runner, folder, checkpoint_seconds, experiment)
 
     def fit(
         self,
@@ -154,6 +155,8 @@ class Estimator:
         data_config: Mapping[str, Any] | None = None,
         resume: bool = False,
         verbose: int | str = "auto",
+        experiment: str | None = None,
+        on_epoch: Callable[[int, dict[str, Any]], None] | None = None,
     ) -> History:
         """Trains the model. An epoch is every row once, in `ceil(rows / batch_size)` steps.
 
@@ -179,7 +182,10 @@ class Estimator:
             callbacks: Keras callbacks. Afterwards they hold the state that they had on rank 0.
             data_config: Entries that data creators get on top of `config`.
             resume: Goes on from the newest checkpoint in `model_dir`, if there is one.
-            verbose: 0 is silent, 2 gives plain lines, and `"auto"` a bar on a terminal.
+            verbose: 0 is silent, 2 gives plain lines, and `"auto"` a bar where it can.
+            experiment: Records this fit in that MLflow experiment, in place of the estimator's.
+            on_epoch: `on_epoch(epoch, logs)` runs on the driver, while the estimator holds that
+                epoch's state: it may call `save` or `get_model`. The workers go on meanwhile.
 
         Raises:
             NonFiniteLossError: The loss became NaN. The last good weights are kept.
@@ -192,7 +198,7 @@ class Estimator:
             validation_freq=validation_freq,
             class_weight=weights_by_number(class_weight, self._held.rules.classes),
         )
-        batch_size = check_int("batch_size", batch_size)
+        batch_size, experiment = check_int("batch_size", batch_size), check_experiment(experiment)
         if resume and self._checkpointing is None:
             raise ArgumentError(
                 "`resume=True` needs checkpoints. Pass `model_dir` to `from_keras`."
@@ -214,10 +220,22 @@ class Estimator:
             display=Display(verbose, epochs),
             checkpointing=self._checkpointing,
             commit_seconds=self._commit_seconds,
+            on_epoch=on_epoch,
         )
         if self._checkpointing is not None:
             self._checkpointing.begin(resume=resume)
-        return call.run()
+        settings = {
+            "epochs": epochs,
+            "batch_size": batch_size,
+            "seed": self._held.recipe.seed,
+            "num_workers": self._runner.workers,
+            **{f"config.{name}": value for name, value in self._held.recipe.config.items()},
+        }
+        origins = origins_of(data, validation_data)
+        with self._provenance.of_fit(experiment, settings, origins) as record:
+            history = call.run(record)
+        history.run_id = self._provenance.run_id
+        return history
 
     def evaluate(
         self,
@@ -349,6 +367,15 @@ class Estimator:
         """Writes a standard `.keras` file, which also remembers columns, classes and fills."""
         persistence.save_model(self._held, path)
 
+    def register(
+        self, name: str, *, description: str = "", tags: Mapping[str, Any] | None = None
+    ) -> ModelVersion:
+        """Adds the model as it is now to MLflow's registry, as the next version of `name`.
+
+        The version notes the registered datasets that trained it. `load` takes its `uri`.
+        """
+        return self._provenance.register(name, description, tags)
+
     @classmethod
     def load(
         cls,
@@ -361,17 +388,19 @@ class Estimator:
         """Opens a `.keras` file, saved by `save` or by plain Keras.
 
         Args:
-            path: A local path or a URI.
+            path: A local path or a URI; for a registered model `"models:/NAME"`, which is its
+                latest version, or `"models:/NAME/VERSION"`.
             custom_objects: The model's own classes and functions, by name.
             safe_mode: Keras's guard against code stored in the file, such as a Lambda layer's.
                 Turn it off only for a file that you trust.
             **from_keras_options: Such as `num_workers`, and the `transform` if it had one.
         """
-        creator, notes = persistence.open_model(path, custom_objects, safe_mode)
+        creator, notes, origins = persistence.open_model(path, custom_objects, safe_mode)
         estimator = cls.from_keras(
             creator, **persistence.options_from(notes, from_keras_options, creator.name)
         )
         persistence.apply_notes(estimator._held, notes)
+        estimator._provenance.origins = origins
         return estimator
 
     def save_weights(self, path: Location) -> None:
@@ -391,6 +420,11 @@ class Estimator:
 
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
+
+    def _repr_html_(self) -> str:
+        return markup.card(
+            "orcalike.Estimator", {"Workers": self._runner.workers, **self._held.facts()}
+        )
 
     def _new_checkpointing(self) -> Checkpointing | None:
         return None if self._model_dir is None else Checkpointing(self._model_dir, self._held)

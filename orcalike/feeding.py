@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from orcalike.checks import counted, type_name
+from orcalike.checks import check_mapping, counted
 from orcalike.cluster.context import Context
 from orcalike.errors import ArgumentError, DataError
 from orcalike.feed.binding import ColumnChoice, TextLabels, bind_all, bind_features, check_exists
@@ -26,9 +26,7 @@ _ROWS_TO_LIST_LABELS = 100_000
 
 
 def creator_config(held: HeldModel, data_config: Mapping[str, Any] | None) -> dict[str, Any]:
-    if data_config is not None and not isinstance(data_config, Mapping):
-        raise ArgumentError(f"`data_config` must be a dict, got a {type_name(data_config)}.")
-    return {**held.recipe.config, **(data_config or {})}
+    return {**held.recipe.config, **check_mapping("data_config", data_config)}
 
 
 class Feeding:

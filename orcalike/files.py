@@ -4,6 +4,7 @@ import contextlib
 import os
 import posixpath
 import re
+import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,7 @@ class File:
     size: int
     name: str
     scheme: str = ""
+    modified: int | None = None  # in nanoseconds
 
     def __str__(self) -> str:
         return redacted(self.path if "://" in self.path else self.scheme + self.path)
@@ -49,6 +51,14 @@ class File:
         with stream:
             yield stream
 
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.filesystem, pafs.LocalFileSystem)
+
+    def copy_to(self, location: storage.Location) -> None:
+        with self.open() as source, storage.replacing(location) as output:
+            shutil.copyfileobj(source, output, 2**20)
+
     @contextlib.contextmanager
     def open_decompressed(self) -> Iterator[Any]:
         with self.open() as stream:
@@ -59,14 +69,18 @@ class File:
             yield stream if codec is None else pa.CompressedInputStream(stream, codec)
 
 
-def find_files(paths: Paths, suffixes: tuple[str, ...] = ()) -> list[File]:
-    """In a folder that has files with one of `suffixes`, the others are passed over."""
+def absolute_paths(paths: Paths) -> list[str]:
     given = [paths] if isinstance(paths, str | os.PathLike) else paths
     if not isinstance(given, Iterable) or not (given := list(given)):
         raise ArgumentError(f"`paths` must be a file, folder or glob, or a list; got {paths!r}.")
+    return [storage.absolute(location, "paths") for location in given]
+
+
+def find_files(paths: Paths, suffixes: tuple[str, ...] = ()) -> list[File]:
+    """In a folder that has files with one of `suffixes`, the others are passed over."""
     found: dict[str, File] = {}
-    for location in given:
-        files = list_files(storage.absolute(location, "paths"), suffixes)
+    for location in absolute_paths(paths):
+        files = list_files(location, suffixes)
         if not files:
             raise StorageError(f"There is no file at {location}.")
         found.update({str(file): file for file in files})
@@ -81,7 +95,7 @@ def list_files(location: str, suffixes: tuple[str, ...] = ()) -> list[File]:
     try:
         info = filesystem.get_file_info(path)
         if info.type == pafs.FileType.File:
-            return [File(filesystem, path, info.size, posixpath.basename(path), scheme)]
+            return [File(filesystem, path, info.size, info.base_name, scheme, info.mtime_ns)]
         root, pattern = path, None
         if info.type == pafs.FileType.NotFound and (wildcard := _WILDCARD.search(path)):
             root = posixpath.dirname(path[: wildcard.start()])
@@ -96,9 +110,9 @@ def list_files(location: str, suffixes: tuple[str, ...] = ()) -> list[File]:
         raise StorageError(f"Cannot list {location} ({error}).") from None
 
     files = [
-        File(filesystem, info.path, info.size, posixpath.relpath(info.path, root), scheme)
-        for info in infos
-        if info.type == pafs.FileType.File
+        File(filesystem, i.path, i.size, posixpath.relpath(i.path, root), scheme, i.mtime_ns)
+        for i in infos
+        if i.type == pafs.FileType.File
     ]
     files = [file for file in files if _is_data(file.name) and _matches(file.name, pattern)]
     if pattern is None:

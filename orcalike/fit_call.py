@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ from orcalike.runner import Runner
 from orcalike.training.callback_files import destinations_of
 from orcalike.training.callbacks import restore_attributes, ship_callbacks, stops_quietly_on_nan
 from orcalike.training.history import History
-from orcalike.training.messages import Bookmark, Fit, FitOptions, Progress
+from orcalike.training.messages import Bookmark, Fit, FitOptions, Logs, Progress
 from orcalike.training.progress import Display, starves, warn_of_batch_size, warn_of_slow_input
 
 
@@ -32,6 +33,7 @@ class FitCall:
     display: Display
     checkpointing: Checkpointing | None
     commit_seconds: float
+    on_epoch: Callable[[int, Logs], None] | None
 
     def __post_init__(self) -> None:
         self._parcel = ship_callbacks(self.callbacks)
@@ -39,8 +41,12 @@ class FitCall:
         self._task: Fit | None = None
         self._timings: dict[int, Progress] = {}
         self._warned_of_input = False
+        self._record: Callable[[int, Logs], None] = lambda epoch, logs: None
+        self._next_epoch = 0
 
-    def run(self) -> History:
+    def run(self, record: Callable[[int, Logs], None]) -> History:
+        """`record` gets each epoch's logs once."""
+        self._record = record
         try:
             with contextlib.closing(self.feeding):
                 self._adapt_empty_layers()
@@ -93,6 +99,7 @@ class FitCall:
         )
         if self.checkpointing is not None:
             self._task = self.checkpointing.resumed(self._task, self.callbacks, self.display)
+        self._next_epoch = self._task.start.epoch
         return self._task
 
     def _state_tables_plan(self, train: TableFeed) -> None:
@@ -122,12 +129,31 @@ class FitCall:
     def _keep(self, bookmark: Bookmark) -> None:
         if self.checkpointing is not None and self._task is not None:
             self.checkpointing.keep(self._task, self.callbacks, bookmark)
+        self._take_over_habits(bookmark)
+        for epoch, logs in bookmark.history[-1:]:
+            if epoch >= self._next_epoch:
+                self._next_epoch = epoch + 1
+                self._record(epoch, logs)
+                self._tell_user_code(epoch, logs)
+
+    def _tell_user_code(self, epoch: int, logs: Logs) -> None:
+        if (on_epoch := self.on_epoch) is not None:
+            self._await_checkpoints()
+            self.on_epoch = None  # stays so if it raises, as commits still come while the fit ends
+            on_epoch(epoch, dict(logs))
+            self.on_epoch = on_epoch
 
     def _take_over_progress(self) -> None:
         reached = self.runner.bookmark
         if reached is not None and reached.callbacks is not None:  # something was committed
             restore_attributes(self.callbacks, reached.callbacks)
-            self.held.habits = dataclasses.replace(self.feeding.habits(), passes=reached.next_pass)
+            self._take_over_habits(reached)
+        self._await_checkpoints()
+
+    def _take_over_habits(self, reached: Bookmark) -> None:
+        self.held.habits = dataclasses.replace(self.feeding.habits(), passes=reached.next_pass)
+
+    def _await_checkpoints(self) -> None:
         if self.checkpointing is not None:
             self.checkpointing.end()
 

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from orcalike.checks import listing
 from orcalike.cluster.shipping import Parcel, ship
 from orcalike.cluster.worker_context import acting_as
 from orcalike.errors import ModelError
@@ -18,6 +19,7 @@ from orcalike.model.preprocessing import adaptable_layers, capture_boundaries, c
 from orcalike.model.recipe import Learned, Recipe, Snapshot
 from orcalike.model.signature import Ports, Shape, Signature
 from orcalike.model.state import capture_state, restore_state
+from orcalike.redaction import redacted
 
 
 @dataclasses.dataclass
@@ -184,6 +186,21 @@ class HeldModel:
             inputs, chosen = infer_inputs(source, chosen, self.rules.fills_for(source))
             return self.signature(inputs), chosen
         return self.signature(), chosen
+
+    def facts(self) -> dict[str, object]:
+        """For a display."""
+        model, habits, state = self.model, self.habits, self.learned.state
+        weights = state and sum(values.size for values in state.weights)
+        facts = {
+            "Model": f"{model.name}, " + (f"{weights:,} weights" if state else "not built yet"),
+            "Inputs": self.learned.inputs and self.learned.inputs.describe(),
+            "Features": listing(n for names in (habits.features or {}).values() for n in names),
+            "Labels": listing(n for names in (habits.labels or {}).values() for n in names),
+            "Classes": self.rules.classes,
+            "Config": self.recipe.config and redacted(self.recipe.config),
+            "Passes trained": str(habits.passes),
+        }
+        return {name: value for name, value in facts.items() if value}
 
     def _ship(self) -> Parcel:
         changes = self.recipe.changes

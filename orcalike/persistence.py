@@ -7,15 +7,21 @@ from typing import Any
 import numpy as np
 
 from orcalike import storage
+from orcalike.datasets.reference import Origin
 from orcalike.errors import ArgumentError
 from orcalike.held_model import Habits, HeldModel
 from orcalike.model import file
 from orcalike.model.signature import Ports
 from orcalike.redaction import redacted
+from orcalike.tracking import registry
 
 
 def save_model(held: HeldModel, path: storage.Location) -> None:
     _check_suffix(path, ".keras")
+    storage.write_bytes(path, model_file(held))
+
+
+def model_file(held: HeldModel) -> bytes:
     model = held.built_copy()
     inputs, state = held.learned.inputs, held.learned.state
     notes = {
@@ -27,16 +33,18 @@ def save_model(held: HeldModel, path: storage.Location) -> None:
         "inputs": inputs and inputs.to_json(),
         "random_state": state and [values.tolist() for values in state.random],
     }
-    storage.write_bytes(path, file.model_to_bytes(model, notes))
+    return file.model_to_bytes(model, notes)
 
 
 def open_model(
     path: storage.Location, custom_objects: Mapping[str, Any] | None, safe_mode: bool
-) -> tuple[file.ArchiveCreator, dict[str, Any]]:
-    content, name = storage.read_bytes(path), redacted(path)
+) -> tuple[file.ArchiveCreator, dict[str, Any], list[Origin]]:
+    name = redacted(path)
+    is_tracked = registry.is_tracked(path)
+    content, origins = registry.fetch(str(path)) if is_tracked else (storage.read_bytes(path), [])
     notes = file.read_notes(content, name)
     creator = file.ArchiveCreator(content, name, dict(custom_objects or {}), safe_mode)
-    return creator.with_registered_objects(), notes
+    return creator.with_registered_objects(), notes, origins
 
 
 def options_from(notes: Mapping[str, Any], given: Mapping[str, Any], name: str) -> dict[str, Any]:

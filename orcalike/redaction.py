@@ -23,3 +23,7 @@ def redacted(text: object) -> str:
         if len(value := os.environ.get(name, "")) >= _SHORTEST_SECRET:
             hidden = hidden.replace(value, _HIDDEN)
     return hidden
+
+
+def redacted_setting(name: object, value: object) -> str:
+    return _HIDDEN if _SECRET_VARIABLE.search(str(name)) else redacted(value)

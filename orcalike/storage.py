@@ -19,6 +19,8 @@ from orcalike.errors import ArgumentError, StorageError
 
 Location = str | os.PathLike[str]
 
+HOME_VARIABLE = "ORCALIKE_HOME"
+
 # Every other scheme is left to fsspec.
 _ARROW_SCHEMES = ("file", "s3", "gs", "gcs", "abfs", "abfss", "hdfs", "viewfs")
 _OUTAGE_S = 60
@@ -64,6 +66,17 @@ def absolute(location: Location, argument: str = "path") -> str:
     return text if is_uri(text) else os.path.abspath(os.path.expanduser(text))
 
 
+def home() -> Path:
+    """The local folder of the catalog, runs, jobs and searches, unless they are given another."""
+    return Path(local_path(os.environ.get(HOME_VARIABLE) or "~/.orcalike", HOME_VARIABLE))
+
+
+def local_path(location: Location, argument: str) -> str:
+    if is_uri(path := absolute(location, argument)):
+        raise ArgumentError(f"`{argument}` must be on a local disk, not a URI.")
+    return path
+
+
 def join(folder: str, name: str) -> str:
     base, mark, query = folder.partition("?") if is_uri(folder) else (folder, "", "")
     return posixpath.join(base, name) + mark + query
@@ -102,6 +115,11 @@ def names_in(folder: str) -> list[str]:
     return [info.base_name for info in infos]
 
 
+def is_folder(location: str) -> bool:
+    filesystem, path = resolve(location)
+    return filesystem.get_file_info(path).type == pafs.FileType.Directory
+
+
 def delete_file(location: str) -> None:
     filesystem, path = resolve(location)
     with contextlib.suppress(FileNotFoundError):
@@ -130,16 +148,20 @@ def write_bytes(location: Location, content: bytes) -> None:
         stream.write(content)
 
 
+def copy_into(folder: str, source: Path, *, last: tuple[str, ...]) -> None:
+    """Copies a local folder's files, those named in `last` at the end, and deletes none."""
+    for file in sorted(filter(Path.is_file, source.rglob("*")), key=lambda f: f.name in last):
+        write_bytes(join(folder, file.relative_to(source).as_posix()), file.read_bytes())
+
+
 def replace_folder(folder: str, source: Path, *, last: str) -> None:
     """Copies a local folder. The file `last`, by which readers know it, appears only at the end."""
-    files = sorted(filter(Path.is_file, source.rglob("*")), key=lambda file: file.name == last)
     filesystem, path = resolve(folder)
     # Only a disk renames a folder in one move. Elsewhere, files are replaced one by one.
     can_swap = isinstance(filesystem, pafs.LocalFileSystem)
     target = _draft_of(path) if can_swap else folder
     try:
-        for file in files:
-            write_bytes(join(target, file.relative_to(source).as_posix()), file.read_bytes())
+        copy_into(target, source, last=(last,))
         if can_swap:
             old = _draft_of(path)
             if os.path.exists(path):

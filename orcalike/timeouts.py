@@ -1,10 +1,11 @@
-"""The limits on waiting for workers, each of which an environment variable can change."""
+"""The limits on waiting for workers and servers, which environment variables can change."""
 
 import os
 
 START_TIMEOUT = "ORCALIKE_START_TIMEOUT_S"
 FREEZE_TIMEOUT = "ORCALIKE_FREEZE_TIMEOUT_S"
-_DEFAULTS = {START_TIMEOUT: 600.0, FREEZE_TIMEOUT: 120.0}
+TRACKING_TIMEOUT = "ORCALIKE_TRACKING_TIMEOUT_S"
+_DEFAULTS = {START_TIMEOUT: 600.0, FREEZE_TIMEOUT: 120.0, TRACKING_TIMEOUT: 30.0}
 
 
 def timeout(name: str) -> float:

@@ -6,10 +6,21 @@ from hypothesis import settings
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "agg")
+os.environ["TF_USE_LEGACY_KERAS"] = "0"  # or importing `orcalike.compat` would choose for all
 pytest.register_assert_rewrite("adaptable", "support")
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def home(tmp_path_factory):
+    """Keeps the tests out of the catalog and the runs of whoever runs them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ORCALIKE_HOME", str(folder := tmp_path_factory.mktemp("home")))
+        for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
+            patch.delenv(name, raising=False)
+        yield folder
 
 
 @pytest.fixture

@@ -8,8 +8,15 @@ always leave one CPU a node for tasks.
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
-from orcalike.checks import counted, format_bytes
+from orcalike.checks import (
+    check_bytes,
+    check_count_or_range,
+    check_optional_int,
+    counted,
+    format_bytes,
+)
 
 # A cluster that we start counts workers in this resource, so that they may outnumber the cores.
 WORKER_SLOT = "orcalike_worker"
@@ -29,6 +36,26 @@ class WorkerRequest:
     cores: int | None = None
     memory: int | None = None
     use_gpu: bool = False
+
+    @classmethod
+    def checked(
+        cls,
+        num_workers: Any = None,
+        cores_per_worker: Any = None,
+        memory_per_worker: Any = None,
+        use_gpu: Any = False,
+        **others: Any,
+    ) -> "WorkerRequest":
+        """From the arguments of `from_keras`."""
+        fewest, most = check_count_or_range("num_workers", num_workers)
+        memory = memory_per_worker
+        return cls(
+            count=most,
+            fewest=fewest,
+            cores=check_optional_int("cores_per_worker", cores_per_worker),
+            memory=None if memory is None else check_bytes("memory_per_worker", memory),
+            use_gpu=bool(use_gpu),
+        )
 
     @property
     def least(self) -> int:

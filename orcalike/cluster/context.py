@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import ray
 
-from orcalike.checks import check_bytes, check_optional_int, type_name
+from orcalike import markup
+from orcalike.checks import check_bytes, check_mapping, check_optional_int, counted, format_bytes
 from orcalike.cluster import budget, java, ray_session, spark
 from orcalike.cluster.logs import EngineLog
 from orcalike.cluster.scratch import Scratch
@@ -46,6 +47,7 @@ class Settings:
     object_store_memory: int | None = None
     scratch_dir: str | None = None
     staging_dir: str | None = None
+    ray_options: Mapping[str, Any] | None = None
 
 
 class Context:
@@ -123,18 +125,34 @@ class Context:
         cores = sum(map(budget.usable_cores, nodes))
         return f"<orcalike.Context: nodes={len(nodes)}, cores={cores}, log={self.log_path}>"
 
+    def _repr_html_(self) -> str:
+        if self.closed:
+            return markup.card("orcalike.Context", {"State": "shut down"})
+        nodes, session = ray_session.live_nodes(), spark.running_session()
+        total = budget.capacity(nodes)
+        facts = {
+            "Ray": f"{'local' if self.started_ray else 'joined'}, {counted(len(nodes), 'node')}",
+            "Cores": sum(map(budget.usable_cores, nodes)),
+            "GPUs": int(total.get("GPU", 0)),
+            "Object store": format_bytes(total.get("object_store_memory", 0)),
+            "Spark": session.version if session else "starts at the first use of .spark",
+            "Log": self.log_path,
+        }
+        return markup.card("orcalike.Context", facts)
+
     def _ray(self) -> contextlib.AbstractContextManager[None]:
         address = self.settings.address or os.environ.get("RAY_ADDRESS") or "local"
+        given = dict(self.settings.ray_options or {})
         if address != "local":
-            return ray_session.joined_ray(address, log=self._log.file)
+            return ray_session.joined_ray(address, log=self._log.file, **given)
         self.started_ray = True
         memory, store = self.settings.memory, self.settings.object_store_memory
-        return ray_session.local_ray(
-            cores=self.settings.cores or max(int(ray._private.utils.get_num_cpus()), 1),
-            log=self._log.file,
-            object_store_memory=store or (memory and int(memory * _MEMORY_SHARE)),
-            object_spilling_directory=str(self.scratch.new_folder("spill")),
-        )
+        ours = {
+            "object_store_memory": store or (memory and int(memory * _MEMORY_SHARE)),
+            "object_spilling_directory": str(self.scratch.new_folder("spill")),
+        }
+        cores = self.settings.cores or max(int(ray._private.utils.get_num_cpus()), 1)
+        return ray_session.local_ray(cores=cores, log=self._log.file, **ours | given)
 
     def _start_spark(self) -> "SparkSession":
         java.find_java_home()
@@ -192,6 +210,7 @@ def init(
     object_store_memory: int | str | None = None,
     scratch_dir: Location | None = None,
     staging_dir: Location | None = None,
+    ray_options: Mapping[str, Any] | None = None,
 ) -> Context:
     """Starts a local Ray, joins a cluster, or reuses the Ray that this process already has.
 
@@ -212,12 +231,11 @@ def init(
             system's temporary folder.
         staging_dir: A folder or URI that both Spark and Ray can reach, through which a DataFrame
             of a Spark session outside Ray passes. On one machine, by default the scratch folder.
+        ray_options: Arguments for `ray.init`, which win over ours.
     """
     global _current
     if address is not None and not isinstance(address, str):
         raise ArgumentError(f"`address` must be 'auto' or 'host:port', got {address!r}.")
-    if spark_conf is not None and not isinstance(spark_conf, Mapping):
-        raise ArgumentError(f"`spark_conf` must be a dict, got a {type_name(spark_conf)}.")
     sizes = {
         "memory": memory,
         "shuffle_memory": shuffle_memory,
@@ -227,7 +245,8 @@ def init(
         address=address,
         cores=check_optional_int("cores", cores),
         num_executors=check_optional_int("num_executors", num_executors),
-        spark_conf=dict(spark_conf) if spark_conf else None,
+        spark_conf=check_mapping("spark_conf", spark_conf) or None,
+        ray_options=check_mapping("ray_options", ray_options) or None,
         scratch_dir=None if scratch_dir is None else absolute(scratch_dir, "scratch_dir"),
         staging_dir=None if staging_dir is None else absolute(staging_dir, "staging_dir"),
         **{name: check_bytes(name, size) for name, size in sizes.items() if size is not None},
@@ -246,6 +265,10 @@ def init(
                 stacklevel=2,
             )
         return _current
+
+
+def is_running() -> bool:
+    return _current is not None and not _current.closed
 
 
 def shutdown() -> None:

@@ -1,6 +1,7 @@
 """Turns the failure of a Ray task or a Spark job into an error in the user's words."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 import ray
@@ -39,12 +40,21 @@ def explaining_spark_failures(argument: str) -> Iterator[None]:
             raise _full_disk(context, f"Spark's copy of `{argument}`") from None
         if "RayActorException" in str(error):  # RayDP's own calls are not retried, as tasks are
             raise DataLost("one of Spark's executors") from None
-        lines = [x for x in str(error).splitlines() if not x.startswith(("\tat ", "\t..."))]
-        cause = "\n".join(lines[:25])
         raise DataError(
-            f"Spark failed while computing `{argument}`: {cause}\n"
+            f"Spark failed while computing `{argument}`: {_gist(str(error))}\n"
             f"The engines' log is in {context.log_path}."
         ) from None
+
+
+def _gist(report: str) -> str:
+    """The start of a Java error, or the end of a Python one, without the engine's own frames."""
+    if "PythonException" in report:
+        traceback = report.partition("PythonException")[2].partition("\n\tat ")[0]
+        frames = re.split(r"\n(?=  File )", traceback.strip(": \n"))
+        own = [frame for frame in frames[:-1] if "/pyspark/" not in frame]
+        return "\n".join([*own[:1], *own[1:][-5:], frames[-1]])
+    lines = [x for x in report.splitlines() if not x.startswith(("\tat ", "\t..."))]
+    return "\n".join(lines[:25])
 
 
 def _full_disk(context: Context, what: str) -> StorageError:

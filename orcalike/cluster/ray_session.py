@@ -15,6 +15,9 @@ from orcalike.cluster.budget import Resources, local_resources
 from orcalike.cluster.scratch import FULLEST
 from orcalike.errors import ClusterError
 
+# For our tasks, which in a Tune trial would otherwise be confined to its placement group.
+ANYWHERE = {"scheduling_strategy": "DEFAULT"}
+
 _CONNECT_TIMEOUT_S = 10
 _EXIT_TIMEOUT_S = 3
 
@@ -44,18 +47,14 @@ def local_ray(*, cores: int, log: IO[str], **options: Any) -> Iterator[None]:
         environment(SPARK_LOCAL_IP="127.0.0.1"),
         patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False),
     ):
-        _connect(
-            "local",
-            log,
-            num_cpus=int(resources.pop("CPU")),
-            resources=resources,
-            include_dashboard=False,
-            _system_config={
-                "enable_metrics_collection": False,  # nothing would read them
-                "local_fs_capacity_threshold": FULLEST,
-            },
-            **options,
-        )
+        ours: dict[str, Any] = {"num_cpus": int(resources.pop("CPU")), "include_dashboard": False}
+        ours["resources"] = resources | options.pop("resources", {})
+        ours["_system_config"] = {
+            "enable_metrics_collection": False,  # nothing would read them
+            "local_fs_capacity_threshold": FULLEST,
+            **options.pop("_system_config", {}),
+        }
+        _connect("local", log, **ours | options)
         node = ray._private.worker._global_node
         roots = [psutil.Process(info.process.pid) for infos in node.all_processes.values()
                  for info in infos]  # fmt: skip
@@ -68,7 +67,7 @@ def local_ray(*, cores: int, log: IO[str], **options: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def joined_ray(address: str, *, log: IO[str]) -> Iterator[None]:
+def joined_ray(address: str, *, log: IO[str], **options: Any) -> Iterator[None]:
     if "://" in address:
         raise ClusterError(
             f"address={address!r} is a Ray Client or dashboard address, and Spark on Ray needs "
@@ -76,8 +75,8 @@ def joined_ray(address: str, *, log: IO[str]) -> Iterator[None]:
             "`ray job submit`, and pass address='auto' or the head's 'host:port'."
         )
     if address != "auto":
-        _check_reachable(address)
-    _connect(address, log)
+        check_reachable(address)
+    _connect(address, log, **options)
     try:
         yield
     finally:
@@ -86,6 +85,11 @@ def joined_ray(address: str, *, log: IO[str]) -> Iterator[None]:
 
 def live_nodes() -> list[Resources]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def this_node() -> str:
+    """The name of a resource that only this process's node has."""
+    return f"node:{ray.util.get_node_ip_address()}"
 
 
 def live_node_ids() -> set[str]:
@@ -115,7 +119,7 @@ def native_stderr_to(log: IO[str]) -> Iterator[None]:
         os.close(screen)
 
 
-def _check_reachable(address: str) -> None:
+def check_reachable(address: str) -> None:
     # Ray itself retries a dead address for many minutes.
     host, _, port = address.rpartition(":")
     try:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Self
 
 from orcalike.checks import format_bytes
-from orcalike.errors import ArgumentError, StorageError
-from orcalike.storage import is_uri
+from orcalike.errors import StorageError
+from orcalike.storage import local_path
 
 # Ray refuses to spill to a disk that is fuller than this.
 FULLEST = 0.99
@@ -18,9 +18,7 @@ class Scratch:
     """A folder of our own inside the user's choice, removed on exit with all that is in it."""
 
     def __init__(self, parent: str | None) -> None:
-        if parent is not None and is_uri(parent):
-            raise ArgumentError("`scratch_dir` must be a folder on a local disk, not a URI.")
-        self.parent = Path(parent or tempfile.gettempdir())
+        self.parent = Path(local_path(parent or tempfile.gettempdir(), "scratch_dir"))
         try:
             self.parent.mkdir(parents=True, exist_ok=True)
             self.path = Path(tempfile.mkdtemp(prefix="orcalike-", dir=self.parent))

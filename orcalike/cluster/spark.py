@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import IO, TYPE_CHECKING, Any
 from unittest.mock import patch
 
-import ray
+from orcalike.cluster.ray_session import this_node
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -61,8 +61,8 @@ def master_beside_driver(user_conf: Mapping[str, Any]) -> dict[str, str]:
     """RayDP puts its master on any node, and Spark waits for ever once that node is lost."""
     if any(key.startswith(_MASTER) and ".resource." in key for key in user_conf):
         return {}
-    here = f"node:{ray.util.get_node_ip_address()}"
-    return {f"{_MASTER}.actor.resource.{here}": "0.001", f"{_MASTER}.actor.resource.CPU": "0"}
+    needs = {this_node(): "0.001", "CPU": "0"}
+    return {f"{_MASTER}.actor.resource.{name}": amount for name, amount in needs.items()}
 
 
 def start_spark(
@@ -89,11 +89,14 @@ def start_spark(
 
 def running_session() -> "SparkSession | None":
     """The Spark session of this process, whoever started it."""
-    if "pyspark.sql" not in sys.modules:
+    if "pyspark" not in sys.modules:
         return None
+    from pyspark import SparkContext
     from pyspark.sql import SparkSession
 
-    return SparkSession._instantiatedSession
+    if (context := SparkContext._active_spark_context) is None:
+        return None
+    return SparkSession._instantiatedSession or SparkSession(context)
 
 
 def runs_on_raydp(session: "SparkSession") -> bool:

@@ -1,6 +1,9 @@
-"""Lazy references to files and queries, which an estimator accepts as data."""
+"""Lazy references to files and queries, which an estimator accepts as data, and their catalog."""
 
+from orcalike.datasets.catalog import Catalog, named_input
 from orcalike.datasets.file_dataset import FileDataset
+from orcalike.datasets.reference import Origin
 from orcalike.datasets.tabular import TabularDataset
+from orcalike.datasets.versions import DatasetVersion
 
-__all__ = ["FileDataset", "TabularDataset"]
+__all__ = ["Catalog", "DatasetVersion", "FileDataset", "Origin", "TabularDataset", "named_input"]

@@ -11,20 +11,31 @@ from typing import Any, Self
 import pyarrow as pa
 import ray
 
-from orcalike import storage
-from orcalike.checks import check_parameters, counted, format_bytes, type_name
+from orcalike import markup, storage
+from orcalike.checks import (
+    check_bytes,
+    check_parameters,
+    counted,
+    format_bytes,
+    function_name,
+    type_name,
+)
 from orcalike.cluster.captures import is_instance
 from orcalike.cluster.ray_data import grouped
 from orcalike.cluster.shipping import Parcel, ship
 from orcalike.datasets.layout import Layout, LayoutSource, Part, conform, widened
+from orcalike.datasets.lineage import describe_origin
+from orcalike.datasets.local_paths import LocalPaths
+from orcalike.datasets.reference import Reference
 from orcalike.errors import ArgumentError, DataError, StorageError, blaming_user_code
 from orcalike.feed.column_types import to_arrow_array
 from orcalike.feed.source import Pieces, ProvidesSource, TableSource
-from orcalike.files import File, Paths, find_files
+from orcalike.files import File, Paths
 
 Decoder = Callable[[str, bytes], Any]
 
 _FILES_TO_LEARN_TYPES = 8
+_FILES_SHOWN = 5
 _PART_BYTES = 4 * 2**20
 
 
@@ -41,8 +52,10 @@ class FileDataset(ProvidesSource):
         >>> est.fit(FileDataset.from_files("photos/**/*.jpg", decode), feature_cols="image")
     """
 
-    def __init__(self, files: list[File], decode: Decoder | None) -> None:
-        self._files, self._decode = files, decode
+    def __init__(
+        self, files: list[File], decode: Decoder | None, reference: Reference | None = None
+    ) -> None:
+        self._files, self._decode, self.reference = files, decode, reference
 
     @classmethod
     def from_files(cls, paths: Paths, decode: Decoder | None = None) -> Self:
@@ -59,10 +72,13 @@ class FileDataset(ProvidesSource):
             if not callable(decode):
                 raise ArgumentError(f"`decode` must be a function, got a {type_name(decode)}.")
             check_parameters(decode, "decode", "path", "content")
-        return cls(find_files(paths), decode)
+        name = function_name(decode)
+        reference = Reference.to_files("files", paths, (), {"decode": name})
+        return cls(reference.files, decode, reference)
 
     @property
     def paths(self) -> list[str]:
+        """Local paths or URIs, in the order of the rows."""
         return [str(file) for file in self._files]
 
     @property
@@ -72,9 +88,7 @@ class FileDataset(ProvidesSource):
 
     def download(self, target: storage.Location, *, overwrite: bool = False) -> list[Path]:
         """Copies the files into a local folder, once sure that all fit. Returns their new paths."""
-        folder = Path(storage.absolute(target, "target"))
-        if storage.is_uri(storage.as_text(target)):
-            raise ArgumentError("`target` must be a local folder, not a URI.")
+        folder = Path(storage.local_path(target, "target"))
         destinations = [folder / name for name in self._distinct_names()]
         if not overwrite and (taken := next((p for p in destinations if p.exists()), None)):
             raise StorageError(f"{taken} exists. Choose another folder, or pass `overwrite=True`.")
@@ -86,9 +100,23 @@ class FileDataset(ProvidesSource):
                 "the dataset to `fit`, which streams it."
             )
         for file, destination in zip(self._files, destinations, strict=True):
-            with file.open() as source, storage.replacing(destination) as output:
-                shutil.copyfileobj(source, output, 2**20)
+            file.copy_to(destination)
         return destinations
+
+    def local_paths(
+        self, cache_size: int | str = "1g", cache_dir: storage.Location | None = None
+    ) -> LocalPaths:
+        """A sequence of local paths, for code that opens files itself. Creators may capture it.
+
+        A remote file is fetched when its path is taken, and deleted once `cache_size` is needed
+        for others. So use each path before you take many more, and make no list of them.
+
+        Args:
+            cache_size: The most disk that each process uses.
+            cache_dir: By default the system's temporary folder.
+        """
+        parent = None if cache_dir is None else storage.local_path(cache_dir, "cache_dir")
+        return LocalPaths(self._files, check_bytes("cache_size", cache_size), parent)
 
     def to_ray(self) -> "ray.data.Dataset":
         """A lazy Ray Dataset of the decoded rows."""
@@ -102,6 +130,12 @@ class FileDataset(ProvidesSource):
 
     def __repr__(self) -> str:
         return f"<FileDataset: {counted(len(self), 'file')}, {format_bytes(self.size)}>"
+
+    def _repr_html_(self) -> str:
+        facts = {"Files": f"{len(self):,}", "Size": format_bytes(self.size)}
+        rows = [(file, format_bytes(file.size)) for file in self._files[:_FILES_SHOWN]]
+        card = markup.card("FileDataset", {**facts, **describe_origin(self)})
+        return card + markup.table(["First files", "Size"], rows)
 
     def _distinct_names(self) -> list[str]:
         names = [file.name for file in self._files]

@@ -12,6 +12,7 @@ import ray
 from orcalike.cluster.context import init
 from orcalike.cluster.failures import explaining_ray_failures
 from orcalike.cluster.ray_data import Reader, dataset_from_readers
+from orcalike.cluster.ray_session import ANYWHERE
 from orcalike.errors import ArgumentError, DataError
 from orcalike.feed.binding import check_exists
 from orcalike.feed.source import Block, NewColumns, TableSource, blocks_of
@@ -98,7 +99,7 @@ def scan_files(scan: Callable[[File], T], files: list[File]) -> list[T]:
     small = sum(file.size for file in files) < _SCAN_ON_DRIVER_BYTES
     if small or len(files) == 1 or not ray.is_initialized():
         return [scan(file) for file in files]
-    task = ray.remote(lambda file: scan(file)).options(name="orcalike.scan")
+    task = ray.remote(lambda file: scan(file)).options(name="orcalike.scan", **ANYWHERE)
     with explaining_ray_failures(init(), "scanning files"):
         return ray.get([task.remote(file) for file in files], timeout=_SCAN_TIMEOUT_S)
 

@@ -1,5 +1,6 @@
 """A lazy table in files or in a database."""
 
+import dataclasses
 import functools
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import ray
 
+from orcalike import markup
 from orcalike.checks import check_int, check_optional_int, counted
 from orcalike.datasets.formats.csv_dialect import CsvOptions
 from orcalike.datasets.formats.delimited import delimited_layout
@@ -17,17 +19,21 @@ from orcalike.datasets.formats.parquet_files import parquet_layout
 from orcalike.datasets.formats.sql import SqlQuery
 from orcalike.datasets.formats.text import check_encoding
 from orcalike.datasets.layout import Layout, LayoutSource, Part, parse_column_types
+from orcalike.datasets.lineage import describe_origin, marked, origins_of
+from orcalike.datasets.reference import Reference
 from orcalike.datasets.to_spark import layout_to_spark
 from orcalike.errors import ArgumentError
 from orcalike.feed.binding import check_exists
 from orcalike.feed.source import ProvidesSource, TableSource
-from orcalike.files import Paths, find_files
+from orcalike.files import Paths
 
 if TYPE_CHECKING:
     import pandas as pd
     from pyspark.sql import DataFrame
 
 ColumnTypes = Mapping[str, Any]
+
+_PREVIEW_BYTES, _PREVIEW_ROWS = 16 * 2**20, 5
 
 
 class TabularDataset(ProvidesSource):
@@ -42,8 +48,14 @@ class TabularDataset(ProvidesSource):
         >>> est.fit(train, validation_data=test, feature_cols=["a", "b"], label_cols="y")
     """
 
-    def __init__(self, find_layout: Callable[[], Layout], description: str) -> None:
+    def __init__(
+        self,
+        find_layout: Callable[[], Layout],
+        description: str,
+        reference: Reference | None = None,
+    ) -> None:
         self._find_layout, self._description = find_layout, description
+        self.reference = reference
 
     @classmethod
     def from_delimited_files(
@@ -93,9 +105,10 @@ class TabularDataset(ProvidesSource):
             bad_rows=bad_rows,
             column_types=parse_column_types(column_types),
         )
-        files = find_files(paths, (".csv", ".tsv", ".tab", ".psv"))
-        layout = functools.partial(delimited_layout, files, options)
-        return cls(layout, counted(len(files), "delimited file"))
+        given = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
+        reference = Reference.to_files("delimited", paths, (".csv", ".tsv", ".tab", ".psv"), given)
+        layout = functools.partial(delimited_layout, reference.files, options)
+        return cls(layout, counted(len(reference.files), "delimited file"), reference)
 
     @classmethod
     def from_json_files(
@@ -114,18 +127,22 @@ class TabularDataset(ProvidesSource):
             encoding: By default UTF-8, UTF-16 or Windows-1252.
             column_types: Arrow types or their names, by column.
         """
-        files = find_files(paths, (".json", ".jsonl", ".ndjson"))
-        layout = functools.partial(
-            json_layout, files, records, check_encoding(encoding), parse_column_types(column_types)
-        )
-        return cls(layout, counted(len(files), "JSON file"))
+        options: dict[str, Any] = {
+            "records": records,
+            "encoding": check_encoding(encoding),
+            "column_types": parse_column_types(column_types),
+        }
+        reference = Reference.to_files("json", paths, (".json", ".jsonl", ".ndjson"), options)
+        layout = functools.partial(json_layout, reference.files, **options)
+        return cls(layout, counted(len(reference.files), "JSON file"), reference)
 
     @classmethod
     def from_parquet_files(cls, paths: Paths, *, column_types: ColumnTypes | None = None) -> Self:
         """Parquet files. Folders named `key=value` below a given one become columns."""
-        files = find_files(paths, (".parquet", ".parq", ".pq"))
-        layout = functools.partial(parquet_layout, files, parse_column_types(column_types))
-        return cls(layout, counted(len(files), "Parquet file"))
+        options = {"column_types": parse_column_types(column_types)}
+        reference = Reference.to_files("parquet", paths, (".parquet", ".parq", ".pq"), options)
+        layout = functools.partial(parquet_layout, reference.files, **options)
+        return cls(layout, counted(len(reference.files), "Parquet file"), reference)
 
     @classmethod
     def from_sql_query(
@@ -145,23 +162,28 @@ class TabularDataset(ProvidesSource):
             column_types: Arrow types or their names, by column.
         """
         sql = SqlQuery.of(query, connect, parameters, parse_column_types(column_types))
-        return cls(sql.layout, "a SQL query")
+        options = {"query": query, "parameters": parameters, "column_types": sql.column_types}
+        return cls(sql.layout, "a SQL query", Reference(kind="sql", options=options))
 
     @property
     def schema(self) -> pa.Schema:
+        """The columns and their Arrow types."""
         return self._layout.schema
 
     def keep_columns(self, columns: str | Sequence[str]) -> "TabularDataset":
         """Only these columns, in this order."""
-        return self._then("keep_columns", functools.partial(_keep, _names(columns)))
+        names = _names(columns)
+        return self._then(["keep_columns", names], functools.partial(_keep, names))
 
     def drop_columns(self, columns: str | Sequence[str]) -> "TabularDataset":
-        return self._then("drop_columns", functools.partial(_drop, _names(columns)))
+        """All columns but these."""
+        names = _names(columns)
+        return self._then(["drop_columns", names], functools.partial(_drop, names))
 
     def take(self, count: int) -> "TabularDataset":
         """The first `count` rows."""
         count = check_int("count", count, minimum=0)
-        return self._then("take", lambda layout: layout.first(count))
+        return self._then(["take", count], lambda layout: layout.first(count))
 
     def random_split(
         self, percentage: float, seed: int | None = None
@@ -175,8 +197,11 @@ class TabularDataset(ProvidesSource):
         # With the chain of steps in it, a second split with the same seed is independent.
         key = (seed, self._description.count("random_split"))
         first, second = (
-            self._then("random_split", functools.partial(_split, percentage, key, side))
-            for side in (True, False)
+            self._then(
+                ["random_split", percentage, seed, side],
+                functools.partial(_split, percentage, key, side == 0),
+            )
+            for side in (0, 1)
         )
         return first, second
 
@@ -193,7 +218,7 @@ class TabularDataset(ProvidesSource):
         for name, column in zip(table.column_names, table.columns, strict=True):
             if pa.types.is_signed_integer(column.type) and column.null_count:
                 frame[name] = column.to_pandas(types_mapper=lambda _: pd.Int64Dtype())
-        return frame
+        return marked(frame, origins_of(self))
 
     def to_ray(self) -> "ray.data.Dataset":
         """A lazy Ray Dataset that keeps the order of rows."""
@@ -201,7 +226,7 @@ class TabularDataset(ProvidesSource):
 
     def to_spark(self) -> "DataFrame":
         """A lazy DataFrame of `orcalike.init().spark`, whose executors read the files."""
-        return layout_to_spark(self._layout)
+        return marked(layout_to_spark(self._layout), origins_of(self))
 
     def as_source(self) -> TableSource:
         return LayoutSource(self._layout)
@@ -209,12 +234,24 @@ class TabularDataset(ProvidesSource):
     def __repr__(self) -> str:
         return f"<TabularDataset: {self._description}>"
 
+    def _repr_html_(self) -> str:
+        facts = {"Source": self._description, **describe_origin(self)}
+        files = self.reference.files if self.reference else []
+        is_quick = files and sum(file.size for file in files) < _PREVIEW_BYTES
+        if not is_quick and "_layout" not in vars(self):
+            return markup.card("TabularDataset", {**facts, "Columns": "read at first use"})
+        header = [f"{field.name} ({field.type})" for field in self.schema]
+        rows = zip(*self.take(_PREVIEW_ROWS).to_arrow().to_pydict().values(), strict=True)
+        return markup.card("TabularDataset", facts) + markup.table(header, rows)
+
     @functools.cached_property
     def _layout(self) -> Layout:
         return self._find_layout()
 
-    def _then(self, name: str, change: Callable[[Layout], Layout]) -> "TabularDataset":
-        return TabularDataset(lambda: change(self._layout), f"{self._description}, {name}")
+    def _then(self, step: list[Any], change: Callable[[Layout], Layout]) -> "TabularDataset":
+        reference = self.reference and self.reference.then(step)
+        description = f"{self._description}, {step[0]}"
+        return TabularDataset(lambda: change(self._layout), description, reference)
 
 
 def _names(columns: str | Sequence[str]) -> list[str]:

@@ -1,6 +1,6 @@
 """Lets Spark's executors read a layout, with our readers and not with Spark's own."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -16,21 +16,30 @@ _PARTITION_BYTES = 32 * 2**20
 
 
 def layout_to_spark(layout: Layout) -> "DataFrame":
-    from pyspark.sql.pandas.types import from_arrow_schema
-
     groups = list(grouped(layout.parts, lambda part: part.size, _PARTITION_BYTES))
-    schema = pa.schema({f"c{n}": _for_spark(field.type) for n, field in enumerate(layout.schema)})
 
-    def read(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        for batch in batches:
-            for number in batch.column(0).to_pylist():
-                for table in Layout(layout.schema, tuple(groups[number])).tables():
-                    renamed = table.rename_columns(schema.names)
-                    yield from renamed.cast(schema).combine_chunks().to_batches()
+    def read(numbers: pa.RecordBatch) -> Iterator[pa.Table]:
+        for number in numbers.column(0).to_pylist():
+            yield from Layout(layout.schema, tuple(groups[number])).tables()
 
     numbers = init().spark.range(0, len(groups), 1, max(len(groups), 1))
-    spark_schema = from_arrow_schema(schema, prefer_timestamp_ntz=True)
-    return numbers.mapInArrow(read, spark_schema).toDF(*layout.schema.names)
+    return arrow_to_spark(numbers, read, layout.schema)
+
+
+def arrow_to_spark(
+    seeds: "DataFrame", read: Callable[[pa.RecordBatch], Iterator[pa.Table]], schema: pa.Schema
+) -> "DataFrame":
+    """The tables that `read` gives, on the executors, for the rows of `seeds`."""
+    from pyspark.sql.pandas.types import from_arrow_schema
+
+    plain = pa.schema({f"c{n}": _for_spark(field.type) for n, field in enumerate(schema)})
+
+    def convert(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for table in (table for batch in batches for table in read(batch)):
+            yield from table.rename_columns(plain.names).cast(plain).combine_chunks().to_batches()
+
+    spark_schema = from_arrow_schema(plain, prefer_timestamp_ntz=True)
+    return seeds.mapInArrow(convert, spark_schema).toDF(*schema.names)
 
 
 def _for_spark(kind: pa.DataType) -> pa.DataType:

@@ -27,6 +27,8 @@ _ACCEPTED = (
 
 
 def as_source(data: Any, argument: str) -> Source:
+    if isinstance(data, TableSource):
+        return data
     if isinstance(data, ProvidesSource):
         return data.as_source()
     if is_instance(data, "pyspark.sql", "DataFrame"):

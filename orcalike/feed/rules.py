@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from orcalike.checks import check_parameters, type_name
+from orcalike.checks import check_parameters, function_name, type_name
 from orcalike.errors import ArgumentError
 from orcalike.feed.dispatch import Source, as_source
 from orcalike.feed.filling import Fill, checked_fills
@@ -33,9 +33,7 @@ class Rules:
 
     @property
     def transform_name(self) -> str | None:
-        if self.transform is None:
-            return None
-        return getattr(self.transform, "__name__", type(self.transform).__name__)
+        return function_name(self.transform)
 
     def fills_for(self, source: TableSource) -> dict[str, Fill]:
         """A column that the transform replaces has been filled on its way in."""

@@ -14,6 +14,7 @@ import ray
 
 from orcalike.cluster.context import Context
 from orcalike.cluster.failures import explaining_ray_failures
+from orcalike.cluster.ray_session import ANYWHERE
 from orcalike.errors import DataError, DataLost
 from orcalike.feed.binding import no_rows
 from orcalike.feed.cells import offsets_of
@@ -179,7 +180,7 @@ def _survey_tasks(pieces: Pieces, packer: Packer) -> Iterator["ray.ObjectRef"]:
 
 
 # No retries: rebuilding one chunk could mix rows of two runs of a query. All is read again.
-@ray.remote(max_retries=0)
+@ray.remote(max_retries=0, **ANYWHERE)
 def _pack_block(block: Any, packer: Packer, count: int) -> list[Any]:
     table = as_arrow(block)
     bounds = [table.num_rows * number // count for number in range(count + 1)]
@@ -187,7 +188,7 @@ def _pack_block(block: Any, packer: Packer, count: int) -> list[Any]:
     return [_report(packed), *(chunk for chunk, _ in packed)]
 
 
-@ray.remote
+@ray.remote(**ANYWHERE)
 def _survey(pieces: Pieces, packer: Packer, numbers: range) -> _Report:
     tables = map(pieces.read, numbers)
     return _report(packer(table) if table.num_rows else (table, None) for table in tables)

@@ -10,6 +10,7 @@ import pyarrow as pa
 import ray
 
 from orcalike.cluster.ray_data import Reader, dataset_from_readers, in_order
+from orcalike.cluster.ray_session import ANYWHERE
 
 _SMALL_BYTES = 2**20
 _READ_TIMEOUT_S = 1800
@@ -115,7 +116,7 @@ def blocks_from(readers: list[tuple[Reader, int]]) -> Iterator[Block]:
     yield Block(table, *ray.get(measures, timeout=_READ_TIMEOUT_S))
 
 
-@ray.remote(num_returns=2)
+@ray.remote(num_returns=2, **ANYWHERE)
 def _read_all(readers: list[Reader]) -> tuple[pa.Table, tuple[int, int]]:
     tables = [table for read in readers for table in read()]
     whole = pa.concat_tables(tables) if tables else pa.table({})

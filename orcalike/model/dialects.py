@@ -13,7 +13,7 @@ from typing import Any
 from unittest.mock import patch
 
 from orcalike.checks import type_name
-from orcalike.errors import ModelError
+from orcalike.errors import ModelError, missing_extra
 from orcalike.model.lazy_tf import tf, without_collections
 from orcalike.model.signature import leaves
 
@@ -58,10 +58,9 @@ class Keras3:
             with without_collections():
                 return importlib.import_module(self.package)
         except ImportError as error:
-            raise ModelError(
-                f"This needs the package `{self.package}` ({error}). For Keras 2, install "
-                "orcalike with its `keras2` extra."
-            ) from error
+            if self.package == "keras":
+                raise
+            raise ModelError(*missing_extra("Keras 2", "`tf_keras`", "keras2").args) from error
 
     def is_compiled(self, model: Any) -> bool:
         return bool(model.compiled)

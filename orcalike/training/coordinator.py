@@ -14,7 +14,7 @@ from typing import Any
 import ray
 
 from orcalike.cluster.budget import WorkerPlan
-from orcalike.training.messages import StartFailed
+from orcalike.training.messages import Commit, StartFailed
 
 _LONG_POLL_S = 30
 
@@ -35,6 +35,7 @@ class OrcalikeCoordinator:
         self._rounds: dict[int, _Round] = {}
         self._events: list[tuple[int | None, Any]] = []
         self._has_events = asyncio.Event()
+        self._taken = asyncio.Event()
         self._controller: Any = None
         self._has_controller = asyncio.Event()
 
@@ -121,7 +122,13 @@ class OrcalikeCoordinator:
         return [round_.values[rank] for rank in range(self._workers)]
 
     async def post(self, number: int | None, event: Any) -> bool:
-        """Returns whether the command is still wanted."""
+        """Returns whether the command is still wanted.
+
+        A commit waits until the driver has taken the one before, so that they do not pile up.
+        """
+        while isinstance(event, Commit) and self._holds_commit() and self.is_running(number):
+            self._taken.clear()
+            await _wait(self._taken, _LONG_POLL_S)
         self._events.append((number, event))
         self._has_events.set()
         return self.is_running(number)
@@ -129,11 +136,15 @@ class OrcalikeCoordinator:
     async def poll(self, timeout: float) -> list[tuple[int | None, Any]]:
         await _wait(self._has_events, timeout)
         self._has_events.clear()
+        self._taken.set()
         events, self._events = self._events, []
         return events
 
     def is_running(self, number: int | None) -> bool:
         return number == self._command[0] and not self._called_off
+
+    def _holds_commit(self) -> bool:
+        return any(isinstance(event, Commit) for _, event in self._events)
 
     def _wake_workers(self) -> None:
         self._submitted.set()

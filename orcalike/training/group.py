@@ -13,9 +13,9 @@ from orcalike.checks import counted
 from orcalike.cluster.budget import WorkerPlan
 from orcalike.cluster.context import Context
 from orcalike.errors import ClusterError, OrcalikeWarning
+from orcalike.timeouts import FREEZE_TIMEOUT, START_TIMEOUT, timeout
 from orcalike.training.coordinator import OrcalikeCoordinator
 from orcalike.training.messages import Command, Joined, Outcome, Rehearsal, StartFailed
-from orcalike.training.timeouts import FREEZE_TIMEOUT, START_TIMEOUT, timeout
 from orcalike.training.worker import serve
 
 _POLL_S = 0.5
@@ -54,6 +54,7 @@ class WorkerGroup:
         self._pings: dict[int, tuple[ray.ObjectRef, float]] = {}
         self._poll: ray.ObjectRef | None = None
         self._number = 0
+        self._closing: list[ray.ObjectRef] = []
         here = ray.get_runtime_context().get_node_id()
         variables = {**_WORKER_ENVIRONMENT, "TF_USE_LEGACY_KERAS": str(int(legacy_keras))}
         self._coordinator = ray.remote(
@@ -88,7 +89,11 @@ class WorkerGroup:
         if not self.closed:
             self.closed = True
             if ray.is_initialized():
-                self._coordinator.close.remote()
+                self._closing = [self._coordinator.close.remote()]
+
+    def await_closed(self) -> None:
+        """Its resources stay taken if the process that started it ends before this."""
+        ray.wait(self._closing, timeout=_CALL_TIMEOUT_S)
 
     def _run(self, command: Command, listen: Callable[[Any], None]) -> list[Any]:
         self._number += 1

@@ -1,14 +1,18 @@
 """What `fit` returns."""
 
 import math
+import sys
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from orcalike.errors import OrcalikeError
+from orcalike import markup
+from orcalike.errors import missing_extra
 from orcalike.training.messages import Progress
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_EPOCHS_SHOWN = 10
 
 
 class History(dict[str, list[Any]]):
@@ -16,8 +20,10 @@ class History(dict[str, list[Any]]):
 
     Attributes:
         epoch: The numbers of the epochs that ran, from 0 as in Keras.
-        rows_per_second: Of each epoch's training. This and the next two are NaN for an epoch
+        run_id: Of the fit's record in MLflow, if it has one.
+        rows_per_second: Of each epoch's training. This and the rest are NaN for an epoch
             that an earlier program ran.
+        steps: The number of steps in each epoch.
         waiting_share: The part of that time, from 0 to 1, in which a worker waited for data.
         checkpoint_seconds: How long the workers paused in each epoch to hand their state over.
     """
@@ -29,6 +35,7 @@ class History(dict[str, list[Any]]):
     ) -> None:
         super().__init__()
         self.epoch: list[int] = []
+        self.run_id: str | None = None
         self._epochs_of: dict[str, list[int]] = {}
         for epoch, logs in epochs:
             self.epoch.append(epoch)
@@ -38,6 +45,7 @@ class History(dict[str, list[Any]]):
         timed = [(timings or {}).get(epoch) for epoch in self.epoch]
         self.rows_per_second = [one.rows / one.seconds if one else math.nan for one in timed]
         self.waiting_share = [one.waited / one.seconds if one else math.nan for one in timed]
+        self.steps = [one.step if one else math.nan for one in timed]
         self.checkpoint_seconds = [one.committing if one else math.nan for one in timed]
 
     @property
@@ -57,9 +65,7 @@ class History(dict[str, list[Any]]):
         try:
             from matplotlib import pyplot, ticker
         except ImportError:
-            raise OrcalikeError(
-                "`History.plot` needs Matplotlib. Install orcalike with its `plot` extra."
-            ) from None
+            raise missing_extra("`History.plot`", "Matplotlib", "plot") from None
 
         curves = [name for name, values in self.items() if isinstance(values[0], float)]
         names = sorted(
@@ -77,4 +83,10 @@ class History(dict[str, list[Any]]):
             panel.set(title=name, xlabel="epoch")
             panel.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
             panel.legend()
+        if "ipykernel" in sys.modules:
+            pyplot.close(figure)  # or a cell that returns it would show it twice
         return figure
+
+    def _repr_html_(self) -> str:
+        rows = self.to_pandas().rename(index=lambda epoch: epoch + 1).tail(_EPOCHS_SHOWN)
+        return markup.table(["epoch", *self], rows.itertuples())

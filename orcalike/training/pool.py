@@ -53,6 +53,11 @@ class WorkerPool:
         for group in self._groups.values():
             group.close()
 
+    def close_and_wait(self) -> None:
+        self.close()
+        for group in self._groups.values():
+            group.await_closed()
+
     def _make_room(self, plan: budget.WorkerPlan) -> None:
         """Closes idle groups, the one unused for longest first, until the new one fits."""
         capacity = budget.capacity(ray_session.live_nodes())

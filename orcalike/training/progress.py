@@ -10,6 +10,7 @@ from tqdm import tqdm
 from orcalike.checks import counted
 from orcalike.errors import ArgumentError, OrcalikeWarning
 from orcalike.training.messages import Logs, Progress
+from orcalike.training.notebook import Panel, in_notebook
 
 _LARGE_TABLE_ROWS = 10_000
 _FEW_STEPS, _FEW_UPDATES = 10, 100
@@ -61,9 +62,9 @@ class Display:
     def __init__(self, verbose: Any, epochs: int = 1) -> None:
         if verbose not in ("auto", 0, 1, 2):
             raise ArgumentError(f"`verbose` must be 'auto', 0, 1 or 2, got {verbose!r}.")
-        interactive = sys.stdout.isatty() or "ipykernel" in sys.modules
         self._silent = verbose == 0
-        self._draws = verbose in ("auto", 1) and interactive
+        self._draws = verbose in ("auto", 1) and sys.stdout.isatty()
+        self._panel = Panel(epochs) if verbose in ("auto", 1) and in_notebook() else None
         self._epochs = epochs
         self._bar: Any = None
         self._last_line = time.monotonic()
@@ -93,15 +94,20 @@ class Display:
             left = f"{_duration(pace * (progress.steps - progress.step))} left"
         steps = f"{progress.step:,}/{progress.steps:,}, {left}" if left else f"{progress.step:,}"
         if progress.finished:
+            title, steps = title.replace("Evaluating", "Evaluated"), _duration(progress.seconds)
+        if self._panel is not None:
+            self._panel.show(progress, f"{title} - {steps} - {details}")
+        elif progress.finished:
             self.close()
-            title = title.replace("Evaluating", "Evaluated")
-            self._line(f"{title} - {_duration(progress.seconds)} - {details}")
+            self._line(f"{title} - {steps} - {details}")
         elif self._draws:
             self._draw(title, progress, f"{steps} - {details}")
         elif min(progress.seconds, time.monotonic() - self._last_line) > _LINE_EVERY_S:
             self._line(f"{title} - step {steps} - {details}")
 
     def close(self) -> None:
+        if self._panel is not None:
+            self._panel.flush()
         if self._bar is not None:
             self._bar.close()
             self._bar = None

@@ -7,8 +7,8 @@ from orcalike.checks import counted
 from orcalike.cluster import autoscaling, budget
 from orcalike.cluster.ray_session import live_nodes
 from orcalike.errors import ClusterError
+from orcalike.timeouts import START_TIMEOUT, timeout
 from orcalike.training.progress import tell_user
-from orcalike.training.timeouts import START_TIMEOUT, timeout
 
 _POLL_S = 1
 _ASK_EVERY_S = autoscaling.REQUEST_LASTS_S / 4

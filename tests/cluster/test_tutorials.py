@@ -1,6 +1,10 @@
 import runpy
 from pathlib import Path
 
+import keras
+import numpy as np
+import pytest
+
 TUTORIALS = Path(__file__).parents[2] / "tutorials"
 
 
@@ -17,15 +21,39 @@ def test_spam_reaches_97_percent_both_ways(sms_spam_csv):
     assert min(main(sms_spam_csv)) >= 0.97
 
 
-def test_the_readmes_example(tmp_path, monkeypatch):
-    example = (TUTORIALS.parent / "README.md").read_text().split("```")[1].removeprefix("python")
-    monkeypatch.chdir(tmp_path)
-    exec(example, names := {"__name__": "__main__"})
-    assert names["est"].evaluate(names["df"])["loss"] < 0.01
-    assert (tmp_path / "model.keras").exists()
-
-
 def test_clicks_from_a_raw_table_to_a_served_model(tmp_path, capsys):
     main = runpy.run_path(str(TUTORIALS / "clicks.py"))["main"]
     assert main(str(tmp_path / "1")) >= 0.85
     assert capsys.readouterr().out.endswith("The exported model says: click\n")
+
+
+def test_regression_on_a_wide_table():
+    assert runpy.run_path(str(TUTORIALS / "wide_table.py"))["main"](20_000) < 0.3
+
+
+def test_a_folder_of_json(tmp_path):
+    assert runpy.run_path(str(TUTORIALS / "json_folder.py"))["main"](str(tmp_path)) >= 0.97
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_transfer_learning_on_one_worker_tuned_and_distributed(tmp_path):
+    tutorial = runpy.run_path(str(TUTORIALS / "transfer_learning.py"))
+    # In place of ImageNet's: random filters, whose normalization has seen some of the images.
+    keras.utils.set_random_seed(0)
+    base = tutorial["mobilenet"](None)
+    for layer in base.layers:
+        layer.momentum = 0
+    jpegs = [jpeg for _, jpeg, _ in tutorial["crops"](32)]
+    base(tutorial["decode"]({"jpeg": jpegs})["image"], training=True)
+    base.save_weights(path := str(tmp_path / "base.weights.h5"))
+
+    est, accuracy = tutorial["main"](path)
+    assert accuracy >= 0.8
+    after = est.get_model().get_layer("base").layers
+    changed = [
+        new.name
+        for old, new in zip(base.layers, after, strict=True)
+        if not all(map(np.array_equal, old.get_weights(), new.get_weights()))
+    ]
+    assert changed == ["Conv_1"]

@@ -3,6 +3,7 @@ import warnings
 import pytest
 
 from orcalike import History, OrcalikeWarning
+from orcalike.datasets import FileDataset, TabularDataset
 from orcalike.training.messages import Progress
 from orcalike.training.progress import Display, warn_of_batch_size
 
@@ -51,3 +52,12 @@ def test_history_plots_validation_at_the_epochs_that_had_it():
     assert history == {"loss": [3.0, 2.0], "val_loss": [2.5]}
     (panel,) = history.plot().axes
     assert [line.get_xydata().tolist() for line in panel.lines] == [[[1, 3], [2, 2]], [[2, 2.5]]]
+
+
+def test_datasets_show_their_rows_as_text(tmp_path):
+    (path := tmp_path / "<i>.csv").write_text("<b>,n\n<script>$1$</script>,1\nplain,2\n")
+    table = TabularDataset.from_delimited_files(path, header=True)._repr_html_()
+    assert "&lt;b&gt; (string)" in table
+    assert "&lt;script&gt;<span>$</span>1" in table
+    assert "&lt;i&gt;.csv" in FileDataset.from_files(path)._repr_html_()
+    assert ">2.5</td>" in History([(0, {"loss": 2.5})])._repr_html_()

@@ -10,7 +10,7 @@ import pyarrow as pa
 from orcalike.cluster.context import init
 from orcalike.cluster.conversion import spark_to_ray
 from orcalike.cluster.failures import explaining_spark_failures
-from orcalike.cluster.ray_data import grouped
+from orcalike.cluster.ray_data import Reader, grouped
 from orcalike.cluster.spark import runs_on_raydp
 from orcalike.errors import ArgumentError
 from orcalike.feed.column_types import DECLARED_TYPE
@@ -52,12 +52,18 @@ class SparkSource(TableSource):
 
     @contextlib.contextmanager
     def blocks(self, columns: Sequence[str]) -> Iterator[Iterator[Block]]:
+        with self.partitions(columns) as readers:
+            yield blocks_from(readers)
+
+    @contextlib.contextmanager
+    def partitions(self, columns: Sequence[str]) -> Iterator[list[tuple[Reader, int]]]:
+        """A reader and a size for each."""
         with contextlib.ExitStack() as stack:
             with explaining_spark_failures(self._argument):
                 df = self._select(columns)
                 direct = runs_on_raydp(df.sparkSession)
                 readers = stack.enter_context(spark_to_ray(df) if direct else staged(df, init()))
-            yield blocks_from(readers)
+            yield readers
 
     def with_columns(self, new: NewColumns) -> "DataFrame":
         from pyspark.sql.pandas.types import from_arrow_type

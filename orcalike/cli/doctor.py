@@ -1,0 +1,127 @@
+"""`doctor`: checks what a job needs, and says how to mend what is missing."""
+
+import functools
+import importlib.metadata
+import platform
+import shutil
+import tempfile
+from argparse import Namespace
+from collections.abc import Callable
+
+import ray
+from packaging.requirements import Requirement
+
+from orcalike.checks import counted, format_bytes
+from orcalike.cluster import java
+from orcalike.cluster.context import init
+from orcalike.cluster.scratch import Scratch
+from orcalike.errors import ClusterError, OrcalikeError, StorageError
+from orcalike.jobs.server import JobServer
+
+_LEAST_DISK = 2 * 2**30
+_LEAST_SHARED_MEMORY = 0.1  # of all memory
+_NODE_TIMEOUT_S = 120
+_MUST_MATCH = ("orcalike", "ray", "pyspark", "tensorflow", "keras", "pyarrow")
+
+
+def doctor(options: Namespace) -> int:
+    """Checks Java, versions, disk, shared memory and the cluster."""
+    checks: dict[str, Callable[[], str]] = {
+        "Java": _java,
+        "Versions": _versions,
+        "Disk": _disk,
+        "Shared memory": _shared_memory,
+        "Cluster": functools.partial(_cluster, options.address),
+    }
+    problems = 0
+    for name, check in checks.items():
+        try:
+            print(f"ok       {name}: {check()}", flush=True)
+        except OrcalikeError as error:
+            print(f"PROBLEM  {name}: {error}", flush=True)
+            problems += 1
+    return int(problems > 0)
+
+
+def _java() -> str:
+    home = java.find_java_home()
+    return f"{java.java_version(home / 'bin' / 'java')} in {home}"
+
+
+def _installed(name: str) -> str | None:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _versions() -> str:
+    wrong = {}
+    for needed in map(Requirement, importlib.metadata.requires("orcalike") or ()):
+        found = _installed(needed.name)
+        if found is None and needed.marker is not None:
+            continue  # an extra
+        if found is None or not needed.specifier.contains(found, prereleases=True):
+            wrong[f"'{needed.name}{needed.specifier}'"] = f"{needed.name} is {found or 'missing'}"
+    if wrong:
+        raise ClusterError(f"{', '.join(wrong.values())}. Run: pip install {' '.join(wrong)}")
+    return ", ".join(f"{name} {version}" for name, version in _stack().items())
+
+
+def _stack() -> dict[str, str | None]:
+    return {"Python": platform.python_version(), **{name: _installed(name) for name in _MUST_MATCH}}
+
+
+def _disk() -> str:
+    with Scratch(None) as scratch:
+        scratch.check_room(_LEAST_DISK, "tables that spill")
+        return f"{format_bytes(scratch.free)} free in {tempfile.gettempdir()}"
+
+
+def _shared_memory() -> str:
+    memory = ray._common.utils.get_system_memory()  # a container's own limit
+    free = shutil.disk_usage("/dev/shm").free
+    if free < memory * _LEAST_SHARED_MEMORY:
+        raise StorageError(
+            f"/dev/shm has {format_bytes(free)} free, so Ray keeps its objects on disk, which is "
+            f"slow. Start the container with `--shm-size={max(int(0.3 * memory) >> 30, 1)}g`, or "
+            "in Kubernetes mount an emptyDir of medium Memory there."
+        )
+    return f"{format_bytes(free)} free in /dev/shm"
+
+
+def _cluster(address: str | None) -> str:
+    if address is not None and "://" in address:
+        if (theirs := JobServer(address).ray_version) != ray.__version__:
+            raise ClusterError(
+                f"It runs Ray {theirs}, and this machine {ray.__version__}. Install the same "
+                "orcalike on both."
+            )
+        return f"a job server of Ray {theirs}. For its nodes, run `doctor --address auto` on one."
+    with init(address):
+        nodes = {
+            node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]
+        }
+        problems = [f"{host} {text}" for node, host in nodes.items() for text in _differences(node)]
+    if problems:
+        raise ClusterError(
+            f"{'; '.join(problems)}. Give every node this Python environment, and Java 8, 11 or 17 "
+            "first on the PATH of `ray start`."
+        )
+    return f"{counted(len(nodes), 'node')} at {address}" if address else "a local Ray starts"
+
+
+def _differences(node: str) -> list[str]:
+    place = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
+    probe = ray.remote(num_cpus=0, scheduling_strategy=place)(_node_facts)
+    try:
+        stack, java_version = ray.get(probe.remote(), timeout=_NODE_TIMEOUT_S)
+    except ray.exceptions.RayError as error:
+        return [f"cannot run orcalike ({str(error).strip().splitlines()[-1]})"]
+    found = [f"has {x} {stack[x]}, not {ours}" for x, ours in _stack().items() if stack[x] != ours]
+    is_usable = java_version in java.SUPPORTED_VERSIONS
+    return found + ([] if is_usable else [f"has Java {java_version or 'nowhere'} on its PATH"])
+
+
+def _node_facts() -> tuple[dict[str, str | None], int | None]:
+    return _stack(), java.java_version()

@@ -1,0 +1,168 @@
+"""Orca's context, over `orcalike.init`."""
+
+import os
+import sys
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import orcalike
+from orcalike.checks import check_bytes, check_int
+from orcalike.cluster import budget, context, ray_session, spark
+from orcalike.errors import ArgumentError, ClusterError
+
+if TYPE_CHECKING:
+    from pyspark import SparkContext
+    from pyspark.sql import SparkSession, SQLContext
+
+_SUBMITTED = ("spark-submit", "bigdl-submit")
+_ELSEWHERE = {
+    "yarn": "Start the program with `spark-submit --master yarn` and cluster_mode='spark-submit'",
+    "k8s": "Start a Ray cluster with KubeRay, and send the program with `orcalike submit`",
+    "standalone": "Start the program with `spark-submit` and cluster_mode='spark-submit'",
+}
+
+
+class OrcaRayContext:
+    """The Ray cluster that the estimators use."""
+
+    @classmethod
+    def get(cls, initialize: bool = True) -> "OrcaRayContext":
+        if initialize:
+            orcalike.init()
+        return cls()
+
+    @property
+    def num_ray_nodes(self) -> int:
+        return len(_cores_of_nodes())
+
+    @property
+    def ray_node_cpu_cores(self) -> int:
+        return min(_cores_of_nodes())
+
+    def stop(self) -> None:
+        stop_orca_context()
+
+
+class _Settings(type):
+    _backend = "spark"
+
+    @property
+    def pandas_read_backend(cls) -> str:
+        return _Settings._backend
+
+    @pandas_read_backend.setter
+    def pandas_read_backend(cls, value: str) -> None:
+        if str(value).lower() not in ("spark", "pandas"):
+            raise ArgumentError(f"`pandas_read_backend` is 'spark' or 'pandas', not {value!r}.")
+        _Settings._backend = value.lower()
+
+
+class OrcaContext(metaclass=_Settings):
+    """Used as a class. Of its settings, `pandas_read_backend` and `_eager_mode` have an effect."""
+
+    log_output = False
+    barrier_mode = True
+    serialize_data_creator = False
+    train_data_store = "DRAM"
+    _eager_mode = True
+    _shard_size: int | None = None
+
+    @staticmethod
+    def get_spark_session() -> "SparkSession":
+        if (session := spark.running_session()) is None:
+            raise ClusterError("No SparkContext is active. Call `init_orca_context()` first.")
+        _offer_own_modules(session.sparkContext)
+        return session
+
+    @staticmethod
+    def get_spark_context() -> "SparkContext":
+        return OrcaContext.get_spark_session().sparkContext
+
+    @staticmethod
+    def get_sql_context() -> "SQLContext":
+        from pyspark.sql import SQLContext
+
+        session = OrcaContext.get_spark_session()
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            return SQLContext(session.sparkContext, session)
+
+    @staticmethod
+    def get_ray_context() -> OrcaRayContext:
+        return OrcaRayContext.get()
+
+
+def init_orca_context(
+    cluster_mode: str | None = None,
+    runtime: str = "spark",
+    cores: int | str | None = None,
+    memory: str = "2g",
+    num_nodes: int = 1,
+    init_ray_on_spark: bool = False,
+    init_executor_gateway: bool = True,
+    **kwargs: Any,
+) -> Any:
+    """Starts Ray and Spark on it, or reuses those that are running or that a job was given.
+
+    Returns the SparkContext, or for `runtime="ray"` an `OrcaRayContext`.
+    """
+    mode = (cluster_mode or "local").lower()
+    if runtime not in ("spark", "ray") or (runtime == "ray" and cluster_mode is not None):
+        raise ArgumentError(
+            "`runtime` must be 'spark', or 'ray' with no `cluster_mode`; got "
+            f"runtime={runtime!r} and cluster_mode={cluster_mode!r}."
+        )
+    count = None if cores in (None, "*") else check_int("cores", _as_number(cores))
+    store = kwargs.pop("object_store_memory", None)
+    if runtime == "ray":
+        address = kwargs.pop("address", None)
+        orcalike.init(address, cores=count, object_store_memory=store, ray_options=kwargs)
+        return OrcaRayContext()
+
+    is_active = spark.running_session() is not None
+    if not is_active and mode not in ("local", *_SUBMITTED):
+        raise _not_offered(mode)
+    conf = {"spark.executor.memory": f"{check_bytes('memory', memory) // 2**20}m"}
+    if not context.is_running():
+        orcalike.init(
+            cores=count, object_store_memory=store, spark_conf=conf | (kwargs.get("conf") or {})
+        )
+    if not is_active and mode in _SUBMITTED:
+        from pyspark.sql import SparkSession
+
+        SparkSession.builder.getOrCreate()
+    orcalike.init().spark  # noqa: B018  (starts it)
+    return OrcaContext.get_spark_context()
+
+
+def stop_orca_context() -> None:
+    """Stops the workers, Spark and Ray. It does nothing when they are down."""
+    orcalike.shutdown()
+    if (session := spark.running_session()) is not None:
+        session.stop()
+        spark.end_driver_jvm()
+
+
+def _as_number(cores: Any) -> Any:
+    return int(cores) if isinstance(cores, str) and cores.isdigit() else cores
+
+
+def _not_offered(mode: str) -> ArgumentError:
+    advice = next((text for name, text in _ELSEWHERE.items() if mode.startswith(name)), None)
+    if advice is None:
+        return ArgumentError(f"`cluster_mode` must be 'local' or 'spark-submit', got {mode!r}.")
+    return ArgumentError(
+        f"orcalike does not launch clusters, so it has no cluster_mode={mode!r}. {advice}. Any Ray "
+        "cluster is joined by setting RAY_ADDRESS, with cluster_mode='local'."
+    )
+
+
+def _cores_of_nodes() -> list[int]:
+    if not context.is_running():
+        raise ClusterError("Ray is not running. Call `init_orca_context()` first.")
+    return [cores for cores in map(budget.usable_cores, ray_session.live_nodes()) if cores] or [0]
+
+
+def _offer_own_modules(spark_context: "SparkContext") -> None:
+    """Spark's Python workers must import what a function of `transform_shard` refers to."""
+    folders = dict.fromkeys([os.path.abspath(sys.path[0]), os.getcwd()])
+    spark_context.environment.setdefault("PYTHONPATH", os.pathsep.join(folders))

@@ -1,0 +1,25 @@
+"""`bigdl.orca.data.file`: copies between the local disk and any filesystem."""
+
+from orcalike import storage
+from orcalike.errors import StorageError
+from orcalike.files import list_files
+
+
+def put_local_file_to_remote(local_path: str, remote_path: str, filemode: object = None) -> None:
+    _copy(local_path, remote_path)
+
+
+def get_remote_file_to_local(remote_path: str, local_path: str) -> None:
+    _copy(remote_path, local_path)
+
+
+def is_local_path(path: str) -> bool:
+    return not storage.is_uri(path) or path.startswith("file://")
+
+
+def _copy(source: str, target: str) -> None:
+    files = list_files(storage.absolute(source))
+    if len(files) != 1 or not source.partition("?")[0].endswith(files[0].name):
+        raise StorageError(f"There is no single file at {source}.")
+    is_folder = target.endswith("/") or storage.is_folder(target)
+    files[0].copy_to(storage.join(target, files[0].name) if is_folder else target)

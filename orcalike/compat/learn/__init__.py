@@ -1,0 +1,1 @@
+"""`bigdl.orca.learn`."""

@@ -1,0 +1,136 @@
+"""Orca's kinds of input and its rule for columns, in the terms of the core estimator."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from orcalike.checks import check_parameters
+from orcalike.cluster.captures import is_instance
+from orcalike.cluster.worker_context import worker_context
+from orcalike.compat.data.shard import SparkXShards
+from orcalike.compat.data.source import ShardSource
+from orcalike.compat.data.tf.data import Dataset
+from orcalike.errors import ArgumentError, UserCodeError
+from orcalike.feed.binding import infer_inputs
+from orcalike.feed.dispatch import as_source
+from orcalike.feed.source import TableSource
+from orcalike.held_model import HeldModel
+from orcalike.model.lazy_tf import tf
+from orcalike.model.signature import Ports
+
+Names = str | Sequence[str] | None
+
+
+def is_spark(data: Any) -> bool:
+    return is_instance(data, "pyspark.sql", "DataFrame")
+
+
+def is_sharded(data: Any) -> bool:
+    """These are the kinds for which Orca demands step counts."""
+    return is_spark(data) or isinstance(data, SparkXShards | Dataset)
+
+
+def converted(
+    data: Any, argument: str, batch_size: int | None, attach: Callable[..., Any] | None = None
+) -> Any:
+    if isinstance(data, SparkXShards | Dataset):
+        shards = data.get_xshards() if isinstance(data, Dataset) else data
+        return ShardSource(shards, argument, attach)
+    if callable(data) and not is_instance(data, "tensorflow", "data.Dataset"):
+        check_parameters(data, argument, "config", "batch_size")
+        return functools.partial(_whole_dataset, data, batch_size)
+    return data
+
+
+def as_list(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
+
+
+def with_map_expanded(df: Any, feature_cols: Names) -> tuple[Any, Any]:
+    """A map, as the only feature, is a dict of inputs. Returns the columns by key for one."""
+    names = as_list(feature_cols)
+    if (
+        not is_spark(df)
+        or len(names) != 1
+        or not dict(df.dtypes).get(names[0], "").startswith("map")
+    ):
+        return df, feature_cols
+    column = df[f"`{names[0]}`"]
+    keys = sorted((df.select(column).first() or [{}])[0] or ())
+    columns = {key: f"{names[0]}[{key}]" for key in keys}
+    return df.select("*", *(column[key].alias(name) for key, name in columns.items())), columns
+
+
+def columns_for(
+    held: HeldModel, data: Any, feature_cols: Any, label_cols: Names = None
+) -> dict[str, Any]:
+    """One column for each input and output, by position. Builds a model that has no `Input`."""
+    source = as_source(data, "data")
+    if not isinstance(source, TableSource):
+        return {}
+    labels = [[name] for name in as_list(label_cols)] or None
+    if source.own_columns is not None:
+        features, labels = source.own_columns.features, None
+    elif isinstance(feature_cols, Mapping):
+        features = feature_cols
+    elif is_instance(data, "ray.data", "Dataset"):  # whose features Orca joins into one matrix
+        others = [name for name in source.names if name not in as_list(label_cols)]
+        return {"feature_cols": feature_cols or others, "label_cols": labels}
+    elif not (features := [[name] for name in as_list(feature_cols)]):
+        raise ArgumentError("`feature_cols` must name a column for each input of the model.")
+    if held.snapshot().learned.inputs is None:
+        _build(held, source, features)
+    if source.own_columns is not None:
+        return {}
+    ports = held.signature().inputs
+    if isinstance(ports.layout, Mapping) and isinstance(features, list):
+        keys = sorted(ports.layout)  # the order in which Keras flattens a dict
+        features = (
+            dict(zip(keys, features, strict=True)) if len(keys) == len(features) else features
+        )
+    return {"feature_cols": features, "label_cols": labels}
+
+
+def _build(held: HeldModel, source: TableSource, features: Any) -> None:
+    """As in Orca, a scalar column has the shape `(batch,)`, and several columns are a tuple."""
+    ports, groups = infer_inputs(source, features, {})
+    layout = ports.layout
+    if isinstance(layout, list):
+        layout = layout[0] if len(layout) == 1 else tuple(layout)
+    items = [
+        dataclasses.replace(port, shape=())
+        if _is_scalar(source.schema, groups[port.name])
+        else port
+        for port in ports.items
+    ]
+    try:
+        held.signature(Ports(tuple(items), layout))
+    except UserCodeError:  # a Dense layer, for one, needs the trailing axis
+        held.signature(Ports(ports.items, layout))
+
+
+def _is_scalar(schema: pa.Schema, columns: Sequence[str]) -> bool:
+    kind = schema.field(columns[0]).type
+    return len(columns) == 1 and not kind.num_fields and not isinstance(kind, pa.BaseExtensionType)
+
+
+def _whole_dataset(
+    creator: Callable[..., Any], batch_size: int | None, config: dict[str, Any], _: int
+) -> Any:
+    """Every worker must see all batches, so a creator that shards itself is asked as one of one."""
+    here = worker_context()
+    config = {**config, "batch_size": batch_size}
+    dataset = creator({**config, "rank": here.rank, "size": here.size}, batch_size)
+    if here.size > 1 and isinstance(dataset, tf.data.Dataset) and _shards_itself(dataset):
+        return creator({**config, "rank": 0, "size": 1}, batch_size)
+    return dataset
+
+
+def _shards_itself(dataset: Any) -> bool:
+    policy = dataset.options().experimental_distribute.auto_shard_policy
+    if policy == tf.data.experimental.AutoShardPolicy.OFF:
+        return True
+    return type(dataset).__name__ == "_ShardDataset" or any(map(_shards_itself, dataset._inputs()))

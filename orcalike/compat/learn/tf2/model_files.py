@@ -1,0 +1,99 @@
+"""Keras 2's own formats on any filesystem: HDF5, SavedModel and TensorFlow's checkpoints."""
+
+import contextlib
+import os
+import posixpath
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from orcalike import storage
+from orcalike.errors import ModelError, StorageError
+from orcalike.files import list_files
+from orcalike.model.dialects import dialects_in_use
+
+_INDEX = ".index"
+
+
+def write(path: storage.Location, overwrite: bool, save: Callable[[str], None]) -> None:
+    """`save` writes to a local path of the same name, and all that it made is copied."""
+    folder, name = _split(path)
+    if not overwrite and {name, name + _INDEX} & set(storage.names_in(folder)):
+        raise StorageError(f"{path} exists. Choose another path, or pass `overwrite=True`.")
+    with tempfile.TemporaryDirectory() as draft:
+        with _explaining(f"Keras cannot save {path}"):
+            save(os.path.join(draft, name))
+        if (state := Path(draft, "checkpoint")).is_file() and name != state.name:
+            state.write_text(state.read_text().replace(draft + os.sep, ""))
+        storage.copy_into(folder, Path(draft), last=("saved_model.pb", name + _INDEX, "checkpoint"))
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """A file, folder or checkpoint prefix in memory, where any worker can have it."""
+
+    name: str
+    contents: Mapping[str, bytes]
+
+    @classmethod
+    def of(cls, path: storage.Location) -> Self:
+        folder, name = _split(path)
+        contents = {}
+        for entry in storage.names_in(folder):
+            if entry in (name, name + _INDEX) or entry.startswith(f"{name}.data-"):
+                location = storage.join(folder, entry)
+                prefix = f"{entry}/" if storage.is_folder(location) else ""
+                for file in list_files(location):
+                    with file.open() as stream:
+                        contents[prefix + file.name] = stream.read()
+        if not contents:
+            raise StorageError(f"There is no model or checkpoint at {path}.")
+        return cls(name, contents)
+
+    @contextlib.contextmanager
+    def on_disk(self) -> Iterator[str]:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in self.contents.items():
+                storage.write_bytes(os.path.join(folder, name), content)
+            with _explaining(f"Keras cannot load {self.name}"):
+                yield os.path.join(folder, self.name)
+
+
+def load_model(fetched: Fetched, options: Mapping[str, Any], config: object) -> Any:
+    with fetched.on_disk() as path:
+        dialect = dialects_in_use()[0]
+        model = dialect.keras.models.load_model(path, **options)
+        if os.path.isdir(path) and dialect.is_compiled(model):
+            # A SavedModel holds the optimizer's state, but Keras compiles a new one over it.
+            dialect.build_optimizer(model.optimizer, model.trainable_variables)
+            model.load_weights(os.path.join(path, "variables", "variables")).expect_partial()
+        return model
+
+
+def latest_checkpoint(folder: storage.Location) -> str | None:
+    root = storage.absolute(folder, "checkpoint_dir")
+    indexes = [
+        file
+        for file in list_files(root)
+        if file.name.endswith(_INDEX) and not file.name.endswith("variables/variables.index")
+    ]
+    # Of equally old ones, the last in natural order.
+    newest = max(reversed(indexes), key=lambda file: file.modified or 0, default=None)
+    return None if newest is None else storage.join(root, newest.name.removesuffix(_INDEX))
+
+
+def _split(path: storage.Location) -> tuple[str, str]:
+    location = storage.absolute(path, "filepath")
+    base, mark, query = location.partition("?") if storage.is_uri(location) else (location, "", "")
+    folder, name = posixpath.split(base.rstrip("/"))
+    return folder + mark + query, name
+
+
+@contextlib.contextmanager
+def _explaining(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except (AssertionError, KeyError, NotImplementedError, OSError, TypeError, ValueError) as error:
+        raise ModelError(f"{failure}: {error}") from error

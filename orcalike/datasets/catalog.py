@@ -1,0 +1,194 @@
+"""Datasets by name and version, in a SQLite file."""
+
+import contextlib
+import dataclasses
+import datetime
+import json
+import os
+import sqlite3
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from orcalike import markup, storage
+from orcalike.checks import (
+    check_name,
+    check_optional_int,
+    check_tags,
+    listing,
+    suggestion,
+    type_name,
+)
+from orcalike.datasets.reference import fingerprint
+from orcalike.datasets.upload import uploaded
+from orcalike.datasets.versions import Dataset, DatasetVersion
+from orcalike.errors import ArgumentError, StorageError
+
+FORMAT_VERSION = 1
+INPUTS_VARIABLE = "ORCALIKE_INPUTS"
+_LOCK_TIMEOUT_S = 60
+_TABLE = "datasets (name TEXT, version INTEGER, entry TEXT, PRIMARY KEY (name, version))"
+
+
+class Catalog:
+    """Stores where a dataset's files are and how to read them; never rows, code or credentials.
+
+    Args:
+        path: A file on a local disk. By default `catalog.db` in `ORCALIKE_HOME`.
+
+    Example:
+        >>> Catalog().register("iris", TabularDataset.from_delimited_files("iris.csv"))
+        >>> est.fit(Catalog().get("iris"), feature_cols=..., label_cols=...)
+    """
+
+    def __init__(self, path: storage.Location | None = None) -> None:
+        self.path = Path(storage.local_path(path or storage.home() / "catalog.db", "path"))
+
+    def register(
+        self,
+        name: str,
+        dataset: Dataset,
+        *,
+        description: str = "",
+        tags: Mapping[str, Any] | None = None,
+        upload_to: storage.Location | None = None,
+    ) -> DatasetVersion:
+        """Adds a version, unless the latest is the same in every respect.
+
+        Args:
+            name: Letters, digits, `_`, `-` and `.`.
+            dataset: A TabularDataset, with its transformations, or a FileDataset.
+            description: Any text.
+            tags: Stored as text.
+            upload_to: A folder or URI. The files are first copied below it, and the version
+                refers to the copies, which later changes to the originals cannot reach.
+        """
+        name, tags = check_name("name", name), check_tags(tags)
+        if not isinstance(dataset, Dataset) or (reference := dataset.reference) is None:
+            raise ArgumentError(
+                f"`dataset` must be a TabularDataset or a FileDataset, got a {type_name(dataset)}. "
+                "Write a DataFrame to Parquet, and register `TabularDataset.from_parquet_files`."
+            )
+        if upload_to is not None:
+            folder = storage.join(storage.absolute(upload_to, "upload_to"), name)
+            reference = uploaded(reference, folder)
+        entry = {
+            "description": str(description),
+            "tags": tags,
+            "reference": reference.to_json(),
+            "fingerprint": fingerprint(reference.files),
+            "files": len(reference.files),
+            "size": sum(file.size for file in reference.files),
+        }
+        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        with self._transaction(writing=True) as database:
+            latest = next(reversed(_select(database, name)), None)
+            if latest is not None and dataclasses.replace(latest, **entry) == latest:  # type: ignore[arg-type]
+                return latest
+            row = name, latest.version + 1 if latest else 1, json.dumps({**entry, "created": now})
+            database.execute("INSERT INTO datasets VALUES (?, ?, ?)", row)
+        return _version(*row)
+
+    def get(self, name: str, version: int | None = None, **functions: Any) -> Dataset:
+        """The dataset, with a warning if its files have changed since it was registered.
+
+        Args:
+            name: As registered.
+            version: By default the latest.
+            **functions: What a catalog cannot hold: a FileDataset's `decode`, a query's `connect`.
+        """
+        return self.entry(name, version).open(**functions)
+
+    def entry(self, name: str, version: int | None = None) -> DatasetVersion:
+        """What is stored of one version; by default of the latest."""
+        version = check_optional_int("version", version)
+        found = {one.version: one for one in self.versions(check_name("name", name))}
+        if not found:
+            names = list(dict.fromkeys(one.name for one in self.versions()))
+            raise ArgumentError(
+                f"The catalog {self.path} has no dataset {name!r}.{suggestion(name, names)} It has "
+                f"{listing(names) or 'none'}; add one with `Catalog().register(name, dataset)`."
+            )
+        if version is not None and version not in found:
+            raise ArgumentError(f"Dataset {name!r} has versions 1 to {max(found)}, not {version}.")
+        return found[version or max(found)]
+
+    def versions(self, name: str | None = None) -> list[DatasetVersion]:
+        """Of one dataset or of all, by name and then oldest first."""
+        if not self.path.exists():
+            return []
+        with self._transaction(writing=False) as database:
+            return _select(database, name)
+
+    def __repr__(self) -> str:
+        return f"<Catalog: {self.path}>"
+
+    def _repr_html_(self) -> str:
+        return markup.table(*versions_table(self.versions()))
+
+    @contextlib.contextmanager
+    def _transaction(self, *, writing: bool) -> Iterator[sqlite3.Connection]:
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            database = sqlite3.connect(self.path, _LOCK_TIMEOUT_S, isolation_level=None)
+            with contextlib.closing(database), database:
+                # At once, so that two writers cannot choose the same version.
+                database.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
+                if (found := _format_of(database)) > FORMAT_VERSION:
+                    raise StorageError(
+                        f"{self.path} has format version {found}, and this orcalike reads up to "
+                        f"{FORMAT_VERSION}. Upgrade orcalike."
+                    )
+                if writing and not found:
+                    database.execute(f"CREATE TABLE {_TABLE}")
+                    database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+                yield database
+        except StorageError:
+            raise
+        except (sqlite3.Error, OSError) as error:
+            raise StorageError(
+                f"Cannot use {self.path} as a catalog ({error}). Choose another file with "
+                f"`Catalog(path)` or {storage.HOME_VARIABLE}."
+            ) from None
+
+
+def named_input(name: str, **functions: Any) -> Dataset:
+    """The dataset that `orcalike submit --input NAME=DATASET` gave this job.
+
+    Outside such a job, it is the catalog's latest dataset of that name. `functions` are as for
+    `Catalog.get`.
+    """
+    given = json.loads(os.environ.get(INPUTS_VARIABLE, "{}"))
+    if name in given:
+        return DatasetVersion(**given[name]).open(**functions)
+    if not (catalog := Catalog()).versions(name):
+        raise ArgumentError(
+            f"This program has no input {name!r}{f', only {listing(given)}' * bool(given)}. Run it "
+            f"with `orcalike submit --input {name}=DATASET`, or register a dataset of that name."
+        )
+    return catalog.get(name, **functions)
+
+
+def versions_table(versions: list[DatasetVersion]) -> tuple[list[str], list[list[Any]]]:
+    rows = [
+        [
+            *(one.name, one.version, one.created, one.reference["kind"], one.files),
+            *(markup.pairs(one.tags), one.description),
+        ]
+        for one in versions
+    ]
+    return ["Dataset", "Version", "Created", "Kind", "Files", "Tags", "Description"], rows
+
+
+def _format_of(database: sqlite3.Connection) -> int:
+    return database.execute("PRAGMA user_version").fetchone()[0]
+
+
+def _select(database: sqlite3.Connection, name: str | None) -> list[DatasetVersion]:
+    query = "SELECT * FROM datasets WHERE name = coalesce(?, name) ORDER BY name, version"
+    rows = database.execute(query, [name]) if _format_of(database) else ()
+    return [_version(*row) for row in rows]
+
+
+def _version(name: str, version: int, entry: str) -> DatasetVersion:
+    return DatasetVersion(name=name, version=version, **json.loads(entry))

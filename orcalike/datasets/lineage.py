@@ -1,0 +1,54 @@
+"""Follows a registered dataset into Spark and pandas, so that a run knows what it trained on."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from orcalike.cluster.captures import is_instance
+from orcalike.datasets.reference import Origin, Reference
+from orcalike.feed.sources.stored import StoredSource
+
+_MARK = "orcalike_origin_"
+
+
+def origins_of(*data: Any) -> list[Origin]:
+    return list(dict.fromkeys(origin for one in data for origin in _origins(one)))
+
+
+def marked(table: Any, origins: list[Origin]) -> Any:
+    """pandas hands `attrs` on to its results, and Spark keeps an alias in the plan of each."""
+    if not origins:
+        return table
+    mark = _MARK + origins_to_json(origins).encode().hex()
+    if is_instance(table, "pandas", "DataFrame"):
+        table.attrs[_MARK] = mark
+        return table
+    return table.alias(mark)
+
+
+def describe_origin(dataset: Any) -> dict[str, str]:
+    return {"From the catalog": str(found[0])} if (found := origins_of(dataset)) else {}
+
+
+def origins_to_json(origins: Iterable[Origin]) -> str:
+    return json.dumps(list(map(dataclasses.asdict, origins)))
+
+
+def origins_from_json(text: str) -> list[Origin]:
+    return [Origin(**fields) for fields in json.loads(text)]
+
+
+def _origins(data: Any) -> list[Origin]:
+    if isinstance(data, StoredSource):
+        return data.origins
+    if is_instance(data, "pandas", "DataFrame"):
+        text = str(data.attrs.get(_MARK))
+    elif is_instance(data, "pyspark.sql", "DataFrame"):
+        text = data._jdf.queryExecution().analyzed().toString()
+    else:
+        reference = getattr(data, "reference", None)
+        return [reference.origin] if isinstance(reference, Reference) and reference.origin else []
+    marks = re.findall(rf"{_MARK}([0-9a-f]+)", text)
+    return [one for mark in marks for one in origins_from_json(bytes.fromhex(mark).decode())]

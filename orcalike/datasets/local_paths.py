@@ -1,0 +1,79 @@
+"""Local paths for remote files, which are fetched on demand into a bounded cache."""
+
+import collections
+import os
+import posixpath
+import shutil
+import tempfile
+import threading
+from collections.abc import Sequence
+from typing import Any, Self
+
+from orcalike.checks import format_bytes
+from orcalike.errors import ArgumentError
+from orcalike.files import File
+
+
+class LocalPaths(Sequence[str]):
+    """The cache is deleted by `close`, at the end of a `with` block, or with this object."""
+
+    def __init__(self, files: list[File], most_bytes: int, parent: str | None) -> None:
+        for file in files:
+            if not file.is_local and file.size > most_bytes:
+                raise ArgumentError(
+                    f"{file} has {format_bytes(file.size)}, and `cache_size` is "
+                    f"{format_bytes(most_bytes)}. Raise it."
+                )
+        self._files, self._most_bytes, self._parent = files, most_bytes, parent
+        self._held: collections.OrderedDict[int, str] = collections.OrderedDict()
+        self._bytes = 0
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return LocalPaths(self._files[index], self._most_bytes, self._parent)
+        number = range(len(self))[index]
+        if self._files[number].is_local:
+            return self._files[number].path
+        with self._lock:
+            if number not in self._held:
+                self._fetch(number)
+            self._held.move_to_end(number)
+            return self._held[number]
+
+    def close(self) -> None:
+        with self._lock:
+            if self._folder is not None:
+                self._folder.cleanup()
+            self._held.clear()
+            self._folder, self._bytes = None, 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LocalPaths, (self._files, self._most_bytes, self._parent)
+
+    def _fetch(self, number: int) -> None:
+        file = self._files[number]
+        if self._folder is None:
+            if self._parent is not None:
+                os.makedirs(self._parent, exist_ok=True)
+            self._folder = tempfile.TemporaryDirectory(prefix="orcalike-", dir=self._parent)
+        while self._bytes + file.size > self._most_bytes:
+            oldest, _ = self._held.popitem(last=False)
+            shutil.rmtree(os.path.join(self._folder.name, str(oldest)))
+            self._bytes -= self._files[oldest].size
+        # Code often reads a label from the name of a file or of its folder.
+        tail = [part for part in posixpath.normpath(file.path).split("/")[-2:] if part != ".."]
+        path = os.path.join(self._folder.name, str(number), *tail)
+        file.copy_to(path)
+        self._held[number] = path
+        self._bytes += file.size

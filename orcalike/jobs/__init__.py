@@ -1,0 +1,1 @@
+"""Scripts as Ray jobs."""

@@ -1,0 +1,111 @@
+"""Talks to a Ray cluster's job server."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest.mock import patch
+
+import ray
+
+from orcalike.cluster.context import init
+from orcalike.cluster.ray_session import check_reachable, environment
+from orcalike.errors import ClusterError, OrcalikeError
+
+_POLL_S = 0.5
+_STOP_TIMEOUT_S = 90
+
+
+def default_address() -> str | None:
+    address = os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS")
+    return None if address == "local" else address
+
+
+@contextlib.contextmanager
+def local_server() -> Iterator["JobServer"]:
+    """On loopback, with a cluster that ends with the block."""
+    options = {"include_dashboard": True, "dashboard_host": "127.0.0.1"}
+    # `ray.init` has no argument for this port, and its fixed one allows one cluster a machine.
+    any_port = functools.partial(ray._private.parameter.RayParams, dashboard_agent_listen_port=0)
+    with patch.object(ray._private.parameter, "RayParams", any_port):
+        context = init("local", ray_options=options)
+    with context:
+        if not (url := ray._private.worker.get_dashboard_url()):
+            raise context.failure("Ray's job server did not start.")
+        yield JobServer(f"http://{url}")
+
+
+class JobServer:
+    def __init__(self, address: str) -> None:
+        from ray.job_submission import JobSubmissionClient
+
+        logging.getLogger("ray.dashboard").setLevel(logging.WARNING)
+        logging.getLogger("ray._private.runtime_env").setLevel(logging.WARNING)
+        self.address = address
+        if "://" not in address and address != "auto":
+            check_reachable(address)
+        # Ray lets its variables win over the argument.
+        with environment(RAY_API_SERVER_ADDRESS=address), self._explaining("Connecting"):
+            self._client = JobSubmissionClient(address)
+
+    @property
+    def ray_version(self) -> str:
+        with self._explaining("Asking for the version"):
+            return self._client._do_request("GET", "/api/version").json()["ray_version"]
+
+    def submit(self, submission: dict[str, Any]) -> None:
+        with self._explaining("Submitting"):
+            self._client.submit_job(**submission)
+
+    def info(self, job: str) -> Any:
+        with self._explaining(f"Looking up job {job}"):
+            return self._client.get_job_info(job)
+
+    def logs(self, job: str) -> str:
+        with self._explaining(f"Reading the log of job {job}"):
+            return self._client.get_job_logs(job)
+
+    def follow(self, job: str, write: Callable[[str], object]) -> Any:
+        """Hands the log on as it grows, and returns the job's details once it has ended."""
+
+        async def relay() -> None:
+            async for text in self._client.tail_job_logs(job):
+                write(text)
+
+        self.info(job)
+        with self._explaining(f"Following job {job}"):
+            asyncio.run(relay())
+        return self._await_end(job)
+
+    def stop(self, job: str) -> Any:
+        with self._explaining(f"Stopping job {job}"):
+            self._client.stop_job(job)
+        return self._await_end(job)
+
+    def _await_end(self, job: str) -> Any:
+        deadline = time.monotonic() + _STOP_TIMEOUT_S
+        while not (info := self.info(job)).status.is_terminal():
+            if time.monotonic() > deadline:
+                raise ClusterError(
+                    f"Job {job} is still {info.status} after {_STOP_TIMEOUT_S} s of waiting for "
+                    f"its end. See `orcalike logs --follow {job}`."
+                )
+            time.sleep(_POLL_S)
+        return info
+
+    @contextlib.contextmanager
+    def _explaining(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except OrcalikeError:
+            raise
+        except Exception as error:
+            reason = (str(error).strip().splitlines() or [type(error).__name__])[-1][:600]
+            hint = " A job server is the head's dashboard, such as http://HOST:8265."
+            raise ClusterError(
+                f"{doing} at {self.address} failed: {reason}{hint * (doing == 'Connecting')}"
+            ) from None

@@ -1,0 +1,100 @@
+"""Recorded runs."""
+
+import datetime
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orcalike import storage
+from orcalike.checks import check_int, check_name, listing, suggestion
+from orcalike.datasets.lineage import origins_from_json
+from orcalike.datasets.reference import Origin
+from orcalike.errors import TrackingError
+from orcalike.tracking import store
+from orcalike.tracking.recording import MODEL_FILE
+
+OUTPUTS = "outputs"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """One fit, or one job together with its first fit.
+
+    Attributes:
+        status: RUNNING, FINISHED, FAILED or KILLED.
+        params: The config and the arguments of `fit`, as text.
+        metrics: The values of the last epoch.
+        datasets: The registered datasets that it trained and validated on.
+        job: The id of the job that it ran in, if any.
+    """
+
+    id: str
+    experiment: str
+    status: str
+    started: str
+    params: dict[str, str]
+    metrics: dict[str, float]
+    datasets: list[Origin]
+    job: str | None
+
+    @property
+    def model_uri(self) -> str:
+        """For `Estimator.load`."""
+        return f"runs:/{self.id}/{MODEL_FILE}"
+
+    def history(self, metric: str) -> list[float]:
+        """A value for each epoch that has one."""
+        with store.connected() as client:
+            points = client.get_metric_history(self.id, metric)
+        by_step = {p.step: p.value for p in sorted(points, key=lambda p: (p.step, p.timestamp))}
+        return list(by_step.values())
+
+    def download_outputs(self, target: storage.Location) -> Path:
+        """Copies the job's `outputs` folder into a local folder, and returns the copy's path."""
+        folder = Path(storage.local_path(target, "target"))
+        with store.connected() as client:
+            if not client.list_artifacts(self.id, OUTPUTS):
+                raise TrackingError(f"Run {self.id} has no `{OUTPUTS}` folder.")
+            folder.mkdir(parents=True, exist_ok=True)
+            return Path(client.download_artifacts(self.id, OUTPUTS, str(folder)))
+
+
+def runs(experiment: str | None = None, *, job: str | None = None, limit: int = 100) -> list[Run]:
+    """The newest first: of all experiments or of one, or those of one job."""
+    limit = check_int("limit", limit)
+    query = "" if job is None else f"tags.`{store.JOB_TAG}` = '{check_name('job', job)}'"
+    with store.connected() as client:
+        names = {x.experiment_id: x.name for x in store.all_pages(client.search_experiments)}
+        chosen = [key for key, name in names.items() if experiment in (None, name)]
+        if experiment is not None and not chosen:
+            raise TrackingError(
+                f"There is no experiment {experiment!r}.{suggestion(experiment, names.values())} "
+                f"The experiments are {listing(names.values())}."
+            )
+        found = itertools.islice(store.all_pages(client.search_runs, chosen, query), limit)
+        return [_run(one, names[one.info.experiment_id]) for one in found]
+
+
+def get_run(run_id: str) -> Run:
+    """One run, such as a `ModelVersion`'s or a `History`'s."""
+    with store.connected() as client:
+        found = client.get_run(run_id)
+        return _run(found, client.get_experiment(found.info.experiment_id).name)
+
+
+def iso_time(milliseconds: int) -> str:
+    return datetime.datetime.fromtimestamp(milliseconds // 1000, datetime.UTC).isoformat()
+
+
+def _run(found: Any, experiment: str) -> Run:
+    return Run(
+        id=found.info.run_id,
+        experiment=experiment,
+        status=found.info.status,
+        started=iso_time(found.info.start_time),
+        params=dict(found.data.params),
+        metrics=dict(found.data.metrics),
+        datasets=origins_from_json(found.data.tags.get(store.DATASETS_TAG, "[]")),
+        job=found.data.tags.get(store.JOB_TAG),
+    )

@@ -1,0 +1,254 @@
+"""The public front of a search."""
+
+import inspect
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from orcalike import storage
+from orcalike.checks import (
+    check_int,
+    check_mapping,
+    check_optional_int,
+    counted,
+    dated_name,
+    listing,
+)
+from orcalike.cluster.budget import WorkerRequest
+from orcalike.cluster.context import init
+from orcalike.cluster.shipping import ship
+from orcalike.datasets.lineage import origins_of
+from orcalike.datasets.reference import Origin
+from orcalike.errors import ArgumentError, ModelError, UserCodeError
+from orcalike.estimator import Estimator
+from orcalike.training.progress import Display
+from orcalike.training.sizing import Sizing
+from orcalike.tuning import shared_data, trial
+from orcalike.tuning.search import Search, last_line, trials_at_once
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_SMALLER_IS_BETTER = re.compile(r"loss|error|entropy|(^|_)(r?ms|ma|msl|map)e$")
+_LARGER_IS_BETTER = re.compile(r"acc|auc|precision|recall|f1|fbeta|r2|io_?u")
+_OURS_TO_SET = ("model_dir", "resume", "on_epoch", "initial_epoch")
+_INHERITED = ("TF_USE_LEGACY_KERAS", "ORCALIKE_", "MLFLOW_")
+
+
+class AutoEstimator:
+    """Searches for the best config, with an `Estimator` for each trial.
+
+    Example:
+        >>> auto = AutoEstimator.from_keras(model_creator, {"lr": tune.loguniform(1e-4, 1e-1)})
+        >>> auto.fit(train, epochs=9, validation_data=test, num_samples=20, scheduler="asha")
+        >>> auto.get_best_estimator().predict(df)
+    """
+
+    def __init__(
+        self, creator: Any, space: dict[str, Any], folder: str | None, options: dict[str, Any]
+    ) -> None:
+        self._creator, self._space, self._folder, self._options = creator, space, folder, options
+        self._search: Search | None = None
+        self._results: list[Any] = []
+        self._origins: list[Origin] = []
+
+    @classmethod
+    def from_keras(
+        cls,
+        model_creator: Callable[[Any], Any],
+        search_space: Mapping[str, Any],
+        *,
+        search_dir: storage.Location | None = None,
+        **from_keras_options: Any,
+    ) -> Self:
+        """Starts nothing yet.
+
+        Args:
+            model_creator: As for an `Estimator`. Its config is the trial's, on top of `config`.
+            search_space: Ray Tune's spaces and grids, and constants. A `batch_size` in it is
+                also that of the trial's `fit`.
+            search_dir: A folder or URI for this search alone, from which it can be resumed. By
+                default a new one in `ORCALIKE_HOME`.
+            **from_keras_options: For each trial's estimator, such as `num_workers` (here 1 by
+                default), `classes` or `experiment`.
+        """
+        options = {"num_workers": 1, **from_keras_options}
+        _check_arguments(Estimator.from_keras, model_creator, **options)
+        folder = None if search_dir is None else storage.absolute(search_dir, "search_dir")
+        return cls(model_creator, check_mapping("search_space", search_space), folder, options)
+
+    def fit(
+        self,
+        data: Any,
+        epochs: int = 1,
+        batch_size: int = 32,
+        *,
+        validation_data: Any = None,
+        metric: str | None = None,
+        mode: str | None = None,
+        num_samples: int = 1,
+        scheduler: Any = None,
+        search_alg: Any = None,
+        max_concurrent_trials: int | None = None,
+        time_budget_s: float | None = None,
+        resume: bool = False,
+        verbose: int | str = "auto",
+        **fit_options: Any,
+    ) -> "pd.DataFrame":
+        """Reads the data once, runs the trials, and returns `trials`.
+
+        A trial that fails gives a warning, and the others go on.
+
+        Args:
+            data: Of any kind that `Estimator.fit` takes.
+            epochs: The most that one trial trains.
+            batch_size: Unless the search space has one.
+            validation_data: Of any kind that `data` can be.
+            metric: A name in the history. By default `val_loss`, or `loss` without validation.
+            mode: `"min"` or `"max"`. By default it follows from the metric's name.
+            num_samples: Configs to draw; a grid is run so many times.
+            scheduler: Tune's, or its name, such as `"asha"`. An iteration is a scored epoch.
+            search_alg: Tune's, or its name, such as `"optuna"`. By default random.
+            max_concurrent_trials: By default as many as the cluster has cores or GPUs for.
+            time_budget_s: Ends the search after so many seconds.
+            resume: Goes on with the search in `search_dir`, under the settings that it began with.
+            verbose: 0 is silent; otherwise there is a line for each trial.
+            **fit_options: For each trial's `Estimator.fit`, such as `feature_cols`.
+        """
+        display = Display(verbose)
+        _check_arguments(Estimator.fit, None, data, **fit_options)
+        if resume and self._folder is None:
+            raise ArgumentError("`resume=True` needs a `search_dir`. Pass one to `from_keras`.")
+        metric = metric or ("loss" if validation_data is None else "val_loss")
+        if metric.startswith("val_") and validation_data is None:
+            raise ArgumentError(f"`metric={metric!r}` needs `validation_data`.")
+        mode = _checked_mode(mode, metric)
+        context = init()
+        options = dict(self._options)
+        if check_optional_int("max_concurrent_trials", max_concurrent_trials) != 1:
+            options["cores_per_worker"] = options.get("cores_per_worker") or 1
+        request = WorkerRequest.checked(**options)
+        Sizing(request).expected_workers()
+        search = Search(
+            space=self._space,
+            folder=self._folder or str(storage.home() / "searches" / dated_name()),
+            metric=metric,
+            mode=mode,
+            samples=-1 if num_samples == -1 else check_int("num_samples", num_samples),
+            scheduler=scheduler,
+            algorithm=search_alg,
+            at_once=max_concurrent_trials or trials_at_once(request),
+            time_budget_s=time_budget_s,
+            resume=resume,
+        )
+        search.check_folder()
+
+        given = {"data": data, "validation_data": validation_data}
+        columns = None if options.get("transform") else shared_data.named_columns(fit_options)
+        tables = shared_data.stored(given, columns, context)
+        arguments = {"epochs": check_int("epochs", epochs), "batch_size": batch_size}
+        arguments |= fit_options | {key: given[key] for key in given if key not in tables}
+        parts = {"model_creator": self._creator, **options, **arguments}
+        brief = trial.Brief(
+            code=ship((self._creator, options, arguments), parts),
+            tables=tables,
+            metric=metric,
+            folder=os.getcwd(),
+            environment={k: v for k, v in os.environ.items() if k.startswith(_INHERITED)},
+        )
+        display.say(
+            f"Searching with {counted(search.at_once, 'trial')} at a time in {search.folder}"
+        )
+        self._results = list(search.run(context, brief, display))
+        self._search, self._origins = search, origins_of(data, validation_data)
+        self._best()
+        return self.trials
+
+    @property
+    def trials(self) -> "pd.DataFrame":
+        """A row a trial, the best first: its config, its best score and epoch, and how it ended."""
+        import pandas as pd
+
+        search, rows = self._finished(), {}
+        for result in sorted(self._results, key=self._rank):
+            best, last = self._best_epoch(result)[1], result.metrics or {}
+            rows[os.path.basename(result.path)] = {
+                **(result.config or {}),
+                search.metric: best.get(search.metric, math.nan),
+                "best_epoch": best.get("epoch", 0),
+                "epochs_run": last.get("epoch", 0),
+                "error": result.error and last_line(result.error),
+            }
+        return pd.DataFrame.from_dict(rows, "index").rename_axis("trial")
+
+    def get_best_config(self) -> dict[str, Any]:
+        """What the search space gave the trial with the best score in any epoch."""
+        return dict(self._best().config)
+
+    def get_best_estimator(self, **from_keras_options: Any) -> Estimator:
+        """The best trial as it was after its best epoch, ready to predict, save or train on.
+
+        `from_keras_options` replace the search's, for example `num_workers`.
+        """
+        best = self._best()
+        estimator = trial.estimator_for(
+            self._creator, self._options | from_keras_options, best.config
+        )
+        with self._best_epoch(best)[0].as_directory() as folder:
+            trial.restore(estimator, folder)
+        estimator._provenance.origins = self._origins
+        return estimator
+
+    def get_best_model(self) -> Any:
+        """The Keras model of `get_best_estimator`."""
+        with self.get_best_estimator() as estimator:
+            return estimator.get_model()
+
+    def _finished(self) -> Search:
+        if self._search is None:
+            raise ModelError("There are no trials yet. Call `fit` first.")
+        return self._search
+
+    def _best(self) -> Any:
+        self._finished()
+        best = min(self._results, key=self._rank, default=None)
+        if best is None or self._best_epoch(best)[0] is None:
+            error = next((result.error for result in self._results if result.error), None)
+            cause = getattr(error, "cause", None) or error or "none reached a scored epoch."
+            raise UserCodeError(f"No trial gave a score. The first failure: {cause}")
+        return best
+
+    def _best_epoch(self, result: Any) -> tuple[Any, dict[str, Any]]:
+        """Its checkpoint and its logs."""
+        kept = result.best_checkpoints or [(None, {})]
+        return min(kept, key=lambda pair: self._cost(pair[1]))
+
+    def _rank(self, result: Any) -> float:
+        return self._cost(self._best_epoch(result)[1])
+
+    def _cost(self, logs: dict[str, Any]) -> float:
+        search = self._finished()
+        score = logs.get(search.metric, math.nan)
+        return math.inf if math.isnan(score) else score if search.mode == "min" else -score
+
+
+def _check_arguments(function: Any, *arguments: Any, **options: Any) -> None:
+    """Now, and not in each trial."""
+    if taken := [name for name in _OURS_TO_SET if name in options]:
+        raise ArgumentError(f"A search sets {listing(taken)} itself. See `search_dir`.")
+    try:
+        inspect.signature(function).bind(*arguments, **options)
+    except TypeError as error:
+        raise ArgumentError(f"`Estimator.{function.__name__}` {error}.") from None
+
+
+def _checked_mode(mode: str | None, metric: str) -> str:
+    if mode is None and _SMALLER_IS_BETTER.search(metric.lower()):
+        return "min"
+    if mode is None and _LARGER_IS_BETTER.search(metric.lower()):
+        return "max"
+    if mode not in ("min", "max"):
+        raise ArgumentError(f"Say what is better for {metric!r}: `mode='min'` or `mode='max'`.")
+    return mode

@@ -1,0 +1,163 @@
+"""Sets Ray Tune up for our trials, and runs it."""
+
+import math
+import uuid
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from orcalike import markup, storage
+from orcalike.cluster import budget, ray_session
+from orcalike.cluster.context import Context
+from orcalike.errors import ArgumentError, OrcalikeWarning, StorageError
+from orcalike.training.progress import Display
+from orcalike.tuning.trial import Brief, OrcalikeBriefing, trainable
+
+_TUNE_ENVIRONMENT = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # whose table of trials is printed whatever `verbose` says
+    "TUNE_GLOBAL_CHECKPOINT_S": "5",
+    "TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S": "0",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    space: dict[str, Any]
+    folder: str
+    metric: str
+    mode: str
+    samples: int
+    scheduler: Any
+    algorithm: Any
+    at_once: int
+    time_budget_s: float | None
+    resume: bool
+
+    def check_folder(self) -> None:
+        storage.check_writable(self.folder, "search_dir")
+        if storage.names_in(self.folder) and not self.resume:
+            raise StorageError(
+                f"{self.folder} is not empty. To go on with the search in it, pass `resume=True`; "
+                "for a new one, choose another `search_dir`."
+            )
+
+    def run(self, context: Context, brief: Brief, display: Display) -> Any:
+        """Returns Tune's ResultGrid."""
+        name, here = f"orcalike-search-{uuid.uuid4().hex}", {ray_session.this_node(): 0.001}
+        briefing = ray.remote(num_cpus=0, resources=here)(OrcalikeBriefing)
+        briefing = briefing.options(name=name).remote(brief)
+        try:
+            from ray import tune
+
+            context.quiet_imports()
+            # A trial only directs its workers. Beside the driver, it needs no shared storage.
+            trial = tune.with_resources(trainable(name), here)
+            with ray_session.environment(**_TUNE_ENVIRONMENT):
+                watcher = _watcher(self, display)
+                grid = self._tuner(trial, watcher).fit()
+            if watcher.interrupted():
+                raise KeyboardInterrupt(
+                    f"To go on, pass resume=True and search_dir={self.folder!r}"
+                )
+            return grid
+        finally:
+            ray.kill(briefing)
+
+    def _tuner(self, trial: type, watcher: Any) -> Any:
+        from ray import tune
+
+        filesystem, path = storage.resolve(self.folder)
+        if self.resume and tune.Tuner.can_restore(path, filesystem):
+            tuner = tune.Tuner.restore(
+                path, trial, param_space=self.space, storage_filesystem=filesystem
+            )
+            tuner._local_tuner.get_run_config().callbacks = [watcher]  # it has no argument for it
+            return tuner
+        parent, _, name = path.rstrip("/").rpartition("/")
+        return tune.Tuner(
+            trial,
+            param_space=self.space,
+            tune_config=tune.TuneConfig(
+                metric=self.metric,
+                mode=self.mode,
+                num_samples=self.samples,
+                scheduler=self._named(tune.create_scheduler, self.scheduler, "scheduler"),
+                search_alg=self._named(tune.create_searcher, self.algorithm, "search_alg"),
+                max_concurrent_trials=self.at_once,
+                time_budget_s=self.time_budget_s,
+                reuse_actors=True,
+                trial_dirname_creator=lambda one: one.trial_id,
+            ),
+            run_config=tune.RunConfig(
+                name=name,
+                storage_path=parent,
+                storage_filesystem=filesystem,
+                checkpoint_config=tune.CheckpointConfig(
+                    num_to_keep=1,  # the best, beside the latest
+                    checkpoint_score_attribute=self.metric,
+                    checkpoint_score_order=self.mode,
+                ),
+                callbacks=[watcher],
+                verbose=0,
+            ),
+        )
+
+    @staticmethod
+    def _named(create: Any, choice: Any, argument: str) -> Any:
+        try:
+            return create(choice) if isinstance(choice, str) else choice
+        except (AssertionError, ImportError, TypeError, ValueError) as error:
+            raise ArgumentError(f"Tune cannot make `{argument}={choice!r}`: {error}") from None
+
+
+def trials_at_once(request: budget.WorkerRequest) -> int:
+    """As many as have a core for each of their workers."""
+    nodes = ray_session.live_nodes()
+    if (plan := budget.plan_workers(request, nodes)) is None:
+        return 1
+    total = budget.capacity(nodes)
+    limits = [total.get(name, 0) / size for name, size in plan.resources.items() if size]
+    limits.append(sum(map(budget.usable_cores, nodes)) / plan.threads)
+    return max(math.floor(min(limits) / plan.count), 1)
+
+
+def last_line(error: BaseException) -> str:
+    cause = getattr(error, "cause", None) or error
+    return str(cause).strip().partition("\n")[0]
+
+
+def _watcher(search: Search, display: Display) -> Any:
+    from ray import tune
+
+    class Watcher(tune.Callback):
+        def __init__(self) -> None:
+            self._trials: list[Any] = []
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return tune.Callback, ()  # Tune stores its callbacks
+
+        def interrupted(self) -> bool:
+            return not all(trial.is_finished() for trial in self._trials)
+
+        def on_experiment_end(self, trials: list[Any], **info: Any) -> None:
+            self._trials = trials
+
+        def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+            result = trial.last_result
+            display.say(
+                f"Trial {trial.trial_id} - {markup.pairs(trial.evaluated_params)} - ended after "
+                f"epoch {result.get('epoch')} - {search.metric}: "
+                f"{result.get(search.metric, math.nan):.4g}"
+            )
+
+        def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+            warnings.warn(
+                f"Trial {trial.trial_id} ({markup.pairs(trial.evaluated_params)}) failed: "
+                f"{last_line(trial.get_pickled_error() or Exception('its process was lost'))}",
+                OrcalikeWarning,
+                stacklevel=1,
+            )
+
+    return Watcher()

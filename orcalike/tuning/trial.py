@@ -1,0 +1,114 @@
+"""One trial, in a Tune actor: an ordinary estimator, whose workers stay warm for the next trial."""
+
+import dataclasses
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from orcalike.checks import listing
+from orcalike.cluster.context import init, shutdown
+from orcalike.cluster.shipping import Parcel
+from orcalike.errors import ArgumentError
+from orcalike.estimator import Estimator
+from orcalike.held_model import Habits
+from orcalike.training.checkpoint_folder import CheckpointFolder
+from orcalike.training.pool import pool_of
+
+_HABITS, _HABITS_VERSION = "habits.json", 1
+_CALL_TIMEOUT_S = 120
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Brief:
+    """What all trials of a search share."""
+
+    code: Parcel  # the creator, and the arguments of `from_keras` and of `fit`
+    tables: dict[str, Any]  # those arguments of `fit` that are in the object store
+    metric: str
+    folder: str
+    environment: dict[str, str]
+
+
+class OrcalikeBriefing:
+    """Tune pickles what a trainable holds, and so would pin the data for good. This lets go."""
+
+    def __init__(self, brief: Brief) -> None:
+        self._brief = brief
+
+    def get(self) -> Brief:
+        return self._brief
+
+
+def trainable(briefing: str) -> type:
+    from ray.tune.trainable.function_trainable import wrap_function
+
+    def orcalike_trial(config: dict[str, Any]) -> None:
+        _run(ray.get(ray.get_actor(briefing).get.remote(), timeout=_CALL_TIMEOUT_S), config)
+
+    base: Any = wrap_function(orcalike_trial)
+
+    class OrcalikeTrial(base):
+        def cleanup(self) -> None:
+            try:
+                super().cleanup()
+            finally:
+                pool_of(init()).close_and_wait()
+                shutdown()
+
+    return OrcalikeTrial
+
+
+def estimator_for(
+    creator: Any, options: Mapping[str, Any], config: Mapping[str, Any], **more: Any
+) -> Estimator:
+    merged = {**(options.get("config") or {}), **config}
+    return Estimator.from_keras(creator, **{**options, "config": merged, **more})
+
+
+def restore(estimator: Estimator, folder: str) -> None:
+    """From a trial's checkpoint, through the creator, so that any model will do."""
+    found = CheckpointFolder(folder).newest()
+    assert found is not None
+    estimator._held.become(found[0].learned, found[0].seed, found[0].layers)
+    estimator._held.habits = Habits(**json.loads(Path(folder, _HABITS).read_text())["habits"])
+
+
+def _run(brief: Brief, config: dict[str, Any]) -> None:
+    from ray import tune
+
+    os.environ.update(brief.environment)
+    os.chdir(brief.folder)
+    creator, options, arguments = brief.code.open()
+    arguments = {**arguments, **brief.tables, "resume": True, "verbose": 0}
+    arguments["batch_size"] = config.get("batch_size", arguments["batch_size"])
+    with tempfile.TemporaryDirectory() as folder:
+        if (earlier := tune.get_checkpoint()) is not None:
+            earlier.to_directory(folder)
+        estimator = estimator_for(creator, options, config, model_dir=folder)
+
+        def report(epoch: int, logs: dict[str, Any]) -> None:
+            numbers = {name: value for name, value in logs.items() if isinstance(value, float)}
+            if brief.metric in numbers:
+                with tempfile.TemporaryDirectory() as kept:
+                    _keep(estimator, folder, kept)
+                    checkpoint = tune.Checkpoint.from_directory(kept)
+                    tune.report({**numbers, "epoch": epoch + 1}, checkpoint=checkpoint)
+            elif not brief.metric.startswith("val_") or "val_loss" in numbers:
+                raise ArgumentError(
+                    f"`metric` is {brief.metric!r}, but the model reports {listing(numbers)}."
+                )
+
+        estimator.fit(**arguments, on_epoch=report)
+
+
+def _keep(estimator: Estimator, model_dir: str, target: str) -> None:
+    shutil.copy(max(Path(model_dir).glob("checkpoint-*.npz")), target)
+    habits = dataclasses.asdict(estimator._held.habits)
+    notes = {"format_version": _HABITS_VERSION, "habits": habits}
+    Path(target, _HABITS).write_text(json.dumps(notes))

@@ -1,0 +1,124 @@
+"""One real job server serves all but the last test, where the command starts its own."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import pandas as pd
+import pytest
+import ray
+from pages import ROOT, blocks
+
+import orcalike
+from orcalike import tracking
+from orcalike.datasets import Catalog
+from orcalike.jobs.server import local_server
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch):
+    monkeypatch.setenv(
+        "PATH", os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    )
+
+    def run(*command, status=0):
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=280)
+        assert result.returncode == status, result.stdout + result.stderr
+        return result.stdout
+
+    return run
+
+
+class TestOnAServer:
+    @pytest.fixture(scope="class")
+    def address(self):
+        with local_server() as server:
+            yield server.address
+
+    def test_the_guides_commands_end_in_a_registered_model(self, address, shell, tmp_path):
+        shutil.copytree(ROOT / "tutorials" / "job", tmp_path / "tutorials" / "job")
+        (commands,) = blocks("docs/guide.md", "sh")
+        shown = shell("env", f"RAY_API_SERVER_ADDRESS={address}", "sh", "-ec", commands)
+
+        (run,) = tracking.runs("flowers")
+        assert "Epoch 10/10" in shown
+        assert shown.count(run.id) == 3
+        assert (run.status, tracking.runs(job=run.job)) == ("FINISHED", [run])
+        written = pd.read_csv(run.download_outputs(tmp_path / "kept") / "history.csv")
+        assert run.history("val_loss") == pytest.approx(written["val_loss"].tolist())
+        version = tracking.get_model("iris")
+        assert (version.run_id, list(map(str, version.datasets))) == (run.id, ["iris:1"])
+        rows = orcalike.Estimator.load(version.uri).predict(Catalog().get("iris").to_pandas())
+        assert (rows["predicted_label"] == rows["label"]).mean() > 0.93
+
+        plain = ["ray", "job", "submit", "--address", address, "--working-dir", "tutorials/job"]
+        shell(*plain, "--", "python", "train.py", "diabetes")
+        assert list(map(str, tracking.get_model("diabetes").datasets)) == ["diabetes:1"]
+
+    def test_a_failing_job_gives_its_status_and_traceback(self, address, shell, tmp_path, home):
+        (tmp_path / "helper.py").write_text("def fail():\n    raise KeyError('no such key')")
+        (tmp_path / "my job.py").write_text(
+            "import json, os, sys, helper\n"
+            "json.dump([*sys.argv[1:], os.environ['NOTE']], open('outputs/seen.json', 'w'))\n"
+            "helper.fail()"
+        )
+        words = [f"; touch {tmp_path}/hit", "$HOME `id`", 'it\'s "so"\n', "", "--address", "--"]
+        submit = ["orcalike", "submit", "my job.py", "--address", address, "--env", "NOTE=$a=b"]
+        shown = shell(*submit, "--", *words, status=1)
+        assert 'helper.py", line 2, in fail' in shown
+        assert "KeyError: 'no such key'" in shown
+        (seen,) = home.glob("jobs/*/outputs/seen.json")
+        assert json.loads(seen.read_text()) == [*words, "$a=b"]
+        assert not (tmp_path / "hit").exists()
+
+    def test_status_logs_and_stop(self, address, shell, tmp_path):
+        (tmp_path / "wait.py").write_text(
+            "import time\nopen('outputs/early', 'w').close()\nprint('waiting')\ntime.sleep(200)"
+        )
+        options = ["--address", address, "--experiment", "stopped", "--no-wait"]
+        job = shell("orcalike", "submit", "wait.py", *options).strip()
+        deadline = time.monotonic() + 90
+        while "waiting\n" not in shell("orcalike", "logs", job):
+            assert time.monotonic() < deadline
+        assert shell("orcalike", "status", job) == "RUNNING\n"
+        assert shell("orcalike", "stop", job) == "STOPPED\n"
+        (run,) = tracking.runs("stopped")
+        assert run.status == "KILLED"
+        assert (run.download_outputs(tmp_path) / "early").exists()
+
+    def test_doctor_finds_nothing_wrong_with_it(self, address, shell):
+        for where in (address, ray.get_runtime_context().gcs_address):
+            shown = shell("sh", "-c", 'orcalike doctor --address "$0" || true', where)
+            assert "ok       Cluster" in shown
+            assert "ok       Versions" in shown
+
+
+def test_a_local_cluster_listens_on_loopback_and_ends_with_its_job(run_program, tmp_path):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job" / "count.py").write_text(
+        "import os, sys, psutil, orcalike\n"
+        "print('rows', orcalike.init().spark.range(7).count())\n"
+        "ours = psutil.Process(int(sys.argv[1])).children(recursive=True)\n"
+        "sockets = [s for p in ours if p.is_running() for s in p.net_connections()]\n"
+        "print({s.laddr.ip.removeprefix('::ffff:') for s in sockets if s.status == 'LISTEN'})\n"
+        "sys.exit(3)"
+    )
+    result = run_program(
+        """
+        import os
+        from orcalike import storage
+        from orcalike.cli.main import main
+
+        assert main(["submit", "job/count.py", "--", str(os.getpid())]) == 3
+        job = max(os.listdir(storage.home() / "jobs"))
+        main(["status", job])
+        main(["logs", job])
+        """
+    )
+    assert result.stdout.count("rows 7\n{'127.0.0.1'}\n") == 2, result.stdout
+    assert "\nFAILED\n" in result.stdout

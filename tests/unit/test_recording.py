@@ -1,0 +1,74 @@
+import socket
+
+import pytest
+from programs import run_without
+
+from orcalike import OrcalikeWarning, TrackingError, tracking
+from orcalike.tracking import recording, store
+from orcalike.tracking.recording import Recording
+
+
+def test_an_outage_only_delays_writes(monkeypatch):
+    real, failures = store.client_for, [ConnectionError("down")] * 3
+
+    def flaky(uri):
+        if failures:
+            raise failures.pop()
+        return real(uri)
+
+    monkeypatch.setattr(store, "client_for", flaky)
+    monkeypatch.setattr(recording, "_RETRY_EVERY_S", 0.01)
+    run = Recording("outage", {})
+    run.settings({"config.db_password": "hunter2", "config.it's": "s3://a:hunter2@b", "lr": 0.1})
+    for epoch in range(3):
+        run.metrics({"loss": 1 / (epoch + 1), "per_class": [1.0, 2.0]}, epoch)
+    run.end("FINISHED")
+    assert run.close()
+    (found,) = tracking.runs("outage")
+    assert (found.status, found.history("loss")) == ("FINISHED", [1, 1 / 2, 1 / 3])
+    assert found.params == {"config.db_password": "***", "config.it_s": "s3://a:***@b", "lr": "0.1"}
+
+
+def test_a_refused_write_does_not_stop_the_rest():
+    run = Recording("refusal", {})
+    run.settings({"a": 1})
+    run.settings({"a": 2})
+    run.metrics({"loss": 0.5}, 1)
+    with pytest.warns(OrcalikeWarning, match="not fully recorded.*Changing param"):
+        run.close()
+    assert tracking.get_run(run.run_id).metrics == {"loss": 0.5}
+
+
+def test_a_server_that_never_answers_is_given_up(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+        monkeypatch.setenv("ORCALIKE_TRACKING_TIMEOUT_S", "0.5")
+        run = Recording("silent", {})
+        run.model(b"weights")
+        with pytest.warns(OrcalikeWarning, match="did not answer"):
+            assert not run.close()
+
+
+def test_unknown_names():
+    with pytest.raises(TrackingError, match="no model 'absent'"):
+        tracking.get_model("absent")
+    with pytest.raises(TrackingError, match="no experiment 'absent'"):
+        tracking.runs("absent")
+
+
+def test_without_an_extra_its_feature_says_what_to_install():
+    run_without(
+        ["mlflow", "matplotlib", "tf_keras"],
+        """
+        import os, pytest, orcalike
+
+        with pytest.raises(orcalike.OrcalikeError, match="`tracking` extra"):
+            orcalike.Estimator.from_keras(lambda config: None, experiment="a")
+        with pytest.raises(orcalike.OrcalikeError, match="`plot` extra"):
+            orcalike.History().plot()
+        del os.environ["TF_USE_LEGACY_KERAS"]
+        with pytest.warns(orcalike.OrcalikeWarning, match="`keras2` extra"):
+            import orcalike.compat
+        """,
+    )
