@@ -14,6 +14,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 		--constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -m compileall -q orcalike
 	touch $@
 
 java: $(INSTALLED)

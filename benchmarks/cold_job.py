@@ -71,7 +71,8 @@ def raydp_estimator(folder, rows):
         est.fit_on_spark(start_stock_spark().read.parquet(f"{folder}/in"), max_retries=0)
         est.get_model().save(f"{folder}/raydp.keras")
     except Exception as error:
-        return {"error": f"{type(error).__name__}: {str(error).strip().splitlines()[-1][:200]}"}
+        cause = error.__cause__ or error
+        return {"error": f"{type(cause).__name__}: {str(cause).strip().splitlines()[-1][:200]}"}
     return {"loss": None}  # it reports none
 
 

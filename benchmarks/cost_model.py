@@ -1,9 +1,9 @@
-"""Fits the time of a step to measurements, checks it on slow links, and projects a large job.
+"""Fits the time of a step to measurements, checks it on other links, and projects a large job.
 
-    step = overhead + rows a worker * seconds a row + messages * latency + bytes sent / bandwidth
+    step = rows a worker * seconds a row + messages * latency + stretch * bytes sent / bandwidth
 
-The first three constants come from the wide model on two nodes with a fast link. The check limits
-that link's bandwidth. The nodes are network namespaces, so this needs root.
+The three constants come from the wide model on two nodes, with a fast link and with one of
+200 Mbit/s. The check uses slower links. The nodes are network namespaces, so this needs root.
 """
 
 import json
@@ -24,8 +24,8 @@ CLUSTER = Path(__file__).parents[1] / "tests" / "multinode" / "cluster.sh"
 NAMESPACES = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
 # Workers, batch size, steps, and megabits a second.
 FITTED = [(w, batch, 2**18 // max(batch, 1024), None) for w in (1, 2) for batch in (1024, 8192)]
-FITTED += [(2, 256, 300, None)]
-CHECKED = [(2, batch, 50, rate) for rate in (200, 50) for batch in (256, 1024)]
+FITTED += [(2, 256, 300, None), (2, 256, 50, 200), (2, 1024, 50, 200)]
+CHECKED = [(2, batch, 40, rate) for rate in (100, 25) for batch in (512, 4096)]
 
 
 def messages_and_bytes(workers):
@@ -35,13 +35,13 @@ def messages_and_bytes(workers):
     return 2 * (workers - 1), 8 * WEIGHTS * (workers - 1) / workers
 
 
-def terms(workers, batch):
-    return [1, batch / workers, messages_and_bytes(workers)[0]]
+def terms(workers, batch, megabits):
+    messages, sent = messages_and_bytes(workers)
+    return [batch / workers, messages, sent * 8 / ((megabits or np.inf) * 1e6)]
 
 
 def step_seconds(constants, workers, batch, megabits):
-    sending = messages_and_bytes(workers)[1] * 8 / (megabits * 1e6)
-    return np.dot(constants, terms(workers, batch)) + sending
+    return np.dot(constants, terms(workers, batch, megabits))
 
 
 def measure():
@@ -76,20 +76,16 @@ def measure():
 
 def report(seconds):
     fitted, checked = seconds[: len(FITTED)], seconds[len(FITTED) :]
-    design = np.array([terms(workers, batch) for workers, batch, *_ in FITTED])
+    design = np.array([terms(workers, batch, rate) for workers, batch, _, rate in FITTED])
     # Each measurement counts by its relative error.
     constants = np.linalg.lstsq(design / np.c_[fitted], np.ones(len(fitted)))[0]
-    print(
-        "overhead {:.2f} ms, {:.2f} µs a row, {:.2f} ms a message".format(
-            *constants * [1e3, 1e6, 1e3]
-        )
-    )
+    print("{:.2f} µs a row, {:.2f} ms a message, stretch {:.2f}".format(*constants * [1e6, 1e3, 1]))
     rows = [
         (
             w,
             batch,
             rate or "unlimited",
-            f"{1e3 * step_seconds(constants, w, batch, rate or np.inf):.1f}",
+            f"{1e3 * step_seconds(constants, w, batch, rate):.1f}",
             f"{1e3 * s:.1f}",
         )
         for (w, batch, _, rate), s in zip(FITTED + CHECKED, fitted + checked, strict=True)

@@ -1,6 +1,6 @@
 """Train Keras models on Spark DataFrames across a Ray cluster."""
 
-from orcalike import datasets, tracking
+from orcalike import cluster, datasets, tracking  # noqa: F401  (`cluster` before Ray)
 from orcalike.cluster.context import Context, init, shutdown
 from orcalike.cluster.worker_context import WorkerContext, worker_context
 from orcalike.datasets.converter import SparkConverter, make_spark_converter

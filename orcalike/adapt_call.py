@@ -39,17 +39,20 @@ class AdaptCall:
             held.signature()
         targets = held.empty_layers() if only_empty else range(len(adaptable_layers(held.model)))
         adapted: list[Adaptable] = []
-        with held.restored_on_error():
+        with held.changing() as model:
             while targets:
                 findings = self._pass(list(targets))
-                model = held.fresh_copy()
                 layers = adaptable_layers(model)
                 for number, room in findings[0].rooms.items():
                     summaries = [one.summaries[number] for one in findings]
                     _apply(layers[number], summaries, sum(one.rows for one in findings), room)
                     adapted.append(layers[number])
                 held.adopt(model)
-                targets = findings[0].waiting
+                # A frozen layer is no longer listed once it has a state, which shifts the numbers.
+                waiting = {id(layers[number].layer) for number in findings[0].waiting}
+                targets = [
+                    n for n, x in enumerate(adaptable_layers(model)) if id(x.layer) in waiting
+                ]
         return adapted
 
     def _pass(self, targets: list[int]) -> list[Findings]:

@@ -102,6 +102,13 @@ def type_name(value: object) -> str:
     return kind.__name__ if package == "builtins" else f"{package}.{kind.__name__}"
 
 
+def too_new(name: object, found: int, known: int) -> str:
+    return (
+        f"{name} has format version {found}, and this orcalike reads up to {known}. Upgrade "
+        "orcalike."
+    )
+
+
 def function_name(function: object) -> str | None:
     return None if function is None else getattr(function, "__name__", type(function).__name__)
 

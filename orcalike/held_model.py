@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from orcalike.checks import listing
-from orcalike.cluster.shipping import Parcel, ship
+from orcalike.cluster.shipping import Parcel, as_it_is_now, ship
 from orcalike.cluster.worker_context import acting_as
 from orcalike.errors import ModelError
 from orcalike.feed.binding import ColumnChoice, infer_inputs
@@ -59,6 +59,9 @@ class HeldModel:
             self._parcel = self._ship()
             with acting_as(0, self._workers):
                 model = self.recipe.create()
+            self.recipe = dataclasses.replace(
+                self.recipe, creator=as_it_is_now(self.recipe.creator)
+            )
             inputs = declared_inputs(model)
             self._layer_classes = [type(x).__name__ for x in dialect_of(model).layers(model)]
             self.update(**_preprocessing_of(model), inputs=inputs)
@@ -123,6 +126,20 @@ class HeldModel:
             yield
         except BaseException:
             vars(self).update(before)
+            raise
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[Any]:
+        """The model itself, with the latest weights, to be changed and given to `adopt`."""
+        model, before = self.model, self.learned
+        assert before.state is not None
+        restore_state(model, before.state)
+        try:
+            with self.restored_on_error():
+                yield model
+        except BaseException:
+            with acting_as(0, self._workers):
+                self._model = self.recipe.recreate(before)
             raise
 
     def empty_layers(self) -> list[int]:

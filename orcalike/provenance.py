@@ -50,20 +50,25 @@ class Provenance:
         name = experiment or self._experiment or os.environ.get(EXPERIMENT_VARIABLE)
         recording, is_own = _start(name) if name else (None, False)
 
-        def on_epoch(epoch: int, logs: Mapping[str, Any]) -> None:
+        def note_origins() -> None:
             self.origins = list(dict.fromkeys([*self.origins, *origins]))
             self._last = recording
+
+        def on_epoch(epoch: int, logs: Mapping[str, Any]) -> None:
+            note_origins()
             if recording is not None:
                 recording.metrics(logs, epoch + 1)
 
         if recording is None:
             yield on_epoch
+            note_origins()  # a resumed fit may have had no epoch left
             return
         status = "KILLED"
         try:
             recording.settings(settings)
             recording.datasets(origins)
             yield on_epoch
+            note_origins()
             status = "FINISHED"
             self._record_model(recording)
         except Exception:

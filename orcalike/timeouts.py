@@ -1,6 +1,8 @@
-"""The limits on waiting for workers and servers, which environment variables can change."""
+"""The limits on waiting for workers and servers, some of which a variable can change."""
 
 import os
+
+FETCH_TIMEOUT_S = 1800  # for one block of data
 
 START_TIMEOUT = "ORCALIKE_START_TIMEOUT_S"
 FREEZE_TIMEOUT = "ORCALIKE_FREEZE_TIMEOUT_S"

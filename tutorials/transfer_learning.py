@@ -64,12 +64,12 @@ def main(weights="imagenet"):
     print("One worker, with a frozen base")
     config = {"weights": weights, "lr": 1e-3}
     est = orcalike.Estimator.from_keras(model_creator, config=config, num_workers=1, **shared)
-    est.fit(train, epochs=2, validation_data=test)
+    est.fit(train, epochs=6, validation_data=test)
 
     print("A search for the learning rate")
-    space = {"lr": tune.grid_search([1e-4, 3e-3])}
+    space = {"lr": tune.grid_search([1e-4, 1e-2])}
     auto = orcalike.AutoEstimator.from_keras(model_creator, space, config=config, **shared)
-    print(auto.fit(train, epochs=2, validation_data=test, max_concurrent_trials=1))
+    print(auto.fit(train, epochs=6, validation_data=test, max_concurrent_trials=1))
 
     print("The best trial, fine-tuned on two workers")
     est = auto.get_best_estimator(num_workers=2)

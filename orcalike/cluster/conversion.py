@@ -15,12 +15,13 @@ import pyarrow as pa
 import ray
 
 from orcalike.cluster.ray_data import Reader, grouped, object_store_bytes
+from orcalike.cluster.spark import with_plain_names
 from orcalike.errors import DataLost
+from orcalike.timeouts import FETCH_TIMEOUT_S
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
-_FETCH_TIMEOUT_S = 1800
 _BATCH_ROWS = "spark.sql.execution.arrow.maxRecordsPerBatch"
 # Spark 3.5 bounds an Arrow batch by rows alone, and one of over 2 GB is fatal.
 _ROWS_A_BATCH_OF_ANY_WIDTH = 128
@@ -81,7 +82,7 @@ def _split(df: "DataFrame", cache: _Cache, count: int) -> "DataFrame":
 
     session = df.sparkSession
     batches = session.sparkContext._jsc.getPersistentRDDs().get(cache.rdd)
-    plain = df.toDF(*(f"c{number}" for number in range(len(df.columns))))
+    plain = with_plain_names(df)
     # Of Spark's bridges, only that to R makes a DataFrame from an RDD of Arrow batches.
     utilities = session._jvm.org.apache.spark.sql.api.r.SQLUtils
     rows = utilities.toDataFrame(batches, plain._jdf.schema(), session._jsparkSession)
@@ -158,7 +159,7 @@ def _fetch(partition: _Partition) -> Iterator[pa.Table]:
         try:
             executor = ray.get_actor(partition.executor)
             reply = executor.getRDDPartition.remote(*partition.request)
-            stream = ray.get(reply, timeout=_FETCH_TIMEOUT_S)
+            stream = ray.get(reply, timeout=FETCH_TIMEOUT_S)
         except (ValueError, ray.exceptions.RayActorError):
             raise DataLost(f"Spark's {partition.executor.removeprefix('raydp-')}") from None
         except ray.exceptions.CrossLanguageError as error:  # which Ray cannot unpickle

@@ -6,10 +6,13 @@ import os
 import site
 import sys
 import sysconfig
+import threading
 import types
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 from ray import cloudpickle
 
@@ -28,6 +31,8 @@ _INSTALLED = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     "<frozen",
 )
+_THIS_PROCESS = uuid.uuid4().hex
+_lock = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,14 @@ class Parcel:
 
     payload: bytes
     import_paths: tuple[str, ...]
+    sender: str
 
     def open(self) -> Any:
+        if self.sender == _THIS_PROCESS:
+            # cloudpickle would write the parcel's methods into the user's own classes, which
+            # would then never see a later change to a function or variable that they use.
+            with _lock, patch.object(cloudpickle.cloudpickle, "_DYNAMIC_CLASS_TRACKER_BY_ID", {}):
+                return cloudpickle.loads(self.payload)[0]
         sys.path.extend(path for path in self.import_paths if path not in sys.path)
         value, registered = cloudpickle.loads(self.payload)
         for module_name, entries in registered.items():
@@ -64,7 +75,37 @@ def ship(value: Any, names: dict[str, Any]) -> Parcel:
             payload = _dumps(value)  # workers that can import the module need none of its globals
     except _Refused as refusal:
         raise ShippingError(_explain(refusal, names)) from refusal.__cause__
-    return Parcel(payload, tuple(os.path.abspath(path) for path in sys.path))
+    return Parcel(payload, tuple(os.path.abspath(path) for path in sys.path), _THIS_PROCESS)
+
+
+def as_it_is_now(function: Any) -> Any:
+    """A copy of a script's or notebook's function that no later assignment or cell changes."""
+    if type(function) is not types.FunctionType or function.__module__ != "__main__":
+        return function
+    live, names = function.__globals__, {"__name__": "__main__"}
+    registered = [entry for entries in _registered().values() for entry in entries.values()]
+
+    def rebound(original: Any) -> Any:
+        is_helper = type(original) is types.FunctionType and original.__globals__ is live
+        if not is_helper or original in registered:
+            return original
+        used = cloudpickle.cloudpickle._extract_code_globals(original.__code__)
+        new = {name: live[name] for name in used if name in live and name not in names}
+        names.update(new)  # first, since functions may call each other
+        names.update({name: rebound(value) for name, value in new.items()})
+        parts = original.__name__, original.__defaults__, original.__closure__
+        copy = types.FunctionType(original.__code__, names, *parts)
+        copy.__kwdefaults__, copy.__dict__ = original.__kwdefaults__, original.__dict__
+        return copy
+
+    return rebound(function)
+
+
+def _registered() -> dict[str, dict[str, Any]]:
+    return {
+        module_name: getattr(sys.modules.get(module_name), by_name, {})
+        for module_name, (by_name, _) in _REGISTRIES.items()
+    }
 
 
 class _Refused(Exception):
@@ -99,8 +140,7 @@ def _dumps(value: Any) -> bytes:
         raise _Refused(probe.latest, None) from error
     # A class that travels by value does not run its decorator again, so its name goes along.
     registered = {}
-    for module_name, (by_name, _) in _REGISTRIES.items():
-        known = getattr(sys.modules.get(module_name), by_name, {})
+    for module_name, known in _registered().items():
         if used := {name: entry for name, entry in known.items() if id(entry) in probe.definitions}:
             registered[module_name] = used
     output = io.BytesIO()

@@ -12,7 +12,7 @@ from unittest.mock import patch
 from orcalike.cluster.ray_session import this_node
 
 if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
+    from pyspark.sql import DataFrame, SparkSession
 
 # Java 17 hides these packages from Spark and Arrow. spark-submit opens them for its own JVM,
 # but RayDP launches the master and the executors itself, and they crash at the first conversion.
@@ -105,6 +105,15 @@ def runs_on_raydp(session: "SparkSession") -> bool:
     return conf.get("spark.master").startswith("ray") and all(
         _JAVA_OPTIONS in conf.get(key, "") for key in _JAVA_OPTION_KEYS
     )
+
+
+def with_plain_names(df: "DataFrame") -> "DataFrame":
+    """Spark reads a dot in a name as a path into a struct, and cannot tell equal names apart."""
+    return df.toDF(*(f"_orcalike_{index}" for index in range(len(df.columns))))
+
+
+def quoted(name: str) -> str:
+    return f"`{name.replace('`', '``')}`"
 
 
 def stop_spark() -> None:

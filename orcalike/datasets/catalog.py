@@ -17,6 +17,7 @@ from orcalike.checks import (
     check_tags,
     listing,
     suggestion,
+    too_new,
     type_name,
 )
 from orcalike.datasets.reference import fingerprint
@@ -135,10 +136,7 @@ class Catalog:
                 # At once, so that two writers cannot choose the same version.
                 database.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
                 if (found := _format_of(database)) > FORMAT_VERSION:
-                    raise StorageError(
-                        f"{self.path} has format version {found}, and this orcalike reads up to "
-                        f"{FORMAT_VERSION}. Upgrade orcalike."
-                    )
+                    raise StorageError(too_new(self.path, found, FORMAT_VERSION))
                 if writing and not found:
                     database.execute(f"CREATE TABLE {_TABLE}")
                     database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")

@@ -12,6 +12,7 @@ from orcalike.checks import check_int, check_optional_int, counted, type_name
 from orcalike.cluster.captures import is_instance
 from orcalike.cluster.context import init
 from orcalike.cluster.failures import explaining_spark_failures
+from orcalike.cluster.spark import with_plain_names
 from orcalike.datasets.formats.parquet_files import parquet_layout
 from orcalike.datasets.layout import LayoutSource
 from orcalike.datasets.tf_batches import tf_batches
@@ -179,7 +180,7 @@ def _fingerprint(df: "DataFrame") -> str:
     """Of the schema and the rows, in any order."""
     from pyspark.sql import functions
 
-    plain = df.toDF(*(f"c{number}" for number in range(len(df.columns))))
+    plain = with_plain_names(df)
     values = []
     for field in plain.schema:
         column = functions.col(field.name)

@@ -25,9 +25,9 @@ from orcalike.feed.packing import pack
 from orcalike.feed.slots import Binding, Slot, label_shape, merged_slots
 from orcalike.feed.source import Block, Pieces, TableSource, as_arrow
 from orcalike.feed.transforming import Transform
+from orcalike.timeouts import FETCH_TIMEOUT_S
 
 _MIN_CHUNK_BYTES = 256 * 2**10  # Ray keeps much smaller objects on the driver, where none spill
-_FETCH_TIMEOUT_S = 1800
 _STORE_SHARE = 0.5  # of the object store, that a table may fill and still be sure to stay in memory
 _BLOCKS_IN_FLIGHT = 8
 _SPILL_BURST_BYTES = 2**30
@@ -142,8 +142,8 @@ def _in_turn(tasks: Iterator["ray.ObjectRef"]) -> Iterator[_Report]:
     for task in tasks:
         pending.append(task)
         if len(pending) > most_pending:
-            yield ray.get(pending.popleft(), timeout=_FETCH_TIMEOUT_S)
-    yield from ray.get(list(pending), timeout=_FETCH_TIMEOUT_S)
+            yield ray.get(pending.popleft(), timeout=FETCH_TIMEOUT_S)
+    yield from ray.get(list(pending), timeout=FETCH_TIMEOUT_S)
 
 
 def _pack_tasks(
@@ -207,7 +207,7 @@ def _report(packed: Iterable[tuple[pa.Table, list[Slot] | None]]) -> _Report:
 
 def _fetch(chunks: list["ray.ObjectRef"], number: int) -> pa.Table:
     try:
-        return ray.get(chunks[number], timeout=_FETCH_TIMEOUT_S)
+        return ray.get(chunks[number], timeout=FETCH_TIMEOUT_S)
     except ray.exceptions.RayError as error:
         raise DataLost(f"rows that a node held ({type(error).__name__})") from None
 

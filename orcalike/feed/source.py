@@ -11,9 +11,9 @@ import ray
 
 from orcalike.cluster.ray_data import Reader, dataset_from_readers, in_order
 from orcalike.cluster.ray_session import ANYWHERE
+from orcalike.timeouts import FETCH_TIMEOUT_S
 
 _SMALL_BYTES = 2**20
-_READ_TIMEOUT_S = 1800
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def blocks_from(readers: list[tuple[Reader, int]]) -> Iterator[Block]:
         yield from blocks_of(dataset_from_readers(readers))
         return
     table, measures = _read_all.options(name="orcalike.read").remote([read for read, _ in readers])
-    yield Block(table, *ray.get(measures, timeout=_READ_TIMEOUT_S))
+    yield Block(table, *ray.get(measures, timeout=FETCH_TIMEOUT_S))
 
 
 @ray.remote(num_returns=2, **ANYWHERE)

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from orcalike import storage
-from orcalike.checks import check_name
+from orcalike.checks import check_name, too_new
 from orcalike.errors import StorageError
 
 FORMAT_VERSION = 1
@@ -28,11 +28,11 @@ class JobRecord:
             return None
         try:
             fields = json.loads(path.read_text())
-            if fields.pop("format_version") <= FORMAT_VERSION:
+            if (version := fields.pop("format_version")) <= FORMAT_VERSION:
                 return cls(**fields)
         except (KeyError, TypeError, ValueError):
             raise StorageError(f"{path} is damaged. Pass the cluster's `--address`.") from None
-        raise StorageError(f"{path} is from a later orcalike. Upgrade orcalike.")
+        raise StorageError(too_new(path, version, FORMAT_VERSION))
 
     @property
     def log(self) -> Path:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from orcalike.checks import too_new
 from orcalike.errors import ModelError
 from orcalike.model.dialects import KERAS_2, KERAS_3, Dialect
 from orcalike.model.preprocessing import finish_loading, move_fragile_vocabularies_to_config
@@ -68,10 +69,7 @@ def read_notes(content: bytes, name: str) -> dict[str, Any]:
             "use `Estimator.from_keras(...).load_weights(path)`."
         ) from None
     if version > FORMAT_VERSION:
-        raise ModelError(
-            f"{name} has format version {version}, and this orcalike reads up to "
-            f"{FORMAT_VERSION}. Upgrade orcalike."
-        )
+        raise ModelError(too_new(name, version, FORMAT_VERSION))
     return notes
 
 

@@ -74,13 +74,23 @@ def has_own(model: Any, method: str) -> bool:
     return getattr(type(model), method) is not getattr(dialect_of(model).keras.Model, method)
 
 
+def only_trains(model: Any) -> bool:
+    """Such as a GAN, which has no forward pass of its own."""
+    return _has_custom_step(model) and not (
+        has_own(model, "call") or has_own(model, "predict_step")
+    )
+
+
+def _has_custom_step(model: Any) -> bool:
+    return has_own(model, "train_step") or has_own(model, "compute_loss")
+
+
 def trace_signature(model: Any, inputs: Ports) -> Signature:
     """Calls the model on symbolic rows, which also builds it."""
-    custom_step = has_own(model, "train_step") or has_own(model, "compute_loss")
-    if custom_step and not has_own(model, "call") and not has_own(model, "predict_step"):
-        return Signature(inputs, Ports((), None), needs_labels=False)  # such as a GAN
+    if only_trains(model):
+        return Signature(inputs, Ports((), None), needs_labels=False)
 
-    dialect = dialect_of(model)
+    dialect, custom_step = dialect_of(model), _has_custom_step(model)
     specs = inputs.arrange([tensor_spec(port, _PROBE_ROWS) for port in inputs.items])
     function = tf.function(lambda x: model.predict_step((x,)), autograph=dialect.autograph)
     check_sized(lookup_layers(model))

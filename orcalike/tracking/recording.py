@@ -21,6 +21,7 @@ from orcalike.tracking import store
 MODEL_FILE = "model.keras"
 _RETRY_EVERY_S = 5
 _UPLOAD_TIMEOUT_S = 3600
+_PASSING = (408, 429, *range(500, 600))
 _PARAMS_A_CALL, _LONGEST_PARAM = 100, 500
 
 
@@ -149,7 +150,7 @@ class Recording:
 def _is_refusal(error: Exception) -> bool:
     """Whether another try would fail in the same way."""
     status = getattr(error, "get_http_status_code", None)
-    return status() < 500 if status else not isinstance(error, OSError)
+    return status() not in _PASSING if status else not isinstance(error, OSError)
 
 
 def _key(name: object) -> str:

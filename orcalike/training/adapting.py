@@ -8,6 +8,8 @@ import pyarrow as pa
 import ray
 
 from orcalike.errors import DataLost
+from orcalike.feed.creator_feed import CreatorFeed
+from orcalike.model.inspection import only_trains
 from orcalike.model.lazy_tf import tf
 from orcalike.model.preprocessing import Adaptable, adaptable_layers, holds_text
 from orcalike.model.probing import Probe
@@ -25,8 +27,9 @@ _CHECK_EVERY_S = 1
 def adapt(task: Adapt, replica: Replica, peers: Peers) -> Findings:
     reader = task.data.open(peers.rank, peers.size, replica.recipe.seed, 0)
     check_ends(reader, task.most_rows, task.data.argument, "max_rows")
-    signature = replica.build(reader, peers)
-    if not task.targets or not signature.outputs.items:
+    if isinstance(task.data, CreatorFeed):  # for a table, the driver has built and checked it
+        replica.build(reader, peers)
+    if not task.targets or only_trains(replica.model):
         return Findings()
     layers = adaptable_layers(replica.model)
     probe = Probe(replica.model, reader.spec[0], {n: layers[n] for n in task.targets})

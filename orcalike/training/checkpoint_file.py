@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from orcalike.checks import too_new
 from orcalike.errors import ModelError
 from orcalike.model.recipe import Learned
 from orcalike.model.signature import Ports
@@ -66,10 +67,8 @@ def from_bytes(content: bytes, name: str) -> Checkpoint:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             index = json.loads(archive.read(_INDEX))
             if index["format_version"] > FORMAT_VERSION:
-                raise ModelError(
-                    f"{name} has format version {index['format_version']}, and this orcalike "
-                    f"reads up to {FORMAT_VERSION}. Upgrade orcalike, or use another `model_dir`."
-                )
+                refusal = too_new(name, index["format_version"], FORMAT_VERSION)
+                raise ModelError(f"{refusal} Or use another `model_dir`.")
             fields = _decoded(index["checkpoint"], archive)
         learned = fields.pop("learned")
         return Checkpoint(

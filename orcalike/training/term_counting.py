@@ -16,10 +16,10 @@ import ray
 from orcalike.errors import ModelError
 from orcalike.model.preprocessing import Adaptable
 from orcalike.model.statistics import TermCounts, most_frequent
+from orcalike.timeouts import FETCH_TIMEOUT_S
 
 LARGEST_VOCABULARY = 5_000_000
 _BUCKETS = 64
-_FETCH_TIMEOUT_S = 1800
 
 
 class TermCounting:
@@ -61,7 +61,7 @@ class TermCounting:
         for references in buckets:
             total = TermCounts()
             for reference in references:
-                total.add_table(ray.get(reference, timeout=_FETCH_TIMEOUT_S))
+                total.add_table(ray.get(reference, timeout=FETCH_TIMEOUT_S))
             if (table := total.take()) is not None:
                 best = [most_frequent([*best, _without_reserved(table, layer)], most)]
                 check_vocabulary_size(len(best[0]), self._target)

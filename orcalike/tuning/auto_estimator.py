@@ -26,7 +26,8 @@ from orcalike.estimator import Estimator
 from orcalike.training.progress import Display
 from orcalike.training.sizing import Sizing
 from orcalike.tuning import shared_data, trial
-from orcalike.tuning.search import Search, last_line, trials_at_once
+from orcalike.tuning.search import Search, trials_at_once
+from orcalike.tuning.watching import headline
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -179,7 +180,7 @@ class AutoEstimator:
                 search.metric: best.get(search.metric, math.nan),
                 "best_epoch": best.get("epoch", 0),
                 "epochs_run": last.get("epoch", 0),
-                "error": result.error and last_line(result.error),
+                "error": result.error and headline(result.error),
             }
         return pd.DataFrame.from_dict(rows, "index").rename_axis("trial")
 

@@ -2,18 +2,18 @@
 
 import math
 import uuid
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 
-from orcalike import markup, storage
+from orcalike import storage
 from orcalike.cluster import budget, ray_session
 from orcalike.cluster.context import Context
-from orcalike.errors import ArgumentError, OrcalikeWarning, StorageError
+from orcalike.errors import ArgumentError, StorageError
 from orcalike.training.progress import Display
 from orcalike.tuning.trial import Brief, OrcalikeBriefing, trainable
+from orcalike.tuning.watching import watching
 
 _TUNE_ENVIRONMENT = {
     "RAY_AIR_NEW_OUTPUT": "0",  # whose table of trials is printed whatever `verbose` says
@@ -54,10 +54,12 @@ class Search:
             context.quiet_imports()
             # A trial only directs its workers. Beside the driver, it needs no shared storage.
             trial = tune.with_resources(trainable(name), here)
-            with ray_session.environment(**_TUNE_ENVIRONMENT):
-                watcher = _watcher(self, display)
+            with (
+                ray_session.environment(**_TUNE_ENVIRONMENT),
+                watching(self.metric, display) as watcher,
+            ):
                 grid = self._tuner(trial, watcher).fit()
-            if watcher.interrupted():
+            if watcher.interrupted:
                 raise KeyboardInterrupt(
                     f"To go on, pass resume=True and search_dir={self.folder!r}"
                 )
@@ -121,43 +123,3 @@ def trials_at_once(request: budget.WorkerRequest) -> int:
     limits = [total.get(name, 0) / size for name, size in plan.resources.items() if size]
     limits.append(sum(map(budget.usable_cores, nodes)) / plan.threads)
     return max(math.floor(min(limits) / plan.count), 1)
-
-
-def last_line(error: BaseException) -> str:
-    cause = getattr(error, "cause", None) or error
-    return str(cause).strip().partition("\n")[0]
-
-
-def _watcher(search: Search, display: Display) -> Any:
-    from ray import tune
-
-    class Watcher(tune.Callback):
-        def __init__(self) -> None:
-            self._trials: list[Any] = []
-
-        def __reduce__(self) -> tuple[Any, ...]:
-            return tune.Callback, ()  # Tune stores its callbacks
-
-        def interrupted(self) -> bool:
-            return not all(trial.is_finished() for trial in self._trials)
-
-        def on_experiment_end(self, trials: list[Any], **info: Any) -> None:
-            self._trials = trials
-
-        def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-            result = trial.last_result
-            display.say(
-                f"Trial {trial.trial_id} - {markup.pairs(trial.evaluated_params)} - ended after "
-                f"epoch {result.get('epoch')} - {search.metric}: "
-                f"{result.get(search.metric, math.nan):.4g}"
-            )
-
-        def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-            warnings.warn(
-                f"Trial {trial.trial_id} ({markup.pairs(trial.evaluated_params)}) failed: "
-                f"{last_line(trial.get_pickled_error() or Exception('its process was lost'))}",
-                OrcalikeWarning,
-                stacklevel=1,
-            )
-
-    return Watcher()

@@ -67,6 +67,7 @@ def test_a_subclassed_model_and_a_creator_cut_short():
         def __init__(self):
             super().__init__()
             self.ids, self.scale = layers.IntegerLookup(), layers.Normalization(axis=None)
+            self.ids.trainable = False  # so it is adapted only while it is empty
             self.last = layers.Dense(1)
 
         def call(self, x):

@@ -104,7 +104,7 @@ def test_an_interrupted_search_goes_on_and_returns_the_best_epoch(tmp_path):
     auto = search(resume=True)
 
     started = log.read_text().split()
-    assert [started.count(x) for x in ("0.01:3", "0.02:0", "0.02:3", "0.005:3")] == [1, 1, 1, 1]
+    assert [started.count(x) for x in ("0.01:3", "0.02:0", "0.02:1", "0.005:3")] == [1, 1, 1, 1]
     assert auto.trials[["rate", "best_epoch", "epochs_run"]].values.tolist() == [
         [0.02, 3, 4],
         [0.01, 3, 4],

@@ -34,12 +34,13 @@ def shell(tmp_path, monkeypatch):
     return run
 
 
-class TestOnAServer:
-    @pytest.fixture(scope="class")
-    def address(self):
-        with local_server() as server:
-            yield server.address
+@pytest.fixture(scope="class")
+def address():
+    with local_server() as server:
+        yield server.address
 
+
+class TestOnAServer:
     def test_the_guides_commands_end_in_a_registered_model(self, address, shell, tmp_path):
         shutil.copytree(ROOT / "tutorials" / "job", tmp_path / "tutorials" / "job")
         (commands,) = blocks("docs/guide.md", "sh")

@@ -19,6 +19,7 @@ class Brightness(keras.layers.Layer):
 blind = orcalike.Estimator.from_keras(model_creator, config={"units": 64}, num_workers=2)
 assert blind.fit((digits.data, digits.target), 2, 64, verbose=0)["acc"][-1] < 0.15
 assert est.evaluate(test, verbose=0)["acc"] > 0.93
+assert (est.get_model()(digits.data).numpy().argmax(1) == digits.target).mean() > 0.93
 orcalike.shutdown()
 """
 
@@ -51,4 +52,5 @@ def test_the_quickstart_in_a_real_kernel_and_a_redefined_layer(tmp_path, monkeyp
     assert progress.count("<polyline") == 2
     assert sum("image/png" in data for data in shown) == 1
     assert "orcalike.Context" in pages[0]
+    assert "ipywidgets" not in nbformat.writes(notebook)
     assert any("4,810 weights" in page for page in pages)

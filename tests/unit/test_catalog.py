@@ -134,7 +134,7 @@ def test_version_1_opens_and_a_later_one_is_refused(catalog):
     fsspec.filesystem("memory").pipe("/fixture/rows.csv", ROWS.encode())
     with warnings.catch_warnings(action="error"):
         table = catalog.get("sizes").to_arrow()
-    assert table.to_pylist() == [{'zip': '10', 'size': 10.5}, {'zip': '11', 'size': 11.5}]
+    assert table.to_pylist() == [{"zip": "10", "size": 10.5}, {"zip": "11", "size": 11.5}]
     assert catalog.entry("sizes").tags == {"a": "b"}
     sqlite3.connect(catalog.path).execute("PRAGMA user_version = 2").close()
     with pytest.raises(StorageError, match="Upgrade orcalike"):

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from orcalike import ShippingError
-from orcalike.cluster.shipping import ship
+from orcalike.cluster.shipping import as_it_is_now, ship
 
 TABLE = tf.constant([1.0])
 
@@ -47,3 +47,26 @@ def test_the_users_own_modules_travel_by_value(tmp_path, monkeypatch):
     (tmp_path / "my_models.py").unlink()
     del sys.modules["my_models"]
     assert parcel.open()() == 3
+
+
+CELL = """
+def scale():
+    return FACTOR
+
+class Layer:
+    def call(self):
+        return scale()
+
+def creator(config):
+    return scale()
+
+FACTOR = 1
+"""
+
+
+def test_a_later_cell_changes_new_code_and_leaves_what_was_taken_before():
+    exec(CELL, notebook := {"__name__": "__main__"})
+    creator, copy = as_it_is_now(notebook["creator"]), ship(notebook["Layer"], {}).open()
+    exec("FACTOR = 2", notebook)
+    assert (creator({}), ship(creator, {}).open()({}), copy().call()) == (1, 1, 1)
+    assert (notebook["creator"]({}), notebook["Layer"]().call()) == (2, 2)

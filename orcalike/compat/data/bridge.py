@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from orcalike.cluster.spark import with_plain_names
 from orcalike.compat.context import OrcaContext
 from orcalike.datasets.layout import conform, widened
 from orcalike.datasets.to_spark import arrow_to_spark
@@ -62,7 +63,7 @@ def spark_to_frames(df: Any) -> Any:
     from pyspark.ml.functions import vector_to_array
     from pyspark.sql import functions
 
-    names, plain = df.columns, df.toDF(*(f"c{number}" for number in range(len(df.columns))))
+    names, plain = df.columns, with_plain_names(df)
     columns = [
         vector_to_array(functions.col(name), "float32").alias(name) if kind == "vector" else name
         for name, kind in plain.dtypes

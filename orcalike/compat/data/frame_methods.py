@@ -8,6 +8,7 @@ import pandas as pd
 
 from orcalike.checks import check_optional_int
 from orcalike.cluster.failures import explaining_spark_failures
+from orcalike.cluster.spark import quoted
 from orcalike.compat.data import bridge, rows
 from orcalike.errors import ArgumentError, DataError
 from orcalike.feed.binding import check_exists
@@ -78,8 +79,7 @@ class FrameMethods(abc.ABC):
         """Over all shards; by default on every column."""
         df = self.to_spark_df()
         names = df.columns if col_names is None else self.check_columns(col_names, "col_names")
-        quoted = [f"`{name.replace('`', '``')}`" for name in names]
-        return self._like(bridge.spark_to_frames(df.sort(*quoted, ascending=ascending)))
+        return self._like(bridge.spark_to_frames(df.sort(*map(quoted, names), ascending=ascending)))
 
     def merge(self, right: "FrameMethods", how: str = "inner", on: Names | None = None) -> Self:
         """Spark's join, with its order of columns; by default on the columns that both have."""

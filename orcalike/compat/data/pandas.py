@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from orcalike.checks import listing
 from orcalike.cluster.failures import explaining_spark_failures
+from orcalike.cluster.spark import quoted
 from orcalike.compat.context import OrcaContext
 from orcalike.compat.data import bridge, rows
 from orcalike.compat.data.shard import SparkXShards
@@ -68,7 +69,7 @@ def read_parquet(
     df = _by_spark("parquet", file_path, schema, options)
     for name in columns or ():
         check_exists(df.columns, name, "columns")
-    df = df.select(*(f"`{name.replace('`', '``')}`" for name in columns or df.columns))
+    df = df.select(*map(quoted, columns or df.columns))
 
     def widen(frame: pd.DataFrame) -> pd.DataFrame:
         return frame.astype(dict.fromkeys(frame.select_dtypes(np.integer), "int64"))

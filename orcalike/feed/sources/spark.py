@@ -11,7 +11,7 @@ from orcalike.cluster.context import init
 from orcalike.cluster.conversion import spark_to_ray
 from orcalike.cluster.failures import explaining_spark_failures
 from orcalike.cluster.ray_data import Reader, grouped
-from orcalike.cluster.spark import runs_on_raydp
+from orcalike.cluster.spark import runs_on_raydp, with_plain_names
 from orcalike.errors import ArgumentError
 from orcalike.feed.column_types import DECLARED_TYPE
 from orcalike.feed.source import Block, NewColumns, TableSource, blocks_from
@@ -70,7 +70,7 @@ class SparkSource(TableSource):
         from pyspark.sql.types import StructField, StructType
 
         names = self._df.columns + [field.name for field in new.fields]
-        aliased = _with_plain_names(self._df)
+        aliased = with_plain_names(self._df)
         added = [StructField(f.name, from_arrow_type(f.type)) for f in new.fields]
         schema = StructType(aliased.schema.fields + added)
         positions = [self._df.columns.index(name) for name in new.inputs]
@@ -87,14 +87,9 @@ class SparkSource(TableSource):
         return aliased.mapInArrow(append, schema).toDF(*names)
 
     def _select(self, columns: Sequence[str]) -> "DataFrame":
-        aliased = _with_plain_names(self._df)
+        aliased = with_plain_names(self._df)
         chosen = [aliased.columns[self._df.columns.index(name)] for name in columns]
         return aliased.select(*chosen).toDF(*columns)
-
-
-def _with_plain_names(df: "DataFrame") -> "DataFrame":
-    """Spark reads a dot in a name as a path into a struct, and cannot tell equal names apart."""
-    return df.toDF(*(f"_orcalike_{index}" for index in range(len(df.columns))))
 
 
 def _arrow_field(field: Any) -> pa.Field:

@@ -10,8 +10,7 @@ import ray
 from orcalike.cluster.ray_session import ANYWHERE
 from orcalike.feed.binding import no_rows
 from orcalike.feed.source import Block, NewColumns, TableSource, as_arrow
-
-_FETCH_TIMEOUT_S = 1800
+from orcalike.timeouts import FETCH_TIMEOUT_S
 
 
 class StoredSource(TableSource):
@@ -30,7 +29,7 @@ class StoredSource(TableSource):
 
     def head(self, columns: Sequence[str], rows: int) -> pa.Table:
         first = _first_rows.options(name="orcalike.head").remote(self._blocks[0].ref, rows)
-        return ray.get(first, timeout=_FETCH_TIMEOUT_S).select(list(columns))
+        return ray.get(first, timeout=FETCH_TIMEOUT_S).select(list(columns))
 
     @contextlib.contextmanager
     def blocks(self, columns: Sequence[str]) -> Iterator[Iterator[Block]]:

@@ -58,7 +58,9 @@ def restore_orcas(content: bytes, name: str, model: Any) -> None:
         return
     dialect.build_optimizer(optimizer := model.optimizer, model.trainable_variables)
     # Orca's optimizers list all of one slot first; later ones go weight by weight.
-    same_order = hasattr(optimizer, "get_weights") or len(values) <= 1 + len(model.trainable_weights)
+    same_order = hasattr(optimizer, "get_weights") or len(values) <= 1 + len(
+        model.trainable_weights
+    )
     if same_order and list(map(np.shape, values)) == [v.shape for v in optimizer.variables()]:
         optimizer.set_weights(values)
     else:

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from orcalike.checks import check_parameters
 from orcalike.cluster.captures import is_instance
+from orcalike.cluster.spark import quoted
 from orcalike.cluster.worker_context import worker_context
 from orcalike.compat.data.shard import SparkXShards
 from orcalike.compat.data.source import ShardSource
@@ -58,7 +59,7 @@ def with_map_expanded(df: Any, feature_cols: Names) -> tuple[Any, Any]:
         or not dict(df.dtypes).get(names[0], "").startswith("map")
     ):
         return df, feature_cols
-    column = df[f"`{names[0]}`"]
+    column = df[quoted(names[0])]
     keys = sorted((df.select(column).first() or [{}])[0] or ())
     columns = {key: f"{names[0]}[{key}]" for key in keys}
     return df.select("*", *(column[key].alias(name) for key, name in columns.items())), columns
