@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_VALUES_AT_ONCE = 2**17
+_VALUES_AT_ONCE = 2**18
 _VALUES_A_TERM = 4  # that take the memory of one counted term
 
 

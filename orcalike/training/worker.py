@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import io
 import itertools
 import json
@@ -85,6 +86,7 @@ def _configure_tensorflow(plan: WorkerPlan) -> bool:
         tf.config.experimental.set_memory_growth(gpu, True)
     for dialect in dialects_in_use():
         dialect.keras  # noqa: B018  (imported now, while the driver is still converting data)
+    gc.freeze()  # or each full collection would go through all that was imported, for a second
     return bool(gpus)
 
 
