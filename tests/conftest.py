@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -11,6 +12,10 @@ pytest.register_assert_rewrite("adaptable", "support")
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that collections need not go through all of TensorFlow
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -16,6 +16,8 @@ from orcalike.compat.data.tf.data import Dataset
 from orcalike.compat.data.utils import spark_df_to_pd_sparkxshards
 from orcalike.compat.learn.tf2 import Estimator
 
+pytestmark = pytest.mark.slow
+
 X = classified_rows(23)[0]
 Y = X.sum(axis=1)
 COLUMNS = {"feature_cols": ["x"], "label_cols": ["y"], "verbose": 0}

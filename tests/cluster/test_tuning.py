@@ -38,6 +38,7 @@ def free_slots():
     return ray.available_resources().get(WORKER_SLOT, 0)
 
 
+@pytest.mark.slow
 def test_eight_trials_on_two_workers_each(spark, tmp_path):
     def noting(batches):
         with open(tmp_path / "reads", "a") as reads:
