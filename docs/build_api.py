@@ -8,6 +8,7 @@ import orcalike
 
 MODULES = (orcalike, orcalike.datasets, orcalike.tracking)
 FIRST = ("init", "shutdown", "Context", "Estimator", "History", "AutoEstimator")
+INTERNAL = ("on_shutdown", "quiet_imports")
 SECTION = re.compile(
     r"^(Args|Attributes|Raises|Example):\n((?:    .*\n?|\n(?=    ))+)", re.MULTILINE
 )
@@ -37,7 +38,7 @@ def entry(level, name, value):
     if inspect.isclass(value):
         for member, own in vars(value).items():
             is_code = isinstance(own, property | classmethod) or inspect.isfunction(own)
-            if is_code and not member.startswith("_") and own.__doc__:
+            if is_code and not member.startswith("_") and member not in INTERNAL and own.__doc__:
                 yield from entry(level + 1, f"{name}.{member}", getattr(value, member))
 
 

@@ -39,8 +39,8 @@ class Recording:
         self._writes: collections.deque[tuple[Callable[[Any], Any], float]] = collections.deque()
         self._changed = threading.Condition()
         self._closed = False
-        self._error: Exception | None = None
-        self._refusals = 0
+        self._failure: Exception | None = None  # of the write that is being tried again
+        self._refusal: Exception | None = None  # of the first write that was given up
         if joining is None:
             self._add(functools.partial(self._create, experiment, dict(tags)))
         threading.Thread(target=self._send, name="orcalike-tracking", daemon=True).start()
@@ -84,11 +84,12 @@ class Recording:
         """Whether all so far is stored. It waits only while the server is getting on."""
         with self._changed:
             while self._writes:
-                first, failing = self._writes[0], self._error is not None
+                first, failing = self._writes[0], self._failure is not None
                 limit = timeout(TRACKING_TIMEOUT) + (0 if failing else first[1])
-                if not self._changed.wait_for(functools.partial(self._is_past, first), limit):
+                moved = functools.partial(self._has_moved, first, failing)
+                if not self._changed.wait_for(moved, limit):
                     return False
-            return not self._refusals
+            return self._refusal is None
 
     def close(self, *, quietly: bool = False) -> bool:
         """Like `wait`, with a warning where something is missing."""
@@ -104,15 +105,16 @@ class Recording:
 
     @property
     def trouble(self) -> str:
-        if self._error is not None:
-            return redacted(f"MLflow at {self.uri} failed: {self._error}")[:500]
+        if error := self._refusal or self._failure:
+            return redacted(f"MLflow at {self.uri} failed: {error}")[:500]
         return redacted(
             f"MLflow at {self.uri} did not answer in {timeout(TRACKING_TIMEOUT):.0f} s "
             f"(see {TRACKING_TIMEOUT})."
         )
 
-    def _is_past(self, write: object) -> bool:
-        return not self._writes or self._writes[0] is not write
+    def _has_moved(self, write: object, failing: bool) -> bool:
+        is_past = not self._writes or self._writes[0] is not write
+        return is_past or failing != (self._failure is not None)
 
     def _create(self, experiment: str, tags: dict[str, str], client: Any) -> None:
         run = client.create_run(store.experiment_id(client, experiment), tags=tags)
@@ -138,11 +140,11 @@ class Recording:
             except Exception as raised:
                 error = raised
             with self._changed:
-                self._error = error or (self._error if self._refusals else None)
-                if error is None or _is_refusal(error):
-                    self._refusals += error is not None
+                self._failure = None if error is None or _is_refusal(error) else error
+                self._changed.notify_all()
+                if self._failure is None:
+                    self._refusal = self._refusal or error
                     self._writes.popleft()
-                    self._changed.notify_all()
                 elif self._changed.wait_for(lambda: self._closed, _RETRY_EVERY_S):
                     return
 

@@ -23,6 +23,7 @@ from orcalike.datasets.lineage import origins_of
 from orcalike.datasets.reference import Origin
 from orcalike.errors import ArgumentError, ModelError, UserCodeError
 from orcalike.estimator import Estimator
+from orcalike.provenance import JOB_RUN_VARIABLE
 from orcalike.training.progress import Display
 from orcalike.training.sizing import Sizing
 from orcalike.tuning import shared_data, trial
@@ -147,7 +148,7 @@ class AutoEstimator:
         search.check_folder()
 
         given = {"data": data, "validation_data": validation_data}
-        columns = None if options.get("transform") else shared_data.named_columns(fit_options)
+        columns = shared_data.named_columns(options | fit_options)
         tables = shared_data.stored(given, columns, context)
         arguments = {"epochs": check_int("epochs", epochs), "batch_size": batch_size}
         arguments |= fit_options | {key: given[key] for key in given if key not in tables}
@@ -157,7 +158,7 @@ class AutoEstimator:
             tables=tables,
             metric=metric,
             folder=os.getcwd(),
-            environment={k: v for k, v in os.environ.items() if k.startswith(_INHERITED)},
+            environment=_inherited_variables(),
         )
         display.say(
             f"Searching with {counted(search.at_once, 'trial')} at a time in {search.folder}"
@@ -243,6 +244,12 @@ def _check_arguments(function: Any, *arguments: Any, **options: Any) -> None:
         inspect.signature(function).bind(*arguments, **options)
     except TypeError as error:
         raise ArgumentError(f"`Estimator.{function.__name__}` {error}.") from None
+
+
+def _inherited_variables() -> dict[str, str]:
+    """Not a job's run, which the first trial of each process would take for its own."""
+    names = [name for name in os.environ if name.startswith(_INHERITED)]
+    return {name: os.environ[name] for name in names if name != JOB_RUN_VARIABLE}
 
 
 def _checked_mode(mode: str | None, metric: str) -> str:

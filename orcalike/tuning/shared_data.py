@@ -15,13 +15,16 @@ from orcalike.feed.source import TableSource
 from orcalike.feed.sources.stored import StoredSource
 from orcalike.model.signature import leaves
 
+_REQUIRED = ("label_cols", "feature_cols")
 
-def named_columns(fit_options: Mapping[str, Any]) -> dict[str, str] | None:
-    """Each column with its argument; `None` where the models choose some by their names."""
-    if not fit_options.get("feature_cols") or not fit_options.get("label_cols"):
+
+def named_columns(options: Mapping[str, Any]) -> dict[str, str] | None:
+    """Each column with its argument; `None` where a model or a transform chooses some."""
+    if options.get("transform") or not all(map(options.get, _REQUIRED)):
         return None
-    arguments = ("sample_weight_col", "label_cols", "feature_cols")
-    return {name: one for one in arguments for name in leaves(fit_options.get(one))}
+    columns = dict.fromkeys(options.get("fill_nulls") or (), "fill_nulls")
+    arguments = ("sample_weight_col", *_REQUIRED)
+    return columns | {name: one for one in arguments for name in leaves(options.get(one))}
 
 
 def stored(
@@ -44,6 +47,6 @@ def _needed(source: TableSource, columns: Mapping[str, str] | None) -> list[str]
         usable = [field.name for field in source.schema if field.type != pa.null()]
         return [name for name in usable if source.names.count(name) == 1]
     for name, argument in columns.items():
-        if argument != "sample_weight_col":  # which validation data may lack
+        if argument in _REQUIRED:  # validation data may lack the others
             check_exists(source.names, name, argument)
     return [name for name in columns if name in source.names]

@@ -1,4 +1,5 @@
 import socket
+import time
 
 import pytest
 from programs import run_without
@@ -48,6 +49,21 @@ def test_a_server_that_never_answers_is_given_up(monkeypatch):
         run.model(b"weights")
         with pytest.warns(OrcalikeWarning, match="did not answer"):
             assert not run.close()
+
+
+@pytest.mark.timeout(60)
+def test_an_upload_that_fails_is_not_waited_for_like_a_slow_one(monkeypatch):
+    def fail_soon(*arguments):
+        time.sleep(0.3)
+        raise ConnectionError("the bucket is down")
+
+    run = Recording("upload", {})
+    assert run.wait()
+    monkeypatch.setattr(store.client_for(run.uri), "log_artifacts", fail_soon)
+    monkeypatch.setenv("ORCALIKE_TRACKING_TIMEOUT_S", "0.1")
+    run.model(b"weights")
+    with pytest.warns(OrcalikeWarning, match="the bucket is down"):
+        run.close()
 
 
 def test_unknown_names():
