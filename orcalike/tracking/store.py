@@ -19,6 +19,7 @@ JOB_TAG = "orcalike.job"
 
 def load_mlflow() -> Any:
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
     try:
         import alembic  # noqa: F401
         import mlflow

@@ -17,6 +17,7 @@ from orcalike.compat.data.file import (
     put_local_file_to_remote,
 )
 from orcalike.compat.data.pandas import read_csv, read_json, read_parquet
+from orcalike.compat.data.tf.data import Dataset
 from orcalike.compat.data.transformer import (
     MinMaxScaler,
     StandardScaler,
@@ -24,6 +25,7 @@ from orcalike.compat.data.transformer import (
     StringIndexer,
 )
 from orcalike.compat.data.utils import spark_df_to_pd_sparkxshards
+from orcalike.compat.ray import OrcaRayContext
 
 pytestmark = pytest.mark.usefixtures("spark")
 
@@ -80,6 +82,15 @@ def test_lazy_shards_whole_shards_and_errors():
     for data, count in ((np.zeros(2), 3), ((np.zeros(2), np.zeros(3)), 1)):
         with pytest.raises(RuntimeError, match="rows"):
             XShards.partition(data, count)
+
+
+def test_settings_and_what_is_not_covered(spark, monkeypatch):
+    assert OrcaContext.get_spark_session() is spark
+    assert (OrcaRayContext.get().num_ray_nodes, OrcaContext.barrier_mode) == (1, True)
+    monkeypatch.setattr(OrcaContext, "_eager_mode", False)
+    assert shards_of(1).transform_shard(operator.truediv, 0).is_cached()  # and has not failed yet
+    with pytest.raises(RuntimeError, match="no Friesian"):
+        Dataset.from_feature_table(None)
 
 
 def test_pandas_methods(table):

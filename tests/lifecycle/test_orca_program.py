@@ -45,6 +45,8 @@ def test_both_tutorials_in_a_program_that_imported_tensorflow_first(run_program,
         assert init_orca_context("yarn-client") is own
         stop_orca_context()
         assert own._jsc is None
+        assert init_orca_context("spark-submit").master == "local[*]"
+        stop_orca_context()
         """
     )
 
