@@ -13,16 +13,14 @@ from typing import Any
 from orcalike import markup, storage
 from orcalike.checks import (
     check_name,
-    check_optional_int,
     check_tags,
     listing,
-    suggestion,
     too_new,
     type_name,
 )
 from orcalike.datasets.reference import fingerprint
 from orcalike.datasets.upload import uploaded
-from orcalike.datasets.versions import Dataset, DatasetVersion
+from orcalike.datasets.versions import Dataset, DatasetVersion, chosen_version
 from orcalike.errors import ArgumentError, StorageError
 
 FORMAT_VERSION = 1
@@ -102,17 +100,14 @@ class Catalog:
 
     def entry(self, name: str, version: int | None = None) -> DatasetVersion:
         """What is stored of one version; by default of the latest."""
-        version = check_optional_int("version", version)
-        found = {one.version: one for one in self.versions(check_name("name", name))}
-        if not found:
-            names = list(dict.fromkeys(one.name for one in self.versions()))
-            raise ArgumentError(
-                f"The catalog {self.path} has no dataset {name!r}.{suggestion(name, names)} It has "
-                f"{listing(names) or 'none'}; add one with `Catalog().register(name, dataset)`."
-            )
-        if version is not None and version not in found:
-            raise ArgumentError(f"Dataset {name!r} has versions 1 to {max(found)}, not {version}.")
-        return found[version or max(found)]
+        return chosen_version(
+            self.versions,
+            name,
+            version,
+            missing=ArgumentError,
+            where=f"The catalog {self.path} has no dataset",
+            how_to_add="Catalog().register(name, dataset)",
+        )
 
     def versions(self, name: str | None = None) -> list[DatasetVersion]:
         """Of one dataset or of all, by name and then oldest first."""

@@ -2,10 +2,18 @@
 
 import dataclasses
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from orcalike.checks import counted, format_bytes
+from orcalike.checks import (
+    check_name,
+    check_optional_int,
+    counted,
+    format_bytes,
+    listing,
+    suggestion,
+)
 from orcalike.datasets.file_dataset import FileDataset
 from orcalike.datasets.reference import Origin, fingerprint, options_from_json
 from orcalike.datasets.tabular import TabularDataset
@@ -13,6 +21,7 @@ from orcalike.errors import ArgumentError, OrcalikeWarning
 from orcalike.files import File
 
 Dataset = TabularDataset | FileDataset
+T = TypeVar("T", bound=Any)
 
 _MAKERS: dict[str, Any] = {
     "delimited": TabularDataset.from_delimited_files,
@@ -88,6 +97,29 @@ class DatasetVersion:
             f"Dataset {self.name!r} is {what}, and the catalog holds no Python code and no "
             f"credentials. Pass {argument}."
         )
+
+
+def chosen_version(
+    entries: Callable[[str | None], Sequence[T]],
+    name: str,
+    version: int | None,
+    *,
+    missing: Callable[[str], Exception],
+    where: str,
+    how_to_add: str,
+) -> T:
+    """Of a dataset or a model; by default the latest. `entries` lists one name's, or all."""
+    version = check_optional_int("version", version)
+    found = {one.version: one for one in entries(check_name("name", name))}
+    if not found:
+        names = list(dict.fromkeys(one.name for one in entries(None)))
+        raise missing(
+            f"{where} {name!r}.{suggestion(name, names)} It has {listing(names) or 'none'}; add "
+            f"one with `{how_to_add}`."
+        )
+    if version is not None and version not in found:
+        raise missing(f"{name!r} has the versions {listing(found)}, not {version}.")
+    return found[version or max(found)]
 
 
 def _extent(files: int, size: int) -> str:

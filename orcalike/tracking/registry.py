@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orcalike.checks import NAME, check_name, check_optional_int, listing, suggestion
+from orcalike.checks import NAME, check_name
 from orcalike.datasets.lineage import origins_from_json, origins_to_json
 from orcalike.datasets.reference import Origin
+from orcalike.datasets.versions import chosen_version
 from orcalike.errors import ArgumentError, TrackingError
 from orcalike.tracking import store
 from orcalike.tracking.run_records import get_run, iso_time
@@ -52,17 +53,8 @@ def models(name: str | None = None) -> list[ModelVersion]:
 
 def get_model(name: str, version: int | None = None) -> ModelVersion:
     """By default the latest version. `Estimator.load` takes its `uri`."""
-    version = check_optional_int("version", version)
-    found = {one.version: one for one in models(name)}
-    if not found:
-        names = list(dict.fromkeys(one.name for one in models()))
-        raise TrackingError(
-            f"{store.tracking_uri()} has no model {name!r}.{suggestion(name, names)} It has "
-            f"{listing(names) or 'none'}; add one with `est.register(name)`."
-        )
-    if version is not None and version not in found:
-        raise TrackingError(f"Model {name!r} has the versions {listing(found)}, not {version}.")
-    return found[version or max(found)]
+    where, how = f"{store.tracking_uri()} has no model", "est.register(name)"
+    return chosen_version(models, name, version, missing=TrackingError, where=where, how_to_add=how)
 
 
 def add_version(

@@ -59,7 +59,7 @@ def test_only_a_difference_makes_a_version_and_changed_files_are_told(catalog, c
         assert str(origins_of(catalog.get("a"))[0]) == "a:1 (changed)"
     assert catalog.register("a", table_at(csv)).version == 2
     assert origins_of(catalog.get("a"))[0].changed is False
-    with pytest.raises(ArgumentError, match="versions 1 to 2, not 3"):
+    with pytest.raises(ArgumentError, match="versions 1, 2, not 3"):
         catalog.get("a", 3)
 
 
