@@ -1,10 +1,14 @@
 """Data, models and comparisons that several test modules share."""
 
+import time
+
 import keras
 import numpy as np
 import pandas as pd
+import ray
 
 from orcalike import Estimator
+from orcalike.cluster.budget import WORKER_SLOT
 
 SEED = 7
 
@@ -118,3 +122,10 @@ def assert_same_logs(actual, expected):
 
 def predictions(df, column="prediction"):
     return np.array([row[column] for row in df.collect()])
+
+
+def await_free_slots(count):
+    deadline = time.monotonic() + 60
+    while (free := ray.available_resources().get(WORKER_SLOT, 0)) != count:
+        assert time.monotonic() < deadline, f"{free} are free"
+        time.sleep(0.2)

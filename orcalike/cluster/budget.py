@@ -122,6 +122,17 @@ def plan_workers(request: WorkerRequest, nodes: list[Resources]) -> WorkerPlan |
     return WorkerPlan(count=count, threads=threads, resources=resources)
 
 
+def groups_that_fit(plan: WorkerPlan, nodes: list[Resources]) -> int:
+    """Side by side, by what they hold."""
+    total = capacity(nodes)
+    workers = min(total.get(name, 0) / size for name, size in plan.resources.items() if size)
+    return max(math.floor(workers / plan.count), 1)
+
+
+def groups_with_own_cores(plan: WorkerPlan, nodes: list[Resources]) -> int:
+    return max(sum(map(usable_cores, nodes)) // (plan.threads * plan.count), 1)
+
+
 def _workers_that_fit(request: WorkerRequest, node: Resources) -> int:
     cores = request.cores or 1
     if WORKER_SLOT in node:

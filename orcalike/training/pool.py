@@ -34,7 +34,7 @@ class WorkerPool:
         key = repr((plan, legacy_keras))
         with _lock:
             if key not in self._groups or self._groups[key].closed:
-                self._make_room(plan)
+                self.make_room(plan)
                 self._groups[key] = WorkerGroup(context, plan, legacy_keras)
             self._groups.move_to_end(key)
             self._users[key].add(user)
@@ -58,11 +58,11 @@ class WorkerPool:
         for group in self._groups.values():
             group.await_closed()
 
-    def _make_room(self, plan: budget.WorkerPlan) -> None:
-        """Closes idle groups, the one unused for longest first, until the new one fits."""
+    def make_room(self, plan: budget.WorkerPlan, groups: int = 1) -> None:
+        """Closes idle groups, the one unused for longest first, until so many new ones fit."""
         capacity = budget.capacity(ray_session.live_nodes())
         for candidate in list(self._groups.values()):
-            plans = [plan, *(group.plan for group in self._groups.values() if not group.closed)]
+            plans = [plan] * groups + [one.plan for one in self._groups.values() if not one.closed]
             if all(
                 sum(p.count * p.resources.get(name, 0) for p in plans) <= capacity.get(name, 0)
                 for name in plan.resources

@@ -32,6 +32,17 @@ class Sizing:
             raise ClusterError(budget.refusal(self.request, live_nodes()))
         return self.request.least
 
+    def groups_at_once(self, wanted: int | None) -> int:
+        """Of a search's trials. One without room would wait for ever for workers that stay warm."""
+        self.expected_workers()
+        nodes = live_nodes()
+        if (plan := budget.plan_workers(self.request, nodes)) is None:
+            return wanted or 1
+        if wanted is not None and autoscaling.autoscaler_present():
+            return wanted
+        most = wanted or budget.groups_with_own_cores(plan, nodes)
+        return min(most, budget.groups_that_fit(plan, nodes))
+
     def await_plan(self) -> budget.WorkerPlan:
         """Waits for nodes, from the autoscaler or in place of one that was lost."""
         deadline = time.monotonic() + timeout(START_TIMEOUT)

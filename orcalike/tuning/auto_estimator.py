@@ -24,10 +24,11 @@ from orcalike.datasets.reference import Origin
 from orcalike.errors import ArgumentError, ModelError, UserCodeError
 from orcalike.estimator import Estimator
 from orcalike.provenance import JOB_RUN_VARIABLE
+from orcalike.training.pool import pool_of
 from orcalike.training.progress import Display
 from orcalike.training.sizing import Sizing
 from orcalike.tuning import shared_data, trial
-from orcalike.tuning.search import Search, trials_at_once
+from orcalike.tuning.search import Search, algorithm_for, scheduler_for
 from orcalike.tuning.watching import headline
 
 if TYPE_CHECKING:
@@ -113,7 +114,8 @@ class AutoEstimator:
             num_samples: Configs to draw; a grid is run so many times.
             scheduler: Tune's, or its name, such as `"asha"`. An iteration is a scored epoch.
             search_alg: Tune's, or its name, such as `"optuna"`. By default random.
-            max_concurrent_trials: By default as many as the cluster has cores or GPUs for.
+            max_concurrent_trials: By default as many as the cluster has cores or GPUs for; never
+                more than a fixed cluster can hold.
             time_budget_s: Ends the search after so many seconds.
             resume: Goes on with the search in `search_dir`, under the settings that it began with.
             verbose: 0 is silent; otherwise there is a line for each trial.
@@ -127,30 +129,31 @@ class AutoEstimator:
         if metric.startswith("val_") and validation_data is None:
             raise ArgumentError(f"`metric={metric!r}` needs `validation_data`.")
         mode = _checked_mode(mode, metric)
+        epochs = check_int("epochs", epochs)
         context = init()
         options = dict(self._options)
         if check_optional_int("max_concurrent_trials", max_concurrent_trials) != 1:
             options["cores_per_worker"] = options.get("cores_per_worker") or 1
-        request = WorkerRequest.checked(**options)
-        Sizing(request).expected_workers()
+        sizing = Sizing(WorkerRequest.checked(**options))
         search = Search(
             space=self._space,
             folder=self._folder or str(storage.home() / "searches" / dated_name()),
             metric=metric,
             mode=mode,
             samples=-1 if num_samples == -1 else check_int("num_samples", num_samples),
-            scheduler=scheduler,
-            algorithm=search_alg,
-            at_once=max_concurrent_trials or trials_at_once(request),
+            scheduler=scheduler_for(scheduler, epochs),
+            algorithm=algorithm_for(search_alg),
+            at_once=sizing.groups_at_once(max_concurrent_trials),
             time_budget_s=time_budget_s,
             resume=resume,
         )
+        context.quiet_imports()
         search.check_folder()
 
         given = {"data": data, "validation_data": validation_data}
         columns = shared_data.named_columns(options | fit_options)
         tables = shared_data.stored(given, columns, context)
-        arguments = {"epochs": check_int("epochs", epochs), "batch_size": batch_size}
+        arguments = {"epochs": epochs, "batch_size": batch_size}
         arguments |= fit_options | {key: given[key] for key in given if key not in tables}
         parts = {"model_creator": self._creator, **options, **arguments}
         brief = trial.Brief(
@@ -163,7 +166,10 @@ class AutoEstimator:
         display.say(
             f"Searching with {counted(search.at_once, 'trial')} at a time in {search.folder}"
         )
-        self._results = list(search.run(context, brief, display))
+        if (plan := sizing.plan()) is not None:
+            # Trials run in other processes, which cannot close this one's idle workers.
+            pool_of(context).make_room(plan, search.at_once)
+        self._results = list(search.run(brief, display))
         self._search, self._origins = search, origins_of(data, validation_data)
         self._best()
         return self.trials

@@ -1,15 +1,14 @@
 """Sets Ray Tune up for our trials, and runs it."""
 
-import math
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 
 from orcalike import storage
-from orcalike.cluster import budget, ray_session
-from orcalike.cluster.context import Context
+from orcalike.cluster import ray_session
 from orcalike.errors import ArgumentError, StorageError
 from orcalike.training.progress import Display
 from orcalike.tuning.trial import Brief, OrcalikeBriefing, trainable
@@ -20,6 +19,7 @@ _TUNE_ENVIRONMENT = {
     "TUNE_GLOBAL_CHECKPOINT_S": "5",
     "TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S": "0",
 }
+_SCHEDULER_NAMES = {"asha": "async_hyperband"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,7 @@ class Search:
                 "for a new one, choose another `search_dir`."
             )
 
-    def run(self, context: Context, brief: Brief, display: Display) -> Any:
+    def run(self, brief: Brief, display: Display) -> Any:
         """Returns Tune's ResultGrid."""
         name, here = f"orcalike-search-{uuid.uuid4().hex}", {ray_session.this_node(): 0.001}
         briefing = ray.remote(num_cpus=0, resources=here)(OrcalikeBriefing)
@@ -51,7 +51,6 @@ class Search:
         try:
             from ray import tune
 
-            context.quiet_imports()
             # A trial only directs its workers. Beside the driver, it needs no shared storage.
             trial = tune.with_resources(trainable(name), here)
             with (
@@ -85,8 +84,8 @@ class Search:
                 metric=self.metric,
                 mode=self.mode,
                 num_samples=self.samples,
-                scheduler=self._named(tune.create_scheduler, self.scheduler, "scheduler"),
-                search_alg=self._named(tune.create_searcher, self.algorithm, "search_alg"),
+                scheduler=self.scheduler,
+                search_alg=self.algorithm,
                 max_concurrent_trials=self.at_once,
                 time_budget_s=self.time_budget_s,
                 reuse_actors=True,
@@ -106,20 +105,25 @@ class Search:
             ),
         )
 
-    @staticmethod
-    def _named(create: Any, choice: Any, argument: str) -> Any:
-        try:
-            return create(choice) if isinstance(choice, str) else choice
-        except (AssertionError, ImportError, TypeError, ValueError) as error:
-            raise ArgumentError(f"Tune cannot make `{argument}={choice!r}`: {error}") from None
+
+def scheduler_for(choice: Any, epochs: int) -> Any:
+    from ray import tune
+
+    def create(name: str) -> Any:
+        # By default they end every trial after 81 or 100 iterations, however good.
+        return tune.create_scheduler(_SCHEDULER_NAMES.get(name.lower(), name), max_t=epochs + 1)
+
+    return _named(create, choice, "scheduler")
 
 
-def trials_at_once(request: budget.WorkerRequest) -> int:
-    """As many as have a core for each of their workers."""
-    nodes = ray_session.live_nodes()
-    if (plan := budget.plan_workers(request, nodes)) is None:
-        return 1
-    total = budget.capacity(nodes)
-    limits = [total.get(name, 0) / size for name, size in plan.resources.items() if size]
-    limits.append(sum(map(budget.usable_cores, nodes)) / plan.threads)
-    return max(math.floor(min(limits) / plan.count), 1)
+def algorithm_for(choice: Any) -> Any:
+    from ray import tune
+
+    return _named(tune.create_searcher, choice, "search_alg")
+
+
+def _named(create: Callable[[str], Any], choice: Any, argument: str) -> Any:
+    try:
+        return create(choice) if isinstance(choice, str) else choice
+    except (AssertionError, ImportError, TypeError, ValueError) as error:
+        raise ArgumentError(f"Tune cannot make `{argument}={choice!r}`: {error}") from None

@@ -1,6 +1,7 @@
 import os
 import signal
 import time
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -9,10 +10,12 @@ import pytest
 import ray
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
-from support import classified_rows, regressor
+from support import await_free_slots, classified_rows, regressor
 
 from orcalike import ArgumentError, AutoEstimator, OrcalikeWarning, StorageError
-from orcalike.cluster.budget import WORKER_SLOT
+from orcalike.cluster.budget import WORKER_SLOT, WorkerPlan
+from orcalike.training.pool import pool_of
+from orcalike.tuning.search import scheduler_for
 
 X = classified_rows(200)[0]
 TABLE = pd.DataFrame({"features": list(X), "label": X.sum(axis=1)})
@@ -33,13 +36,8 @@ def creator(config):
     return model
 
 
-def free_slots():
-    time.sleep(1)
-    return ray.available_resources().get(WORKER_SLOT, 0)
-
-
 @pytest.mark.slow
-def test_eight_trials_on_two_workers_each(spark, tmp_path):
+def test_eight_trials_on_two_workers_each(context, spark, tmp_path):
     def noting(batches):
         with open(tmp_path / "reads", "a") as reads:
             reads.write("x")
@@ -49,7 +47,11 @@ def test_eight_trials_on_two_workers_each(spark, tmp_path):
     rates = [0.003, 0.01, 1e-4, 0, 1e-5, 1e-6, 1e-7, 1e-8]
     space = {"rate": tune.grid_search(rates), "batch_size": 50}
     auto = AutoEstimator.from_keras(creator, space, num_workers=2, seed=1)
-    slots = free_slots()
+    # An idle worker of the driver's holds every slot.
+    slots = ray.cluster_resources()[WORKER_SLOT]
+    hoarder = WorkerPlan(count=1, threads=1, resources={"CPU": 0, WORKER_SLOT: slots})
+    pool_of(context).acquire(context, hoarder, False, auto)
+    await_free_slots(0)
     with pytest.warns(OrcalikeWarning, match=r"rate=0\) failed: .*no rate"):
         trials = auto.fit(
             df.mapInArrow(noting, df.schema),
@@ -61,7 +63,7 @@ def test_eight_trials_on_two_workers_each(spark, tmp_path):
         ).set_index("rate")
 
     assert (tmp_path / "reads").read_text() == "x"
-    assert free_slots() >= slots
+    await_free_slots(slots)
     assert trials.index[0] == auto.get_best_config()["rate"] == 0.01
     assert trials["epochs_run"][rates].tolist() == [6, 6, 1, 0, 1, 1, 1, 1]
     assert trials["error"].dropna().index.tolist() == [0]
@@ -113,6 +115,14 @@ def test_an_interrupted_search_goes_on_and_returns_the_best_epoch(tmp_path):
     ]
     score = auto.get_best_estimator(num_workers=2).evaluate(TABLE, verbose=0)["loss"]
     assert score == pytest.approx(auto.trials["val_loss"].iloc[0], rel=1e-5)
+
+
+def test_a_scheduler_chosen_by_name_lets_a_good_trial_run_all_its_epochs():
+    scheduler, trial = scheduler_for("ASHA", epochs=300), SimpleNamespace(trial_id="only")
+    scheduler.set_search_properties("loss", "min")
+    scheduler.on_trial_add(None, trial)
+    results = [{"training_iteration": epoch, "loss": 1} for epoch in range(1, 301)]
+    assert {scheduler.on_trial_result(None, trial, one) for one in results} == {"CONTINUE"}
 
 
 def test_mistakes_surface_before_any_trial():

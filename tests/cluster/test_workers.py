@@ -2,12 +2,11 @@
 
 import gc
 import os
-import time
 
 import keras
 import psutil
 import ray
-from support import batches_of, classified_rows, estimator, regressor
+from support import await_free_slots, batches_of, classified_rows, estimator, regressor
 
 from orcalike.cluster.budget import WORKER_SLOT
 
@@ -35,8 +34,5 @@ def test_estimators_share_warm_workers_until_the_last_shuts_down():
     free = ray.available_resources().get(WORKER_SLOT, 0)
     second.shutdown()
     psutil.Process(pid).wait(timeout=60)
-    deadline = time.monotonic() + 60
-    while ray.available_resources().get(WORKER_SLOT, 0) != free + 1:
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
+    await_free_slots(free + 1)
     assert second.get_model().built

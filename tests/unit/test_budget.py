@@ -3,7 +3,15 @@ import re
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from orcalike.cluster.budget import WorkerRequest, demand, local_resources, plan_workers, refusal
+from orcalike.cluster.budget import (
+    WorkerRequest,
+    demand,
+    groups_that_fit,
+    groups_with_own_cores,
+    local_resources,
+    plan_workers,
+    refusal,
+)
 
 
 @given(st.lists(st.integers(1, 64), min_size=1, max_size=8), st.integers(1, 40))
@@ -26,6 +34,17 @@ def test_by_default_one_worker_a_node_or_a_gpu():
 def test_a_local_cluster_holds_more_workers_than_cores():
     plan = plan_workers(WorkerRequest(count=3), [local_resources(2)])
     assert (plan.threads, plan.resources["CPU"]) == (1, 0)
+
+
+def test_groups_side_by_side_are_limited_by_what_they_hold_or_by_cores():
+    for nodes, asked, expected in [
+        ([local_resources(2)], {"count": 3}, (2, 1)),
+        ([local_resources(8)], {"count": 2}, (8, 4)),
+        ([{"CPU": 9}, {"CPU": 9}], {"count": 2}, (8, 9)),
+        ([{"CPU": 9, "GPU": 3}], {"count": 1, "use_gpu": True}, (3, 9)),
+    ]:
+        plan = plan_workers(WorkerRequest(cores=1, **asked), nodes)
+        assert (groups_that_fit(plan, nodes), groups_with_own_cores(plan, nodes)) == expected
 
 
 def test_too_large_a_request_has_no_plan_and_says_why():
