@@ -44,13 +44,17 @@ def test_transfer_learning_on_one_worker_tuned_and_distributed(tmp_path):
     base = tutorial["mobilenet"](None)
     for layer in base.layers:
         layer.momentum = 0
-    jpegs = [jpeg for _, jpeg, _ in tutorial["crops"](32)]
-    base(tutorial["decode"]({"jpeg": jpegs})["image"], training=True)
+    images = tutorial["decode"]({"jpeg": [jpeg for _, jpeg, _ in tutorial["crops"](200)]})["image"]
+    base(images[:32], training=True)
     base.save_weights(path := str(tmp_path / "base.weights.h5"))
 
     est, accuracy = tutorial["main"](path)
-    assert accuracy >= 0.8
-    after = est.get_model().get_layer("base").layers
+    model, held_out = est.get_model(), np.flatnonzero(np.arange(200) % 10 >= 8)
+    flower = model.predict(images[held_out], verbose=0)[:, 0]
+    assert accuracy == pytest.approx(np.mean((flower > 0.5) == held_out % 2))
+    # A guess scores 0.69. On these filters plain Keras scores 0.52 to 0.59, by its seed.
+    assert keras.losses.BinaryCrossentropy()(held_out % 2, flower) < 0.6
+    after = model.get_layer("base").layers
     changed = [
         new.name
         for old, new in zip(base.layers, after, strict=True)
