@@ -16,10 +16,12 @@ from orcalike.errors import ClusterError, OrcalikeWarning
 from orcalike.timeouts import FREEZE_TIMEOUT, START_TIMEOUT, timeout
 from orcalike.training.coordinator import OrcalikeCoordinator
 from orcalike.training.messages import Command, Joined, Outcome, Rehearsal, StartFailed
+from orcalike.training.progress import tell_user
 from orcalike.training.worker import serve
 
 _POLL_S = 0.5
 _CALL_TIMEOUT_S = 120
+_SILENT_WAIT_S = 45  # longer than a closed group takes to give its resources back
 _MEMORY_MONITOR = "running low on memory"  # what Ray says of a process that it killed for that
 _GRACE_S = 4  # for workers to leave a command that was called off, before they are replaced
 
@@ -40,6 +42,11 @@ class WorkerLost(Exception):
     def __init__(self, who: str, *, out_of_memory: bool = False) -> None:
         super().__init__(f"{who}, which ran out of memory" if out_of_memory else who)
         self.out_of_memory = out_of_memory
+
+
+def _resources_awaited() -> bool:
+    """Tells a full cluster from workers that are only slow to start."""
+    return any(group["state"] == "PENDING" for group in ray.util.placement_group_table().values())
 
 
 class WorkerGroup:
@@ -151,7 +158,7 @@ class WorkerGroup:
         self._members, self._pings = {}, {}
 
     def _await_members(self, before_start: Callable[[], None]) -> None:
-        deadline = time.monotonic() + timeout(START_TIMEOUT)
+        limit, started, explained = timeout(START_TIMEOUT), time.monotonic(), False
         self._pings.clear()
         while True:
             before_start()
@@ -161,9 +168,16 @@ class WorkerGroup:
                     return
                 except WorkerLost:
                     self._restart()  # lost while idle, which costs nothing
-            if time.monotonic() > deadline:
+            waited = time.monotonic() - started
+            if not explained and waited > min(_SILENT_WAIT_S, limit / 2) and _resources_awaited():
+                explained = True
+                tell_user(
+                    f"Waiting up to {limit:.0f} s for other work to free resources for "
+                    f"{counted(self.plan.count, 'worker')}; `ray status` shows what is in use"
+                )
+            if waited > limit:
                 raise self._start_failure(
-                    f"only {len(self._members)} came up in {timeout(START_TIMEOUT):.0f} s. Each "
+                    f"only {len(self._members)} came up in {limit:.0f} s. Each "
                     f"needs {self.plan.resources}, and the cluster has "
                     f"{ray.available_resources()} free. Free some resources, or set "
                     f"{START_TIMEOUT} to wait longer."
