@@ -162,6 +162,10 @@ class AutoEstimator:
             metric=metric,
             folder=os.getcwd(),
             environment=_inherited_variables(),
+            settings={
+                "shuffle_memory": context.settings.shuffle_memory,
+                "scratch_dir": context.scratch.path,
+            },
         )
         display.say(
             f"Searching with {counted(search.at_once, 'trial')} at a time in {search.folder}"

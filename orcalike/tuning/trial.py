@@ -33,6 +33,7 @@ class Brief:
     metric: str
     folder: str
     environment: dict[str, str]
+    settings: dict[str, Any]  # for `init`
 
 
 class OrcalikeBriefing:
@@ -84,6 +85,7 @@ def _run(brief: Brief, config: dict[str, Any]) -> None:
 
     os.environ.update(brief.environment)
     os.chdir(brief.folder)
+    init(**brief.settings)
     creator, options, arguments = brief.code.open()
     arguments = {**arguments, **brief.tables, "resume": True, "verbose": 0}
     arguments["batch_size"] = config.get("batch_size", arguments["batch_size"])

@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import signal
 import time
@@ -10,7 +11,7 @@ import pytest
 import ray
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
-from support import await_free_slots, classified_rows, regressor
+from support import await_free_slots, classified_rows, estimator, regressor
 
 from orcalike import ArgumentError, AutoEstimator, OrcalikeWarning, StorageError
 from orcalike.cluster.budget import WORKER_SLOT, WorkerPlan
@@ -77,7 +78,10 @@ def test_eight_trials_on_two_workers_each(context, spark, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_interrupted_search_goes_on_and_returns_the_best_epoch(tmp_path):
+def test_an_interrupted_search_goes_on_and_returns_the_best_epoch(context, monkeypatch, tmp_path):
+    # Less than the table, so that the order of the rows depends on it.
+    settings = dataclasses.replace(context.settings, shuffle_memory=1000)
+    monkeypatch.setattr(context, "settings", settings)
     driver, log, once = os.getpid(), tmp_path / "epochs", tmp_path / "once"
 
     class Interrupt(keras.callbacks.Callback):
@@ -115,6 +119,9 @@ def test_an_interrupted_search_goes_on_and_returns_the_best_epoch(tmp_path):
     ]
     score = auto.get_best_estimator(num_workers=2).evaluate(TABLE, verbose=0)["loss"]
     assert score == pytest.approx(auto.trials["val_loss"].iloc[0], rel=1e-5)
+    alone = estimator(regressor, config={"rate": 0.02}, seed=1)
+    history = alone.fit(TABLE, 3, validation_data=TABLE, verbose=0)
+    assert score == pytest.approx(history["val_loss"][-1], rel=1e-5)
 
 
 def test_a_scheduler_chosen_by_name_lets_a_good_trial_run_all_its_epochs():
