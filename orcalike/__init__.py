@@ -18,7 +18,7 @@ from orcalike.errors import (
     UserCodeError,
 )
 from orcalike.estimator import Estimator
-from orcalike.training.history import History
+from orcalike.reporting.history import History
 from orcalike.tuning import AutoEstimator
 
 __version__ = "0.1.0"

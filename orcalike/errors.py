@@ -4,7 +4,7 @@ import contextlib
 import traceback
 from collections.abc import Iterator
 
-from orcalike.redaction import redacted
+from orcalike.utils.redaction import redacted
 
 
 class OrcalikeError(RuntimeError):

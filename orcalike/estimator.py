@@ -7,42 +7,43 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from orcalike import markup, persistence
-from orcalike.adapt_call import AdaptCall
-from orcalike.checkpointing import Checkpointing
-from orcalike.checks import (
+from orcalike.cluster.budget import WorkerRequest
+from orcalike.cluster.captures import refuse_unserializable
+from orcalike.data.columns.binding import ColumnChoice
+from orcalike.data.columns.labels import weights_by_number
+from orcalike.data.columns.missing_values import Fill
+from orcalike.data.sources.rules import Rules
+from orcalike.datasets.lineage import origins_of
+from orcalike.distributed.messages import Evaluate, FitOptions
+from orcalike.driver import saving
+from orcalike.driver.adapt import AdaptCall
+from orcalike.driver.callbacks import as_callback_list, destinations_of, serialize_callbacks
+from orcalike.driver.checkpointing import Checkpointing
+from orcalike.driver.export import export_model
+from orcalike.driver.fit import FitCall
+from orcalike.driver.inputs import Inputs
+from orcalike.driver.model_store import ModelStore
+from orcalike.driver.predict import PredictCall
+from orcalike.driver.provenance import Provenance, check_experiment
+from orcalike.driver.recovery import RecoveryLoop
+from orcalike.errors import ArgumentError, ModelError
+from orcalike.io.storage import Location, absolute
+from orcalike.model.callbacks import restore_attributes
+from orcalike.model.classes import ClassNames
+from orcalike.model.factory import ModelFactory
+from orcalike.model.file import ArchiveCreator
+from orcalike.model.inspection import check_compiled
+from orcalike.reporting.history import History
+from orcalike.reporting.progress import Display
+from orcalike.tracking import ModelVersion
+from orcalike.utils import markup
+from orcalike.utils.checks import (
     check_int,
     check_mapping,
     check_optional_int,
     check_parameters,
     type_name,
 )
-from orcalike.cluster.budget import WorkerRequest
-from orcalike.cluster.captures import refuse_unshippable
-from orcalike.datasets.lineage import origins_of
-from orcalike.errors import ArgumentError, ModelError
-from orcalike.exporting import export_model
-from orcalike.feed.binding import ColumnChoice
-from orcalike.feed.filling import Fill
-from orcalike.feed.labels import weights_by_number
-from orcalike.feed.rules import Rules
-from orcalike.feeding import Feeding
-from orcalike.fit_call import FitCall
-from orcalike.held_model import HeldModel
-from orcalike.model.classes import ClassNames
-from orcalike.model.file import ArchiveCreator
-from orcalike.model.inspection import check_compiled
-from orcalike.model.recipe import Recipe
-from orcalike.predict_call import PredictCall
-from orcalike.provenance import Provenance, check_experiment
-from orcalike.runner import Runner
-from orcalike.storage import Location, absolute
-from orcalike.tracking import ModelVersion
-from orcalike.training import callbacks as callback_tools
-from orcalike.training.callback_files import destinations_of
-from orcalike.training.history import History
-from orcalike.training.messages import Evaluate, FitOptions
-from orcalike.training.progress import Display
 
 
 class Estimator:
@@ -59,16 +60,16 @@ class Estimator:
 
     def __init__(
         self,
-        held: HeldModel,
-        runner: Runner,
+        store: ModelStore,
+        runner: RecoveryLoop,
         model_dir: str | None,
         commit_seconds: float,
         experiment: str | None = None,
     ) -> None:
-        self._held, self._runner, self._commit_seconds = held, runner, commit_seconds
+        self._store, self._runner, self._commit_seconds = store, runner, commit_seconds
         self._model_dir = model_dir
         self._checkpointing = self._new_checkpointing()
-        self._provenance = Provenance(experiment, functools.partial(persistence.model_file, held))
+        self._provenance = Provenance(experiment, functools.partial(saving.model_file, store))
 
     @classmethod
     def from_keras(
@@ -111,7 +112,7 @@ class Estimator:
                 changed columns. It runs wherever a table's rows are read, after `fill_nulls`.
             experiment: Records each fit in this MLflow experiment. See `orcalike.tracking`.
         """
-        refuse_unshippable(model_creator, "model_creator")
+        refuse_unserializable(model_creator, "model_creator")
         if not callable(model_creator):
             raise ArgumentError(
                 "`model_creator` must be a function that takes `config` and returns a compiled "
@@ -127,13 +128,13 @@ class Estimator:
         seed = random.randrange(2**31) if seed is None else check_int("seed", seed, minimum=0)
         request = WorkerRequest.checked(num_workers, cores_per_worker, memory_per_worker, use_gpu)
         rules = Rules.checked(classes, fill_nulls, transform)
-        runner = Runner(request, check_int("max_failures", max_failures, minimum=0))
-        recipe = Recipe(model_creator, copy.copy(config) or {}, seed % 2**32)
+        runner = RecoveryLoop(request, check_int("max_failures", max_failures, minimum=0))
+        factory = ModelFactory(model_creator, copy.copy(config) or {}, seed % 2**32)
         folder = None if model_dir is None else absolute(model_dir, "model_dir")
-        held = HeldModel(recipe, rules, runner.workers)
+        store = ModelStore(factory, rules, runner.workers)
         if not isinstance(model_creator, ArchiveCreator):  # a loaded model may only ever predict
             runner.start_early()
-        return cls(held, runner, folder, checkpoint_seconds, experiment)
+        return cls(store, runner, folder, checkpoint_seconds, experiment)
 
     def fit(
         self,
@@ -196,27 +197,27 @@ class Estimator:
             steps_per_epoch=steps_per_epoch,
             validation_steps=validation_steps,
             validation_freq=validation_freq,
-            class_weight=weights_by_number(class_weight, self._held.rules.classes),
+            class_weight=weights_by_number(class_weight, self._store.rules.classes),
         )
         batch_size, experiment = check_int("batch_size", batch_size), check_experiment(experiment)
         if resume and self._checkpointing is None:
             raise ArgumentError(
                 "`resume=True` needs checkpoints. Pass `model_dir` to `from_keras`."
             )
-        feeding = Feeding(
-            self._held, batch_size, feature_cols, label_cols, sample_weight_col, data_config
+        inputs = Inputs(
+            self._store, batch_size, feature_cols, label_cols, sample_weight_col, data_config
         )
-        feeding.add(data, "data", shuffle=shuffle)
-        feeding.check_fills_are_used()
+        inputs.add(data, "data", shuffle=shuffle)
+        inputs.check_fills_are_used()
         if validation_data is not None:
-            feeding.add(validation_data, "validation_data")
+            inputs.add(validation_data, "validation_data")
         self._warm_up()
         call = FitCall(
-            held=self._held,
+            store=self._store,
             runner=self._runner,
-            feeding=feeding,
+            inputs=inputs,
             options=options,
-            callbacks=callback_tools.as_callback_list(callbacks),
+            callbacks=as_callback_list(callbacks),
             display=Display(verbose, epochs),
             checkpointing=self._checkpointing,
             commit_seconds=self._commit_seconds,
@@ -227,9 +228,9 @@ class Estimator:
         settings = {
             "epochs": epochs,
             "batch_size": batch_size,
-            "seed": self._held.recipe.seed,
+            "seed": self._store.factory.seed,
             "num_workers": self._runner.workers,
-            **{f"config.{name}": value for name, value in self._held.recipe.config.items()},
+            **{f"config.{name}": value for name, value in self._store.factory.config.items()},
         }
         origins = origins_of(data, validation_data)
         with self._provenance.of_fit(experiment, settings, origins) as record:
@@ -257,25 +258,25 @@ class Estimator:
         """
         steps = check_optional_int("steps", steps)
         display = Display(verbose)
-        callbacks = callback_tools.as_callback_list(callbacks)
-        parcel = callback_tools.ship_callbacks(callbacks)
+        callbacks = as_callback_list(callbacks)
+        code = serialize_callbacks(callbacks)
         batch_size = self._batch_size(batch_size)
-        feeding = Feeding(
-            self._held, batch_size, feature_cols, label_cols, sample_weight_col, data_config
+        inputs = Inputs(
+            self._store, batch_size, feature_cols, label_cols, sample_weight_col, data_config
         )
-        feeding.add(data, "data")
+        inputs.add(data, "data")
         self._warm_up()
-        self._held.check_adapted()
+        self._store.check_adapted()
         destinations = destinations_of(callbacks)
 
         def make_task(again: bool) -> Evaluate:
-            rehearse = functools.partial(self._runner.rehearse, self._held, training=False)
-            (feed,) = feeding.read(self._runner.context, rehearse, again=again)
-            return Evaluate(data=feed, steps=steps, callbacks=parcel, destinations=destinations)
+            trace_ahead = functools.partial(self._runner.trace_ahead, self._store, training=False)
+            (feed,) = inputs.read(self._runner.context, trace_ahead, again=again)
+            return Evaluate(data=feed, steps=steps, callbacks=code, destinations=destinations)
 
-        with contextlib.closing(feeding):
-            logs, states = self._runner.run(make_task, self._held, display)[0]
-        callback_tools.restore_attributes(callbacks, states)
+        with contextlib.closing(inputs):
+            logs, states = self._runner.run(make_task, self._store, display)[0]
+        restore_attributes(callbacks, states)
         return logs
 
     def predict(
@@ -298,7 +299,7 @@ class Estimator:
         moment. Our own datasets give a Ray Dataset.
         """
         call = PredictCall(
-            held=self._held,
+            store=self._store,
             runner=self._runner,
             batch_size=self._batch_size(batch_size),
             feature_cols=feature_cols,
@@ -324,19 +325,19 @@ class Estimator:
         """
         max_rows = check_optional_int("max_rows", max_rows)
         batch_size = self._batch_size(None)
-        feeding = Feeding(
-            self._held, batch_size, feature_cols, None, None, data_config, labelled=False
+        inputs = Inputs(
+            self._store, batch_size, feature_cols, None, None, data_config, labelled=False
         )
-        feeding.add(data, "data", most_rows=max_rows)
-        call = AdaptCall(held=self._held, runner=self._runner, feeding=feeding, most_rows=max_rows)
-        with contextlib.closing(feeding):
+        inputs.add(data, "data", max_rows=max_rows)
+        call = AdaptCall(store=self._store, runner=self._runner, inputs=inputs, max_rows=max_rows)
+        with contextlib.closing(inputs):
             if not call.run(only_empty=False):
                 raise ModelError(
                     "The model calls no layer that can be adapted. Add a Normalization, "
                     "TextVectorization, StringLookup, IntegerLookup or Discretization layer, "
                     "without its `mean`, `vocabulary` or `bin_boundaries`."
                 )
-        self._held.habits = feeding.habits()
+        self._store.remembered = inputs.remembered()
 
     def recompile(self, fn: Callable[[Any, Any], Any]) -> None:
         """Calls `fn(model, config)` wherever the model lives, now and after every restart.
@@ -348,7 +349,7 @@ class Estimator:
                 f"`fn` must be a function `fn(model, config)`, got a {type_name(fn)}."
             )
         check_parameters(fn, "fn", "model", "config")
-        self._held.recompile(fn)
+        self._store.recompile(fn)
         self._checkpointing = self._new_checkpointing()
 
     def export(self, path: Location) -> None:
@@ -357,15 +358,15 @@ class Estimator:
         Its `serving_default` signature takes the feature columns by name, a batch of each, and
         gives what `predict` adds, under the same names. A `transform` cannot be part of it.
         """
-        export_model(self._held, path)
+        export_model(self._store, path)
 
     def get_model(self) -> Any:
         """A copy of the trained Keras model on the driver, with its optimizer's state."""
-        return self._held.fresh_copy()
+        return self._store.fresh_copy()
 
     def save(self, path: Location) -> None:
         """Writes a standard `.keras` file, which also remembers columns, classes and fills."""
-        persistence.save_model(self._held, path)
+        saving.save_model(self._store, path)
 
     def register(
         self, name: str, *, description: str = "", tags: Mapping[str, Any] | None = None
@@ -395,21 +396,21 @@ class Estimator:
                 Turn it off only for a file that you trust.
             **from_keras_options: Such as `num_workers`, and the `transform` if it had one.
         """
-        creator, notes, origins = persistence.open_model(path, custom_objects, safe_mode)
+        creator, notes, origins = saving.open_model(path, custom_objects, safe_mode)
         estimator = cls.from_keras(
-            creator, **persistence.options_from(notes, from_keras_options, creator.name)
+            creator, **saving.options_from(notes, from_keras_options, creator.name)
         )
-        persistence.apply_notes(estimator._held, notes)
+        saving.apply_notes(estimator._store, notes)
         estimator._provenance.origins = origins
         return estimator
 
     def save_weights(self, path: Location) -> None:
         """Writes a Keras `.weights.h5` file."""
-        persistence.save_weights(self._held, path)
+        saving.save_weights(self._store, path)
 
     def load_weights(self, path: Location) -> None:
         """Takes the weights from a `.weights.h5` or `.keras` file."""
-        persistence.load_weights(self._held, path)
+        saving.load_weights(self._store, path)
 
     def shutdown(self) -> None:
         """Frees the workers, unless another estimator uses them. The model stays usable."""
@@ -423,15 +424,15 @@ class Estimator:
 
     def _repr_html_(self) -> str:
         return markup.card(
-            "orcalike.Estimator", {"Workers": self._runner.workers, **self._held.facts()}
+            "orcalike.Estimator", {"Workers": self._runner.workers, **self._store.facts()}
         )
 
     def _new_checkpointing(self) -> Checkpointing | None:
-        return None if self._model_dir is None else Checkpointing(self._model_dir, self._held)
+        return None if self._model_dir is None else Checkpointing(self._model_dir, self._store)
 
     def _batch_size(self, given: int | None) -> int:
-        return check_optional_int("batch_size", given) or self._held.habits.batch_size
+        return check_optional_int("batch_size", given) or self._store.remembered.batch_size
 
     def _warm_up(self) -> None:
         self._runner.warm_up()  # the workers start while the model is built and the data read
-        check_compiled(self._held.model)
+        check_compiled(self._store.model)

@@ -11,12 +11,12 @@ from collections.abc import Callable
 import ray
 from packaging.requirements import Requirement
 
-from orcalike.checks import counted, format_bytes
 from orcalike.cluster import java
 from orcalike.cluster.context import init
 from orcalike.cluster.scratch import Scratch
 from orcalike.errors import ClusterError, OrcalikeError, StorageError
 from orcalike.jobs.server import JobServer
+from orcalike.utils.checks import counted, format_bytes
 
 _LEAST_DISK = 2 * 2**30
 _LEAST_SHARED_MEMORY = 0.1  # of all memory

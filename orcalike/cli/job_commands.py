@@ -10,12 +10,12 @@ from typing import Any, TextIO
 
 import psutil
 
-from orcalike.checks import dated_name
+from orcalike.driver.provenance import check_experiment
 from orcalike.errors import ArgumentError, ClusterError
 from orcalike.jobs.records import JobRecord
 from orcalike.jobs.request import JobRequest
 from orcalike.jobs.server import JobServer, default_address, local_server
-from orcalike.provenance import check_experiment
+from orcalike.utils.checks import dated_name
 
 _STOPPED = 130
 

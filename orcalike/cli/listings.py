@@ -6,8 +6,9 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
-from orcalike import markup, tracking
+from orcalike import tracking
 from orcalike.datasets.catalog import Catalog, versions_table
+from orcalike.utils import markup
 
 
 def runs(options: Namespace) -> None:

@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from orcalike.checks import (
+from orcalike.utils.checks import (
     check_bytes,
     check_count_or_range,
     check_optional_int,
@@ -32,7 +32,7 @@ class WorkerRequest:
     """The workers that a user asks for. `None` leaves the choice to the budget."""
 
     count: int | None = None
-    fewest: int | None = None  # that will do, where `count` is the top of a range
+    min_count: int | None = None  # that will do, where `count` is the top of a range
     cores: int | None = None
     memory: int | None = None
     use_gpu: bool = False
@@ -47,11 +47,11 @@ class WorkerRequest:
         **others: Any,
     ) -> "WorkerRequest":
         """From the arguments of `from_keras`."""
-        fewest, most = check_count_or_range("num_workers", num_workers)
+        min_count, limit = check_count_or_range("num_workers", num_workers)
         memory = memory_per_worker
         return cls(
-            count=most,
-            fewest=fewest,
+            count=limit,
+            min_count=min_count,
             cores=check_optional_int("cores_per_worker", cores_per_worker),
             memory=None if memory is None else check_bytes("memory_per_worker", memory),
             use_gpu=bool(use_gpu),
@@ -59,7 +59,7 @@ class WorkerRequest:
 
     @property
     def least(self) -> int:
-        return self.fewest or self.count or 1
+        return self.min_count or self.count or 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,8 +147,10 @@ def _workers_that_fit(request: WorkerRequest, node: Resources) -> int:
 
 
 def refusal(request: WorkerRequest, nodes: list[Resources]) -> str:
-    most = room_for(request, nodes)
-    asked = [f"num_workers={(request.fewest, request.count) if request.fewest else request.least}"]
+    limit = room_for(request, nodes)
+    asked = [
+        f"num_workers={(request.min_count, request.count) if request.min_count else request.least}"
+    ]
     has = [counted(len(nodes), "node"), counted(sum(map(usable_cores, nodes)), "core")]
     if request.cores:
         asked.append(f"cores_per_worker={request.cores}")
@@ -160,6 +162,6 @@ def refusal(request: WorkerRequest, nodes: list[Resources]) -> str:
         has.append(counted(int(capacity(nodes).get("GPU", 0)), "GPU"))
     return (
         f"You asked for {', '.join(asked)}, but this cluster ({', '.join(has)}) can hold at most "
-        f"{counted(most, 'such worker')}. Ask for less, or join a larger cluster with "
+        f"{counted(limit, 'such worker')}. Ask for less, or join a larger cluster with "
         "`orcalike.init(address=...)`."
     )

@@ -4,12 +4,12 @@ import collections
 import contextlib
 import functools
 import inspect
-import sys
 import types
 from collections.abc import Iterator
 from typing import Any
 
 from orcalike.errors import ShippingError
+from orcalike.utils.checks import is_instance
 
 _DATA_CREATOR = """Build it on the workers, inside a function, and pass the function as the data:
 
@@ -38,7 +38,7 @@ what else is needed into plain values first; or read files in a creator, without
 
 # Module, class, the user's word for it, the remedy. Nothing is imported for the check:
 # an instance can only exist where its module is loaded.
-_UNSHIPPABLE = (
+_UNSERIALIZABLE = (
     ("tensorflow", "data.Dataset", "a tf.data.Dataset", _DATA_CREATOR),
     ("tensorflow", "data.Iterator", "a tf.data iterator", _DATA_CREATOR),
     *(
@@ -56,20 +56,12 @@ _UNSHIPPABLE = (
     ("pyspark", "SparkContext", "a SparkContext", _SPARK),
     ("orcalike", "Context", "the orcalike context, with its SparkSession,", _SPARK),
 )
-_MOST_VISITED = 200_000
+_MAX_VISITED = 200_000
 
 
-def is_instance(value: object, module_name: str, class_path: str) -> bool:
-    """`isinstance` against a class of a module that may not be imported."""
-    kind: Any = sys.modules.get(module_name)
-    for name in class_path.split("."):
-        kind = getattr(kind, name, None)
-    return isinstance(kind, type) and issubclass(type(value), kind)
-
-
-def describe_unshippable(value: object) -> tuple[str, str] | None:
+def describe_unserializable(value: object) -> tuple[str, str] | None:
     """What `value` is and what to write instead, or `None` where it may travel."""
-    for module_name, class_path, what, remedy in _UNSHIPPABLE:
+    for module_name, class_path, what, remedy in _UNSERIALIZABLE:
         if is_instance(value, module_name, class_path):
             return what, remedy
     # A shared layer would tie every copy of the model to the same weights.
@@ -78,8 +70,8 @@ def describe_unshippable(value: object) -> tuple[str, str] | None:
     return None
 
 
-def refuse_unshippable(value: object, argument: str) -> None:
-    if (advice := describe_unshippable(value)) is not None:
+def refuse_unserializable(value: object, argument: str) -> None:
+    if (advice := describe_unserializable(value)) is not None:
         what, remedy = advice
         variable = _name_in_caller(value)
         subject = f"`{variable}`, passed as `{argument}`," if variable else f"`{argument}`"
@@ -99,7 +91,7 @@ def find_path(root: object, target: object) -> str | None:
     """The shortest expression that leads from `root` to `target`, such as `config['data']`."""
     queue = collections.deque([("", root)])
     seen = {id(root)}
-    while queue and len(seen) < _MOST_VISITED:
+    while queue and len(seen) < _MAX_VISITED:
         path, value = queue.popleft()
         if value is target:
             return path
@@ -111,7 +103,7 @@ def find_path(root: object, target: object) -> str | None:
 
 
 def _references(path: str, value: Any) -> Iterator[tuple[str, object]]:
-    if isinstance(value, types.ModuleType) or describe_unshippable(value):
+    if isinstance(value, types.ModuleType) or describe_unserializable(value):
         return
     if isinstance(value, types.FunctionType):
         yield from _function_references(value)

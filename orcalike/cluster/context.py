@@ -15,13 +15,19 @@ from typing import TYPE_CHECKING, Any, Self
 
 import ray
 
-from orcalike import markup
-from orcalike.checks import check_bytes, check_mapping, check_optional_int, counted, format_bytes
 from orcalike.cluster import budget, java, ray_session, spark
 from orcalike.cluster.logs import EngineLog
 from orcalike.cluster.scratch import Scratch
 from orcalike.errors import ArgumentError, ClusterError, OrcalikeWarning
-from orcalike.storage import Location, absolute
+from orcalike.io.storage import Location, absolute
+from orcalike.utils import markup
+from orcalike.utils.checks import (
+    check_bytes,
+    check_mapping,
+    check_optional_int,
+    counted,
+    format_bytes,
+)
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession

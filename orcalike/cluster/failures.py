@@ -8,7 +8,7 @@ import ray
 
 from orcalike.cluster.context import Context, init
 from orcalike.errors import DataError, DataLost, OrcalikeError, StorageError, UserCodeError
-from orcalike.redaction import redacted
+from orcalike.utils.redaction import redacted
 
 _DISK_FULL = "No space left on device"
 _LOSSES = (

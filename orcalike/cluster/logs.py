@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 from unittest.mock import patch
 
-from orcalike.redaction import redacted
+from orcalike.utils.redaction import redacted
 
 _ENGINE_LOGGERS = ("ray", "ray.data", "ray.train", "raydp", "py4j")
 _ENGINE_ACTORS = ("RayTrainWorker", "TrainController", "RayDP", "PlacementGroupCleaner")

@@ -5,9 +5,9 @@ import tempfile
 from pathlib import Path
 from typing import Self
 
-from orcalike.checks import format_bytes
 from orcalike.errors import StorageError
-from orcalike.storage import local_path
+from orcalike.io.storage import local_path
+from orcalike.utils.checks import format_bytes
 
 # Ray refuses to spill to a disk that is fuller than this.
 FULLEST = 0.99

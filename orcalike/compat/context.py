@@ -6,9 +6,9 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 import orcalike
-from orcalike.checks import check_bytes, check_int
 from orcalike.cluster import budget, context, ray_session, spark
 from orcalike.errors import ArgumentError, ClusterError
+from orcalike.utils.checks import check_bytes, check_int
 
 if TYPE_CHECKING:
     from pyspark import SparkContext

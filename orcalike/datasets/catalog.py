@@ -10,18 +10,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from orcalike import markup, storage
-from orcalike.checks import (
-    check_name,
-    check_tags,
-    listing,
-    too_new,
-    type_name,
-)
 from orcalike.datasets.reference import fingerprint
 from orcalike.datasets.upload import uploaded
 from orcalike.datasets.versions import Dataset, DatasetVersion, chosen_version
 from orcalike.errors import ArgumentError, StorageError
+from orcalike.io import storage
+from orcalike.utils import markup
+from orcalike.utils.checks import check_name, check_tags, listing, too_new, type_name
 
 FORMAT_VERSION = 1
 INPUTS_VARIABLE = "ORCALIKE_INPUTS"

@@ -7,21 +7,20 @@ import uuid
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from orcalike import storage
-from orcalike.checks import check_int, check_optional_int, counted, type_name
-from orcalike.cluster.captures import is_instance
 from orcalike.cluster.context import init
 from orcalike.cluster.failures import explaining_spark_failures
 from orcalike.cluster.spark import with_plain_names
-from orcalike.datasets.formats.parquet_files import parquet_layout
-from orcalike.datasets.layout import LayoutSource
+from orcalike.data.sources.base import ProvidesSource, TableSource
+from orcalike.data.sources.parquet import inspect_parquet
+from orcalike.data.sources.staging import ROW_GROUP_BYTES, spark_path, staging_root, write_parquet
+from orcalike.datasets.formats.parquet_files import scan_parquet
+from orcalike.datasets.lazy_table import LazyTableSource
 from orcalike.datasets.tf_batches import tf_batches
 from orcalike.errors import ArgumentError, DataError, StorageError
-from orcalike.feed.parquet import inspect_parquet
-from orcalike.feed.source import ProvidesSource, TableSource
-from orcalike.feed.staging import ROW_GROUP_BYTES, spark_path, staging_root, write_parquet
-from orcalike.files import File, list_files
-from orcalike.redaction import redacted
+from orcalike.io import storage
+from orcalike.io.files import File, list_files
+from orcalike.utils.checks import check_int, check_optional_int, counted, is_instance, type_name
+from orcalike.utils.redaction import redacted
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -92,7 +91,7 @@ class SparkConverter(ProvidesSource):
             storage.delete_folder(self._folder)
 
     def as_source(self) -> TableSource:
-        return LayoutSource(parquet_layout(self._files(), {}))
+        return LazyTableSource(scan_parquet(self._files(), {}))
 
     def __repr__(self) -> str:
         return f"<SparkConverter: {counted(len(self), 'row')} in {redacted(self._folder)}>"

@@ -11,26 +11,27 @@ from typing import Any, Self
 import pyarrow as pa
 import ray
 
-from orcalike import markup, storage
-from orcalike.checks import (
+from orcalike.cluster.serialization import SerializedCode, serialize
+from orcalike.data.columns.types import to_arrow_array
+from orcalike.data.sources.base import LazyBlocks, ProvidesSource, TableSource
+from orcalike.data.sources.ray_data import grouped
+from orcalike.datasets.lazy_table import LazyTable, LazyTableSource, ReadTask, conform, widened
+from orcalike.datasets.lineage import describe_origin
+from orcalike.datasets.local_paths import LocalPaths
+from orcalike.datasets.reference import Reference
+from orcalike.errors import ArgumentError, DataError, StorageError, blaming_user_code
+from orcalike.io import storage
+from orcalike.io.files import File, Paths
+from orcalike.utils import markup
+from orcalike.utils.checks import (
     check_bytes,
     check_parameters,
     counted,
     format_bytes,
     function_name,
+    is_instance,
     type_name,
 )
-from orcalike.cluster.captures import is_instance
-from orcalike.cluster.ray_data import grouped
-from orcalike.cluster.shipping import Parcel, ship
-from orcalike.datasets.layout import Layout, LayoutSource, Part, conform, widened
-from orcalike.datasets.lineage import describe_origin
-from orcalike.datasets.local_paths import LocalPaths
-from orcalike.datasets.reference import Reference
-from orcalike.errors import ArgumentError, DataError, StorageError, blaming_user_code
-from orcalike.feed.column_types import to_arrow_array
-from orcalike.feed.source import Pieces, ProvidesSource, TableSource
-from orcalike.files import File, Paths
 
 Decoder = Callable[[str, bytes], Any]
 
@@ -120,7 +121,7 @@ class FileDataset(ProvidesSource):
 
     def to_ray(self) -> "ray.data.Dataset":
         """A lazy Ray Dataset of the decoded rows."""
-        return self._source().layout.to_ray()
+        return self._source().lazy_table.to_ray()
 
     def as_source(self) -> TableSource:
         return self._source()
@@ -147,7 +148,7 @@ class FileDataset(ProvidesSource):
         return names
 
     def _source(self) -> "_FileSource":
-        parcel = self._decode and ship(self._decode, {"decode": self._decode})
+        code = self._decode and serialize(self._decode, {"decode": self._decode})
         schema, raw, decoded = pa.schema([]), 0, 0
         stride = max(len(self._files) // _FILES_TO_LEARN_TYPES, 1)
         sampled = 0
@@ -160,19 +161,19 @@ class FileDataset(ProvidesSource):
                 break
         if not len(schema):
             raise DataError("`decode` gave no row for any file.")
-        return _FileSource(self._files, _Reader(parcel), schema, decoded / max(raw, 1))
+        return _FileSource(self._files, _FileDecoder(code), schema, decoded / max(raw, 1))
 
 
 @dataclass(frozen=True)
-class _Reader:
-    parcel: Parcel | None
+class _FileDecoder:
+    code: SerializedCode | None
 
     @functools.cached_property
     def _decode(self) -> Decoder | None:
-        return None if self.parcel is None else self.parcel.open()
+        return None if self.code is None else self.code.load()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"parcel": self.parcel}
+        return {"code": self.code}
 
     def one(self, files: list[File], schema: pa.Schema, number: int) -> pa.Table:
         return conform(_read_file(files[number], self._decode), schema, files[number])
@@ -182,23 +183,25 @@ class _Reader:
         yield pa.concat_tables(tables).combine_chunks()
 
 
-class _FileSource(LayoutSource):
+class _FileSource(LazyTableSource):
     def __init__(
-        self, files: list[File], reader: _Reader, schema: pa.Schema, growth: float
+        self, files: list[File], decoder: _FileDecoder, schema: pa.Schema, growth: float
     ) -> None:
-        self._files, self._reader = files, reader
+        self._files, self._decoder = files, decoder
         self._sizes = [int(file.size * growth) + 1 for file in files]
         groups = grouped(zip(files, self._sizes, strict=True), lambda pair: pair[1], _PART_BYTES)
-        parts = [
-            Part(functools.partial(reader.all, [f for f, _ in group]), sum(s for _, s in group))
+        tasks = [
+            ReadTask(
+                functools.partial(decoder.all, [f for f, _ in group]), sum(s for _, s in group)
+            )
             for group in groups
         ]
-        super().__init__(Layout(schema, tuple(parts)))
+        super().__init__(LazyTable(schema, tuple(tasks)))
 
-    def pieces(self, columns: Sequence[str]) -> Pieces:
-        schema = self.layout.select(columns).schema
-        return Pieces(
-            read=functools.partial(self._reader.one, self._files, schema),
+    def lazy_blocks(self, columns: Sequence[str]) -> LazyBlocks:
+        schema = self.lazy_table.select(columns).schema
+        return LazyBlocks(
+            read=functools.partial(self._decoder.one, self._files, schema),
             count=len(self._files),
             size=sum(self._sizes),
             largest=max(self._sizes),

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from orcalike.cluster.captures import is_instance
+from orcalike.data.sources.stored import StoredSource
 from orcalike.datasets.reference import Origin, Reference
-from orcalike.feed.sources.stored import StoredSource
+from orcalike.utils.checks import is_instance
 
 _MARK = "orcalike_origin_"
 

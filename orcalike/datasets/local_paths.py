@@ -9,22 +9,22 @@ import threading
 from collections.abc import Sequence
 from typing import Any, Self
 
-from orcalike.checks import format_bytes
 from orcalike.errors import ArgumentError
-from orcalike.files import File
+from orcalike.io.files import File
+from orcalike.utils.checks import format_bytes
 
 
 class LocalPaths(Sequence[str]):
     """The cache is deleted by `close`, at the end of a `with` block, or with this object."""
 
-    def __init__(self, files: list[File], most_bytes: int, parent: str | None) -> None:
+    def __init__(self, files: list[File], max_bytes: int, parent: str | None) -> None:
         for file in files:
-            if not file.is_local and file.size > most_bytes:
+            if not file.is_local and file.size > max_bytes:
                 raise ArgumentError(
                     f"{file} has {format_bytes(file.size)}, and `cache_size` is "
-                    f"{format_bytes(most_bytes)}. Raise it."
+                    f"{format_bytes(max_bytes)}. Raise it."
                 )
-        self._files, self._most_bytes, self._parent = files, most_bytes, parent
+        self._files, self._max_bytes, self._parent = files, max_bytes, parent
         self._held: collections.OrderedDict[int, str] = collections.OrderedDict()
         self._bytes = 0
         self._folder: tempfile.TemporaryDirectory[str] | None = None
@@ -35,7 +35,7 @@ class LocalPaths(Sequence[str]):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return LocalPaths(self._files[index], self._most_bytes, self._parent)
+            return LocalPaths(self._files[index], self._max_bytes, self._parent)
         number = range(len(self))[index]
         if self._files[number].is_local:
             return self._files[number].path
@@ -59,7 +59,7 @@ class LocalPaths(Sequence[str]):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return LocalPaths, (self._files, self._most_bytes, self._parent)
+        return LocalPaths, (self._files, self._max_bytes, self._parent)
 
     def _fetch(self, number: int) -> None:
         file = self._files[number]
@@ -67,7 +67,7 @@ class LocalPaths(Sequence[str]):
             if self._parent is not None:
                 os.makedirs(self._parent, exist_ok=True)
             self._folder = tempfile.TemporaryDirectory(prefix="orcalike-", dir=self._parent)
-        while self._bytes + file.size > self._most_bytes:
+        while self._bytes + file.size > self._max_bytes:
             oldest, _ = self._held.popitem(last=False)
             shutil.rmtree(os.path.join(self._folder.name, str(oldest)))
             self._bytes -= self._files[oldest].size

@@ -12,9 +12,9 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from orcalike import storage
 from orcalike.errors import ArgumentError, OrcalikeWarning
-from orcalike.files import File, Paths, absolute_paths, find_files
+from orcalike.io import storage
+from orcalike.io.files import File, Paths, absolute_paths, find_files
 
 _READ_BYTES, _READ_FILES = 64 * 2**20, 1000
 _LOGIN = re.compile(r"(?<=://)[^/:@]*:[^@]*@")

@@ -10,22 +10,22 @@ import numpy as np
 import pyarrow as pa
 import ray
 
-from orcalike import markup
-from orcalike.checks import check_int, check_optional_int, counted
+from orcalike.data.columns.binding import check_exists
+from orcalike.data.sources.base import ProvidesSource, TableSource
 from orcalike.datasets.formats.csv_dialect import CsvOptions
-from orcalike.datasets.formats.delimited import delimited_layout
-from orcalike.datasets.formats.json_files import json_layout
-from orcalike.datasets.formats.parquet_files import parquet_layout
+from orcalike.datasets.formats.delimited import scan_delimited
+from orcalike.datasets.formats.json_files import scan_json
+from orcalike.datasets.formats.parquet_files import scan_parquet
 from orcalike.datasets.formats.sql import SqlQuery
 from orcalike.datasets.formats.text import check_encoding
-from orcalike.datasets.layout import Layout, LayoutSource, Part, parse_column_types
+from orcalike.datasets.lazy_table import LazyTable, LazyTableSource, ReadTask, parse_column_types
 from orcalike.datasets.lineage import describe_origin, marked, origins_of
 from orcalike.datasets.reference import Reference
-from orcalike.datasets.to_spark import layout_to_spark
+from orcalike.datasets.to_spark import lazy_table_to_spark
 from orcalike.errors import ArgumentError
-from orcalike.feed.binding import check_exists
-from orcalike.feed.source import ProvidesSource, TableSource
-from orcalike.files import Paths
+from orcalike.io.files import Paths
+from orcalike.utils import markup
+from orcalike.utils.checks import check_int, check_optional_int, counted
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,11 +50,11 @@ class TabularDataset(ProvidesSource):
 
     def __init__(
         self,
-        find_layout: Callable[[], Layout],
+        scan: Callable[[], LazyTable],
         description: str,
         reference: Reference | None = None,
     ) -> None:
-        self._find_layout, self._description = find_layout, description
+        self._scan, self._description = scan, description
         self.reference = reference
 
     @classmethod
@@ -107,8 +107,8 @@ class TabularDataset(ProvidesSource):
         )
         given = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
         reference = Reference.to_files("delimited", paths, (".csv", ".tsv", ".tab", ".psv"), given)
-        layout = functools.partial(delimited_layout, reference.files, options)
-        return cls(layout, counted(len(reference.files), "delimited file"), reference)
+        lazy_table = functools.partial(scan_delimited, reference.files, options)
+        return cls(lazy_table, counted(len(reference.files), "delimited file"), reference)
 
     @classmethod
     def from_json_files(
@@ -133,16 +133,16 @@ class TabularDataset(ProvidesSource):
             "column_types": parse_column_types(column_types),
         }
         reference = Reference.to_files("json", paths, (".json", ".jsonl", ".ndjson"), options)
-        layout = functools.partial(json_layout, reference.files, **options)
-        return cls(layout, counted(len(reference.files), "JSON file"), reference)
+        lazy_table = functools.partial(scan_json, reference.files, **options)
+        return cls(lazy_table, counted(len(reference.files), "JSON file"), reference)
 
     @classmethod
     def from_parquet_files(cls, paths: Paths, *, column_types: ColumnTypes | None = None) -> Self:
         """Parquet files. Folders named `key=value` below a given one become columns."""
         options = {"column_types": parse_column_types(column_types)}
         reference = Reference.to_files("parquet", paths, (".parquet", ".parq", ".pq"), options)
-        layout = functools.partial(parquet_layout, reference.files, **options)
-        return cls(layout, counted(len(reference.files), "Parquet file"), reference)
+        lazy_table = functools.partial(scan_parquet, reference.files, **options)
+        return cls(lazy_table, counted(len(reference.files), "Parquet file"), reference)
 
     @classmethod
     def from_sql_query(
@@ -163,12 +163,12 @@ class TabularDataset(ProvidesSource):
         """
         sql = SqlQuery.of(query, connect, parameters, parse_column_types(column_types))
         options = {"query": query, "parameters": parameters, "column_types": sql.column_types}
-        return cls(sql.layout, "a SQL query", Reference(kind="sql", options=options))
+        return cls(sql.lazy_table, "a SQL query", Reference(kind="sql", options=options))
 
     @property
     def schema(self) -> pa.Schema:
         """The columns and their Arrow types."""
-        return self._layout.schema
+        return self._lazy_table.schema
 
     def keep_columns(self, columns: str | Sequence[str]) -> "TabularDataset":
         """Only these columns, in this order."""
@@ -183,7 +183,7 @@ class TabularDataset(ProvidesSource):
     def take(self, count: int) -> "TabularDataset":
         """The first `count` rows."""
         count = check_int("count", count, minimum=0)
-        return self._then(["take", count], lambda layout: layout.first(count))
+        return self._then(["take", count], lambda lazy_table: lazy_table.first(count))
 
     def random_split(
         self, percentage: float, seed: int | None = None
@@ -207,7 +207,7 @@ class TabularDataset(ProvidesSource):
 
     def to_arrow(self) -> pa.Table:
         """All rows, in this process's memory."""
-        return self._layout.to_arrow()
+        return self._lazy_table.to_arrow()
 
     def to_pandas(self) -> "pd.DataFrame":
         """All rows, in this process's memory. Integers with gaps stay exact, as `Int64`."""
@@ -222,14 +222,14 @@ class TabularDataset(ProvidesSource):
 
     def to_ray(self) -> "ray.data.Dataset":
         """A lazy Ray Dataset that keeps the order of rows."""
-        return self._layout.to_ray()
+        return self._lazy_table.to_ray()
 
     def to_spark(self) -> "DataFrame":
         """A lazy DataFrame of `orcalike.init().spark`, whose executors read the files."""
-        return marked(layout_to_spark(self._layout), origins_of(self))
+        return marked(lazy_table_to_spark(self._lazy_table), origins_of(self))
 
     def as_source(self) -> TableSource:
-        return LayoutSource(self._layout)
+        return LazyTableSource(self._lazy_table)
 
     def __repr__(self) -> str:
         return f"<TabularDataset: {self._description}>"
@@ -238,51 +238,51 @@ class TabularDataset(ProvidesSource):
         facts = {"Source": self._description, **describe_origin(self)}
         files = self.reference.files if self.reference else []
         is_quick = files and sum(file.size for file in files) < _PREVIEW_BYTES
-        if not is_quick and "_layout" not in vars(self):
+        if not is_quick and "_lazy_table" not in vars(self):
             return markup.card("TabularDataset", {**facts, "Columns": "read at first use"})
         header = [f"{field.name} ({field.type})" for field in self.schema]
         rows = zip(*self.take(_PREVIEW_ROWS).to_arrow().to_pydict().values(), strict=True)
         return markup.card("TabularDataset", facts) + markup.table(header, rows)
 
     @functools.cached_property
-    def _layout(self) -> Layout:
-        return self._find_layout()
+    def _lazy_table(self) -> LazyTable:
+        return self._scan()
 
-    def _then(self, step: list[Any], change: Callable[[Layout], Layout]) -> "TabularDataset":
+    def _then(self, step: list[Any], change: Callable[[LazyTable], LazyTable]) -> "TabularDataset":
         reference = self.reference and self.reference.then(step)
         description = f"{self._description}, {step[0]}"
-        return TabularDataset(lambda: change(self._layout), description, reference)
+        return TabularDataset(lambda: change(self._lazy_table), description, reference)
 
 
 def _names(columns: str | Sequence[str]) -> list[str]:
     return [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
 
 
-def _keep(names: list[str], layout: Layout) -> Layout:
+def _keep(names: list[str], lazy_table: LazyTable) -> LazyTable:
     for name in names:
-        check_exists(layout.schema.names, name, "columns")
+        check_exists(lazy_table.schema.names, name, "columns")
     if not names:
         raise ArgumentError("That leaves the dataset with no column.")
-    return layout.select(names)
+    return lazy_table.select(names)
 
 
-def _drop(names: list[str], layout: Layout) -> Layout:
+def _drop(names: list[str], lazy_table: LazyTable) -> LazyTable:
     for name in names:
-        check_exists(layout.schema.names, name, "columns")
-    return _keep([name for name in layout.schema.names if name not in names], layout)
+        check_exists(lazy_table.schema.names, name, "columns")
+    return _keep([name for name in lazy_table.schema.names if name not in names], lazy_table)
 
 
-def _split(chance: float, key: tuple[int, ...], first: bool, layout: Layout) -> Layout:
-    parts = [
-        Part(functools.partial(_sample, part, chance, (*key, number), first), part.size)
-        for number, part in enumerate(layout.parts)
+def _split(chance: float, key: tuple[int, ...], first: bool, lazy_table: LazyTable) -> LazyTable:
+    tasks = [
+        ReadTask(functools.partial(_sample, task, chance, (*key, number), first), task.size)
+        for number, task in enumerate(lazy_table.tasks)
     ]
-    return Layout(layout.schema, tuple(parts))
+    return LazyTable(lazy_table.schema, tuple(tasks))
 
 
 def _sample(
-    part: Part, chance: float, seed: tuple[int, ...], first: bool, schema: pa.Schema
+    task: ReadTask, chance: float, seed: tuple[int, ...], first: bool, schema: pa.Schema
 ) -> Iterator[pa.Table]:
     generator = np.random.default_rng(seed)
-    for table in part.read(schema):
+    for table in task.read(schema):
         yield table.filter((generator.random(table.num_rows) < chance) == first)

@@ -7,16 +7,16 @@ from typing import Any
 
 import pyarrow as pa
 
+from orcalike.data.batches.tensors import batch_spec, rows_at_once, to_batch
+from orcalike.data.columns.flat_values import read_flat_values
+from orcalike.data.columns.mapping import Binding, ColumnMapping
+from orcalike.data.columns.packing import pack
+from orcalike.data.columns.types import conversion_hint, element_type, is_vector, kind_of
+from orcalike.data.sources.parquet import RowGroups, inspect_parquet
 from orcalike.errors import DataError, OrcalikeWarning
-from orcalike.feed.cells import read_cells
-from orcalike.feed.column_types import conversion_hint, element_type, is_vector, kind_of
-from orcalike.feed.packing import pack
-from orcalike.feed.parquet import ParquetPart, inspect_parquet
-from orcalike.feed.slots import Binding, Slot
-from orcalike.feed.tensors import batch_spec, rows_a_run, to_batch
-from orcalike.files import File
+from orcalike.io.files import File
 from orcalike.model.lazy_tf import tf
-from orcalike.model.signature import Port
+from orcalike.model.signature import TensorSpec
 
 _ROWS_TO_LEARN_SHAPES = 4096
 
@@ -34,14 +34,14 @@ def tf_batches(files: list[File], rows: range, float_dtype: str | None) -> Any:
         else:
             names.append(field.name)
     # From the start of the table whatever the shard, so that all shards have one shape.
-    head = pa.concat_tables(_read(parts, names, range(_ROWS_TO_LEARN_SHAPES), most_tables=2))
-    slots = [_slot(name, head[name], float_dtype) for name in names]
-    binding = Binding(tuple(pack(head, slots)[1]), tuple(range(len(slots))))
-    at_once = rows_a_run(binding)
+    head = pa.concat_tables(_read(parts, names, range(_ROWS_TO_LEARN_SHAPES), max_tables=2))
+    mappings = [_mapping(name, head[name], float_dtype) for name in names]
+    binding = Binding(tuple(pack(head, mappings)[1]), tuple(range(len(mappings))))
+    at_once = rows_at_once(binding)
 
     def generate() -> Iterator[tuple[Any, ...]]:
         for table in _read(parts, names, rows):
-            packed, shaped = pack(table, slots)
+            packed, shaped = pack(table, mappings)
             for start in range(0, packed.num_rows, at_once):
                 run = packed.slice(start, at_once)
                 yield to_batch(run, Binding(tuple(shaped), binding.layout))
@@ -51,7 +51,7 @@ def tf_batches(files: list[File], rows: range, float_dtype: str | None) -> Any:
 
 
 def _read(
-    parts: list[ParquetPart], names: list[str], rows: range, most_tables: int | None = None
+    parts: list[RowGroups], names: list[str], rows: range, max_tables: int | None = None
 ) -> Iterator[pa.Table]:
     position = count = 0
     for part in parts:
@@ -63,12 +63,12 @@ def _read(
                 if wanted.num_rows:
                     yield wanted.select(names)
                     count += 1
-                if position >= rows.stop or count == most_tables:
+                if position >= rows.stop or count == max_tables:
                     return
         position = end
 
 
-def _slot(name: str, column: pa.ChunkedArray, float_dtype: str | None) -> Slot:
+def _mapping(name: str, column: pa.ChunkedArray, float_dtype: str | None) -> ColumnMapping:
     element = pa.float64() if is_vector(column.type) else element_type(column.type)
     if kind_of(column.type) == "text":
         dtype = "string"
@@ -77,6 +77,6 @@ def _slot(name: str, column: pa.ChunkedArray, float_dtype: str | None) -> Slot:
     else:
         dtype = element.to_pandas_dtype().__name__
         dtype = (float_dtype or dtype) if pa.types.is_floating(element) else dtype
-    shape = read_cells(name, column).shape
-    port = Port(name=name, dtype=dtype, shape=shape, ragged=None in shape)
-    return Slot(role="input", port=port, columns=(name,), dtype=dtype)
+    shape = read_flat_values(name, column).shape
+    spec = TensorSpec(name=name, dtype=dtype, shape=shape, ragged=None in shape)
+    return ColumnMapping(role="input", spec=spec, columns=(name,), dtype=dtype)

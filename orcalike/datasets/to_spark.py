@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from orcalike.cluster.context import init
-from orcalike.cluster.ray_data import grouped
-from orcalike.datasets.layout import Layout
+from orcalike.data.sources.ray_data import grouped
+from orcalike.datasets.lazy_table import LazyTable
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -15,15 +15,15 @@ if TYPE_CHECKING:
 _PARTITION_BYTES = 32 * 2**20
 
 
-def layout_to_spark(layout: Layout) -> "DataFrame":
-    groups = list(grouped(layout.parts, lambda part: part.size, _PARTITION_BYTES))
+def lazy_table_to_spark(lazy_table: LazyTable) -> "DataFrame":
+    groups = list(grouped(lazy_table.tasks, lambda task: task.size, _PARTITION_BYTES))
 
     def read(numbers: pa.RecordBatch) -> Iterator[pa.Table]:
         for number in numbers.column(0).to_pylist():
-            yield from Layout(layout.schema, tuple(groups[number])).tables()
+            yield from LazyTable(lazy_table.schema, tuple(groups[number])).tables()
 
     numbers = init().spark.range(0, len(groups), 1, max(len(groups), 1))
-    return arrow_to_spark(numbers, read, layout.schema)
+    return arrow_to_spark(numbers, read, lazy_table.schema)
 
 
 def arrow_to_spark(

@@ -1,9 +1,9 @@
 """Copies a dataset's files to storage that other machines can reach."""
 
-from orcalike import storage
 from orcalike.datasets.reference import Reference, fingerprint
 from orcalike.errors import ArgumentError, StorageError
-from orcalike.files import list_files
+from orcalike.io import storage
+from orcalike.io.files import list_files
 
 
 def uploaded(reference: Reference, folder: str) -> Reference:

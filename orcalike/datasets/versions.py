@@ -6,7 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from orcalike.checks import (
+from orcalike.datasets.file_dataset import FileDataset
+from orcalike.datasets.reference import Origin, fingerprint, options_from_json
+from orcalike.datasets.tabular import TabularDataset
+from orcalike.errors import ArgumentError, OrcalikeWarning
+from orcalike.io.files import File
+from orcalike.utils.checks import (
     check_name,
     check_optional_int,
     counted,
@@ -14,11 +19,6 @@ from orcalike.checks import (
     listing,
     suggestion,
 )
-from orcalike.datasets.file_dataset import FileDataset
-from orcalike.datasets.reference import Origin, fingerprint, options_from_json
-from orcalike.datasets.tabular import TabularDataset
-from orcalike.errors import ArgumentError, OrcalikeWarning
-from orcalike.files import File
 
 Dataset = TabularDataset | FileDataset
 T = TypeVar("T", bound=Any)

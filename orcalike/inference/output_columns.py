@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orcalike.checks import counted, listing
 from orcalike.errors import ArgumentError
 from orcalike.model.classes import Classes
-from orcalike.model.signature import Port, Ports
+from orcalike.model.signature import TensorSpec, TensorSpecs
+from orcalike.utils.checks import counted, listing
 
 
 def output_names(
-    outputs: Ports, classes: Mapping[str, Classes], existing: Sequence[str], output_cols: Any
+    outputs: TensorSpecs, classes: Mapping[str, Classes], existing: Sequence[str], output_cols: Any
 ) -> list[str]:
     """One for each output, and then one for each output that has classes."""
     names, labels = ["prediction"], ["predicted_label"] * len(classes)
     taken = {name.casefold() for name in existing}  # Spark ignores case
     if len(outputs.items) > 1:  # labels are often named like their outputs
-        names = [port.name for port in outputs.items]
+        names = [spec.name for spec in outputs.items]
         names = [f"{name}_prediction" if name.casefold() in taken else name for name in names]
     if len(classes) > 1:
         labels = [f"predicted_{name}" for name in classes]
@@ -42,23 +42,23 @@ def output_names(
     return chosen
 
 
-def output_types(outputs: Ports, classes: Mapping[str, Classes]) -> list[pa.DataType]:
+def output_types(outputs: TensorSpecs, classes: Mapping[str, Classes]) -> list[pa.DataType]:
     labels = [
-        _nested(pa.array(classes[port.name].names).type, port.shape[:-1])
-        for port in outputs.items
-        if port.name in classes
+        _nested(pa.array(classes[spec.name].names).type, spec.shape[:-1])
+        for spec in outputs.items
+        if spec.name in classes
     ]
-    return [_nested(_element_type(port), port.shape) for port in outputs.items] + labels
+    return [_nested(_element_type(spec), spec.shape) for spec in outputs.items] + labels
 
 
 def is_one_value(shape: tuple[int | None, ...]) -> bool:
     return all(size == 1 for size in shape)
 
 
-def _element_type(port: Port) -> pa.DataType:
-    if port.dtype in ("string", "bool", "float64", "int32"):
-        return pa.type_for_alias(port.dtype)
-    return pa.int64() if "int" in port.dtype else pa.float32()
+def _element_type(spec: TensorSpec) -> pa.DataType:
+    if spec.dtype in ("string", "bool", "float64", "int32"):
+        return pa.type_for_alias(spec.dtype)
+    return pa.int64() if "int" in spec.dtype else pa.float32()
 
 
 def _nested(arrow_type: pa.DataType, shape: tuple[int | None, ...]) -> pa.DataType:

@@ -8,18 +8,18 @@ from typing import Any
 
 import pyarrow as pa
 
-from orcalike.feed.labels import decoded
-from orcalike.feed.packing import pack
-from orcalike.feed.slots import Binding
-from orcalike.feed.source import NewColumns
-from orcalike.feed.steps import RUN_BYTES
-from orcalike.feed.tensors import batch_spec, slice_rows, tensor_bytes, to_batch
-from orcalike.feed.transforming import Transform
+from orcalike.data.batches.steps import STEP_BLOCK_BYTES
+from orcalike.data.batches.tensors import batch_spec, slice_rows, tensor_bytes, to_batch
+from orcalike.data.columns.labels import decoded
+from orcalike.data.columns.mapping import Binding
+from orcalike.data.columns.packing import pack
+from orcalike.data.sources.base import NewColumns
+from orcalike.data.sources.transform import Transform
 from orcalike.inference.output_columns import output_names, output_types, to_arrow
 from orcalike.model.classes import Classes
+from orcalike.model.factory import Snapshot
 from orcalike.model.prediction import check_has_outputs, join_predictions, prediction_function
-from orcalike.model.recipe import Snapshot
-from orcalike.model.signature import Ports, leaves
+from orcalike.model.signature import TensorSpecs, leaves
 
 _MODELS_KEPT = 2
 # Spark and Ray reuse their Python processes, so a model is rebuilt once in each.
@@ -33,7 +33,7 @@ _lock = threading.Lock()
 class Predictor:
     snapshot: Snapshot
     binding: Binding
-    outputs: Ports
+    outputs: TensorSpecs
     classes: dict[str, Classes]
     transform: Transform | None
     batch_size: int
@@ -51,9 +51,9 @@ class Predictor:
             return [pa.array([], arrow_type) for arrow_type in types]
         arrays = leaves(self.joined([table]))
         labels = [
-            decoded(array, self.classes[port.name])
-            for port, array in zip(self.outputs.items, arrays, strict=True)
-            if port.name in self.classes
+            decoded(array, self.classes[spec.name])
+            for spec, array in zip(self.outputs.items, arrays, strict=True)
+            if spec.name in self.classes
         ]
         return list(map(to_arrow, arrays + labels, types))
 
@@ -66,10 +66,10 @@ class Predictor:
         return join_predictions([self._arrays(table) for table in tables])
 
     def _arrays(self, table: pa.Table) -> Any:
-        packed, slots = pack(table, self.binding.slots)
-        binding = Binding(tuple(slots), self.binding.layout).padded_to(self.padded_lengths)
+        packed, mappings = pack(table, self.binding.mappings)
+        binding = Binding(tuple(mappings), self.binding.layout).padded_to(self.padded_lengths)
         function = self._function(batch_spec(binding)[0])
-        batches_a_run = RUN_BYTES // max(tensor_bytes(binding) * self.batch_size, 1)
+        batches_a_run = STEP_BLOCK_BYTES // max(tensor_bytes(binding) * self.batch_size, 1)
         run_rows = self.batch_size * max(batches_a_run, 1)
         results = []
         for first in range(0, packed.num_rows, run_rows):
@@ -84,7 +84,7 @@ class Predictor:
         key = (self.snapshot.model_id, self.snapshot.version)
         with _lock:
             if key not in _models:
-                _models[key] = self.snapshot.recipe.open().recreate(self.snapshot.learned), {}
+                _models[key] = self.snapshot.factory.load().recreate(self.snapshot.learned), {}
             _models.move_to_end(key)
             while len(_models) > _MODELS_KEPT:
                 _models.popitem(last=False)

@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from orcalike.checks import listing
+from orcalike.data.columns.missing_values import Fill
 from orcalike.errors import ModelError
-from orcalike.feed.filling import Fill
 from orcalike.inference.output_columns import is_one_value, output_names
 from orcalike.model.classes import Classes
-from orcalike.model.dialects import dialect_of
+from orcalike.model.keras_api import keras_api_of
 from orcalike.model.lazy_tf import tf
 from orcalike.model.prediction import as_plain_tensor
-from orcalike.model.signature import Port, Shape, Signature, leaves
+from orcalike.model.signature import Shape, Signature, TensorSpec, leaves
+from orcalike.utils.checks import listing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,10 +31,10 @@ class Serving:
 
     def write(self, folder: str) -> None:
         specs = self._specs()
-        dialect = dialect_of(self.model)
-        archive = dialect.keras.export.ExportArchive()
+        api = keras_api_of(self.model)
+        archive = api.keras.export.ExportArchive()
         archive.track(self.model)
-        function = tf.function(self._serve, autograph=dialect.autograph, input_signature=[specs])
+        function = tf.function(self._serve, autograph=api.autograph, input_signature=[specs])
         function.get_concrete_function()
         archive.add_endpoint("serve", function)
         with contextlib.redirect_stdout(io.StringIO()):  # Keras 2 has no quiet way
@@ -43,13 +43,13 @@ class Serving:
     def _specs(self) -> dict[str, Any]:
         dtypes: dict[str, set[str]] = {}
         shapes: dict[str, Shape] = {}
-        for port in self.signature.inputs.items:
-            for name in self.columns[port.name]:
+        for spec in self.signature.inputs.items:
+            for name in self.columns[spec.name]:
                 # Clients have no half precision, and TensorFlow Serving's JSON has none either.
                 dtypes.setdefault(name, set()).add(
-                    "float32" if "float16" in port.dtype else port.dtype
+                    "float32" if "float16" in spec.dtype else spec.dtype
                 )
-                shapes.setdefault(name, self._shape_of(name, port))
+                shapes.setdefault(name, self._shape_of(name, spec))
         return {
             name: tf.TensorSpec(
                 (None, *shapes[name]), own.pop() if len(own) == 1 else "float64", name
@@ -57,14 +57,14 @@ class Serving:
             for name, own in dtypes.items()
         }
 
-    def _shape_of(self, name: str, port: Port) -> Shape:
-        columns = self.columns[port.name]
+    def _shape_of(self, name: str, spec: TensorSpec) -> Shape:
+        columns = self.columns[spec.name]
         if name in self.column_shapes:
             shape = tuple(self.column_shapes[name])
-            return (None, *shape[1:]) if shape and port.shape[:1] == (None,) else shape
+            return (None, *shape[1:]) if shape and spec.shape[:1] == (None,) else shape
         if len(columns) == 1:
-            return () if is_one_value(port.shape) else port.shape
-        if None not in port.shape and math.prod(n or 0 for n in port.shape) == len(columns):
+            return () if is_one_value(spec.shape) else spec.shape
+        if None not in spec.shape and math.prod(n or 0 for n in spec.shape) == len(columns):
             return ()
         raise ModelError(
             f"The widths of the columns {listing(columns)} are not known. Show the estimator such "
@@ -73,33 +73,33 @@ class Serving:
 
     def _serve(self, columns: dict[str, Any]) -> dict[str, Any]:
         inputs, outputs = self.signature.inputs, self.signature.outputs
-        x = inputs.arrange([self._input(port, columns) for port in inputs.items])
+        x = inputs.arrange([self._input(spec, columns) for spec in inputs.items])
         results = [as_plain_tensor(one) for one in leaves(self.model.predict_step((x,)))]
         pairs = list(zip(outputs.items, results, strict=True))
-        values = [_flat_if_one(result, port.shape) for port, result in pairs]
+        values = [_flat_if_one(result, spec.shape) for spec, result in pairs]
         values += [
-            _flat_if_one(_label(result, self.classes[port.name]), port.shape[:-1])
-            for port, result in pairs
-            if port.name in self.classes
+            _flat_if_one(_label(result, self.classes[spec.name]), spec.shape[:-1])
+            for spec, result in pairs
+            if spec.name in self.classes
         ]
         taken = [] if len(results) == 1 else [*columns, *self.other_columns]
         return dict(zip(output_names(outputs, self.classes, taken, None), values, strict=True))
 
-    def _input(self, port: Port, columns: dict[str, Any]) -> Any:
-        parts = [self._filled(name, columns[name]) for name in self.columns[port.name]]
-        parts = [part if part.dtype == tf.string else tf.cast(part, port.dtype) for part in parts]
+    def _input(self, spec: TensorSpec, columns: dict[str, Any]) -> Any:
+        parts = [self._filled(name, columns[name]) for name in self.columns[spec.name]]
+        parts = [part if part.dtype == tf.string else tf.cast(part, spec.dtype) for part in parts]
         rows = tf.shape(parts[0])[0]
         if len(parts) > 1:
             parts = [tf.concat([tf.reshape(x, (-1, math.prod(x.shape[1:]))) for x in parts], 1)]
-        tensor = _reshaped(parts[0], rows, port.shape)
-        if port.ragged:
+        tensor = _reshaped(parts[0], rows, spec.shape)
+        if spec.ragged:
             return tf.RaggedTensor.from_tensor(tensor)
-        if length := self.padded_lengths.get(f"input {port.name}"):
+        if length := self.padded_lengths.get(f"input {spec.name}"):
             missing = tf.maximum(length - tf.shape(tensor)[1], 0)
-            padding = [[0, 0], [0, missing]] + [[0, 0]] * (len(port.shape) - 1)
+            padding = [[0, 0], [0, missing]] + [[0, 0]] * (len(spec.shape) - 1)
             tensor = tf.pad(tensor, padding, constant_values=tf.zeros((), tensor.dtype))
-        tensor = tf.ensure_shape(tensor, (None, *port.shape))
-        return tf.sparse.from_dense(tensor) if port.sparse else tensor
+        tensor = tf.ensure_shape(tensor, (None, *spec.shape))
+        return tf.sparse.from_dense(tensor) if spec.sparse else tensor
 
     def _filled(self, name: str, column: Any) -> Any:
         if isinstance(self.fills.get(name, ""), str) or not column.dtype.is_floating:

@@ -8,13 +8,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+from orcalike.driver.provenance import EXPERIMENT_VARIABLE, JOB_RUN_VARIABLE, JOB_VARIABLE
 from orcalike.errors import OrcalikeError
 from orcalike.jobs.records import folder_of
-from orcalike.provenance import EXPERIMENT_VARIABLE, JOB_RUN_VARIABLE, JOB_VARIABLE
-from orcalike.redaction import redacted
 from orcalike.tracking.recording import Recording
 from orcalike.tracking.run_records import OUTPUTS
 from orcalike.tracking.store import JOB_TAG
+from orcalike.utils.redaction import redacted
 
 
 def main(command: list[str]) -> int:

@@ -4,9 +4,9 @@ import dataclasses
 import json
 from pathlib import Path
 
-from orcalike import storage
-from orcalike.checks import check_name, too_new
 from orcalike.errors import StorageError
+from orcalike.io import storage
+from orcalike.utils.checks import check_name, too_new
 
 FORMAT_VERSION = 1
 

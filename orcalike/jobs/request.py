@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from orcalike import storage
-from orcalike.checks import NAME
 from orcalike.datasets.catalog import INPUTS_VARIABLE, Catalog
+from orcalike.driver.provenance import EXPERIMENT_VARIABLE, JOB_VARIABLE
 from orcalike.errors import ArgumentError
-from orcalike.provenance import EXPERIMENT_VARIABLE, JOB_VARIABLE
+from orcalike.io import storage
 from orcalike.tracking.run_records import OUTPUTS
 from orcalike.tracking.store import URI_VARIABLE
+from orcalike.utils.checks import NAME
 
 _NOT_SENT = [f"/{OUTPUTS}/", ".git/", ".venv/", "venv/", "__pycache__/", ".ipynb_checkpoints/"]
 _PASSED_ON = (URI_VARIABLE, "TF_USE_LEGACY_KERAS")

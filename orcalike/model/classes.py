@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from orcalike.checks import counted, listing
 from orcalike.errors import ArgumentError, ModelError
-from orcalike.model.signature import Port, Signature
+from orcalike.model.signature import Signature, TensorSpec
+from orcalike.utils.checks import counted, listing
 
 # One list of names, or one for each output that has classes.
 ClassNames = Sequence[Any] | Mapping[str, Sequence[Any]]
@@ -35,22 +35,22 @@ def checked_names(given: Any) -> list[Any] | dict[str, list[Any]] | None:
 def classes_by_output(given: ClassNames | None, signature: Signature) -> dict[str, Classes]:
     if given is None:
         return {}
-    ports = {port.name: port for port in signature.outputs.items}
+    specs = {spec.name: spec for spec in signature.outputs.items}
     if not isinstance(given, Mapping):
-        if len(ports) != 1:
+        if len(specs) != 1:
             raise ArgumentError(
-                f"The model has {counted(len(ports), 'output')} ({listing(ports)}), so `classes` "
+                f"The model has {counted(len(specs), 'output')} ({listing(specs)}), so `classes` "
                 "must be a dict from an output's name to its classes."
             )
-        given = {next(iter(ports)): given}
-    if unknown := [name for name in given if name not in ports]:
+        given = {next(iter(specs)): given}
+    if unknown := [name for name in given if name not in specs]:
         raise ArgumentError(
             f"`classes` has the key {listing(unknown)}, but the model's outputs are "
-            f"{listing(ports)}."
+            f"{listing(specs)}."
         )
     return {
-        name: _classes(given[name], port, name in signature.logits)
-        for name, port in ports.items()
+        name: _classes(given[name], spec, name in signature.logits)
+        for name, spec in specs.items()
         if name in given
     }
 
@@ -67,14 +67,14 @@ def _checked_list(given: Any) -> list[Any]:
     return names
 
 
-def _classes(names: Sequence[Any], port: Port, is_logit: bool) -> Classes:
-    units = port.shape[-1] if port.shape else 1
+def _classes(names: Sequence[Any], spec: TensorSpec, is_logit: bool) -> Classes:
+    units = spec.shape[-1] if spec.shape else 1
     if units == 1 and len(names) == 2:
         return Classes(names=tuple(names), one_hot=False, threshold=0.0 if is_logit else 0.5)
     if units != len(names):
         raise ModelError(
-            f"`classes` has {len(names)} names, but the model's output {port.name!r} has shape "
-            f"{port.shape}. End the model with {len(names)} units"
+            f"`classes` has {len(names)} names, but the model's output {spec.name!r} has shape "
+            f"{spec.shape}. End the model with {len(names)} units"
             f"{', or with 1' if len(names) == 2 else ''}."
         )
-    return Classes(names=tuple(names), one_hot=port.labels == "like_output", threshold=None)
+    return Classes(names=tuple(names), one_hot=spec.labels == "like_output", threshold=None)

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from orcalike.checks import too_new
 from orcalike.errors import ModelError
-from orcalike.model.dialects import KERAS_2, KERAS_3, Dialect
+from orcalike.model.keras_api import KERAS_2, KERAS_3, KerasApi
 from orcalike.model.preprocessing import finish_loading, move_fragile_vocabularies_to_config
+from orcalike.utils.checks import too_new
 
 FORMAT_VERSION = 2
 _NOTES_ENTRY = "orcalike.json"
@@ -87,7 +87,7 @@ class ArchiveCreator:
             path = Path(folder, "model.keras")
             path.write_bytes(self.content)
             try:
-                model = self.dialect().keras.models.load_model(
+                model = self.api().keras.models.load_model(
                     str(path), custom_objects=self.custom_objects, safe_mode=self.safe_mode
                 )
             except (OSError, TypeError, ValueError, zipfile.BadZipFile) as error:
@@ -103,11 +103,11 @@ class ArchiveCreator:
         """Adds the registered classes that the model uses, which other processes do not know."""
         with zipfile.ZipFile(io.BytesIO(self.content)) as archive:
             config = archive.read("config.json").decode()
-        registered = self.dialect().keras.saving.get_custom_objects()
+        registered = self.api().keras.saving.get_custom_objects()
         used = {name: entry for name, entry in registered.items() if json.dumps(name) in config}
         return replace(self, custom_objects={**used, **self.custom_objects})
 
-    def dialect(self) -> Dialect:
+    def api(self) -> KerasApi:
         with zipfile.ZipFile(io.BytesIO(self.content)) as archive:
             version = json.loads(archive.read("metadata.json"))["keras_version"]
         return KERAS_2 if version.startswith("2.") else KERAS_3

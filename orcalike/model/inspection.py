@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from orcalike.errors import ModelError, blaming_user_code
-from orcalike.model.dialects import dialect_of
+from orcalike.model.keras_api import keras_api_of
 from orcalike.model.lazy_tf import tf
-from orcalike.model.preprocessing import check_sized, lookup_layers, standing_in
+from orcalike.model.preprocessing import check_sized, lookup_layers, with_dummy_state
 from orcalike.model.signature import (
     LabelKind,
-    Port,
-    Ports,
     Signature,
+    TensorSpec,
+    TensorSpecs,
     layout_of,
     leaves,
     named_leaves,
@@ -25,45 +25,45 @@ _UNKNOWN = object()  # a loss that only the model knows
 _LOSSES_WITH_OWN_LABELS = ("ctc", "circle", "crossentropy", "ce")
 
 
-def tensor_spec(port: Port, rows: int | None = None) -> Any:
-    shape = (rows, *port.shape)
-    if port.ragged:
-        return tf.RaggedTensorSpec(shape, port.dtype, ragged_rank=1)
-    return (tf.SparseTensorSpec if port.sparse else tf.TensorSpec)(shape, port.dtype)
+def tf_spec(spec: TensorSpec, rows: int | None = None) -> Any:
+    shape = (rows, *spec.shape)
+    if spec.ragged:
+        return tf.RaggedTensorSpec(shape, spec.dtype, ragged_rank=1)
+    return (tf.SparseTensorSpec if spec.sparse else tf.TensorSpec)(shape, spec.dtype)
 
 
-def ports_of(structure: Any, names: list[str]) -> Ports:
+def specs_of(structure: Any, names: list[str]) -> TensorSpecs:
     """Describes tensors or their specs. Dict keys name them, else `names` does."""
-    ports = []
+    specs = []
     for index, (key, tensor) in enumerate(named_leaves(structure)):
-        spec = getattr(tensor, "type_spec", tensor)
-        ports.append(
-            Port(
+        kind = getattr(tensor, "type_spec", tensor)
+        specs.append(
+            TensorSpec(
                 name=key or (names[index] if index < len(names) else f"{names[0]}_{index}"),
                 dtype=tf.as_dtype(tensor.dtype).name,
                 shape=(None,) if tensor.shape == tf.TensorShape(None) else tuple(tensor.shape[1:]),
                 ragged=getattr(tensor, "ragged", False) is True
-                or isinstance(spec, tf.RaggedTensor | tf.RaggedTensorSpec),
+                or isinstance(kind, tf.RaggedTensor | tf.RaggedTensorSpec),
                 sparse=getattr(tensor, "sparse", False) is True
-                or isinstance(spec, tf.SparseTensor | tf.SparseTensorSpec),
+                or isinstance(kind, tf.SparseTensor | tf.SparseTensorSpec),
             )
         )
-    return Ports(tuple(ports), layout_of(structure))
+    return TensorSpecs(tuple(specs), layout_of(structure))
 
 
-def declared_inputs(model: Any) -> Ports | None:
+def declared_inputs(model: Any) -> TensorSpecs | None:
     """`None` for a model that learns its inputs from data: subclassed, or without an `Input`."""
     if not getattr(model, "inputs", None):
         return None
-    dialect = dialect_of(model)
+    api = keras_api_of(model)
     structure = model.inputs[0] if len(model.inputs) == 1 else model.inputs
-    if not isinstance(model, dialect.keras.Sequential):
+    if not isinstance(model, api.keras.Sequential):
         structure = model.input
-    return ports_of(structure, [dialect.input_name(tensor) for tensor in leaves(structure)])
+    return specs_of(structure, [api.input_name(tensor) for tensor in leaves(structure)])
 
 
 def check_compiled(model: Any) -> None:
-    if not dialect_of(model).is_compiled(model):
+    if not keras_api_of(model).is_compiled(model):
         raise ModelError(
             "The model is not compiled. In `model_creator`, call "
             "`model.compile(optimizer=..., loss=...)` before returning it."
@@ -71,7 +71,7 @@ def check_compiled(model: Any) -> None:
 
 
 def has_own(model: Any, method: str) -> bool:
-    return getattr(type(model), method) is not getattr(dialect_of(model).keras.Model, method)
+    return getattr(type(model), method) is not getattr(keras_api_of(model).keras.Model, method)
 
 
 def only_trains(model: Any) -> bool:
@@ -85,42 +85,42 @@ def _has_custom_step(model: Any) -> bool:
     return has_own(model, "train_step") or has_own(model, "compute_loss")
 
 
-def trace_signature(model: Any, inputs: Ports) -> Signature:
+def trace_signature(model: Any, inputs: TensorSpecs) -> Signature:
     """Calls the model on symbolic rows, which also builds it."""
     if only_trains(model):
-        return Signature(inputs, Ports((), None), needs_labels=False)
+        return Signature(inputs, TensorSpecs((), None), needs_labels=False)
 
-    dialect, custom_step = dialect_of(model), _has_custom_step(model)
-    specs = inputs.arrange([tensor_spec(port, _PROBE_ROWS) for port in inputs.items])
-    function = tf.function(lambda x: model.predict_step((x,)), autograph=dialect.autograph)
+    api, custom_step = keras_api_of(model), _has_custom_step(model)
+    probe = inputs.arrange([tf_spec(spec, _PROBE_ROWS) for spec in inputs.items])
+    function = tf.function(lambda x: model.predict_step((x,)), autograph=api.autograph)
     check_sized(lookup_layers(model))
     with (
         blaming_user_code(f"The model, called on {inputs.describe()},"),
-        dialect.creating(),
-        standing_in(model),
+        api.creating(),
+        with_dummy_state(model),
     ):
-        results = function.get_concrete_function(specs).structured_outputs
+        results = function.get_concrete_function(probe).structured_outputs
 
     count = len(leaves(results))
     names = list(getattr(model, "output_names", None) or ())
-    if isinstance(model, dialect.keras.Sequential) and count == 1:
+    if isinstance(model, api.keras.Sequential) and count == 1:
         names = [model.layers[-1].name]
     if len(names) != count:
         names = [f"output_{number}" for number in range(1, count + 1)]
-    outputs = ports_of(results, names)
-    for port, result in zip(outputs.items, leaves(results), strict=True):
+    outputs = specs_of(results, names)
+    for spec, result in zip(outputs.items, leaves(results), strict=True):
         if result.shape.rank is not None:
-            check_row_per_row(port.name, tuple(result.shape), _PROBE_ROWS)
+            check_row_per_row(spec.name, tuple(result.shape), _PROBE_ROWS)
     losses = _loss_of_each(model, outputs, custom_step)
     kinds = list(map(_label_kind, losses))
     scored = zip(outputs.items, leaves(results), losses, strict=True)
-    logits = tuple(port.name for port, result, loss in scored if _is_logit(result, loss))
+    logits = tuple(spec.name for spec, result, loss in scored if _is_logit(result, loss))
     labelled = [
-        dataclasses.replace(port, labels=kind)
-        for port, kind in zip(outputs.items, kinds, strict=True)
+        dataclasses.replace(spec, labels=kind)
+        for spec, kind in zip(outputs.items, kinds, strict=True)
     ]
     needs_labels = not custom_step and compiled_losses(model) is not None
-    return Signature(inputs, Ports(tuple(labelled), outputs.layout), needs_labels, logits)
+    return Signature(inputs, TensorSpecs(tuple(labelled), outputs.layout), needs_labels, logits)
 
 
 def check_row_per_row(name: str, shape: tuple[int | None, ...], rows: int) -> None:
@@ -137,15 +137,15 @@ def compiled_losses(model: Any) -> Any:
     return None if isinstance(loss, Mapping) and not loss else loss
 
 
-def _loss_of_each(model: Any, outputs: Ports, custom_step: bool) -> list[Any]:
+def _loss_of_each(model: Any, outputs: TensorSpecs, custom_step: bool) -> list[Any]:
     count = len(outputs.items)
     loss = compiled_losses(model)
     if loss is None or custom_step:
         return [_UNKNOWN] * count
     if isinstance(loss, Mapping):
-        if not any(port.name in loss for port in outputs.items):
+        if not any(spec.name in loss for spec in outputs.items):
             return [_UNKNOWN] * count
-        return [loss.get(port.name) for port in outputs.items]
+        return [loss.get(spec.name) for spec in outputs.items]
     if isinstance(loss, list | tuple):
         return list(loss) if len(loss) == count else [_UNKNOWN] * count
     return [loss] * count

@@ -6,18 +6,20 @@ from typing import Any
 import numpy as np
 
 from orcalike.errors import ModelError
-from orcalike.model.dialects import dialect_of
 from orcalike.model.inspection import check_row_per_row
+from orcalike.model.keras_api import keras_api_of
 from orcalike.model.lazy_tf import tf
-from orcalike.model.signature import Ports, map_leaves, named_leaves
+from orcalike.model.signature import TensorSpecs, map_leaves, named_leaves
 
 
-def check_has_outputs(outputs: Ports) -> None:
+def check_has_outputs(outputs: TensorSpecs) -> None:
     if not outputs.items:
         raise ModelError("The model cannot predict: it has no `call` and no `predict_step`.")
 
 
-def prediction_function(model: Any, spec: Any, outputs: Ports) -> Callable[[Any, int], Any]:
+def prediction_function(
+    model: Any, input_spec: Any, outputs: TensorSpecs
+) -> Callable[[Any, int], Any]:
     """Takes a batch and its number of rows, and gives NumPy arrays in the model's arrangement."""
     check_has_outputs(outputs)
 
@@ -26,14 +28,14 @@ def prediction_function(model: Any, spec: Any, outputs: Ports) -> Callable[[Any,
 
     function = step
     if not model.run_eagerly:
-        autograph, jit = dialect_of(model).autograph, bool(model.jit_compile)
+        autograph, jit = keras_api_of(model).autograph, bool(model.jit_compile)
         function = tf.function(step, autograph=autograph, jit_compile=jit)
-        function = function.get_concrete_function(spec)
+        function = function.get_concrete_function(input_spec)
 
     def predict(x: Any, rows: int) -> Any:
         result = map_leaves(_as_array, function(x))
-        for port, (key, array) in zip(outputs.items, named_leaves(result), strict=True):
-            check_row_per_row(key or port.name, array.shape, rows)
+        for spec, (key, array) in zip(outputs.items, named_leaves(result), strict=True):
+            check_row_per_row(key or spec.name, array.shape, rows)
         return result
 
     return predict

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import numpy as np
 
 from orcalike.errors import ModelError, UserCodeError
-from orcalike.model.dialects import Dialect, dialect_of, overriding
+from orcalike.model.keras_api import KerasApi, keras_api_of, overriding
 from orcalike.model.lazy_tf import tf
 
 # A layer's terms, and their TF-IDF weights if it has any.
@@ -52,7 +52,7 @@ class Adaptable:
         return _special_terms(self.layer)
 
     @property
-    def most_learned_terms(self) -> int | None:
+    def max_learned_terms(self) -> int | None:
         return self.layer.max_tokens and self.layer.max_tokens - len(self.special_terms)
 
     def set_moments(self, mean: np.ndarray, variance: np.ndarray) -> None:
@@ -63,16 +63,16 @@ class Adaptable:
 
 def adaptable_layers(model: Any) -> list[Adaptable]:
     """Not those that were given their state as an argument, nor frozen ones that have some."""
-    dialect = dialect_of(model)
-    layers, found = dialect.keras.layers, {}
-    for shown in dialect.layers(model):
+    api = keras_api_of(model)
+    layers, found = api.keras.layers, {}
+    for shown in api.layers(model):
         layer = getattr(shown, "_lookup_layer", shown)
         if isinstance(layer, layers.Normalization):
             if layer.input_mean is None and layer.trainable and not layer.invert:
                 found[id(layer)] = Adaptable("moments", layer, shown)
         elif isinstance(layer, layers.Discretization) and layer.num_bins is not None:
             found[id(layer)] = Adaptable("quantiles", layer, shown)
-        elif _is_lookup(layer, dialect) and not layer._has_input_vocabulary and not layer.invert:
+        elif _is_lookup(layer, api) and not layer._has_input_vocabulary and not layer.invert:
             found.setdefault(id(layer), Adaptable("terms", layer, shown))
     return [one for one in found.values() if one.shown.trainable or one.is_empty]
 
@@ -112,13 +112,13 @@ def set_boundaries(layer: Any, boundaries: list[float]) -> None:
 
 
 def lookup_layers(model: Any) -> list[Any]:
-    dialect = dialect_of(model)
-    inner = [getattr(layer, "_lookup_layer", layer) for layer in dialect.layers(model)]
-    return list({id(layer): layer for layer in inner if _is_lookup(layer, dialect)}.values())
+    api = keras_api_of(model)
+    inner = [getattr(layer, "_lookup_layer", layer) for layer in api.layers(model)]
+    return list({id(layer): layer for layer in inner if _is_lookup(layer, api)}.values())
 
 
 @contextlib.contextmanager
-def standing_in(model: Any) -> Iterator[None]:
+def with_dummy_state(model: Any) -> Iterator[None]:
     """Lets a model be traced, for its shapes, before its layers have been adapted."""
     with contextlib.ExitStack() as stack:
         for one in adaptable_layers(model):
@@ -158,9 +158,9 @@ def check_sized(layers: list[Any], cause: Exception | None = None) -> None:
 
 
 @contextlib.contextmanager
-def explaining_unsized_lookups(dialect: Dialect) -> Iterator[None]:
+def explaining_unsized_lookups(api: KerasApi) -> Iterator[None]:
     """Around a creator, where Keras's own error speaks only of the next layer's shape."""
-    base, made = dialect.keras.layers.StringLookup.__base__, []
+    base, made = api.keras.layers.StringLookup.__base__, []
     initialize = base.__init__
 
     def noting(layer: Any, *args: Any, **kwargs: Any) -> None:
@@ -207,8 +207,8 @@ def finish_loading(model: Any, moved_vocabularies: list[int]) -> None:
         )
 
 
-def _is_lookup(layer: Any, dialect: Dialect) -> bool:
-    return isinstance(layer, dialect.keras.layers.StringLookup | dialect.keras.layers.IntegerLookup)
+def _is_lookup(layer: Any, api: KerasApi) -> bool:
+    return isinstance(layer, api.keras.layers.StringLookup | api.keras.layers.IntegerLookup)
 
 
 def _has_no_terms(layer: Any) -> bool:
@@ -217,9 +217,9 @@ def _has_no_terms(layer: Any) -> bool:
 
 
 def _bucket_layers(model: Any) -> list[Any]:
-    dialect = dialect_of(model)
-    kind = dialect.keras.layers.Discretization
-    return [x for x in dialect.layers(model) if isinstance(x, kind) and x.num_bins is not None]
+    api = keras_api_of(model)
+    kind = api.keras.layers.Discretization
+    return [x for x in api.layers(model) if isinstance(x, kind) and x.num_bins is not None]
 
 
 def holds_text(layer: Any) -> bool:
@@ -242,3 +242,14 @@ def _vocabulary(layer: Any) -> Vocabulary:
     if layer.output_mode != "tf_idf" or _has_no_terms(layer):
         return terms, None
     return terms, layer.idf_weights.numpy().tolist()[: len(terms)]
+
+
+LARGEST_VOCABULARY = 5_000_000
+
+
+def check_vocabulary_size(terms: int, target: Adaptable) -> None:
+    if terms > LARGEST_VOCABULARY:
+        raise ModelError(
+            f"The {target.title} would have over {LARGEST_VOCABULARY:,} terms, which is the "
+            "limit. Keep the most frequent with `max_tokens=...`, or use a Hashing layer."
+        )

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from orcalike.errors import ModelError
-from orcalike.model.dialects import dialect_of, overriding
+from orcalike.model.keras_api import keras_api_of, overriding
 from orcalike.model.lazy_tf import tf
-from orcalike.model.preprocessing import Adaptable, standing_in
+from orcalike.model.preprocessing import Adaptable, with_dummy_state
 from orcalike.model.signature import layout_of, leaves, map_leaves
 
 _RESHAPING = frozenset({"Identity", "Reshape", "ExpandDims", "Squeeze"})
@@ -16,7 +16,7 @@ _KEEPING_VALUES = _RESHAPING | {"Cast", "RaggedTensorToTensor", "StridedSlice", 
 
 
 @dataclass(frozen=True)
-class Room:
+class IndexLimit:
     """How many different indices the layer after a preprocessing layer can take."""
 
     size: int
@@ -36,19 +36,19 @@ class Probe:
         self._targets = targets
         self._taps: dict[int, list[Any]] = {}
         self._makers: dict[Any, int] = {}
-        self._takers: list[tuple[Any, Room]] = []
-        dialect, layout = dialect_of(model), layout_of(spec)
+        self._takers: list[tuple[Any, IndexLimit]] = []
+        api, layout = keras_api_of(model), layout_of(spec)
 
         def forward(*inputs: Any) -> None:
             self._inputs = inputs
-            dialect.traceable(model.predict_step)((map_leaves(inputs.__getitem__, layout),))
+            api.traceable(model.predict_step)((map_leaves(inputs.__getitem__, layout),))
 
         with contextlib.ExitStack() as stack:
-            stack.enter_context(standing_in(model))
+            stack.enter_context(with_dummy_state(model))
             for number, target in targets.items():
                 stack.enter_context(overriding(target.layer, "call", self._tapped(number)))
-            kinds = dialect.keras.layers.Embedding, dialect.keras.layers.CategoryEncoding
-            for layer in (x for x in dialect.layers(model) if isinstance(x, kinds)):
+            kinds = api.keras.layers.Embedding, api.keras.layers.CategoryEncoding
+            for layer in (x for x in api.layers(model) if isinstance(x, kinds)):
                 stack.enter_context(overriding(layer, "call", self._watched(layer)))
             self._traced = tf.compat.v1.wrap_function(forward, leaves(spec))
 
@@ -89,10 +89,12 @@ class Probe:
         pruned = self._traced.prune(_parts([self._inputs[n] for n in needed]), taps)
         return lambda get: pruned(*_parts([get(n) for n in needed]))
 
-    def room_after(self, number: int) -> Room | None:
+    def index_limit_after(self, number: int) -> IndexLimit | None:
         own = {operation for operation, maker in self._makers.items() if maker == number}
-        rooms = [room for seen, room in self._takers if _upstream(seen, _KEEPING_VALUES, own) & own]
-        return min(rooms, key=lambda room: room.size, default=None)
+        index_limits = [
+            limit for seen, limit in self._takers if _upstream(seen, _KEEPING_VALUES, own) & own
+        ]
+        return min(index_limits, key=lambda limit: limit.size, default=None)
 
     def _tapped(self, number: int) -> Callable[..., Any]:
         call = self._targets[number].layer.call
@@ -112,11 +114,13 @@ class Probe:
     def _watched(self, layer: Any) -> Callable[..., Any]:
         call = layer.call
         argument = "input_dim" if hasattr(layer, "input_dim") else "num_tokens"
-        room = Room(getattr(layer, argument), f"{type(layer).__name__} {layer.name!r}", argument)
+        limit = IndexLimit(
+            getattr(layer, argument), f"{type(layer).__name__} {layer.name!r}", argument
+        )
 
         @tf.autograph.experimental.do_not_convert
         def watched(inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            self._takers.append((inputs, room))
+            self._takers.append((inputs, limit))
             return call(inputs, *args, **kwargs)
 
         return watched

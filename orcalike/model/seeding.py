@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from orcalike.model.dialects import dialects_in_use
+from orcalike.model.keras_api import keras_apis_in_use
 from orcalike.model.lazy_tf import tf
 
 
@@ -15,8 +15,8 @@ def derive_seed(*parts: int) -> int:
 
 
 def seed_everything(seed: int) -> None:
-    for dialect in dialects_in_use():
-        dialect.keras.utils.set_random_seed(seed)
+    for api in keras_apis_in_use():
+        api.keras.utils.set_random_seed(seed)
 
 
 @contextlib.contextmanager

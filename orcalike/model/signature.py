@@ -12,7 +12,7 @@ LabelKind = Literal["like_output", "class_index", "any", "none"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Port:
+class TensorSpec:
     """One tensor that goes into or comes out of a model. `shape` is that of one row."""
 
     name: str
@@ -24,31 +24,33 @@ class Port:
 
 
 @dataclass(frozen=True)
-class Ports:
+class TensorSpecs:
     """Ports, and the lists and dicts in which the model arranges them."""
 
-    items: tuple[Port, ...]
+    items: tuple[TensorSpec, ...]
     layout: Any  # the arrangement, with an index into `items` at each leaf
 
     def arrange(self, values: Sequence[Any]) -> Any:
         return map_leaves(values.__getitem__, self.layout)
 
     def describe(self) -> str:
-        return " and ".join(f"{port.dtype} rows of shape {port.shape}" for port in self.items)
+        return " and ".join(f"{spec.dtype} rows of shape {spec.shape}" for spec in self.items)
 
     def to_json(self) -> dict[str, Any]:
-        return {"items": [dataclasses.asdict(port) for port in self.items], "layout": self.layout}
+        return {"items": [dataclasses.asdict(spec) for spec in self.items], "layout": self.layout}
 
     @classmethod
-    def from_json(cls, saved: Mapping[str, Any]) -> "Ports":
-        items = tuple(Port(**{**port, "shape": tuple(port["shape"])}) for port in saved["items"])
+    def from_json(cls, saved: Mapping[str, Any]) -> "TensorSpecs":
+        items = tuple(
+            TensorSpec(**{**spec, "shape": tuple(spec["shape"])}) for spec in saved["items"]
+        )
         return cls(items, saved["layout"])
 
 
 @dataclass(frozen=True)
 class Signature:
-    inputs: Ports
-    outputs: Ports
+    inputs: TensorSpecs
+    outputs: TensorSpecs
     needs_labels: bool
     logits: tuple[str, ...] = ()  # the outputs that a loss reads as scores around zero
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from orcalike.errors import ModelError
-from orcalike.model.dialects import dialect_of
+from orcalike.model.keras_api import keras_api_of
 
 _RANK_STRIDE = 7919
 
@@ -29,27 +29,27 @@ def assign(variables: list[Any], values: list[np.ndarray]) -> None:
 
 def optimizer_variables(model: Any) -> list[Any]:
     """Builds the optimizers now, so that their state has the same layout everywhere."""
-    dialect = dialect_of(model)
+    api = keras_api_of(model)
     variables = []
-    for optimizer in dialect.optimizers(model):
-        dialect.build_optimizer(optimizer, list(model.trainable_variables))
-        variables += dialect.optimizer_variables(optimizer)
+    for optimizer in api.optimizers(model):
+        api.build_optimizer(optimizer, list(model.trainable_variables))
+        variables += api.optimizer_variables(optimizer)
     return variables
 
 
 def capture_state(model: Any) -> ModelState:
-    dialect = dialect_of(model)
+    api = keras_api_of(model)
     return ModelState(
-        weights=read(dialect.weights(model)),
+        weights=read(api.weights(model)),
         optimizer=read(optimizer_variables(model)),
-        random=read(dialect.random_states(model)),
+        random=read(api.random_states(model)),
     )
 
 
 def restore_state(model: Any, state: ModelState, rank: int = 0) -> bool:
     """Returns whether functions traced from the model are now out of date."""
-    dialect = dialect_of(model)
-    variables = dialect.weights(model) + optimizer_variables(model)
+    api = keras_api_of(model)
+    variables = api.weights(model) + optimizer_variables(model)
     values = state.weights + state.optimizer
     if [tuple(variable.shape) for variable in variables] != [value.shape for value in values]:
         raise ModelError(
@@ -60,5 +60,5 @@ def restore_state(model: Any, state: ModelState, rank: int = 0) -> bool:
     assign(variables, values)
     # Each rank gets a stream of its own, or all would draw the same dropout masks.
     streams = [value + np.asarray(rank * _RANK_STRIDE, value.dtype) for value in state.random]
-    assign(dialect.random_states(model), streams)
-    return dialect.refresh_after_restore(model)
+    assign(api.random_states(model), streams)
+    return api.refresh_after_restore(model)

@@ -119,14 +119,14 @@ class TermCounts:
             self.add_table(pa.table({"term": terms, "count": counts, "rows": counts}))
 
 
-def most_frequent(tables: Iterable[pa.Table], most: int | None) -> pa.Table:
+def most_frequent(tables: Iterable[pa.Table], limit: int | None) -> pa.Table:
     """Of tables that share no term. As in Keras, the greater of two equally frequent terms wins."""
     table = pa.concat_tables(tables)
-    if most is not None and 0 < most < len(table):  # only those that can make it are sorted
+    if limit is not None and 0 < limit < len(table):  # only those that can make it are sorted
         counts = table["count"].to_numpy()
-        table = table.filter(counts >= np.partition(counts, -most)[-most])
+        table = table.filter(counts >= np.partition(counts, -limit)[-limit])
     ordered = table.sort_by([("count", "descending"), ("term", "descending")])
-    return ordered if most is None else ordered.take(np.arange(min(most, len(ordered))))
+    return ordered if limit is None else ordered.take(np.arange(min(limit, len(ordered))))
 
 
 def _summed(tables: list[pa.Table]) -> pa.Table:

@@ -14,9 +14,9 @@ from typing import Any
 from orcalike.datasets.lineage import origins_to_json
 from orcalike.datasets.reference import Origin
 from orcalike.errors import OrcalikeWarning
-from orcalike.redaction import redacted, redacted_setting
-from orcalike.timeouts import TRACKING_TIMEOUT, timeout
 from orcalike.tracking import store
+from orcalike.utils.redaction import redacted, redacted_setting
+from orcalike.utils.timeouts import TRACKING_TIMEOUT, timeout
 
 MODEL_FILE = "model.keras"
 _RETRY_EVERY_S = 5

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orcalike.checks import NAME, check_name
 from orcalike.datasets.lineage import origins_from_json, origins_to_json
 from orcalike.datasets.reference import Origin
 from orcalike.datasets.versions import chosen_version
 from orcalike.errors import ArgumentError, TrackingError
 from orcalike.tracking import store
 from orcalike.tracking.run_records import get_run, iso_time
+from orcalike.utils.checks import NAME, check_name
 
 _SCHEMES = ("models:/", "runs:/")
 _FILE_TAG = "orcalike.file"

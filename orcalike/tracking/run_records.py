@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orcalike import storage
-from orcalike.checks import check_int, check_name, listing, suggestion
 from orcalike.datasets.lineage import origins_from_json
 from orcalike.datasets.reference import Origin
 from orcalike.errors import TrackingError
+from orcalike.io import storage
 from orcalike.tracking import store
 from orcalike.tracking.recording import MODEL_FILE
+from orcalike.utils.checks import check_int, check_name, listing, suggestion
 
 OUTPUTS = "outputs"
 

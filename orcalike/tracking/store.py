@@ -9,8 +9,8 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from orcalike import storage
 from orcalike.errors import OrcalikeError, TrackingError, missing_extra
+from orcalike.io import storage
 
 URI_VARIABLE = "MLFLOW_TRACKING_URI"
 DATASETS_TAG = "orcalike.datasets"

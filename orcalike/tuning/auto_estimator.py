@@ -7,8 +7,22 @@ import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from orcalike import storage
-from orcalike.checks import (
+from orcalike.cluster.budget import WorkerRequest
+from orcalike.cluster.context import init
+from orcalike.cluster.serialization import serialize
+from orcalike.datasets.lineage import origins_of
+from orcalike.datasets.reference import Origin
+from orcalike.driver.pool import pool_of
+from orcalike.driver.provenance import JOB_RUN_VARIABLE
+from orcalike.driver.scaling import Scaling
+from orcalike.errors import ArgumentError, ModelError, UserCodeError
+from orcalike.estimator import Estimator
+from orcalike.io import storage
+from orcalike.reporting.progress import Display
+from orcalike.tuning import shared_data, trial
+from orcalike.tuning.search import Search, algorithm_for, scheduler_for
+from orcalike.tuning.watching import headline
+from orcalike.utils.checks import (
     check_int,
     check_mapping,
     check_optional_int,
@@ -16,20 +30,6 @@ from orcalike.checks import (
     dated_name,
     listing,
 )
-from orcalike.cluster.budget import WorkerRequest
-from orcalike.cluster.context import init
-from orcalike.cluster.shipping import ship
-from orcalike.datasets.lineage import origins_of
-from orcalike.datasets.reference import Origin
-from orcalike.errors import ArgumentError, ModelError, UserCodeError
-from orcalike.estimator import Estimator
-from orcalike.provenance import JOB_RUN_VARIABLE
-from orcalike.training.pool import pool_of
-from orcalike.training.progress import Display
-from orcalike.training.sizing import Sizing
-from orcalike.tuning import shared_data, trial
-from orcalike.tuning.search import Search, algorithm_for, scheduler_for
-from orcalike.tuning.watching import headline
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -134,7 +134,7 @@ class AutoEstimator:
         options = dict(self._options)
         if check_optional_int("max_concurrent_trials", max_concurrent_trials) != 1:
             options["cores_per_worker"] = options.get("cores_per_worker") or 1
-        sizing = Sizing(WorkerRequest.checked(**options))
+        scaling = Scaling(WorkerRequest.checked(**options))
         search = Search(
             space=self._space,
             folder=self._folder or str(storage.home() / "searches" / dated_name()),
@@ -143,7 +143,7 @@ class AutoEstimator:
             samples=-1 if num_samples == -1 else check_int("num_samples", num_samples),
             scheduler=scheduler_for(scheduler, epochs),
             algorithm=algorithm_for(search_alg),
-            at_once=sizing.groups_at_once(max_concurrent_trials),
+            at_once=scaling.groups_at_once(max_concurrent_trials),
             time_budget_s=time_budget_s,
             resume=resume,
         )
@@ -156,8 +156,8 @@ class AutoEstimator:
         arguments = {"epochs": epochs, "batch_size": batch_size}
         arguments |= fit_options | {key: given[key] for key in given if key not in tables}
         parts = {"model_creator": self._creator, **options, **arguments}
-        brief = trial.Brief(
-            code=ship((self._creator, options, arguments), parts),
+        spec = trial.TrialSpec(
+            code=serialize((self._creator, options, arguments), parts),
             tables=tables,
             metric=metric,
             folder=os.getcwd(),
@@ -170,10 +170,10 @@ class AutoEstimator:
         display.say(
             f"Searching with {counted(search.at_once, 'trial')} at a time in {search.folder}"
         )
-        if (plan := sizing.plan()) is not None:
+        if (plan := scaling.plan()) is not None:
             # Trials run in other processes, which cannot close this one's idle workers.
             pool_of(context).make_room(plan, search.at_once)
-        self._results = list(search.run(brief, display))
+        self._results = list(search.run(spec, display))
         self._search, self._origins = search, origins_of(data, validation_data)
         self._best()
         return self.trials

@@ -7,11 +7,11 @@ from typing import Any
 
 import ray
 
-from orcalike import storage
 from orcalike.cluster import ray_session
 from orcalike.errors import ArgumentError, StorageError
-from orcalike.training.progress import Display
-from orcalike.tuning.trial import Brief, OrcalikeBriefing, trainable
+from orcalike.io import storage
+from orcalike.reporting.progress import Display
+from orcalike.tuning.trial import OrcalikeTrialSpecHolder, TrialSpec, trainable
 from orcalike.tuning.watching import watching
 
 _TUNE_ENVIRONMENT = {
@@ -43,11 +43,11 @@ class Search:
                 "for a new one, choose another `search_dir`."
             )
 
-    def run(self, brief: Brief, display: Display) -> Any:
+    def run(self, spec: TrialSpec, display: Display) -> Any:
         """Returns Tune's ResultGrid."""
         name, here = f"orcalike-search-{uuid.uuid4().hex}", {ray_session.this_node(): 0.001}
-        briefing = ray.remote(num_cpus=0, resources=here)(OrcalikeBriefing)
-        briefing = briefing.options(name=name).remote(brief)
+        holder = ray.remote(num_cpus=0, resources=here)(OrcalikeTrialSpecHolder)
+        holder = holder.options(name=name).remote(spec)
         try:
             from ray import tune
 
@@ -64,7 +64,7 @@ class Search:
                 )
             return grid
         finally:
-            ray.kill(briefing)
+            ray.kill(holder)
 
     def _tuner(self, trial: type, watcher: Any) -> Any:
         from ray import tune

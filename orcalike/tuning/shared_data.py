@@ -7,12 +7,12 @@ import pyarrow as pa
 
 from orcalike.cluster.context import Context
 from orcalike.cluster.failures import explaining_ray_failures
+from orcalike.data.columns.binding import check_exists
+from orcalike.data.sources.base import TableSource
+from orcalike.data.sources.dispatch import as_source
+from orcalike.data.sources.stored import StoredSource
 from orcalike.datasets import FileDataset
 from orcalike.datasets.lineage import origins_of
-from orcalike.feed.binding import check_exists
-from orcalike.feed.dispatch import as_source
-from orcalike.feed.source import TableSource
-from orcalike.feed.sources.stored import StoredSource
 from orcalike.model.signature import leaves
 
 _REQUIRED = ("label_cols", "feature_cols")

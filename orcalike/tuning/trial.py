@@ -11,24 +11,24 @@ from typing import Any
 
 import ray
 
-from orcalike.checks import listing
+from orcalike.checkpoint.manager import CheckpointManager
 from orcalike.cluster.context import init, shutdown
-from orcalike.cluster.shipping import Parcel
+from orcalike.cluster.serialization import SerializedCode
+from orcalike.driver.model_store import RememberedArguments
+from orcalike.driver.pool import pool_of
 from orcalike.errors import ArgumentError
 from orcalike.estimator import Estimator
-from orcalike.held_model import Habits
-from orcalike.training.checkpoint_folder import CheckpointFolder
-from orcalike.training.pool import pool_of
+from orcalike.utils.checks import listing
 
-_HABITS, _HABITS_VERSION = "habits.json", 1
+_REMEMBERED_FILE, _REMEMBERED_VERSION = "habits.json", 1
 _CALL_TIMEOUT_S = 120
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Brief:
+class TrialSpec:
     """What all trials of a search share."""
 
-    code: Parcel  # the creator, and the arguments of `from_keras` and of `fit`
+    code: SerializedCode  # the creator, and the arguments of `from_keras` and of `fit`
     tables: dict[str, Any]  # those arguments of `fit` that are in the object store
     metric: str
     folder: str
@@ -36,21 +36,21 @@ class Brief:
     settings: dict[str, Any]  # for `init`
 
 
-class OrcalikeBriefing:
+class OrcalikeTrialSpecHolder:
     """Tune pickles what a trainable holds, and so would pin the data for good. This lets go."""
 
-    def __init__(self, brief: Brief) -> None:
-        self._brief = brief
+    def __init__(self, spec: TrialSpec) -> None:
+        self._spec = spec
 
-    def get(self) -> Brief:
-        return self._brief
+    def get(self) -> TrialSpec:
+        return self._spec
 
 
-def trainable(briefing: str) -> type:
+def trainable(holder: str) -> type:
     from ray.tune.trainable.function_trainable import wrap_function
 
     def orcalike_trial(config: dict[str, Any]) -> None:
-        _run(ray.get(ray.get_actor(briefing).get.remote(), timeout=_CALL_TIMEOUT_S), config)
+        _run(ray.get(ray.get_actor(holder).get.remote(), timeout=_CALL_TIMEOUT_S), config)
 
     base: Any = wrap_function(orcalike_trial)
 
@@ -74,20 +74,22 @@ def estimator_for(
 
 def restore(estimator: Estimator, folder: str) -> None:
     """From a trial's checkpoint, through the creator, so that any model will do."""
-    found = CheckpointFolder(folder).newest()
+    found = CheckpointManager(folder).newest()
     assert found is not None
-    estimator._held.become(found[0].learned, found[0].seed, found[0].layers)
-    estimator._held.habits = Habits(**json.loads(Path(folder, _HABITS).read_text())["habits"])
+    estimator._store.become(found[0].learned, found[0].seed, found[0].layers)
+    estimator._store.remembered = RememberedArguments(
+        **json.loads(Path(folder, _REMEMBERED_FILE).read_text())["habits"]
+    )
 
 
-def _run(brief: Brief, config: dict[str, Any]) -> None:
+def _run(spec: TrialSpec, config: dict[str, Any]) -> None:
     from ray import tune
 
-    os.environ.update(brief.environment)
-    os.chdir(brief.folder)
-    init(**brief.settings)
-    creator, options, arguments = brief.code.open()
-    arguments = {**arguments, **brief.tables, "resume": True, "verbose": 0}
+    os.environ.update(spec.environment)
+    os.chdir(spec.folder)
+    init(**spec.settings)
+    creator, options, arguments = spec.code.load()
+    arguments = {**arguments, **spec.tables, "resume": True, "verbose": 0}
     arguments["batch_size"] = config.get("batch_size", arguments["batch_size"])
     with tempfile.TemporaryDirectory() as folder:
         if (earlier := tune.get_checkpoint()) is not None:
@@ -96,14 +98,14 @@ def _run(brief: Brief, config: dict[str, Any]) -> None:
 
         def report(epoch: int, logs: dict[str, Any]) -> None:
             numbers = {name: value for name, value in logs.items() if isinstance(value, float)}
-            if brief.metric in numbers:
+            if spec.metric in numbers:
                 with tempfile.TemporaryDirectory() as kept:
                     _keep(estimator, folder, kept)
                     checkpoint = tune.Checkpoint.from_directory(kept)
                     tune.report({**numbers, "epoch": epoch + 1}, checkpoint=checkpoint)
-            elif not brief.metric.startswith("val_") or "val_loss" in numbers:
+            elif not spec.metric.startswith("val_") or "val_loss" in numbers:
                 raise ArgumentError(
-                    f"`metric` is {brief.metric!r}, but the model reports {listing(numbers)}."
+                    f"`metric` is {spec.metric!r}, but the model reports {listing(numbers)}."
                 )
 
         estimator.fit(**arguments, on_epoch=report)
@@ -111,6 +113,6 @@ def _run(brief: Brief, config: dict[str, Any]) -> None:
 
 def _keep(estimator: Estimator, model_dir: str, target: str) -> None:
     shutil.copy(max(Path(model_dir).glob("checkpoint-*.npz")), target)
-    habits = dataclasses.asdict(estimator._held.habits)
-    notes = {"format_version": _HABITS_VERSION, "habits": habits}
-    Path(target, _HABITS).write_text(json.dumps(notes))
+    remembered = dataclasses.asdict(estimator._store.remembered)
+    notes = {"format_version": _REMEMBERED_VERSION, "habits": remembered}
+    Path(target, _REMEMBERED_FILE).write_text(json.dumps(notes))

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from orcalike import markup
 from orcalike.errors import OrcalikeWarning
-from orcalike.training.progress import Display
+from orcalike.reporting.progress import Display
+from orcalike.utils import markup
 
 
 def headline(error: BaseException) -> str:

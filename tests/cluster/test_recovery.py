@@ -22,7 +22,7 @@ from support import (
 )
 
 import orcalike
-from orcalike.feed.sources import spark as spark_source
+from orcalike.data.sources import spark as spark_source
 
 X, Y = classified_rows(60)
 

@@ -15,7 +15,7 @@ from support import await_free_slots, classified_rows, estimator, regressor
 
 from orcalike import ArgumentError, AutoEstimator, OrcalikeWarning, StorageError
 from orcalike.cluster.budget import WORKER_SLOT, WorkerPlan
-from orcalike.training.pool import pool_of
+from orcalike.driver.pool import pool_of
 from orcalike.tuning.search import scheduler_for
 
 X = classified_rows(200)[0]

@@ -10,8 +10,8 @@ import ray
 from support import await_free_slots, batches_of, classified_rows, estimator, regressor
 
 from orcalike.cluster.budget import WORKER_SLOT
+from orcalike.driver.pool import pool_of
 from orcalike.errors import ClusterError
-from orcalike.training.pool import pool_of
 
 DATA = batches_of(*classified_rows(8))
 

@@ -112,7 +112,7 @@ def test_a_local_cluster_listens_on_loopback_and_ends_with_its_job(run_program, 
     result = run_program(
         """
         import os
-        from orcalike import storage
+        from orcalike.io import storage
         from orcalike.cli.main import main
 
         assert main(["submit", "job/count.py", "--", str(os.getpid())]) == 3

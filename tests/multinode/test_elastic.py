@@ -75,9 +75,9 @@ def test_two_workers_then_one_then_two_again(run_program, namespaces):
 
 @pytest.mark.timeout(600)
 def test_an_autoscaler_is_waited_for_and_asked_for_the_rest(run_program, namespaces, tmp_path):
-    def node_type(cpus, most):
+    def node_type(cpus, limit):
         resources = {"CPU": cpus, "object_store_memory": 10**8}
-        return {"resources": resources, "node_config": {}, "min_workers": 0, "max_workers": most}
+        return {"resources": resources, "node_config": {}, "min_workers": 0, "max_workers": limit}
 
     # Ray's own autoscaler, with the provider that starts its nodes as local processes.
     provider = {"type": "fake_multinode", "use_node_id_as_ip": True}

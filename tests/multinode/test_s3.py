@@ -10,6 +10,7 @@ WEED = Path(sys.prefix, "seaweedfs", "bin", "weed")
 TRAINING = """
     import os, signal, sys, threading, time
     import orcalike
+    from orcalike.io import storage
     from support import *
 
     def train(model_dir, **options):
@@ -17,7 +18,7 @@ TRAINING = """
         return est, est.fit(classified_rows(60), 6, 10, verbose=0, **options)
 
     def die_after_two_checkpoints(folder):
-        while sum(name.endswith(".npz") for name in orcalike.storage.names_in(folder)) < 2:
+        while sum(name.endswith(".npz") for name in storage.names_in(folder)) < 2:
             time.sleep(0.05)
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -45,7 +46,7 @@ def test_a_killed_driver_resumes_and_saves_through_an_outage(run_program, namesp
 
         os.mkdir("store")
         server = start_server()
-        orcalike.storage.write_bytes("s3://bucket/rows/0.csv?allow_bucket_creation=1", b"a\\n1\\n")
+        storage.write_bytes("s3://bucket/rows/0.csv?allow_bucket_creation=1", b"a\\n1\\n")
         table = orcalike.datasets.TabularDataset.from_delimited_files("s3://bucket/rows/*.csv")
         assert table.to_ray().take_all() == [{"a": 1}]
 
@@ -56,7 +57,7 @@ def test_a_killed_driver_resumes_and_saves_through_an_outage(run_program, namesp
         est, history = train("s3://bucket/run", resume=True, callbacks=[epochs_run])
         assert_same_weights(est, calm, 0)
         assert_same_logs(history, expected)
-        assert 2 <= len(orcalike.storage.read_bytes("s3://bucket/log.csv").splitlines()) <= 5
+        assert 2 <= len(storage.read_bytes("s3://bucket/log.csv").splitlines()) <= 5
 
         server.kill()
         threading.Timer(3, start_server).start()

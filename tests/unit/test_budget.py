@@ -56,8 +56,8 @@ def test_too_large_a_request_has_no_plan_and_says_why():
 
 
 @given(st.lists(st.integers(0, 8), max_size=6), st.integers(1, 6), st.integers(0, 6))
-def test_a_range_gets_as_many_workers_as_fit(cpus, fewest, more):
-    request = WorkerRequest(fewest=fewest, count=fewest + more, cores=2)
+def test_a_range_gets_as_many_workers_as_fit(cpus, min_count, more):
+    request = WorkerRequest(min_count=min_count, count=min_count + more, cores=2)
     plan = plan_workers(request, [{"CPU": n} for n in cpus])
     room = sum(n // 2 for n in cpus)
-    assert (plan and plan.count) == (min(room, fewest + more) if room >= fewest else None)
+    assert (plan and plan.count) == (min(room, min_count + more) if room >= min_count else None)

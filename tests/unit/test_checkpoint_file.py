@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orcalike import ModelError
-from orcalike.training.checkpoint_file import DamagedCheckpoint, from_bytes, to_bytes
+from orcalike.checkpoint.format import DamagedCheckpoint, from_bytes, to_bytes
 
 CONTENT = (Path(__file__).parents[1] / "fixtures" / "checkpoint-v1.npz").read_bytes()
 
@@ -17,8 +17,8 @@ CONTENT = (Path(__file__).parents[1] / "fixtures" / "checkpoint-v1.npz").read_by
 def test_callback_state_of_any_plain_kind_survives():
     checkpoint = from_bytes(CONTENT, "old")
     state = {"best": float("inf"), "seen": {3: (1, "a")}, "weights": [np.float32([[1, 2]])]}
-    checkpoint.bookmark.callbacks.append(state)
-    np.testing.assert_equal(from_bytes(to_bytes(checkpoint), "new").bookmark.callbacks[-1], state)
+    checkpoint.position.callbacks.append(state)
+    np.testing.assert_equal(from_bytes(to_bytes(checkpoint), "new").position.callbacks[-1], state)
 
 
 @given(st.integers(0, len(CONTENT) - 1), st.integers(0, 7))

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from orcalike import ArgumentError, DataError
-from orcalike.feed.binding import bind_all, bind_features
-from orcalike.feed.checksum import checksums_of, joined
-from orcalike.feed.packing import concatenate, is_sparse, pack
-from orcalike.feed.slots import Binding, label_shape, rearranged
-from orcalike.feed.tensors import batch_spec, to_batch
-from orcalike.model.signature import Port, Ports, Signature
+from orcalike.data.batches.tensors import batch_spec, to_batch
+from orcalike.data.columns.binding import bind_all, bind_features
+from orcalike.data.columns.checksum import checksums_of, joined
+from orcalike.data.columns.mapping import Binding, label_shape, rearranged
+from orcalike.data.columns.packing import concatenate, is_sparse, pack
+from orcalike.model.signature import Signature, TensorSpec, TensorSpecs
 
 VECTOR = pa.struct(
     {
@@ -28,19 +28,19 @@ VECTOR = pa.struct(
 )
 
 
-def port(shape, dtype="float32", name="x", **options):
-    return Port(name=name, dtype=dtype, shape=shape, **options)
+def spec(shape, dtype="float32", name="x", **options):
+    return TensorSpec(name=name, dtype=dtype, shape=shape, **options)
 
 
-def ports(*items):
-    return Ports(items, list(range(len(items))) if len(items) > 1 else 0)
+def specs(*items):
+    return TensorSpecs(items, list(range(len(items))) if len(items) > 1 else 0)
 
 
-def tensor(columns, input_port):
+def tensor(columns, input_spec):
     table = pa.table(columns)
-    binding = bind_features(table.schema, ports(input_port), table.column_names)
-    packed, slots = pack(table, binding.slots)
-    binding = Binding(tuple(slots), binding.layout)
+    binding = bind_features(table.schema, specs(input_spec), table.column_names)
+    packed, mappings = pack(table, binding.mappings)
+    binding = Binding(tuple(mappings), binding.layout)
     (result,) = to_batch(packed, binding)
     assert batch_spec(binding)[0].is_compatible_with(result)
     return result
@@ -73,7 +73,7 @@ def test_nested_arrays_keep_their_values_in_any_chunking(values, dtype, skipped,
     column = pa.array(values.tolist())
     column = pa.chunked_array([column[skipped : skipped + 1], column[skipped + 1 :]])
     shape = (values[0].size,) if flat else values.shape[1:]
-    result = tensor({"a": column}, port(shape, dtype))
+    result = tensor({"a": column}, spec(shape, dtype))
     assert result.dtype == dtype
     np.testing.assert_array_equal(result, values[skipped:].reshape(-1, *shape))
 
@@ -81,7 +81,7 @@ def test_nested_arrays_keep_their_values_in_any_chunking(values, dtype, skipped,
 @given(matrices, st.lists(st.booleans(), min_size=9, max_size=9), st.booleans())
 def test_vectors_and_scalars_join_in_order(rows, sparse, sparse_input):
     columns = {"first": rows[:, 0] + 1, "vector": vectors(rows, sparse), "last": rows[:, -1] > 0}
-    result = tensor(columns, port((rows.shape[1] + 2,), sparse=sparse_input))
+    result = tensor(columns, spec((rows.shape[1] + 2,), sparse=sparse_input))
     dense = tf.sparse.to_dense(result) if sparse_input else result
     np.testing.assert_array_equal(dense, np.c_[rows[:, 0] + 1, rows, rows[:, -1] > 0])
 
@@ -89,24 +89,24 @@ def test_vectors_and_scalars_join_in_order(rows, sparse, sparse_input):
 @given(st.lists(st.lists(st.integers(-(2**63), 2**63 - 1), max_size=5), min_size=1, max_size=6))
 def test_rows_of_any_length_are_ragged_or_padded_as_the_input_asks(rows):
     column = {"ids": pa.array(rows, pa.list_(pa.int64()))}
-    assert tensor(column, port((None,), "int64", ragged=True)).to_list() == rows
+    assert tensor(column, spec((None,), "int64", ragged=True)).to_list() == rows
     longest = max(map(len, rows))
     padded = [row + [0] * (longest - len(row)) for row in rows]
-    assert tensor(column, port((None,), "int64")).numpy().tolist() == padded
+    assert tensor(column, spec((None,), "int64")).numpy().tolist() == padded
 
 
 @given(st.lists(st.tuples(st.text(), st.binary()), min_size=1, max_size=5))
 def test_text_and_bytes_arrive_unchanged(rows):
     texts, blobs = zip(*rows, strict=True)
-    result = tensor({"t": pa.array(texts), "b": pa.array(blobs)}, port((2,), "string"))
+    result = tensor({"t": pa.array(texts), "b": pa.array(blobs)}, spec((2,), "string"))
     assert result.numpy().tolist() == [[text.encode(), blob] for text, blob in rows]
 
 
 @given(st.lists(st.tuples(st.text(), st.integers(0, 9)), min_size=2), st.data())
 def test_a_checksum_does_not_depend_on_chunks(rows, data):
     table = pa.table(list(zip(*rows, strict=True)), names=["a", "b"])
-    inputs = ports(port((1,), "string", name="a"), port((1,), name="b"))
-    packed, _ = pack(table, bind_features(table.schema, inputs, None).slots)
+    inputs = specs(spec((1,), "string", name="a"), spec((1,), name="b"))
+    packed, _ = pack(table, bind_features(table.schema, inputs, None).mappings)
     cut = data.draw(st.integers(0, len(rows)))
     whole = checksums_of(packed)
     assert joined(checksums_of(packed[:cut]), checksums_of(packed[cut:])) == whole
@@ -115,9 +115,9 @@ def test_a_checksum_does_not_depend_on_chunks(rows, data):
 
 def test_a_wide_sparse_vector_stays_sparse_beside_a_dense_chunk():
     rows = np.stack([np.eye(1000)[7], np.arange(1000.0)])
-    slots = bind_features(pa.schema({"v": VECTOR}), ports(port((1000,))), "v").slots
+    mappings = bind_features(pa.schema({"v": VECTOR}), specs(spec((1000,))), "v").mappings
     (thin, shaped), (full, _) = (
-        pack(pa.table({"v": vectors([row], [True])}), slots) for row in rows
+        pack(pa.table({"v": vectors([row], [True])}), mappings) for row in rows
     )
     assert is_sparse(thin.column(0))
     assert thin.nbytes < 100 < 4000 <= full.nbytes
@@ -126,25 +126,25 @@ def test_a_wide_sparse_vector_stays_sparse_beside_a_dense_chunk():
 
 
 @pytest.mark.parametrize(
-    ("column", "input_port", "message"),
+    ("column", "input_spec", "message"),
     [
-        ([2**24 + 1], port((1,)), "value 16777217, which float32.*change to 16777216"),
-        ([2**31], port((1,), "int32"), "value 2147483648, which int32"),
-        ([1.5], port((1,), "int64"), r"value 1\.5, which int64"),
-        ([Decimal(2**53 + 1)], port((1,), "float64"), "value 9007199254740993"),
-        ([1e300], port((1,)), "change to inf"),
-        ([float("nan")], port((1,)), "'a' has a NaN"),
-        ([[1.0, float("inf")]], port((2,)), "'a' has an infinite value"),
-        ([[1.0, None]], port((2,)), "'a' has a null"),
-        (["1"], port((1,)), "has type string, but the model's input 'x' takes float32"),
-        ([[[1, 2, 3], [4, 5, 6]]], port((3, 2)), r"shape \(2, 3\).*takes shape \(3, 2\)"),
-        ([[[1], [2, 3]]], port((None, None)), "inner arrays of 1 and of 2"),
-        (vectors([np.ones(2), np.ones(3)], [0, 1]), port((2,)), "vectors of size 2 and of size 3"),
+        ([2**24 + 1], spec((1,)), "value 16777217, which float32.*change to 16777216"),
+        ([2**31], spec((1,), "int32"), "value 2147483648, which int32"),
+        ([1.5], spec((1,), "int64"), r"value 1\.5, which int64"),
+        ([Decimal(2**53 + 1)], spec((1,), "float64"), "value 9007199254740993"),
+        ([1e300], spec((1,)), "change to inf"),
+        ([float("nan")], spec((1,)), "'a' has a NaN"),
+        ([[1.0, float("inf")]], spec((2,)), "'a' has an infinite value"),
+        ([[1.0, None]], spec((2,)), "'a' has a null"),
+        (["1"], spec((1,)), "has type string, but the model's input 'x' takes float32"),
+        ([[[1, 2, 3], [4, 5, 6]]], spec((3, 2)), r"shape \(2, 3\).*takes shape \(3, 2\)"),
+        ([[[1], [2, 3]]], spec((None, None)), "inner arrays of 1 and of 2"),
+        (vectors([np.ones(2), np.ones(3)], [0, 1]), spec((2,)), "vectors of size 2 and of size 3"),
     ],
 )
-def test_values_that_would_be_falsified_are_refused(column, input_port, message):
+def test_values_that_would_be_falsified_are_refused(column, input_spec, message):
     with pytest.raises(DataError, match=message):
-        tensor({"a": column}, input_port)
+        tensor({"a": column}, input_spec)
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def test_rows_are_reshaped_only_where_nothing_is_scrambled(seen, wanted, shape):
 
 def test_labels_never_broadcast_against_their_output():
     def shape(seen, output, labels):
-        return label_shape("y", seen, port(output, labels=labels), integer=False)
+        return label_shape("y", seen, spec(output, labels=labels), integer=False)
 
     assert shape((), (1,), "any") == (1,)
     assert shape((1,), (), "like_output") == ()
@@ -178,7 +178,7 @@ def test_labels_never_broadcast_against_their_output():
 
 
 SCHEMA = pa.schema(dict.fromkeys(["a", "b", "c", "label"], pa.float32()))
-TWO_INPUTS = ports(port((1,), name="a"), port((1,), name="b"))
+TWO_INPUTS = specs(spec((1,), name="a"), spec((1,), name="b"))
 
 
 @pytest.mark.parametrize(
@@ -192,7 +192,7 @@ TWO_INPUTS = ports(port((1,), name="a"), port((1,), name="b"))
     ],
 )
 def test_columns_meet_inputs_by_name_or_else_by_position(choice, columns):
-    assert bind_features(SCHEMA, TWO_INPUTS, choice).columns_by_port("input") == columns
+    assert bind_features(SCHEMA, TWO_INPUTS, choice).columns_by_tensor("input") == columns
 
 
 def test_choices_that_cannot_be_matched():
@@ -205,9 +205,9 @@ def test_choices_that_cannot_be_matched():
 
 
 def test_an_output_without_a_loss_needs_no_label():
-    outputs = ports(port((1,), name="free"), port((1,), name="c", labels="like_output"))
+    outputs = specs(spec((1,), name="free"), spec((1,), name="c", labels="like_output"))
     binding = bind_all(SCHEMA, Signature(TWO_INPUTS, outputs, True), None, None, "label")
-    assert binding.arrange([s.columns[0] for s in binding.slots]) == (
+    assert binding.arrange([s.columns[0] for s in binding.mappings]) == (
         ["a", "b"],
         [None, "c"],
         "label",

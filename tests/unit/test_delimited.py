@@ -204,6 +204,6 @@ def test_limits_and_files_that_are_no_table(read, monkeypatch):
             read(content)
     with pytest.raises(ArgumentError, match="`header` must be one of"):
         read(PLAIN, header=0)
-    monkeypatch.setattr(text, "MOST_CHARACTERS", 1000)
+    monkeypatch.setattr(text, "MAX_CHARACTERS", 1000)
     with pytest.raises(DataError, match="line 2: a row is longer than the limit"):
         read("id,text\n1," + "x" * 2000 + "\n")

@@ -4,8 +4,8 @@ import pytest
 
 from orcalike import History, OrcalikeWarning
 from orcalike.datasets import FileDataset, TabularDataset
-from orcalike.training.messages import Progress
-from orcalike.training.progress import Display, warn_of_batch_size
+from orcalike.distributed.messages import Progress
+from orcalike.reporting.progress import Display, warn_of_batch_size
 
 
 def show_an_epoch(display):

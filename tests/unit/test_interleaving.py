@@ -3,8 +3,8 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orcalike.feed.interleaving import interleave
-from orcalike.feed.packing import _sparse_from_dense
+from orcalike.data.batches.interleaving import interleave
+from orcalike.data.columns.packing import _sparse_from_dense
 
 
 @given(st.permutations(range(12)), st.integers(1, 4), st.integers(0, 5))

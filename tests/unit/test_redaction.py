@@ -5,9 +5,10 @@ import time
 
 import pytest
 
-from orcalike import StorageError, UserCodeError, storage
+from orcalike import StorageError, UserCodeError
 from orcalike.cluster.logs import EngineLog
-from orcalike.redaction import redacted
+from orcalike.io import storage
+from orcalike.utils.redaction import redacted
 
 
 def test_secrets_in_a_uri_stay_out_of_errors():

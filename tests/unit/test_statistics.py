@@ -32,13 +32,13 @@ def test_quantiles_of_sorted_and_of_mixed_values(batches, workers, mixed):
 
 
 @given(st.lists(st.lists(st.integers(0, 9), min_size=1), min_size=1), st.integers(1, 12))
-def test_term_counts_and_their_order(rows, most):
+def test_term_counts_and_their_order(rows, limit):
     counts = TermCounts()
     for row in rows:
         counts.add(pa.array(row), np.zeros(len(row), int))
     expected = collections.Counter(term for row in rows for term in row)
-    best = sorted(expected, key=lambda term: (expected[term], term), reverse=True)[:most]
-    assert most_frequent([counts.take()], most).to_pylist() == [
+    best = sorted(expected, key=lambda term: (expected[term], term), reverse=True)[:limit]
+    assert most_frequent([counts.take()], limit).to_pylist() == [
         {"term": term, "count": expected[term], "rows": sum(term in row for row in rows)}
         for term in best
     ]

@@ -5,19 +5,19 @@ import pytest
 import tensorflow as tf
 from support import classified_rows, smooth_classifier, smooth_regressor, with_dropout
 
-from orcalike.feed.steps import Run
-from orcalike.model.dialects import KERAS_3
-from orcalike.model.recipe import Recipe
+from orcalike.data.batches.steps import StepBlock
+from orcalike.distributed.collectives import Collectives
+from orcalike.model.factory import ModelFactory
+from orcalike.model.keras_api import KERAS_3
 from orcalike.model.state import optimizer_variables
-from orcalike.training import xla
-from orcalike.training.collectives import Collectives
-from orcalike.training.step import StepFunction
+from orcalike.worker import xla
+from orcalike.worker.step_function import StepFunction
 
 SPEC = (tf.TensorSpec((None, 4)), tf.TensorSpec((None,), tf.int64))
 
 
 def created(creator, config=None):
-    model = Recipe(creator, config or {}, seed=0).create()
+    model = ModelFactory(creator, config or {}, seed=0).create()
     optimizer_variables(model)
     return model
 
@@ -80,5 +80,5 @@ def test_accumulation_communicates_once_an_update():
     model = created(smooth_classifier, {"gradient_accumulation_steps": 8})
     data = tuple(map(tf.constant, classified_rows(40)))
     step = StepFunction(model, collectives, SPEC, training=True)
-    step(Run(data=data, count=20, batch_rows=4, own_rows=2, size=0))
+    step(StepBlock(data=data, count=20, batch_rows=4, own_rows=2, size=0))
     assert int(calls) == 2

@@ -3,7 +3,8 @@ import signal
 
 import pytest
 
-from orcalike import StorageError, storage
+from orcalike import StorageError
+from orcalike.io import storage
 
 
 def test_a_failed_write_leaves_the_old_file_whole(tmp_path):

@@ -9,10 +9,10 @@ import pyarrow as pa
 
 from orcalike.cluster.spark import with_plain_names
 from orcalike.compat.context import OrcaContext
-from orcalike.datasets.layout import conform, widened
+from orcalike.data.columns.types import to_arrow_array
+from orcalike.datasets.lazy_table import conform, widened
 from orcalike.datasets.to_spark import arrow_to_spark
 from orcalike.errors import DataError
-from orcalike.feed.column_types import to_arrow_array
 
 _PIECE_BYTES = 8 * 2**20
 _ORIGIN = "a shard"

@@ -1,8 +1,8 @@
 """`bigdl.orca.data.file`: copies between the local disk and any filesystem."""
 
-from orcalike import storage
 from orcalike.errors import StorageError
-from orcalike.files import list_files
+from orcalike.io import storage
+from orcalike.io.files import list_files
 
 
 def put_local_file_to_remote(local_path: str, remote_path: str, filemode: object = None) -> None:

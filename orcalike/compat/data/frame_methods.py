@@ -6,12 +6,12 @@ from typing import Any, Self
 
 import pandas as pd
 
-from orcalike.checks import check_optional_int
 from orcalike.cluster.failures import explaining_spark_failures
 from orcalike.cluster.spark import quoted
 from orcalike.compat.data import bridge, rows
+from orcalike.data.columns.binding import check_exists
 from orcalike.errors import ArgumentError, DataError
-from orcalike.feed.binding import check_exists
+from orcalike.utils.checks import check_optional_int
 
 Names = str | Sequence[str]
 

@@ -11,19 +11,19 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from orcalike.checks import listing
 from orcalike.cluster.failures import explaining_spark_failures
 from orcalike.cluster.spark import quoted
 from orcalike.compat.context import OrcaContext
 from orcalike.compat.data import bridge, rows
 from orcalike.compat.data.shard import SparkXShards
 from orcalike.compat.data.utils import finished_shards
+from orcalike.data.columns.binding import check_exists
+from orcalike.data.sources.staging import spark_path
 from orcalike.datasets import TabularDataset
-from orcalike.datasets.layout import Layout, Part
+from orcalike.datasets.lazy_table import LazyTable, ReadTask
 from orcalike.errors import ArgumentError
-from orcalike.feed.binding import check_exists
-from orcalike.feed.staging import spark_path
-from orcalike.files import File, Paths, absolute_paths, find_files
+from orcalike.io.files import File, Paths, absolute_paths, find_files
+from orcalike.utils.checks import listing
 
 # Orca's and Spark's names, and ours.
 _OWN_OPTIONS = {
@@ -149,18 +149,18 @@ def _our_reader(
 
     def read(columns: list[str], as_text: list[str]) -> Any:
         retyped = dict.fromkeys(as_text, "string")
-        layout = (make(paths, **given, column_types=retyped) if retyped else table)._layout
-        schema = layout.select(columns).schema
-        parts = OrcaContext.get_spark_context().parallelize(
-            range(len(layout.parts)), len(layout.parts)
+        lazy_table = (make(paths, **given, column_types=retyped) if retyped else table)._lazy_table
+        schema = lazy_table.select(columns).schema
+        tasks = OrcaContext.get_spark_context().parallelize(
+            range(len(lazy_table.tasks)), len(lazy_table.tasks)
         )
-        return parts.map(lambda number: _frame_of(layout.parts[number], schema))
+        return tasks.map(lambda number: _frame_of(lazy_table.tasks[number], schema))
 
     return (sorted if kind == "json" else list)(table.schema.names), read
 
 
-def _frame_of(part: Part, schema: pa.Schema) -> pd.DataFrame:
-    return bridge.to_frame(Layout(schema, (part,)).to_arrow())
+def _frame_of(task: ReadTask, schema: pa.Schema) -> pd.DataFrame:
+    return bridge.to_frame(LazyTable(schema, (task,)).to_arrow())
 
 
 def _spark_reader(

@@ -7,12 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from orcalike.checks import check_int, check_optional_int
 from orcalike.cluster.failures import explaining_spark_failures
 from orcalike.compat.context import OrcaContext, OrcaRayContext
 from orcalike.compat.data import rows
 from orcalike.compat.data.frame_methods import FrameMethods
 from orcalike.errors import ArgumentError, DataError
+from orcalike.utils.checks import check_int, check_optional_int
 
 
 class SharedValue:

@@ -8,15 +8,15 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from orcalike.checks import type_name
 from orcalike.compat.data import bridge, rows
 from orcalike.compat.data.shard import SparkXShards
+from orcalike.data.columns.binding import no_rows
+from orcalike.data.sources.arrays import ArraySource
+from orcalike.data.sources.base import Block, NewColumns, TableSource, blocks_from
+from orcalike.data.sources.in_memory import InMemorySource, PandasSource
+from orcalike.data.sources.spark import SparkSource
 from orcalike.errors import DataError
-from orcalike.feed.binding import no_rows
-from orcalike.feed.source import Block, NewColumns, TableSource, blocks_from
-from orcalike.feed.sources.arrays import ArraySource
-from orcalike.feed.sources.in_memory import InMemorySource, PandasSource
-from orcalike.feed.sources.spark import SparkSource
+from orcalike.utils.checks import type_name
 
 _SAMPLE_ROWS = 100
 

@@ -8,10 +8,10 @@ import ray
 
 from orcalike.cluster.context import init
 from orcalike.cluster.failures import explaining_ray_failures
-from orcalike.cluster.ray_data import in_order
 from orcalike.compat.data.bridge import spark_to_frames
 from orcalike.compat.data.shard import SparkXShards
-from orcalike.feed.sources.spark import SparkSource
+from orcalike.data.sources.ray_data import in_order
+from orcalike.data.sources.spark import SparkSource
 
 
 def spark_df_to_pd_sparkxshards(

@@ -1,1 +1,1 @@
-"""One reader for each format. Each gives a `Layout`: a schema, and parts to read."""
+"""One reader for each format. Each gives a `LazyTable`: a schema, and parts to read."""

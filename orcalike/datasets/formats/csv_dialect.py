@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from orcalike.datasets.formats.csv_types import is_number
-from orcalike.datasets.formats.text import MOST_CHARACTERS, detect_encoding, open_text, read_line
+from orcalike.datasets.formats.text import MAX_CHARACTERS, detect_encoding, open_text, read_line
 from orcalike.errors import ArgumentError, DataError
-from orcalike.files import File
+from orcalike.io.files import File
 
 _SEPARATORS = "\t;,|"  # in order of preference, because text and numbers hold commas
 _SAMPLE_LINES = 300
@@ -72,7 +72,7 @@ class Dialect:
     sample: tuple[tuple[str, ...], ...] = ()  # rows that stand on one line
 
     def reader(self, lines: object, *, strict: bool) -> "csv._reader":  # type: ignore[name-defined]
-        csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
         return csv.reader(
             lines,  # type: ignore[arg-type]
             delimiter=self.separator,

@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as pacsv
 
-from orcalike.checks import counted
 from orcalike.datasets.formats.csv_dialect import CsvOptions, Dialect, blanked
 from orcalike.datasets.formats.csv_types import is_number
 from orcalike.datasets.formats.text import count_line_ends, open_text, read_line, too_long
 from orcalike.errors import DataError
-from orcalike.files import File
+from orcalike.io.files import File
+from orcalike.utils.checks import counted
 
 _BLOCK_CHARACTERS = 4 * 2**20
 _ROWS_TO_KNOW_CATEGORIES = 20

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from orcalike.checks import listing
 from orcalike.datasets.formats.csv_dialect import CsvOptions, Dialect, sniff
 from orcalike.datasets.formats.csv_rows import MalformedRow, read_rows
 from orcalike.datasets.formats.csv_types import READINGS, Profile, convert, is_number
-from orcalike.datasets.layout import Layout, Part, conform, scan_files, with_types
+from orcalike.datasets.lazy_table import LazyTable, ReadTask, conform, scan_files, with_types
 from orcalike.errors import DataError, OrcalikeWarning
-from orcalike.files import File
+from orcalike.io.files import File
+from orcalike.utils.checks import listing
 
 _TOTALS = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|totale|totaal):?", re.IGNORECASE)
 _AMOUNT = re.compile(r"[-(]?[$€£¥₹]? ?\d[\d., ]*([$€£¥₹%)]|-)?")
@@ -30,7 +30,7 @@ class _Scan:
     line_of_totals: int | None = None
 
 
-def delimited_layout(files: list[File], options: CsvOptions) -> Layout:
+def scan_delimited(files: list[File], options: CsvOptions) -> LazyTable:
     scans = scan_files(functools.partial(_scan, options=options), files)
     scans = [scan for scan in scans if scan.profiles]
     if not scans:
@@ -47,11 +47,13 @@ def delimited_layout(files: list[File], options: CsvOptions) -> Layout:
         name: _column_type(name, scans, readings, warn=name not in options.column_types)
         for name in scans[0].profiles
     }
-    parts = [
-        Part(functools.partial(_read, scan.file, scan.dialect, options, reading), scan.file.size)
+    tasks = [
+        ReadTask(
+            functools.partial(_read, scan.file, scan.dialect, options, reading), scan.file.size
+        )
         for scan, reading in zip(scans, readings, strict=True)
     ]
-    return Layout(with_types(pa.schema(types), options.column_types), tuple(parts))
+    return LazyTable(with_types(pa.schema(types), options.column_types), tuple(tasks))
 
 
 def _scan(file: File, options: CsvOptions) -> _Scan:

@@ -11,17 +11,24 @@ import pyarrow as pa
 
 from orcalike.datasets.formats.records import records_to_table
 from orcalike.datasets.formats.text import (
-    MOST_CHARACTERS,
+    MAX_CHARACTERS,
     count_line_ends,
     detect_encoding,
     open_text,
     too_long,
 )
-from orcalike.datasets.layout import Layout, Part, conform, scan_files, widened, with_types
+from orcalike.datasets.lazy_table import (
+    LazyTable,
+    ReadTask,
+    conform,
+    scan_files,
+    widened,
+    with_types,
+)
 from orcalike.errors import DataError
-from orcalike.files import File
+from orcalike.io.files import File
 
-MOST_NESTING = 50
+MAX_NESTING = 50
 _READ_CHARACTERS = 2**20
 _BATCH_CHARACTERS = 4 * 2**20
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -43,7 +50,7 @@ class _JsonFile:
                         f"{self.file}, line {line}: a row must be an object, like "
                         f'{{"a": 1}}, but this is {json.dumps(value)[:80]}.'
                     )
-                if size > 2 * MOST_NESTING and _is_too_deep(value):
+                if size > 2 * MAX_NESTING and _is_too_deep(value):
                     raise _too_deep(self.file, line)
                 yield line, size, value
 
@@ -70,12 +77,12 @@ class _JsonFile:
             yield conform(table, schema, place)
 
 
-def json_layout(
+def scan_json(
     files: list[File],
     records: str | None,
     encoding: str | None,
     column_types: Mapping[str, pa.DataType],
-) -> Layout:
+) -> LazyTable:
     scan = functools.partial(_scan, records=records, encoding=encoding, column_types=column_types)
     scans = scan_files(scan, files)
     schema = pa.schema([])
@@ -85,8 +92,8 @@ def json_layout(
         raise DataError(f"{files[0]} is empty: it has no row with a value.")
     if records is None and sum(rows for *_, rows in scans) == 1:
         _check_is_no_wrapper(schema, files[0])
-    parts = [Part(source.read, source.file.size) for source, _, _ in scans]
-    return Layout(with_types(schema, column_types), tuple(parts))
+    tasks = [ReadTask(source.read, source.file.size) for source, _, _ in scans]
+    return LazyTable(with_types(schema, column_types), tuple(tasks))
 
 
 def _scan(file: File, *, encoding: str | None, **options: Any) -> tuple[_JsonFile, pa.Schema, int]:
@@ -196,9 +203,9 @@ class _Stream:
 
     def _read_more(self) -> bool:
         held = len(self._buffer) - self._position
-        if held > MOST_CHARACTERS:
+        if held > MAX_CHARACTERS:
             raise too_long(self._file, self._line)
-        more = self._text.read(min(max(_READ_CHARACTERS, 3 * held), MOST_CHARACTERS + 1 - held))
+        more = self._text.read(min(max(_READ_CHARACTERS, 3 * held), MAX_CHARACTERS + 1 - held))
         if more:
             self._buffer, self._position = self._buffer[self._position :] + more, 0
         return bool(more)
@@ -212,7 +219,7 @@ class _Stream:
 
 def _is_too_deep(row: dict[str, Any]) -> bool:
     level: list[Any] = [row]
-    for _ in range(MOST_NESTING):
+    for _ in range(MAX_NESTING):
         children = (v for item in level for v in (item.values() if type(item) is dict else item))
         level = [child for child in children if type(child) in (dict, list)]
         if not level:
@@ -222,6 +229,6 @@ def _is_too_deep(row: dict[str, Any]) -> bool:
 
 def _too_deep(file: File, line: int) -> DataError:
     return DataError(
-        f"{file}, line {line}: a row is nested deeper than the limit of {MOST_NESTING} levels. "
+        f"{file}, line {line}: a row is nested deeper than the limit of {MAX_NESTING} levels. "
         "Flatten it, or decode the files yourself with a FileDataset."
     )

@@ -8,16 +8,16 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from orcalike.datasets.layout import Layout, Part, conform, widened, with_types
-from orcalike.feed.parquet import ParquetPart, inspect_parquet
-from orcalike.files import File
+from orcalike.data.sources.parquet import RowGroups, inspect_parquet
+from orcalike.datasets.lazy_table import LazyTable, ReadTask, conform, widened, with_types
+from orcalike.io.files import File
 
 _FOOTERS_AT_A_TIME = 16
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
-def parquet_layout(files: list[File], column_types: Mapping[str, pa.DataType]) -> Layout:
+def scan_parquet(files: list[File], column_types: Mapping[str, pa.DataType]) -> LazyTable:
     with ThreadPoolExecutor(_FOOTERS_AT_A_TIME) as pool:
         footers = list(pool.map(inspect_parquet, files))
     schema = pa.schema([])
@@ -32,12 +32,12 @@ def parquet_layout(files: list[File], column_types: Mapping[str, pa.DataType]) -
             texts = [values[name] or "0" for values in partitions if name in values]
             whole = all(re.fullmatch(r"-?(0|[1-9][0-9]{0,17})", text) for text in texts)
             schema = schema.append(pa.field(name, pa.int64() if whole else pa.string()))
-    parts = [
-        Part(functools.partial(_read, part, values), part.size)
+    tasks = [
+        ReadTask(functools.partial(_read, task, values), task.size)
         for values, (_, file_parts) in zip(partitions, footers, strict=True)
-        for part in file_parts
+        for task in file_parts
     ]
-    return Layout(with_types(schema, column_types), tuple(parts))
+    return LazyTable(with_types(schema, column_types), tuple(tasks))
 
 
 def _decoded(kind: pa.DataType) -> pa.DataType:
@@ -54,12 +54,12 @@ def _partition_values(file: File) -> dict[str, str | None]:
 
 
 def _read(
-    part: ParquetPart, partition: dict[str, str | None], schema: pa.Schema
+    task: RowGroups, partition: dict[str, str | None], schema: pa.Schema
 ) -> Iterator[pa.Table]:
-    for table in part.read(schema.names):
+    for table in task.read(schema.names):
         for name, value in partition.items():
             if name not in table.column_names:
                 table = table.append_column(
                     name, pa.repeat(pa.scalar(value, pa.string()), table.num_rows)
                 )
-        yield conform(table, schema, part.file)
+        yield conform(table, schema, task.file)

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from orcalike.checks import listing, type_name
-from orcalike.cluster.shipping import Parcel, ship
+from orcalike.cluster.serialization import SerializedCode, serialize
 from orcalike.datasets.formats.records import records_to_table
-from orcalike.datasets.layout import Layout, Part, conform, widened, with_types
+from orcalike.datasets.lazy_table import LazyTable, ReadTask, conform, widened, with_types
 from orcalike.errors import ArgumentError, DataError, OrcalikeError
+from orcalike.utils.checks import listing, type_name
 
 _FETCH_ROWS = 4096
 _ORIGIN = "the query's result"
@@ -20,7 +20,7 @@ _ORIGIN = "the query's result"
 @dataclass(frozen=True)
 class SqlQuery:
     query: str
-    connect: Parcel = field(repr=False)  # it may hold a password
+    connect: SerializedCode = field(repr=False)  # it may hold a password
     parameters: Any
     column_types: Mapping[str, pa.DataType]
 
@@ -33,13 +33,13 @@ class SqlQuery:
                 f"`connect` is a {type_name(connect)}. It must be a function that opens a "
                 "connection, so that a worker can open its own: `lambda: sqlite3.connect(path)`."
             )
-        return cls(query, ship(connect, {"connect": connect}), *rest)
+        return cls(query, serialize(connect, {"connect": connect}), *rest)
 
-    def layout(self) -> Layout:
+    def lazy_table(self) -> LazyTable:
         schema, size = pa.schema([]), 0
         for table in self._tables():
             schema, size = widened(schema, table.schema, _ORIGIN), size + table.nbytes
-        return Layout(with_types(schema, self.column_types), (Part(self._read, size),))
+        return LazyTable(with_types(schema, self.column_types), (ReadTask(self._read, size),))
 
     def _read(self, schema: pa.Schema) -> Iterator[pa.Table]:
         return (conform(table, schema, _ORIGIN) for table in self._tables())
@@ -48,7 +48,7 @@ class SqlQuery:
         """At least one, so that a result without rows still has its columns."""
         try:
             # Closed without a commit: reading must change nothing.
-            with contextlib.closing(self.connect.open()()) as connection:
+            with contextlib.closing(self.connect.load()()) as connection:
                 cursor = connection.cursor()
                 cursor.execute(self.query, *([] if self.parameters is None else [self.parameters]))
                 rows = cursor.fetchmany(_FETCH_ROWS)

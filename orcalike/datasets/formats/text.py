@@ -8,12 +8,12 @@ from typing import TextIO
 
 import charset_normalizer
 
-from orcalike.checks import format_bytes
 from orcalike.errors import ArgumentError, DataError, OrcalikeError
-from orcalike.files import File
+from orcalike.io.files import File
+from orcalike.utils.checks import format_bytes
 
 # Of one line, or of one quoted field or JSON row that spans lines.
-MOST_CHARACTERS = 64 * 2**20
+MAX_CHARACTERS = 64 * 2**20
 _CHUNK_BYTES = 2**20
 _SAMPLE_BYTES = 2**16
 _NOT_TEXT = {
@@ -82,8 +82,8 @@ def open_text(file: File, encoding: str) -> Iterator[TextIO]:
 
 
 def read_line(text: TextIO, file: File, number: int) -> str:
-    line = text.readline(MOST_CHARACTERS + 1)
-    if len(line) > MOST_CHARACTERS:
+    line = text.readline(MAX_CHARACTERS + 1)
+    if len(line) > MAX_CHARACTERS:
         raise too_long(file, number)
     return line
 
@@ -94,7 +94,7 @@ def count_line_ends(text: str) -> int:
 
 def too_long(file: File, line: int) -> DataError:
     return DataError(
-        f"{file}, line {line}: a row is longer than the limit of {format_bytes(MOST_CHARACTERS)}. "
+        f"{file}, line {line}: a row is longer than the limit of {format_bytes(MAX_CHARACTERS)}. "
         "Look for a quote or bracket that is never closed; keep values this large in files of "
         "their own, with a FileDataset."
     )

@@ -5,12 +5,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from orcalike.checks import type_name
 from orcalike.compat.data import rows
 from orcalike.compat.data.shard import SparkXShards
 from orcalike.errors import ArgumentError
 from orcalike.model.lazy_tf import tf
 from orcalike.model.signature import leaves, map_leaves
+from orcalike.utils.checks import type_name
 
 
 class Dataset:

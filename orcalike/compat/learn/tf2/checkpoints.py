@@ -8,40 +8,40 @@ from typing import Any
 
 import numpy as np
 
+from orcalike.checkpoint import format as checkpoint_format
+from orcalike.distributed.messages import TrainingPosition
+from orcalike.driver.model_store import ModelStore
 from orcalike.errors import ModelError, OrcalikeWarning
-from orcalike.held_model import HeldModel
-from orcalike.model.dialects import dialect_of
-from orcalike.training import checkpoint_file
-from orcalike.training.messages import Bookmark
+from orcalike.model.keras_api import keras_api_of
 
 _NUMPY_NAMES = ("_frombuffer", "_reconstruct", "dtype", "ndarray", "scalar")
 
 
-def to_bytes(held: HeldModel) -> bytes:
-    held.built_copy()
-    checkpoint = checkpoint_file.Checkpoint(
-        learned=held.learned,
-        bookmark=Bookmark(epoch=0, pass_number=0),
-        seed=held.recipe.seed,
+def to_bytes(store: ModelStore) -> bytes:
+    store.built_copy()
+    checkpoint = checkpoint_format.Checkpoint(
+        learned=store.learned,
+        position=TrainingPosition(epoch=0, pass_number=0),
+        seed=store.factory.seed,
         first_pass=0,
-        layers=held.layer_classes,
+        layers=store.layer_classes,
         callbacks=[],
         data="",
     )
-    return checkpoint_file.to_bytes(checkpoint)
+    return checkpoint_format.to_bytes(checkpoint)
 
 
 def is_ours(content: bytes) -> bool:
     return content.startswith(b"PK")
 
 
-def restore(held: HeldModel, content: bytes, name: str) -> None:
+def restore(store: ModelStore, content: bytes, name: str) -> None:
     try:
-        found = checkpoint_file.from_bytes(content, name)
-    except checkpoint_file.DamagedCheckpoint as error:
+        found = checkpoint_format.from_bytes(content, name)
+    except checkpoint_format.DamagedCheckpoint as error:
         raise ModelError(f"{name} is damaged ({error}).") from None
     try:
-        held.become(found.learned, found.seed, found.layers)
+        store.become(found.learned, found.seed, found.layers)
     except ModelError:
         raise ModelError(f"{name} is from a different model or optimizer.") from None
 
@@ -53,10 +53,10 @@ def restore_orcas(content: bytes, name: str, model: Any) -> None:
         model.set_weights(state["weights"])
     except Exception as error:
         raise ModelError(f"{name} is no checkpoint of this model ({error}).") from None
-    dialect, values = dialect_of(model), state.get("optimizer_weights") or []
-    if not dialect.is_compiled(model):
+    api, values = keras_api_of(model), state.get("optimizer_weights") or []
+    if not api.is_compiled(model):
         return
-    dialect.build_optimizer(optimizer := model.optimizer, model.trainable_variables)
+    api.build_optimizer(optimizer := model.optimizer, model.trainable_variables)
     # Orca's optimizers list all of one slot first; later ones go weight by weight.
     same_order = hasattr(optimizer, "get_weights") or len(values) <= 1 + len(
         model.trainable_weights

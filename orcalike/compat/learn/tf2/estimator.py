@@ -5,15 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import orcalike
-from orcalike import storage
-from orcalike.checks import check_int, check_mapping, check_optional_int
 from orcalike.compat.context import OrcaRayContext
 from orcalike.compat.learn.tf2 import checkpoints, inputs, model_files, predictions
 from orcalike.errors import ArgumentError, ModelError
-from orcalike.model.dialects import dialect_of
-from orcalike.model.inspection import ports_of
+from orcalike.io import storage
+from orcalike.model.inspection import specs_of
+from orcalike.model.keras_api import keras_api_of
 from orcalike.model.lazy_tf import tf
 from orcalike.model.signature import map_leaves
+from orcalike.utils.checks import check_int, check_mapping, check_optional_int
 
 _DEFAULT_BATCH = 32
 
@@ -144,7 +144,7 @@ class TensorFlow2Estimator:
         arguments.pop("label_cols", None)
         if not inputs.is_sharded(data):
             return self._core.predict(**arguments, output_cols=output_cols, verbose=verbose)
-        outputs = self._core._held.signature().outputs
+        outputs = self._core._store.signature().outputs
         names = predictions.checked_names(outputs, names)
         result = self._core.predict(**arguments, output_cols=predictions.temporary_names(outputs))
         if inputs.is_spark(data):
@@ -168,7 +168,7 @@ class TensorFlow2Estimator:
         """One file for `.h5`, `.keras` or `save_format="h5"`; otherwise a SavedModel folder."""
         given = _set(save_format=save_format, signatures=signatures, options=options)
         given |= {} if include_optimizer else {"include_optimizer": False}
-        model = self._core._held.built_copy()
+        model = self._core._store.built_copy()
         model_files.write(filepath, overwrite, lambda path: model.save(path, **given))
 
     def load(
@@ -189,7 +189,7 @@ class TensorFlow2Estimator:
     ) -> None:
         """HDF5 by the rule of `save`; otherwise a checkpoint prefix, with its index."""
         given = _set(save_format=save_format, options=options)
-        model = self._core._held.built_copy()
+        model = self._core._store.built_copy()
         model_files.write(filepath, overwrite, lambda path: model.save_weights(path, **given))
 
     def load_weights(
@@ -209,14 +209,14 @@ class TensorFlow2Estimator:
 
     def save_checkpoint(self, checkpoint: str) -> str:
         """Writes one file in orcalike's checkpoint format, and returns its path."""
-        storage.write_bytes(checkpoint, checkpoints.to_bytes(self._core._held))
+        storage.write_bytes(checkpoint, checkpoints.to_bytes(self._core._store))
         return checkpoint
 
     def load_checkpoint(self, checkpoint: str, **kwargs: Any) -> None:
         """Restores the weights and the optimizer. It also reads the pickles that Orca wrote."""
         content = storage.read_bytes(checkpoint)
         if checkpoints.is_ours(content):
-            checkpoints.restore(self._core._held, content, str(checkpoint))
+            checkpoints.restore(self._core._store, content, str(checkpoint))
             self._waiting.clear()
         else:
             self._waiting.append(functools.partial(checkpoints.restore_orcas, content, checkpoint))
@@ -238,7 +238,7 @@ class TensorFlow2Estimator:
         new = orcalike.Estimator.from_keras(
             creator, config=self.config, num_workers=self.num_workers
         )
-        new._held.snapshot()  # a file that Keras cannot open fails here, and changes nothing
+        new._store.snapshot()  # a file that Keras cannot open fails here, and changes nothing
         self.shutdown()
         self._estimator, self._waiting = new, []
 
@@ -261,7 +261,7 @@ class TensorFlow2Estimator:
             "batch_size": batch_size or _DEFAULT_BATCH,
             "data_config": data_config,
         }
-        shared |= inputs.columns_for(self._core._held, data, features, label_cols)
+        shared |= inputs.columns_for(self._core._store, data, features, label_cols)
         if self._waiting and callable(data):
             self._core.evaluate(
                 **shared, steps=1, verbose=0
@@ -270,17 +270,17 @@ class TensorFlow2Estimator:
         return shared
 
     def _build_from(self, sample_input: Any) -> None:
-        held = self._core._held
-        if sample_input is not None and held.snapshot().learned.inputs is None:
-            held.signature(ports_of(map_leaves(tf.convert_to_tensor, sample_input), ["input"]))
+        store = self._core._store
+        if sample_input is not None and store.snapshot().learned.inputs is None:
+            store.signature(specs_of(map_leaves(tf.convert_to_tensor, sample_input), ["input"]))
         self._apply_waiting()
 
     def _apply_waiting(self) -> None:
-        held = self._core._held
-        while self._waiting and (held.snapshot().learned.state is not None or held.model.built):
-            model = held.built_copy()
+        store = self._core._store
+        while self._waiting and (store.snapshot().learned.state is not None or store.model.built):
+            model = store.built_copy()
             self._waiting.pop(0)(model)
-            held.adopt(model)
+            store.adopt(model)
 
     def _scores(self, logs: dict[str, Any]) -> dict[str, Any]:
         return {"results": logs["loss"]} if list(logs) == ["loss"] else _prefixed(logs)
@@ -317,7 +317,7 @@ class SparkTFEstimator(TensorFlow2Estimator):
         )
 
     def get_model(self, set_weights: bool = True) -> Any:
-        return super().get_model() if set_weights else self._core._held.recipe.create()
+        return super().get_model() if set_weights else self._core._store.factory.create()
 
     def _scores(self, logs: dict[str, Any]) -> dict[str, Any]:
         return _prefixed(logs)
@@ -334,6 +334,6 @@ def _prefixed(logs: dict[str, Any]) -> dict[str, Any]:
 
 def _compiled(creator: Any, compile_args_creator: Any, config: Any) -> Any:
     model = creator(config)
-    if not dialect_of(model).is_compiled(model):
+    if not keras_api_of(model).is_compiled(model):
         model.compile(**compile_args_creator(config))
     return model

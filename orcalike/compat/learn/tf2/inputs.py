@@ -7,20 +7,19 @@ from typing import Any
 
 import pyarrow as pa
 
-from orcalike.checks import check_parameters
-from orcalike.cluster.captures import is_instance
 from orcalike.cluster.spark import quoted
 from orcalike.cluster.worker_context import worker_context
 from orcalike.compat.data.shard import SparkXShards
 from orcalike.compat.data.source import ShardSource
 from orcalike.compat.data.tf.data import Dataset
+from orcalike.data.columns.binding import infer_inputs
+from orcalike.data.sources.base import TableSource
+from orcalike.data.sources.dispatch import as_source
+from orcalike.driver.model_store import ModelStore
 from orcalike.errors import ArgumentError, UserCodeError
-from orcalike.feed.binding import infer_inputs
-from orcalike.feed.dispatch import as_source
-from orcalike.feed.source import TableSource
-from orcalike.held_model import HeldModel
 from orcalike.model.lazy_tf import tf
-from orcalike.model.signature import Ports
+from orcalike.model.signature import TensorSpecs
+from orcalike.utils.checks import check_parameters, is_instance
 
 Names = str | Sequence[str] | None
 
@@ -66,7 +65,7 @@ def with_map_expanded(df: Any, feature_cols: Names) -> tuple[Any, Any]:
 
 
 def columns_for(
-    held: HeldModel, data: Any, feature_cols: Any, label_cols: Names = None
+    store: ModelStore, data: Any, feature_cols: Any, label_cols: Names = None
 ) -> dict[str, Any]:
     """One column for each input and output, by position. Builds a model that has no `Input`."""
     source = as_source(data, "data")
@@ -82,35 +81,35 @@ def columns_for(
         return {"feature_cols": feature_cols or others, "label_cols": labels}
     elif not (features := [[name] for name in as_list(feature_cols)]):
         raise ArgumentError("`feature_cols` must name a column for each input of the model.")
-    if held.snapshot().learned.inputs is None:
-        _build(held, source, features)
+    if store.snapshot().learned.inputs is None:
+        _build(store, source, features)
     if source.own_columns is not None:
         return {}
-    ports = held.signature().inputs
-    if isinstance(ports.layout, Mapping) and isinstance(features, list):
-        keys = sorted(ports.layout)  # the order in which Keras flattens a dict
+    specs = store.signature().inputs
+    if isinstance(specs.layout, Mapping) and isinstance(features, list):
+        keys = sorted(specs.layout)  # the order in which Keras flattens a dict
         features = (
             dict(zip(keys, features, strict=True)) if len(keys) == len(features) else features
         )
     return {"feature_cols": features, "label_cols": labels}
 
 
-def _build(held: HeldModel, source: TableSource, features: Any) -> None:
+def _build(store: ModelStore, source: TableSource, features: Any) -> None:
     """As in Orca, a scalar column has the shape `(batch,)`, and several columns are a tuple."""
-    ports, groups = infer_inputs(source, features, {})
-    layout = ports.layout
+    specs, groups = infer_inputs(source, features, {})
+    layout = specs.layout
     if isinstance(layout, list):
         layout = layout[0] if len(layout) == 1 else tuple(layout)
     items = [
-        dataclasses.replace(port, shape=())
-        if _is_scalar(source.schema, groups[port.name])
-        else port
-        for port in ports.items
+        dataclasses.replace(spec, shape=())
+        if _is_scalar(source.schema, groups[spec.name])
+        else spec
+        for spec in specs.items
     ]
     try:
-        held.signature(Ports(tuple(items), layout))
+        store.signature(TensorSpecs(tuple(items), layout))
     except UserCodeError:  # a Dense layer, for one, needs the trailing axis
-        held.signature(Ports(ports.items, layout))
+        store.signature(TensorSpecs(specs.items, layout))
 
 
 def _is_scalar(schema: pa.Schema, columns: Sequence[str]) -> bool:

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from orcalike import storage
 from orcalike.errors import ModelError, StorageError
-from orcalike.files import list_files
-from orcalike.model.dialects import dialects_in_use
+from orcalike.io import storage
+from orcalike.io.files import list_files
+from orcalike.model.keras_api import keras_apis_in_use
 
 _INDEX = ".index"
 
@@ -63,11 +63,11 @@ class Fetched:
 
 def load_model(fetched: Fetched, options: Mapping[str, Any], config: object) -> Any:
     with fetched.on_disk() as path:
-        dialect = dialects_in_use()[0]
-        model = dialect.keras.models.load_model(path, **options)
-        if os.path.isdir(path) and dialect.is_compiled(model):
+        api = keras_apis_in_use()[0]
+        model = api.keras.models.load_model(path, **options)
+        if os.path.isdir(path) and api.is_compiled(model):
             # A SavedModel holds the optimizer's state, but Keras compiles a new one over it.
-            dialect.build_optimizer(model.optimizer, model.trainable_variables)
+            api.build_optimizer(model.optimizer, model.trainable_variables)
             model.load_weights(os.path.join(path, "variables", "variables")).expect_partial()
         return model
 

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from orcalike.checks import counted, listing
 from orcalike.errors import ArgumentError
 from orcalike.inference.output_columns import is_one_value
-from orcalike.model.signature import Port, Ports, leaves
+from orcalike.model.signature import TensorSpec, TensorSpecs, leaves
+from orcalike.utils.checks import counted, listing
 
 PREDICTION = "prediction"
 
 
-def checked_names(outputs: Ports, output_cols: list[str]) -> list[str]:
+def checked_names(outputs: TensorSpecs, output_cols: list[str]) -> list[str]:
     if len(output_cols) not in (0, 1, len(outputs.items)):
         raise ArgumentError(
             f"`output_cols` has {listing(output_cols)}, but the model has "
@@ -23,20 +23,20 @@ def checked_names(outputs: Ports, output_cols: list[str]) -> list[str]:
     return output_cols or [PREDICTION]
 
 
-def temporary_names(outputs: Ports) -> list[str]:
+def temporary_names(outputs: TensorSpecs) -> list[str]:
     return [f"_orcalike_output_{number}" for number in range(len(outputs.items))]
 
 
-def in_orcas_types(predicted: Any, outputs: Ports, names: list[str], keep: list[str]) -> Any:
+def in_orcas_types(predicted: Any, outputs: TensorSpecs, names: list[str], keep: list[str]) -> Any:
     """From a DataFrame with the temporary columns, one with the columns `keep` and `names`."""
     from pyspark.sql import functions
 
     columns = list(map(_orca_column, temporary_names(outputs), outputs.items))
     if len(names) < len(columns):
-        if len({len(port.shape) for port in outputs.items}) > 1:
+        if len({len(spec.shape) for spec in outputs.items}) > 1:
             raise ArgumentError("Outputs of different rank fit no one column. Pass `output_cols`.")
         if isinstance(outputs.layout, Mapping):
-            keys = (functions.lit(port.name) for port in outputs.items)
+            keys = (functions.lit(spec.name) for spec in outputs.items)
             columns = [functions.map_from_arrays(functions.array(*keys), functions.array(*columns))]
         else:
             columns = [functions.array(*columns)]
@@ -54,16 +54,16 @@ def beside_shard(names: list[str], shard: Any, outputs: Any) -> Any:
     return {**shard, **dict(zip(names, results, strict=True))}
 
 
-def _orca_column(name: str, port: Port) -> Any:
+def _orca_column(name: str, spec: TensorSpec) -> Any:
     from pyspark.ml.functions import array_to_vector
     from pyspark.sql import functions
 
-    column, rank = functions.col(name), len(port.shape)
-    for _ in range(rank if is_one_value(port.shape) else 0):
+    column, rank = functions.col(name), len(spec.shape)
+    for _ in range(rank if is_one_value(spec.shape) else 0):
         column = functions.array(column)
-    if port.dtype == "string":
+    if spec.dtype == "string":
         return column
-    element = "bigint" if rank > 1 and "int" in port.dtype else "double"
+    element = "bigint" if rank > 1 and "int" in spec.dtype else "double"
     column = column.cast("array<" * rank + element + ">" * rank)
     return array_to_vector(column) if rank == 1 else column
 

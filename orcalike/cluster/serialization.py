@@ -1,0 +1,193 @@
+"""Packs the user's functions and callbacks for the workers."""
+
+import contextlib
+import io
+import os
+import site
+import sys
+import sysconfig
+import threading
+import types
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+from ray import cloudpickle
+
+from orcalike.cluster.captures import describe_unserializable, find_path
+from orcalike.errors import ShippingError
+from orcalike.utils.checks import type_name
+
+# Where each Keras keeps what `register_keras_serializable` was given.
+_REGISTRIES = {
+    "keras.src.saving.object_registration": ("GLOBAL_CUSTOM_OBJECTS", "GLOBAL_CUSTOM_NAMES"),
+    "tf_keras.src.saving.object_registration": ("_GLOBAL_CUSTOM_OBJECTS", "_GLOBAL_CUSTOM_NAMES"),
+}
+_INSTALLED = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    *site.getsitepackages(),
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    "<frozen",
+)
+_THIS_PROCESS = uuid.uuid4().hex
+_lock = threading.RLock()
+
+
+@dataclass(frozen=True)
+class SerializedCode:
+    """User code as bytes, which processes can pass on without importing what it needs."""
+
+    payload: bytes
+    import_paths: tuple[str, ...]
+    sender: str
+
+    def load(self) -> Any:
+        if self.sender == _THIS_PROCESS:
+            # cloudpickle would write the parcel's methods into the user's own classes, which
+            # would then never see a later change to a function or variable that they use.
+            with _lock, patch.object(cloudpickle.cloudpickle, "_DYNAMIC_CLASS_TRACKER_BY_ID", {}):
+                return cloudpickle.loads(self.payload)[0]
+        sys.path.extend(path for path in self.import_paths if path not in sys.path)
+        value, registered = cloudpickle.loads(self.payload)
+        for module_name, entries in registered.items():
+            module = __import__(module_name, fromlist=["_"])
+            by_name, by_object = (getattr(module, name) for name in _REGISTRIES[module_name])
+            by_name.update(entries)
+            by_object.update({entry: name for name, entry in entries.items()})
+        return value
+
+
+def serialize(value: Any, names: dict[str, Any]) -> SerializedCode:
+    """Pickles `value`. `names` holds its parts under the names that the user knows them by.
+
+    The user's own modules go by value: workers then need no copy of them, and a warm worker
+    never runs an old version.
+    """
+    try:
+        try:
+            with _by_value(_user_modules()):
+                payload = _dumps(value)
+        except _Refused as refusal:
+            if refusal.advice is not None:
+                raise
+            payload = _dumps(value)  # workers that can import the module need none of its globals
+    except _Refused as refusal:
+        raise ShippingError(_explain(refusal, names)) from refusal.__cause__
+    return SerializedCode(payload, tuple(os.path.abspath(path) for path in sys.path), _THIS_PROCESS)
+
+
+def as_it_is_now(function: Any) -> Any:
+    """A copy of a script's or notebook's function that no later assignment or cell changes."""
+    if type(function) is not types.FunctionType or function.__module__ != "__main__":
+        return function
+    live, names = function.__globals__, {"__name__": "__main__"}
+    registered = [entry for entries in _registered().values() for entry in entries.values()]
+
+    def rebound(original: Any) -> Any:
+        is_helper = type(original) is types.FunctionType and original.__globals__ is live
+        if not is_helper or original in registered:
+            return original
+        used = cloudpickle.cloudpickle._extract_code_globals(original.__code__)
+        new = {name: live[name] for name in used if name in live and name not in names}
+        names.update(new)  # first, since functions may call each other
+        names.update({name: rebound(value) for name, value in new.items()})
+        parts = original.__name__, original.__defaults__, original.__closure__
+        copy = types.FunctionType(original.__code__, names, *parts)
+        copy.__kwdefaults__, copy.__dict__ = original.__kwdefaults__, original.__dict__
+        return copy
+
+    return rebound(function)
+
+
+def _registered() -> dict[str, dict[str, Any]]:
+    return {
+        module_name: getattr(sys.modules.get(module_name), by_name, {})
+        for module_name, (by_name, _) in _REGISTRIES.items()
+    }
+
+
+class _Refused(Exception):
+    def __init__(self, culprit: object, advice: tuple[str, str] | None) -> None:
+        self.culprit, self.advice = culprit, advice
+
+
+class _Pickler(cloudpickle.CloudPickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.latest: object = None
+        self.definitions: set[int] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        self.latest = value
+        if (advice := describe_unserializable(value)) is not None:
+            raise _Refused(value, advice)
+        if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
+            return cloudpickle.cloudpickle.subimport, (value.__name__,)
+        if isinstance(value, type | types.FunctionType):
+            self.definitions.add(id(value))
+        return super().reducer_override(value)
+
+
+def _dumps(value: Any) -> bytes:
+    probe = _Pickler(io.BytesIO())
+    try:
+        probe.dump(value)
+    except _Refused:
+        raise
+    except Exception as error:
+        raise _Refused(probe.latest, None) from error
+    # A class that travels by value does not run its decorator again, so its name goes along.
+    registered = {}
+    for module_name, known in _registered().items():
+        if used := {name: entry for name, entry in known.items() if id(entry) in probe.definitions}:
+            registered[module_name] = used
+    output = io.BytesIO()
+    _Pickler(output).dump((value, registered))
+    return output.getvalue()
+
+
+def _explain(refusal: _Refused, names: dict[str, Any]) -> str:
+    what, remedy = refusal.advice or (
+        f"a {type_name(refusal.culprit)}",
+        f"It cannot be pickled ({refusal.__cause__}). Create it inside the function that uses it.",
+    )
+    for name, root in names.items():
+        if (path := find_path(root, refusal.culprit)) is not None:
+            path = name + path if path.startswith("[") else path
+            where = f"`{name}` holds `{path}`, which is" if path else f"`{name}` is"
+            break
+    else:
+        where = f"`{'` or `'.join(names)}` holds"
+    return f"{where} {what} and cannot be sent to the workers. {remedy}"
+
+
+def is_user_file(file: str) -> bool:
+    """Whether a source file is neither Python's, nor an installed package's, nor ours."""
+    return not file.startswith(_INSTALLED) and "site-packages" not in file
+
+
+def _user_modules() -> list[types.ModuleType]:
+    return [
+        module
+        for name, module in list(sys.modules.items())
+        if type(module) is types.ModuleType
+        and name == module.__name__ != "__main__"
+        and (file := vars(module).get("__file__"))
+        and file.endswith(".py")
+        and is_user_file(file)
+    ]
+
+
+@contextlib.contextmanager
+def _by_value(modules: list[types.ModuleType]) -> Iterator[None]:
+    already = cloudpickle.cloudpickle.list_registry_pickle_by_value()
+    added = [module for module in modules if module.__name__ not in already]
+    for module in added:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in added:
+            cloudpickle.unregister_pickle_by_value(module)

@@ -1,0 +1,1 @@
+"""Turns any input into each worker's batches, by way of `sources`, `columns` and `batches`."""

@@ -1,0 +1,1 @@
+"""Stores packed blocks, shuffles their rows, and gives each worker its share as tensors."""

@@ -1,0 +1,155 @@
+"""A sealed table, as each worker reads its share of it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orcalike.data.batches.materialize import MaterializedTable
+from orcalike.data.batches.shuffle import RowOrder
+from orcalike.data.batches.steps import STEP_BLOCK_BYTES, Scanned, StepBlock, places_of
+from orcalike.data.batches.tensors import (
+    batch_spec,
+    has_plain_values,
+    rows_at_once,
+    tensor_bytes,
+    to_batch,
+    to_tensor,
+)
+from orcalike.data.columns.flat_values import as_one_array
+from orcalike.data.columns.mapping import Binding
+from orcalike.model.signature import Signature
+
+_READING_THREADS = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableFeed:
+    table: MaterializedTable
+    batch_size: int
+    shuffle: bool
+    memory: int
+    argument: str
+
+    @property
+    def steps(self) -> int:
+        return -(-self.table.rows // self.batch_size)
+
+    @property
+    def fingerprint(self) -> str:
+        order = f"shuffled in {self.memory} bytes" if self.shuffle else "in order"
+        return f"{self.table.rows} rows {order}, batch {self.batch_size}, {self.table.checksums}"
+
+    @property
+    def how_to_speed_up(self) -> str:
+        if self.table.transform is not None:
+            return "Make `transform` faster, add workers, or apply it once and store the result."
+        return (
+            "Give Ray an object store that holds the table (`object_store_memory`), put "
+            "`scratch_dir` on a faster disk, or add workers."
+        )
+
+    def open(self, rank: int, workers: int, seed: int, first_pass: int) -> "TableReader":
+        return TableReader(self, rank, workers, seed)
+
+
+def expected_feed(binding: Binding, batch_size: int) -> TableFeed | None:
+    """A feed without rows, in the shapes that they will have, unless the model leaves them open.
+
+    A wrong guess is not harmless: Keras builds its loss and metrics for the first shapes it sees.
+    """
+    if any(
+        None in mapping.spec.shape or (mapping.role == "label" and mapping.spec.labels == "any")
+        for mapping in binding.mappings
+    ):
+        return None
+    mappings = []
+    for mapping in binding.mappings:
+        is_index = mapping.role == "label" and mapping.spec.labels == "class_index"
+        shape = mapping.spec.shape[:-1] if is_index else mapping.spec.shape
+        mappings.append(mapping.shaped(tuple(size or 0 for size in shape)))
+    table = MaterializedTable(
+        binding=Binding(tuple(mappings), binding.layout),
+        load=[].__getitem__,
+        offsets=np.zeros(1, int),
+        size=0,
+        checksums=[],
+    )
+    return TableFeed(table=table, batch_size=batch_size, shuffle=False, memory=0, argument="data")
+
+
+class TableReader:
+    endless = False
+    can_read_ahead = True
+
+    def __init__(self, feed: TableFeed, rank: int, workers: int, seed: int) -> None:
+        self._feed, self._rank, self._workers, self._seed = feed, rank, workers, seed
+        self.spec = batch_spec(feed.table.binding)
+        self.steps: int | None = feed.steps
+        self.even_rows: int | None = feed.batch_size
+
+    def fit_labels(self, signature: Signature) -> None:
+        """Sealing has done it."""
+
+    def read(self, pass_number: int, first_step: int) -> Iterator[StepBlock]:
+        feed, table = self._feed, self._feed.table
+        order = RowOrder(
+            rows=table.rows,
+            batch_size=feed.batch_size,
+            seed=(self._seed, pass_number) if feed.shuffle else None,
+            row_bytes=table.size // table.rows,
+            memory=feed.memory,
+            largest_block=table.largest_block,
+        )
+        full_steps = table.rows // feed.batch_size
+        # Rows are fetched in long spans, so that a pass reads each chunk only a few times.
+        span = max(order.rows_in_memory // 2 // feed.batch_size, 1)
+        for start in range(first_step, full_steps, span):
+            yield from self._blocks(order, range(start, min(start + span, full_steps)))
+        if max(first_step, full_steps) < order.steps:
+            yield from self._blocks(order, range(full_steps, order.steps))
+
+    def scan(self, max_rows: int | None) -> Iterator[Scanned]:
+        table = self._feed.table
+        last = min(max_rows or table.rows, table.rows)
+        at_once = rows_at_once(table.binding)
+        for number in range(self._rank, len(table.offsets) - 1, self._workers):
+            if table.offsets[number] >= last:
+                return
+            packed_block = table.load(number).slice(0, last - table.offsets[number])
+            for first in range(0, packed_block.num_rows, at_once):
+                yield scanned(*table.packed(packed_block.slice(first, at_once)))
+
+    def has_plain_values(self, input_number: int) -> bool:
+        return has_plain_values(self._feed.table.binding.mappings[input_number])
+
+    def _blocks(self, order: RowOrder, steps: range) -> Iterator[StepBlock]:
+        table = self._feed.table
+        batch_rows = order.batch_rows(steps.start)
+        places, own_rows = places_of(batch_rows, self._rank, self._workers)
+        # Small files are mostly latency, so several are read at a time.
+        small_files = 0 < table.largest_block * _READING_THREADS < self._feed.memory
+        threads = _READING_THREADS if small_files else 1
+        packed = table.take(order.row_numbers(steps, places), threads)
+        row_bytes = max(order.row_bytes, tensor_bytes(table.binding), 1)
+        step_bytes = -(-batch_rows // self._workers) * row_bytes
+        steps_at_once = max(STEP_BLOCK_BYTES // step_bytes, 1)
+        for first in range(0, len(steps), steps_at_once):
+            count = min(steps_at_once, len(steps) - first)
+            rows = packed.slice(first * len(places), count * len(places))
+            yield StepBlock(
+                data=to_batch(*table.packed(rows)),
+                count=count,
+                batch_rows=batch_rows,
+                own_rows=own_rows,
+                size=count * step_bytes,
+            )
+
+
+def scanned(packed: pa.Table, binding: Binding) -> Scanned:
+    def tensor(number: int) -> Any:
+        return to_tensor(as_one_array(packed.column(number)), binding.mappings[number])
+
+    return Scanned(packed.num_rows, tensor, lambda n: as_one_array(packed.column(n)).flatten())

@@ -1,0 +1,132 @@
+"""Turns packed columns into tensors, and takes rows out of tensors."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orcalike.data.batches.steps import STEP_BLOCK_BYTES
+from orcalike.data.columns.flat_values import as_one_array, positions_within
+from orcalike.data.columns.mapping import Binding, ColumnMapping
+from orcalike.data.columns.packing import is_sparse
+from orcalike.model.lazy_tf import tf
+from orcalike.model.signature import leaves, map_leaves
+
+
+def to_batch(packed: pa.Table, binding: Binding) -> tuple[Any, ...]:
+    columns = zip(packed.columns, binding.mappings, strict=True)
+    return binding.arrange(
+        [to_tensor(as_one_array(column), mapping) for column, mapping in columns]
+    )
+
+
+def batch_spec(binding: Binding) -> tuple[Any, ...]:
+    return binding.arrange([_spec(mapping) for mapping in binding.mappings])
+
+
+def tensor_bytes(binding: Binding) -> int:
+    """The size of one row once padding and zeros are written out."""
+    dense = [
+        mapping for mapping in binding.mappings if not mapping.sparse and not mapping.spec.ragged
+    ]
+    return sum(math.prod(mapping.shape) * _itemsize(mapping.dtype) for mapping in dense)
+
+
+def rows_at_once(binding: Binding) -> int:
+    return max(STEP_BLOCK_BYTES // max(tensor_bytes(binding), 1), 1)
+
+
+def has_plain_values(mapping: ColumnMapping) -> bool:
+    """Whether its packed values are the texts of its tensor, with no padding to add."""
+    return mapping.dtype == "string" and not mapping.varies and not mapping.sparse
+
+
+def to_dense(packed: pa.Array, mapping: ColumnMapping) -> np.ndarray:
+    """Pads short rows with zeros, or with empty strings."""
+    rows, width = len(packed), math.prod(mapping.shape)
+    values, counts, positions = _parts(packed)
+    if positions is None and len(values) == rows * width:
+        return values.reshape(rows, *mapping.shape)
+    dense = np.full((rows, width), b"" if mapping.dtype == "string" else 0, values.dtype)
+    columns = positions_within(counts) if positions is None else positions
+    dense[np.repeat(np.arange(rows), counts), columns] = values
+    return dense.reshape(rows, *mapping.shape)
+
+
+def count_rows(batch: Any) -> Any:
+    first = leaves(batch)[0]
+    if isinstance(first, tf.RaggedTensor):
+        return first.nrows(tf.int32)
+    return tf.shape(first)[0]
+
+
+def slice_rows(batch: Any, start: Any, stop: Any) -> Any:
+    def take(tensor: Any) -> Any:
+        if not isinstance(tensor, tf.SparseTensor):
+            return tensor[start:stop]
+        origin = tf.cast(tf.stack([start] + [0] * (tensor.shape.rank - 1)), tf.int64)
+        size = tf.concat([[tf.cast(stop - start, tf.int64)], tensor.dense_shape[1:]], axis=0)
+        part = tf.sparse.slice(tensor, origin, size)
+        if not tf.executing_eagerly():
+            part.set_shape([None, *tensor.shape[1:]])
+        return part
+
+    return map_leaves(take, batch)
+
+
+def take_rows(batch: Any, start: Any, count: Any) -> Any:
+    """Where `count` is a Python number the result has a fixed shape, as XLA needs."""
+    if not isinstance(count, int):
+        return slice_rows(batch, start, start + count)
+    return map_leaves(
+        lambda t: tf.slice(t, [start] + [0] * (t.shape.rank - 1), [count, *t.shape[1:]]), batch
+    )
+
+
+def join_rows(batches: list[Any]) -> Any:
+    def join(*parts: Any) -> Any:
+        if isinstance(parts[0], tf.SparseTensor):
+            return tf.sparse.concat(0, list(parts))
+        return tf.concat(parts, axis=0)
+
+    return batches[0] if len(batches) == 1 else map_leaves(join, *batches)
+
+
+def to_tensor(packed: pa.Array, mapping: ColumnMapping) -> Any:
+    if mapping.sparse:
+        values, counts, positions = _parts(packed)
+        assert positions is not None
+        rows = np.repeat(np.arange(len(packed)), counts)
+        indices = np.stack([rows, *np.unravel_index(positions, mapping.shape)], axis=1)
+        return tf.SparseTensor(
+            indices, tf.constant(values, mapping.dtype), (len(packed), *mapping.shape)
+        )
+    if mapping.spec.ragged and mapping.varies:
+        values, counts, _ = _parts(packed)
+        lengths = counts // max(math.prod(mapping.shape[1:]), 1)
+        flat = tf.constant(values.reshape(lengths.sum(), *mapping.shape[1:]), mapping.dtype)
+        return tf.RaggedTensor.from_row_lengths(flat, lengths.astype(np.int64), validate=False)
+    return tf.constant(to_dense(packed, mapping), mapping.dtype)
+
+
+def _spec(mapping: ColumnMapping) -> Any:
+    if mapping.spec.ragged and mapping.varies:
+        return tf.RaggedTensorSpec((None, None, *mapping.shape[1:]), mapping.dtype, ragged_rank=1)
+    shape = (None, *mapping.shape[1:]) if mapping.varies and mapping.shape else mapping.shape
+    return (tf.SparseTensorSpec if mapping.sparse else tf.TensorSpec)((None, *shape), mapping.dtype)
+
+
+def _parts(packed: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """The values, their number in each row, and for sparse rows their positions."""
+    positions = None
+    if is_sparse(packed):
+        position_lists, packed = packed.flatten()
+        positions = position_lists.flatten().to_numpy()
+    values = packed.flatten().to_numpy(zero_copy_only=False)
+    return values, pc.list_value_length(packed).to_numpy(), positions
+
+
+def _itemsize(dtype: str) -> int:
+    return 32 if dtype == "string" else np.dtype(dtype).itemsize

@@ -1,0 +1,292 @@
+"""Matches a table's columns to a model's inputs and outputs, from the schema alone."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from orcalike.data.columns.flat_values import read_flat_values
+from orcalike.data.columns.mapping import Binding, ColumnMapping
+from orcalike.data.columns.missing_values import Fill, filled_schema
+from orcalike.data.columns.types import Kind, conversion_hint, declared_type, kind_of
+from orcalike.data.sources.base import TableSource
+from orcalike.errors import ArgumentError, DataError
+from orcalike.model.classes import Classes
+from orcalike.model.signature import Signature, TensorSpec, TensorSpecs, layout_of
+from orcalike.utils.checks import counted, listing, suggestion
+
+# A name; a list of names, or of lists of names; or either of those by input name.
+ColumnChoice = str | Sequence[str | Sequence[str]] | Mapping[str, str | Sequence[str]]
+Group = tuple[str, ...]
+
+_ROWS_TO_LEARN_SHAPES = 100
+
+
+class TextLabels(DataError):
+    """Whoever has the rows can add the values seen."""
+
+    column = ""
+
+
+def bind_features(
+    schema: pa.Schema,
+    inputs: TensorSpecs,
+    feature_cols: ColumnChoice | None,
+    fills: Mapping[str, Fill] | None = None,
+) -> Binding:
+    schema = filled_schema(schema, fills or {})
+    groups = _match(schema, inputs.items, feature_cols, "feature_cols", "features", "input")
+    mappings = []
+    for spec, columns in zip(inputs.items, groups, strict=True):
+        for name in columns:
+            _check_fits_input(schema.field(name), spec)
+        # NumPy and Arrow have no bfloat16; the model casts its input.
+        dtype = "float32" if spec.dtype == "bfloat16" else spec.dtype
+        mappings.append(ColumnMapping(role="input", spec=spec, columns=columns, dtype=dtype))
+    return Binding(_with_fills(mappings, fills), (inputs.layout,))
+
+
+def bind_all(
+    schema: pa.Schema,
+    signature: Signature,
+    feature_cols: ColumnChoice | None,
+    label_cols: ColumnChoice | None,
+    weight_col: str | None,
+    fills: Mapping[str, Fill] | None = None,
+    classes: Mapping[str, Classes] | None = None,
+) -> Binding:
+    schema = filled_schema(schema, fills or {})
+    features = bind_features(schema, signature.inputs, feature_cols)
+    mappings, layout = list(features.mappings), list(features.layout)
+
+    outputs = signature.outputs
+    if not outputs.items:  # a model with no `call`: only its `train_step` knows the labels
+        outputs = TensorSpecs(
+            (TensorSpec(name="label", dtype="float32", shape=(), labels="any"),), 0
+        )
+    labelled = [spec for spec in outputs.items if spec.labels != "none"]
+    by_default = _default_groups(schema, labelled, "label") is not None
+    if signature.needs_labels or label_cols or (label_cols is None and by_default):
+        groups = _match(schema, labelled, label_cols, "label_cols", "label", "output")
+        numbers = {}
+        for spec, columns in zip(labelled, groups, strict=True):
+            numbers[id(spec)] = len(mappings)
+            if (own := (classes or {}).get(spec.name)) is not None:
+                mappings.append(_class_mapping(spec, columns, own))
+            else:
+                mappings.append(_label_mapping(schema, spec, columns, signature.needs_labels))
+        layout.append(outputs.arrange([numbers.get(id(spec)) for spec in outputs.items]))
+
+    if weight_col is not None:
+        if not isinstance(weight_col, str):
+            raise ArgumentError(f"`sample_weight_col` must be one name, got {weight_col!r}.")
+        if _kind(schema, weight_col, "sample_weight_col") == "text":
+            raise DataError(f"Column {weight_col!r} in `sample_weight_col` must hold numbers.")
+        layout += [None] * (2 - len(layout)) + [len(mappings)]
+        spec = TensorSpec(name="sample_weight", dtype="float32", shape=())
+        mappings.append(
+            ColumnMapping(role="weight", spec=spec, columns=(weight_col,), dtype="float32")
+        )
+    return Binding(_with_fills(mappings, fills), tuple(layout))
+
+
+def infer_inputs(
+    source: TableSource, feature_cols: ColumnChoice | None, fills: Mapping[str, Fill]
+) -> tuple[TensorSpecs, dict[str, Group]]:
+    """The inputs of a model that declares none, and the columns of each."""
+    schema = filled_schema(source.schema, fills)
+    if feature_cols is None and "features" not in schema.names:
+        raise _no_default(schema, "feature_cols", "features", [], "input")
+    chosen = _parse("features" if feature_cols is None else feature_cols, "feature_cols")
+    nesting: Any
+    if isinstance(chosen, dict):
+        groups, nesting = chosen, dict.fromkeys(chosen, 0)
+    elif not all(isinstance(item, str) for item in chosen):
+        groups = {f"input_{number}": _group(item) for number, item in enumerate(chosen, 1)}
+        nesting = [0] * len(groups)
+    elif len(chosen) > 1 and any(_kind(schema, name, "feature_cols") == "text" for name in chosen):
+        groups, nesting = {name: (name,) for name in chosen}, dict.fromkeys(chosen, 0)
+    else:
+        groups, nesting = {"input": tuple(chosen)}, 0
+    names = list(dict.fromkeys(name for columns in groups.values() for name in columns))
+    if not names:
+        raise ArgumentError("`feature_cols` is empty. Name at least one column.")
+    kinds = {name: _kind(schema, name, "feature_cols") for name in names}
+
+    head = source.head(names, _ROWS_TO_LEARN_SHAPES)
+    if head.num_rows == 0:
+        raise no_rows("data")
+    specs = []
+    for name, columns in groups.items():
+        flat = [read_flat_values(column, head[column], fills.get(column)) for column in columns]
+        shape = (flat[0].shape or (1,)) if len(flat) == 1 else (sum(c.width for c in flat),)
+        specs.append(
+            TensorSpec(name=name, dtype=_natural_dtype(kinds[c] for c in columns), shape=shape)
+        )
+    return TensorSpecs(tuple(specs), layout_of(nesting)), groups
+
+
+def no_rows(argument: str) -> DataError:
+    return DataError(
+        f"`{argument}` has no rows. Check the path, filters and joins that produce it."
+    )
+
+
+def _match(
+    schema: pa.Schema,
+    specs: Sequence[TensorSpec],
+    choice: ColumnChoice | None,
+    argument: str,
+    default: str,
+    noun: str,
+) -> list[Group]:
+    """The columns of each port, in the order of `specs`."""
+    names = [spec.name for spec in specs]
+    if choice is None:
+        groups = _default_groups(schema, specs, default)
+        if groups is None:
+            raise _no_default(schema, argument, default, names, noun)
+    elif isinstance(chosen := _parse(choice, argument), dict):
+        if set(chosen) != set(names):
+            raise ArgumentError(
+                f"`{argument}` has the keys {listing(chosen)}, but the model's {noun}s are "
+                f"{listing(names)}."
+            )
+        groups = [chosen[name] for name in names]
+    elif len(chosen) == len(names):
+        groups = [_group(item) for item in (names if set(chosen) == set(names) else chosen)]
+    elif len(names) == 1 and chosen:
+        groups = [tuple(name for item in chosen for name in _group(item))]
+    else:
+        raise DataError(
+            f"`{argument}` names {counted(len(chosen), 'column')} ({listing(chosen)}), but the "
+            f"model has {counted(len(names), noun)} ({listing(names)}). Give one column for "
+            f"each, or a dict from each {noun}'s name to its columns."
+        )
+    for columns in groups:
+        for name in columns:
+            _kind(schema, name, argument)
+    return groups
+
+
+def _default_groups(
+    schema: pa.Schema, specs: Sequence[TensorSpec], default: str
+) -> list[Group] | None:
+    if all(spec.name in schema.names for spec in specs):
+        return [(spec.name,) for spec in specs]
+    return [(default,)] if len(specs) == 1 and default in schema.names else None
+
+
+def _no_default(
+    schema: pa.Schema, argument: str, default: str, names: list[str], noun: str
+) -> DataError:
+    like_tensors = (
+        f", nor columns named like the model's {noun}s ({listing(names)})" if names else ""
+    )
+    return DataError(
+        f"Say which columns to use with `{argument}=[...]`: the data has no column "
+        f"{default!r}{like_tensors}. Its columns are {listing(schema.names)}."
+    )
+
+
+def _parse(choice: Any, argument: str) -> list[Any] | dict[str, Group]:
+    """A dict of groups, or a list of names and groups."""
+
+    def item(value: Any) -> str | Group:
+        if isinstance(value, str):
+            return value
+        names = tuple(value) if isinstance(value, list | tuple) else ()
+        if not names or not all(isinstance(name, str) for name in names):
+            raise ArgumentError(f"`{argument}` must hold column names, but it holds {value!r}.")
+        return names
+
+    if isinstance(choice, Mapping):
+        return {name: _group(item(value)) for name, value in choice.items()}
+    if isinstance(choice, set | frozenset):
+        raise ArgumentError(f"`{argument}` is a set, which has no order. Pass a list.")
+    if isinstance(choice, str) or not isinstance(choice, Iterable):
+        return [item(choice)]
+    return [item(value) for value in choice]
+
+
+def _group(item: str | Group) -> Group:
+    return (item,) if isinstance(item, str) else item
+
+
+def check_exists(columns: Sequence[str], name: str, argument: str) -> None:
+    if name not in columns:
+        raise DataError(
+            f"Column {name!r} in `{argument}` does not exist."
+            f"{suggestion(str(name), columns)} The columns are {listing(columns)}."
+        )
+
+
+def _kind(schema: pa.Schema, name: str, argument: str) -> Kind:
+    """Checks that the column exists once and has a usable type."""
+    check_exists(schema.names, name, argument)
+    count = schema.names.count(name)
+    if count > 1:
+        raise DataError(f"The data has {count} columns named {name!r}. Drop or rename the others.")
+    field = schema.field(name)
+    kind = kind_of(field.type)
+    if kind is None:
+        raise DataError(
+            f"Column {name!r} in `{argument}` has type {declared_type(field)}, which no tensor "
+            f"can hold. {conversion_hint(field)}"
+        )
+    return kind
+
+
+def _check_fits_input(field: pa.Field, spec: TensorSpec) -> None:
+    is_text = kind_of(field.type) == "text"
+    if is_text == (spec.dtype == "string"):
+        return
+    remedy = (
+        "Cast the column to a number, or declare `keras.Input(..., dtype='string')` and follow "
+        "it with a StringLookup or TextVectorization layer."
+        if is_text
+        else "Cast the column to string, or give the input a numeric dtype."
+    )
+    raise DataError(
+        f"Column {field.name!r} has type {declared_type(field)}, but the model's input "
+        f"{spec.name!r} takes {spec.dtype}. {remedy}"
+    )
+
+
+def _label_mapping(
+    schema: pa.Schema, spec: TensorSpec, columns: Group, for_a_loss: bool
+) -> ColumnMapping:
+    kinds = [_kind(schema, name, "label_cols") for name in columns]
+    if "text" in kinds and (for_a_loss or len(set(kinds)) > 1):
+        field = schema.field(columns[kinds.index("text")])
+        error = TextLabels(
+            f"Label column {field.name!r} has type {declared_type(field)}, but a loss needs "
+            "numbers. Pass `classes=[...]` to `from_keras`, in the order of the model's outputs."
+        )
+        error.column = field.name
+        raise error
+    dtype = _natural_dtype(kinds)
+    if dtype == "float32" and spec.dtype == "float64":
+        dtype = spec.dtype
+    return ColumnMapping(role="label", spec=spec, columns=columns, dtype=dtype)
+
+
+def _class_mapping(spec: TensorSpec, columns: Group, classes: Classes) -> ColumnMapping:
+    if len(columns) > 1:
+        raise ArgumentError(
+            f"With `classes`, one column holds a row's class; `label_cols` has {listing(columns)}."
+        )
+    dtype = "float32" if classes.one_hot or classes.threshold is not None else "int64"
+    return ColumnMapping(role="label", spec=spec, columns=columns, dtype=dtype, classes=classes)
+
+
+def _with_fills(
+    mappings: list[ColumnMapping], fills: Mapping[str, Fill] | None
+) -> tuple[ColumnMapping, ...]:
+    return tuple(dataclasses.replace(mapping, fills=fills or {}) for mapping in mappings)
+
+
+def _natural_dtype(kinds: Iterable[Kind]) -> str:
+    present = set(kinds)
+    return "string" if "text" in present else "int64" if present == {"integer"} else "float32"

@@ -1,0 +1,155 @@
+"""A slot is one tensor of a batch, and the columns that fill it."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from orcalike.data.columns.missing_values import Fill
+from orcalike.errors import DataError
+from orcalike.model.classes import Classes
+from orcalike.model.signature import Shape, TensorSpec, map_leaves
+from orcalike.utils.checks import listing
+
+Role = Literal["input", "label", "weight"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ColumnMapping:
+    """`spec` is the model's input, or the output that a label belongs to.
+
+    `shape` is that of one row as the model gets it, known once data has been seen. Where rows
+    may differ in length, its first number is the greatest length.
+    """
+
+    role: Role
+    spec: TensorSpec
+    columns: tuple[str, ...]
+    dtype: str
+    shape: tuple[int, ...] = ()
+    padded: bool = False  # whether rows of different lengths have been seen
+    column_shapes: tuple[Shape, ...] = ()  # of a row of each column, as it was seen
+    fills: Mapping[str, Fill] = dataclasses.field(default_factory=dict)
+    classes: Classes | None = None
+
+    @property
+    def varies(self) -> bool:
+        """Whether the model takes rows of any length."""
+        return self.spec.shape[:1] == (None,)
+
+    @property
+    def sparse(self) -> bool:
+        return self.role == "input" and self.spec.sparse
+
+    @property
+    def subject(self) -> str:
+        if len(self.columns) == 1:
+            return f"Column {self.columns[0]!r}"
+        return f"The concatenation of columns {listing(self.columns, limit=8)}"
+
+    def shaped(self, shape: tuple[int, ...]) -> "ColumnMapping":
+        return dataclasses.replace(self, shape=shape)
+
+    def merged(self, other: "ColumnMapping") -> "ColumnMapping":
+        """The slot that covers the rows seen by both."""
+        if self.varies and len(self.shape) == len(other.shape) > 0:
+            if self.shape[1:] == other.shape[1:] or 0 in (self.shape[0], other.shape[0]):
+                longer = max(self, other, key=lambda mapping: mapping.shape[0])
+                padded = self.padded or other.padded or self.shape != other.shape
+                return dataclasses.replace(longer, padded=padded)
+        elif self.shape == other.shape:
+            return self
+        raise DataError(
+            f"{self.subject} has rows of shape {self.shape} and rows of shape {other.shape}. "
+            "Pad or resize them to one shape."
+        )
+
+
+@dataclass(frozen=True)
+class Binding:
+    """All slots of a batch. `layout` is Keras's `(x, y, sample_weight)`, of slot numbers."""
+
+    mappings: tuple[ColumnMapping, ...]
+    layout: tuple[Any, ...]
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(name for mapping in self.mappings for name in mapping.columns))
+
+    def arrange(self, values: list[Any]) -> tuple[Any, ...]:
+        return map_leaves(values.__getitem__, self.layout)
+
+    def covering(self, mappings: Iterable[ColumnMapping]) -> "Binding":
+        """Wide enough for the rows that these slots have seen, too."""
+        return Binding(tuple(merged_mappings(self.mappings, mappings)), self.layout)
+
+    def padded_lengths(self) -> dict[str, int]:
+        varying = [mapping for mapping in self.mappings if mapping.padded]
+        return {f"{mapping.role} {mapping.spec.name}": mapping.shape[0] for mapping in varying}
+
+    def padded_to(self, lengths: Mapping[str, int]) -> "Binding":
+        """Pads as far as training did, so that a row's result does not depend on its neighbours."""
+        mappings = []
+        for mapping in self.mappings:
+            length = lengths.get(f"{mapping.role} {mapping.spec.name}", 0)
+            longer = mapping.varies and mapping.shape and length > mapping.shape[0]
+            mappings.append(mapping.shaped((length, *mapping.shape[1:])) if longer else mapping)
+        return Binding(tuple(mappings), self.layout)
+
+    def input_column_shapes(self) -> dict[str, Shape]:
+        inputs = [mapping for mapping in self.mappings if mapping.role == "input"]
+        return {c: s for x in inputs for c, s in zip(x.columns, x.column_shapes, strict=False)}
+
+    def columns_by_tensor(self, role: Role) -> dict[str, list[str]]:
+        return {
+            mapping.spec.name: list(mapping.columns)
+            for mapping in self.mappings
+            if mapping.role == role
+        }
+
+
+def merged_mappings(
+    left: Iterable[ColumnMapping], right: Iterable[ColumnMapping]
+) -> list[ColumnMapping]:
+    return [one.merged(other) for one, other in zip(left, right, strict=True)]
+
+
+def rearranged(seen: tuple[int, ...], wanted: Shape) -> tuple[int, ...] | None:
+    """The shape that a row takes to fit `wanted`, or `None` if that would scramble its values."""
+    if len(seen) == len(wanted) and all(w in (s, None) for s, w in zip(seen, wanted, strict=True)):
+        return seen
+    if wanted.count(None) > 1:
+        fits = len(wanted) == len(seen) + 1 and wanted[-1] == 1  # an image without its channel
+        return rearranged((*seen, 1), wanted) if fits else None
+    size, known = math.prod(seen), math.prod(n for n in wanted if n is not None)
+    shape = tuple(size // max(known, 1) if n is None else n for n in wanted)
+    long_seen, long_wanted = ([n for n in dims if n != 1] for dims in (seen, shape))
+    harmless = long_seen == long_wanted or len(long_seen) <= 1 or len(long_wanted) <= 1
+    return shape if harmless and math.prod(shape) == size else None
+
+
+def label_shape(subject: str, seen: Shape, output: TensorSpec, *, integer: bool) -> Shape:
+    """The shape in which labels meet their output without broadcasting."""
+    if output.labels == "class_index":
+        wanted = output.shape[:-1]
+        advice = "A sparse loss takes class numbers; for one-hot labels drop `sparse_` from it."
+    else:
+        wanted = output.shape
+        advice = (
+            "Give the last layer as many units as there are labels a row, or use a sparse loss "
+            "such as `sparse_categorical_crossentropy` for class numbers."
+        )
+    if None in seen or None in wanted:
+        lacks_last_axis = wanted[-1:] == (1,) and len(seen) == len(wanted) - 1
+        return (*seen, 1) if lacks_last_axis else seen
+    shape = rearranged(tuple(n for n in seen if n is not None), wanted)
+    if shape is not None:
+        return shape
+    if output.labels in ("any", "none"):
+        # A custom loss may compare one number with several outputs, as quantile losses do.
+        return (1,) * len(wanted) if seen == () and not integer else seen
+    raise DataError(
+        f"{subject} has labels of shape {seen} a row, but the model's output {output.name!r} "
+        f"has shape {output.shape}, and its loss needs labels of shape {wanted}. {advice}"
+    )

@@ -1,0 +1,67 @@
+"""Puts the user's values into the gaps of columns: nulls, and NaN."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orcalike.data.columns.types import declared_type, kind_of
+from orcalike.errors import ArgumentError
+
+Fill = str | int | float | bool
+
+
+def checked_fills(given: Any) -> dict[str, Fill]:
+    """As plain values, which JSON can hold."""
+    if given is None:
+        return {}
+    pairs = given.items() if isinstance(given, Mapping) else [(None, None)]
+    fills: Any = {name: x.item() if isinstance(x, np.generic) else x for name, x in pairs}
+    for name, value in fills.items():
+        is_number = isinstance(value, int | float) and math.isfinite(value)
+        if not isinstance(name, str) or not (is_number or isinstance(value, str)):
+            raise ArgumentError(
+                "`fill_nulls` must map column names to a text or a finite number, like "
+                f"{{'age': 0, 'site': ''}}; got {given!r}."
+            )
+    return fills
+
+
+def filled_schema(schema: pa.Schema, fills: Mapping[str, Fill]) -> pa.Schema:
+    """A column of nothing but nulls takes its type from its fill, and others must suit theirs."""
+    fields = list(schema)
+    for number, field in enumerate(fields):
+        if (value := fills.get(field.name)) is None:
+            continue
+        if declared_type(field) in ("null", "void"):
+            fields[number] = pa.field(field.name, pa.scalar(value).type)
+        elif (kind := kind_of(field.type)) and (kind == "text") != isinstance(value, str):
+            raise ArgumentError(
+                f"`fill_nulls` has {value!r} for column {field.name!r}, which has type "
+                f"{declared_type(field)}. Give it {'a text' if kind == 'text' else 'a number'}."
+            )
+    return pa.schema(fields)
+
+
+def filled(values: pa.Array, value: Fill | None) -> pa.Array:
+    """Of an array column, the gaps inside the arrays are filled, but no missing array."""
+    if value is None or values.type.num_fields or isinstance(values.type, pa.BaseExtensionType):
+        return values
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    missing = values.is_null(nan_is_null=True)
+    if not missing.true_count:
+        return values
+    if pa.types.is_null(values.type):
+        return pa.repeat(value, len(values))
+    try:
+        fill = pa.scalar(value).cast(values.type)
+        exact = isinstance(value, str) or pa.types.is_floating(values.type) or fill.as_py() == value
+    except pa.ArrowException:
+        exact = False
+    if not exact:  # such as 0.5 for integers
+        values, fill = values.cast(pa.float64()), pa.scalar(float(value))
+    return pc.if_else(missing, fill, values)

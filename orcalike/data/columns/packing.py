@@ -1,0 +1,162 @@
+"""Packs a table into one Arrow column a slot: checked, cast and joined, ready to become tensors.
+
+A packed column has one of three forms. Dense: a fixed-size list. Varying: a list. Sparse: a
+struct of two lists, positions and values. Every row is flat; the slot knows its shape.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from orcalike.data.columns.casting import cast_numbers
+from orcalike.data.columns.flat_values import (
+    FlatValues,
+    offsets_of,
+    positions_within,
+    read_flat_values,
+)
+from orcalike.data.columns.labels import encoded
+from orcalike.data.columns.mapping import ColumnMapping, rearranged
+from orcalike.errors import DataError
+
+_DENSE_FROM = 0.25  # the share of stored values above which a dense form is no larger to speak of
+
+
+def pack(
+    table: pa.Table, mappings: Sequence[ColumnMapping]
+) -> tuple[pa.Table, list[ColumnMapping]]:
+    """Returns the packed rows, of which there must be one, and the slots with their shapes."""
+    arrays, shaped = [], []
+    for mapping in mappings:
+        columns = [
+            read_flat_values(name, table[name], mapping.fills.get(name)) for name in mapping.columns
+        ]
+        if mapping.classes is not None:
+            columns = [encoded(column, mapping.classes) for column in columns]
+        mapping = replace(
+            mapping,
+            shape=_row_shape(columns, mapping),
+            padded=None in columns[0].shape,
+            column_shapes=tuple(column.shape for column in columns),
+        )
+        arrays.append(_pack_columns(columns, mapping, table.num_rows))
+        shaped.append(mapping)
+    return pa.table(arrays, names=[str(number) for number in range(len(mappings))]), shaped
+
+
+def concatenate(tables: list[pa.Table]) -> pa.Table:
+    """Joins packed tables, though a slot may be sparse in one and dense in another."""
+    if all(table.schema == tables[0].schema for table in tables):
+        return pa.concat_tables(tables)
+    columns = []
+    for name in tables[0].column_names:
+        parts = [table[name].combine_chunks() for table in tables]
+        if any(is_sparse(part) for part in parts):
+            parts = [part if is_sparse(part) else _sparse_from_dense(part) for part in parts]
+        columns.append(pa.chunked_array(parts))
+    return pa.table(columns, names=tables[0].column_names)
+
+
+def is_sparse(packed: pa.Array) -> bool:
+    return pa.types.is_struct(packed.type)
+
+
+def _row_shape(columns: list[FlatValues], mapping: ColumnMapping) -> tuple[int, ...]:
+    """The shape in which the model gets these rows, or the longest of them."""
+    first = columns[0]
+    if len(columns) > 1:
+        return _fitted((sum(column.width for column in columns),), mapping)
+    inner = tuple(size or 0 for size in first.shape[1:])
+    if first.shape[:1] != (None,):
+        return _fitted(tuple(size or 0 for size in first.shape), mapping)
+    lengths = np.unique(first.counts) // max(math.prod(inner), 1)
+    if not mapping.varies:
+        takes = f"the model's input {mapping.spec.name!r} takes shape {mapping.spec.shape}"
+        raise DataError(
+            f"{mapping.subject} has rows of length {lengths[0]} and of length {lengths[-1]}, but "
+            f"{takes if mapping.role == 'input' else 'all must have one shape'}. Pad or cut them "
+            "to one length, or declare `keras.Input(shape=(None,))`."
+        )
+    return [_fitted((int(length), *inner), mapping) for length in lengths][-1]
+
+
+def _fitted(seen: tuple[int, ...], mapping: ColumnMapping) -> tuple[int, ...]:
+    if mapping.role == "label":
+        return seen  # its loss decides, once all rows have been seen
+    if mapping.varies and seen[:1] == (0,):
+        return tuple(size or 0 for size in mapping.spec.shape)
+    shape = rearranged(seen, mapping.spec.shape)
+    if shape is not None:
+        return shape
+    if mapping.role == "weight":
+        raise DataError(f"{mapping.subject} has rows of shape {seen}, but a weight is one number.")
+    raise DataError(
+        f"{mapping.subject} has rows of shape {seen}, but the model's input {mapping.spec.name!r} "
+        f"takes shape {mapping.spec.shape}. Declare `keras.Input(shape={seen or (1,)})`, or change "
+        "the columns in `feature_cols`."
+    )
+
+
+def _pack_columns(columns: list[FlatValues], mapping: ColumnMapping, rows: int) -> pa.Array:
+    counts = sum((column.counts for column in columns[1:]), columns[0].counts)
+    width = math.prod(mapping.shape)
+    if width == 0 and not mapping.varies:
+        raise DataError(f"{mapping.subject} holds only empty arrays.")
+
+    if mapping.dtype == "string":
+        values = pa.concat_arrays([column.values.cast(pa.large_binary()) for column in columns])
+        values = values.take(_row_major(columns)) if len(columns) > 1 else values
+    elif any(column.positions is not None for column in columns):
+        numbers = np.concatenate([cast_numbers(column, mapping) for column in columns])
+        order = _row_major(columns)
+        positions = _joined_positions(columns)[order]
+        if mapping.sparse or (not mapping.varies and len(numbers) < _DENSE_FROM * rows * width):
+            return _sparse(counts, positions, pa.array(numbers[order]))
+        dense = np.zeros((rows, width), mapping.dtype)
+        dense[np.repeat(np.arange(rows), counts), positions] = numbers[order]
+        values, counts = pa.array(dense.ravel()), np.full(rows, width)
+    elif len(columns) > 1:
+        parts = [cast_numbers(column, mapping).reshape(rows, column.width) for column in columns]
+        values = pa.array(np.concatenate(parts, axis=1).ravel())
+    else:
+        values = pa.array(cast_numbers(columns[0], mapping))
+
+    if mapping.sparse and (mapping.varies or mapping.dtype == "string"):
+        return _sparse(counts, positions_within(counts), values)
+    if mapping.varies:
+        return pa.LargeListArray.from_arrays(offsets_of(counts), values)
+    packed = pa.FixedSizeListArray.from_arrays(values, width)
+    return _sparse_from_dense(packed) if mapping.sparse else packed
+
+
+def _row_major(columns: list[FlatValues]) -> np.ndarray:
+    """The order that turns values laid out column after column into row after row."""
+    rows = [np.repeat(np.arange(len(column.counts)), column.counts) for column in columns]
+    return np.argsort(np.concatenate(rows), kind="stable")
+
+
+def _joined_positions(columns: list[FlatValues]) -> np.ndarray:
+    starts = offsets_of(np.array([column.width for column in columns]))
+    return np.concatenate(
+        [
+            start + (positions_within(c.counts) if c.positions is None else c.positions)
+            for start, c in zip(starts, columns, strict=False)
+        ]
+    )
+
+
+def _sparse(counts: np.ndarray, positions: np.ndarray, values: pa.Array) -> pa.Array:
+    offsets = offsets_of(counts)
+    parts = (pa.array(positions, pa.int64()), values)
+    lists = [pa.LargeListArray.from_arrays(offsets, part) for part in parts]
+    return pa.StructArray.from_arrays(lists, names=["positions", "values"])
+
+
+def _sparse_from_dense(packed: pa.FixedSizeListArray) -> pa.Array:
+    dense = packed.flatten().to_numpy(zero_copy_only=False).reshape(len(packed), -1)
+    rows, positions = np.nonzero(dense)
+    counts = np.bincount(rows, minlength=len(packed))
+    return _sparse(counts, positions, pa.array(dense[rows, positions]))

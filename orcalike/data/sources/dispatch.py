@@ -1,0 +1,52 @@
+"""The one place that tells the kinds of input apart."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orcalike.cluster.captures import refuse_unserializable
+from orcalike.data.sources.arrays import ArraySource
+from orcalike.data.sources.base import ProvidesSource, TableSource
+from orcalike.data.sources.creator import CreatorSource
+from orcalike.data.sources.in_memory import ArrowSource, PandasSource
+from orcalike.data.sources.ray_dataset import RayDatasetSource
+from orcalike.data.sources.spark import SparkSource
+from orcalike.errors import ArgumentError
+from orcalike.utils.checks import is_instance, type_name
+
+Source = TableSource | CreatorSource
+
+_ACCEPTED = (
+    "a Spark DataFrame, a Ray Dataset, a pandas DataFrame, an Arrow table, NumPy arrays as "
+    "`(x, y)`, a function `data_creator(config, batch_size)`, a converter from "
+    "`make_spark_converter`, a TabularDataset or a FileDataset"
+)
+
+
+def as_source(data: Any, argument: str) -> Source:
+    if isinstance(data, TableSource):
+        return data
+    if isinstance(data, ProvidesSource):
+        return data.as_source()
+    if is_instance(data, "pyspark.sql", "DataFrame"):
+        return SparkSource(data, argument)
+    if is_instance(data, "ray.data", "Dataset"):
+        return RayDatasetSource(data, argument)
+    if is_instance(data, "pandas", "DataFrame"):
+        return PandasSource(data)
+    if isinstance(data, pa.Table | pa.RecordBatch):
+        return ArrowSource(pa.table(data))
+    if isinstance(data, np.ndarray | tuple | list | Mapping):
+        return ArraySource(data, argument)
+    refuse_unserializable(data, argument)
+    if callable(data):
+        return CreatorSource(data, argument)
+    hint = ""
+    if isinstance(data, str | os.PathLike):
+        hint = " For files, see `orcalike.datasets.TabularDataset` and `FileDataset`."
+    elif isinstance(data, Iterator) or is_instance(data, "keras", "utils.PyDataset"):
+        hint = " Return it from a data creator, so that the workers can make their own."
+    raise ArgumentError(f"`{argument}` is a {type_name(data)}. It must be {_ACCEPTED}.{hint}")

@@ -1,0 +1,94 @@
+"""Tables that are already on the driver: Arrow and pandas."""
+
+import abc
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import ray
+
+from orcalike.data.columns.types import DECLARED_TYPE, to_arrow_array
+from orcalike.data.sources.base import Block, NewColumns, TableSource
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_BLOCK_BYTES = 16 * 2**20
+
+
+class InMemorySource(TableSource):
+    """Predictions are computed on the driver, where the rows are and where they are wanted."""
+
+    @abc.abstractmethod
+    def table(self, columns: Sequence[str]) -> pa.Table: ...
+
+    def head(self, columns: Sequence[str], rows: int) -> pa.Table:
+        return self.table(columns).slice(0, rows)
+
+    @contextlib.contextmanager
+    def blocks(self, columns: Sequence[str]) -> Iterator[Iterator[Block]]:
+        parts = self._parts(columns)
+        yield (Block(ray.put(part), part.num_rows, part.nbytes) for part in parts)
+
+    def computed(self, new: NewColumns) -> list[pa.ChunkedArray]:
+        results = [new.compute(part) for part in self._parts(new.inputs)]
+        return [
+            pa.chunked_array([arrays[number] for arrays in results], field.type)
+            for number, field in enumerate(new.fields)
+        ]
+
+    def _parts(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        table = self.table(columns)
+        rows = max(table.num_rows * _BLOCK_BYTES // max(table.nbytes, 1), 1)
+        return (table.slice(start, rows) for start in range(0, table.num_rows, rows))
+
+
+class ArrowSource(InMemorySource):
+    def __init__(self, table: pa.Table) -> None:
+        self._table = table
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._table.schema
+
+    def table(self, columns: Sequence[str]) -> pa.Table:
+        return self._table.select(list(columns))
+
+    def with_columns(self, new: NewColumns) -> pa.Table:
+        table = self._table
+        for field, column in zip(new.fields, self.computed(new), strict=True):
+            table = table.append_column(field, column)
+        return table
+
+
+class PandasSource(InMemorySource):
+    def __init__(self, frame: "pd.DataFrame") -> None:
+        self._frame = frame
+        self._names = [str(name) for name in frame.columns]
+
+    @functools.cached_property
+    def schema(self) -> pa.Schema:
+        return pa.schema(self._field(position) for position in range(len(self._names)))
+
+    def table(self, columns: Sequence[str]) -> pa.Table:
+        arrays = [to_arrow_array(self._frame.iloc[:, self._names.index(n)]) for n in columns]
+        return pa.table(arrays, names=list(columns))
+
+    def with_columns(self, new: NewColumns) -> "pd.DataFrame":
+        frame = self._frame.copy()
+        for field, column in zip(new.fields, self.computed(new), strict=True):
+            frame[field.name] = column.to_numpy(zero_copy_only=False)
+        return frame
+
+    def _field(self, position: int) -> pa.Field:
+        name, series = self._names[position], self._frame.iloc[:, position]
+        typed = isinstance(series.dtype, np.dtype) and series.dtype != object
+        try:
+            return pa.field(name, to_arrow_array(series.iloc[:0] if typed else series).type)
+        except (pa.ArrowException, OverflowError, TypeError, ValueError):
+            kinds: Any = sorted({type(value).__name__ for value in series})
+            mixed = f"{series.dtype} ({', '.join(kinds)})"
+            return pa.field(name, pa.null(), metadata={DECLARED_TYPE: mixed})

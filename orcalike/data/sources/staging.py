@@ -1,0 +1,67 @@
+"""Moves a DataFrame from any Spark session to Ray, as Parquet in a folder that both can reach."""
+
+import contextlib
+import functools
+import re
+import uuid
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from orcalike.cluster import ray_session
+from orcalike.cluster.context import Context
+from orcalike.data.sources.parquet import inspect_parquet
+from orcalike.data.sources.ray_data import ReadFunction
+from orcalike.errors import ArgumentError
+from orcalike.io import storage
+from orcalike.io.files import File, list_files
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
+ROW_GROUP_BYTES = 32 * 2**20
+
+
+def staging_root(df: "DataFrame", context: Context) -> str:
+    """Checks that the folder can be written, before Spark does any work."""
+    root = context.settings.staging_dir
+    if root is not None:
+        storage.check_writable(root, "staging_dir")
+        return root
+    master = df.sparkSession.sparkContext.master
+    if not master.startswith(("local", "ray")) or len(ray_session.live_nodes()) > 1:
+        raise ArgumentError(
+            f"This DataFrame (Spark master {master!r}) must pass through Parquet files, in a place "
+            "that every Spark and Ray node can reach. Name one with "
+            "`orcalike.init(staging_dir='s3://bucket/tmp')`, or use a shared mount."
+        )
+    return str(context.scratch.path)
+
+
+def spark_path(folder: str) -> str:
+    """Hadoop knows S3 by another name, and takes a bare path to be on its default filesystem."""
+    return re.sub("^s3://", "s3a://", folder) if storage.is_uri(folder) else f"file://{folder}"
+
+
+def write_parquet(
+    df: "DataFrame", folder: str, row_group_bytes: int = ROW_GROUP_BYTES, codec: str = "snappy"
+) -> list[File]:
+    """Returns the files in the order of the DataFrame's rows."""
+    options = {
+        "parquet.block.size": row_group_bytes,
+        # By default it first looks at the size after 100 rows, which may be gigabytes.
+        "parquet.page.size.row.check.min": 4,
+        "compression": codec,
+    }
+    df.write.options(**options).parquet(spark_path(folder))
+    return list_files(folder)
+
+
+@contextlib.contextmanager
+def staged(df: "DataFrame", context: Context) -> Iterator[list[tuple[ReadFunction, int]]]:
+    folder = storage.join(staging_root(df, context), f"staged-{uuid.uuid4().hex}")
+    try:
+        files = write_parquet(df, folder)
+        parts = [part for file in files for part in inspect_parquet(file)[1]]
+        yield [(functools.partial(part.read, df.columns), part.size) for part in parts]
+    finally:
+        storage.delete_folder(folder)

@@ -1,0 +1,183 @@
+"""The user's `transform`: from a batch of columns to a batch of columns, as the data is read."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orcalike.cluster.serialization import SerializedCode, serialize
+from orcalike.data.batches.steps import STEP_BLOCK_BYTES
+from orcalike.data.columns.binding import no_rows
+from orcalike.data.columns.flat_values import as_one_array, read_flat_values
+from orcalike.data.columns.missing_values import Fill, filled
+from orcalike.data.columns.types import kind_of, to_arrow_array
+from orcalike.data.sources.base import Block, LazyBlocks, NewColumns, TableSource
+from orcalike.errors import DataError, blaming_user_code
+from orcalike.utils.checks import counted, listing, type_name
+
+_TRIAL_ROWS = 7
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transform:
+    code: SerializedCode
+    reads: tuple[str, ...]
+    fills: Mapping[str, Fill]
+    row_bytes: int = 0  # of what it gives
+
+    @property
+    def rows_at_once(self) -> int:
+        return max(STEP_BLOCK_BYTES // max(self.row_bytes, 1), 1)
+
+    def apply(self, table: pa.Table) -> pa.Table:
+        """The table's columns, with those that the function returns added or in their place."""
+        return _joined(table, self.results(self.batch_of(table), table.num_rows))
+
+    def batch_of(self, table: pa.Table) -> dict[str, np.ndarray]:
+        return {name: _as_numpy(name, table[name], self.fills.get(name)) for name in self.reads}
+
+    def results(self, batch: dict[str, np.ndarray], rows: int) -> dict[str, pa.Array]:
+        with blaming_user_code(f"`transform`, given the columns {listing(dict.keys(batch))},"):
+            result = self._function(batch)
+        if not isinstance(result, Mapping):
+            raise DataError(
+                f"`transform` must return a dict from column names to arrays, but it returned a "
+                f"{type_name(result)}."
+            )
+        return {str(name): _as_column(name, values, rows) for name, values in result.items()}
+
+    @functools.cached_property
+    def _function(self) -> Callable[[Any], Any]:
+        return self.code.load()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_function"}
+
+
+class TransformedSource(TableSource):
+    """Its schema is what the function gives. Its blocks are what the function needs."""
+
+    def __init__(
+        self, raw: TableSource, function: Any, fills: Mapping[str, Fill], argument: str
+    ) -> None:
+        """Tries the function on a few rows, to learn what it reads and what it gives."""
+        self._raw, names = raw, raw.schema.names
+        usable = [
+            field.name
+            for field in raw.schema
+            if names.count(field.name) == 1 and (field.type != pa.null() or field.name in fills)
+        ]
+        head = raw.head(usable, _TRIAL_ROWS)
+        if head.num_rows == 0:
+            raise no_rows(argument)
+        code = serialize(function, {"transform": function})
+        trial = Transform(code=code, reads=tuple(usable), fills=fills)
+        batch = _WatchedBatch(trial.batch_of(head))
+        results = trial.results(batch, head.num_rows)
+        self.made = set(results)
+        self._sample = _joined(head, results)
+        self.transform: Transform = dataclasses.replace(
+            trial,
+            reads=tuple(name for name in usable if batch.was_read(name)),
+            row_bytes=sum(column.nbytes for column in results.values()) // head.num_rows,
+        )
+
+    @property
+    def schema(self) -> pa.Schema:
+        kept = [field for field in self._raw.schema if field.name not in self.made]
+        return pa.schema(kept + [f for f in self._sample.schema if f.name in self.made])
+
+    @property
+    def names(self) -> list[str]:
+        return self._raw.names
+
+    def head(self, columns: Sequence[str], rows: int) -> pa.Table:
+        if self.made.isdisjoint(columns) and rows > _TRIAL_ROWS:
+            return self._raw.head(columns, rows)
+        return self._sample.select(list(columns)).slice(0, rows)
+
+    def lazy_blocks(self, columns: Sequence[str]) -> LazyBlocks | None:
+        return self._raw.lazy_blocks(self._needed_for(columns))
+
+    def blocks(self, columns: Sequence[str]) -> contextlib.AbstractContextManager[Iterator[Block]]:
+        return self._raw.blocks(self._needed_for(columns))
+
+    def with_columns(self, new: NewColumns) -> Any:
+        return self._raw.with_columns(dataclasses.replace(new, inputs=self._needed_for(new.inputs)))
+
+    def _needed_for(self, columns: Sequence[str]) -> tuple[str, ...]:
+        passed_on = [name for name in columns if name not in self.made]
+        return tuple(dict.fromkeys([*self.transform.reads, *passed_on]))
+
+
+class _WatchedBatch(dict[str, np.ndarray]):
+    """Notes which columns are used by name, so that the others need not leave their source."""
+
+    def __init__(self, columns: dict[str, np.ndarray]) -> None:
+        super().__init__(columns)
+        self._named: set[str] = set()
+
+    def was_read(self, name: str) -> bool:
+        return name in self._named or not self._named
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        self._named.add(name)
+        return super().__getitem__(name)
+
+    def __contains__(self, name: Any) -> bool:
+        self._named.add(name)
+        return super().__contains__(name)
+
+    def __iter__(self) -> Iterator[str]:
+        self._named.update(super().keys())
+        return super().__iter__()
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in vars(dict) and not name.startswith("_"):  # `items`, `get`, `copy`, ...
+            self._named.update(dict.keys(self))
+        return super().__getattribute__(name)
+
+
+def _joined(table: pa.Table, results: dict[str, pa.Array]) -> pa.Table:
+    return pa.table({**dict(zip(table.column_names, table.columns, strict=True)), **results})
+
+
+def _as_numpy(name: str, column: pa.ChunkedArray, fill: Fill | None) -> np.ndarray:
+    """Arrays of one length are stacked; others, and text, are Python objects."""
+    array = filled(as_one_array(column), fill)
+    is_nested = array.type.num_fields or isinstance(array.type, pa.BaseExtensionType)
+    if is_nested and kind_of(array.type) is not None:
+        with contextlib.suppress(DataError):  # gaps, or no common shape: the function's to mend
+            flat = read_flat_values(name, column, fill)
+            values = flat.values.to_numpy(zero_copy_only=False, writable=True)
+            if flat.positions is not None:
+                dense = np.zeros((len(column), flat.width), values.dtype)
+                dense[np.repeat(np.arange(len(column)), flat.counts), flat.positions] = values
+                return dense
+            if None not in flat.shape:
+                return values.reshape(len(column), *flat.shape)
+    return array.to_numpy(zero_copy_only=False, writable=True)
+
+
+def _as_column(name: str, values: Any, rows: int) -> pa.Array:
+    try:
+        if isinstance(values, list | tuple):
+            values = [row.numpy() if hasattr(row, "numpy") else row for row in values]
+        else:
+            values = np.asarray(values.numpy() if hasattr(values, "numpy") else values)
+        if len(values) == rows:
+            return to_arrow_array(values)
+    except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
+        raise DataError(
+            f"`transform` returned a {type_name(values)} for {name!r}, which cannot be read as a "
+            f"column of numbers, texts or arrays ({error})."
+        ) from None
+    raise DataError(
+        f"`transform` got {counted(rows, 'row')}, and returned {len(values):,} for {name!r}. It "
+        "must give one row for each; filter the data beforehand."
+    )

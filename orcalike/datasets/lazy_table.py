@@ -1,0 +1,164 @@
+"""A table that has not been read: its schema, and how to read each part of it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pyarrow as pa
+import ray
+
+from orcalike.cluster.context import init
+from orcalike.cluster.failures import explaining_ray_failures
+from orcalike.cluster.ray_session import ANYWHERE
+from orcalike.data.columns.binding import check_exists
+from orcalike.data.sources.base import Block, NewColumns, TableSource, blocks_of
+from orcalike.data.sources.ray_data import ReadFunction, dataset_from_readers
+from orcalike.data.sources.ray_dataset import with_columns
+from orcalike.errors import ArgumentError, DataError
+from orcalike.io.files import File
+
+T = TypeVar("T")
+
+_SCAN_ON_DRIVER_BYTES = 64 * 2**20
+_SCAN_TIMEOUT_S = 6 * 3600
+
+
+@dataclass(frozen=True)
+class ReadTask:
+    """`read` yields consecutive tables with the fields that it is given."""
+
+    read: Callable[[pa.Schema], Iterator[pa.Table]]
+    size: int
+
+
+@dataclass(frozen=True)
+class LazyTable:
+    schema: pa.Schema
+    tasks: tuple[ReadTask, ...]
+
+    def select(self, columns: Sequence[str]) -> "LazyTable":
+        return LazyTable(pa.schema(map(self.schema.field, columns)), self.tasks)
+
+    def tables(self) -> Iterator[pa.Table]:
+        """Reads in this process."""
+        for task in self.tasks:
+            yield from task.read(self.schema)
+
+    def first(self, rows: int) -> "LazyTable":
+        size = sum(task.size for task in self.tasks)
+        return LazyTable(
+            self.schema, (ReadTask(functools.partial(_first, self.tasks, rows), size),)
+        )
+
+    def to_arrow(self) -> pa.Table:
+        return pa.concat_tables([self.schema.empty_table(), *self.tables()])
+
+    def to_ray(self) -> "ray.data.Dataset":
+        return dataset_from_readers(self.readers(), self.schema)
+
+    def readers(self) -> list[tuple[ReadFunction, int]]:
+        return [(functools.partial(task.read, self.schema), task.size) for task in self.tasks]
+
+
+class LazyTableSource(TableSource):
+    def __init__(self, lazy_table: LazyTable) -> None:
+        self.lazy_table = lazy_table
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.lazy_table.schema
+
+    def readers(self, columns: Sequence[str]) -> list[ReadFunction]:
+        return [read for read, _ in self.lazy_table.select(columns).readers()]
+
+    def first(self, rows: int) -> "LazyTableSource":
+        return LazyTableSource(self.lazy_table.first(rows))
+
+    def head(self, columns: Sequence[str], rows: int) -> pa.Table:
+        return self.lazy_table.select(columns).first(rows).to_arrow()
+
+    @contextlib.contextmanager
+    def blocks(self, columns: Sequence[str]) -> Iterator[Iterator[Block]]:
+        yield blocks_of(self.lazy_table.select(columns).to_ray())
+
+    def with_columns(self, new: NewColumns) -> "ray.data.Dataset":
+        return with_columns(self.lazy_table.to_ray(), new)
+
+
+def _first(tasks: tuple[ReadTask, ...], rows: int, schema: pa.Schema) -> Iterator[pa.Table]:
+    if rows:
+        for table in LazyTable(schema, tasks).tables():
+            yield table.slice(0, rows)
+            rows -= table.num_rows
+            if rows <= 0:
+                return
+
+
+def scan_files(scan: Callable[[File], T], files: list[File]) -> list[T]:
+    """On the cluster where that pays and there is one, else here."""
+    small = sum(file.size for file in files) < _SCAN_ON_DRIVER_BYTES
+    if small or len(files) == 1 or not ray.is_initialized():
+        return [scan(file) for file in files]
+    task = ray.remote(lambda file: scan(file)).options(name="orcalike.scan", **ANYWHERE)
+    with explaining_ray_failures(init(), "scanning files"):
+        return ray.get([task.remote(file) for file in files], timeout=_SCAN_TIMEOUT_S)
+
+
+def conform(table: pa.Table, schema: pa.Schema, origin: object) -> pa.Table:
+    """Gives the table these fields: in their order, widened, and null where it lacks one."""
+    columns = []
+    for field in schema:
+        if field.name not in table.column_names:
+            columns.append(pa.nulls(table.num_rows, field.type))
+            continue
+        try:
+            columns.append(table[field.name].cast(field.type))
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+            raise DataError(
+                f"Column {field.name!r} in {origin} cannot be read as {field.type} ({error}). "
+                "Choose its type with `column_types`."
+            ) from None
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def widened(schema: pa.Schema, other: pa.Schema, origin: object) -> pa.Schema:
+    """The fields of both, each with a type that holds the values of both."""
+    if schema == other:
+        return schema
+    fields = {field.name: field.type for field in schema}
+    for field in other:
+        known = fields.get(field.name, pa.null())
+        try:
+            both = [pa.schema({field.name: kind}) for kind in (known, field.type)]
+            fields[field.name] = pa.unify_schemas(both, promote_options="permissive")[0].type
+        except (pa.ArrowInvalid, pa.ArrowTypeError):
+            raise DataError(
+                f"Column {field.name!r} has type {field.type} in {origin}, and {known} before "
+                f"that. Choose one, for example `column_types={{{field.name!r}: 'string'}}`."
+            ) from None
+    return pa.schema(fields)
+
+
+def parse_column_types(column_types: Mapping[str, Any] | None) -> dict[str, pa.DataType]:
+    aliases = {str: "string", int: "int64", float: "float64", bool: "bool", "str": "string"}
+    aliases.update({"int": "int64", "float": "float64", "date": "date32"})
+    try:
+        return {
+            name: kind
+            if isinstance(kind, pa.DataType)
+            else pa.type_for_alias(aliases.get(kind, kind))
+            for name, kind in (column_types or {}).items()
+        }
+    except (AttributeError, TypeError, ValueError):
+        raise ArgumentError(
+            "`column_types` must map names to Arrow types or their names, like "
+            f"{{'zip': 'string', 'age': 'int32'}}; got {column_types!r}."
+        ) from None
+
+
+def with_types(schema: pa.Schema, column_types: Mapping[str, pa.DataType]) -> pa.Schema:
+    for name in column_types:
+        check_exists(schema.names, name, "column_types")
+    return pa.schema({f.name: column_types.get(f.name, f.type) for f in schema})

@@ -1,0 +1,1 @@
+"""What runs in the user's process: each call of the estimator, its model and its workers."""

@@ -1,0 +1,115 @@
+"""Where an estimator's model came from: its recorded runs, and the datasets that trained it."""
+
+import contextlib
+import os
+import uuid
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from orcalike.datasets.reference import Origin
+from orcalike.errors import ArgumentError, ModelError, OrcalikeWarning, TrackingError
+from orcalike.tracking import registry, store
+from orcalike.tracking.recording import MODEL_FILE, Recording
+from orcalike.utils.checks import check_name, check_tags
+
+# Set by `orcalike submit`.
+EXPERIMENT_VARIABLE = "ORCALIKE_EXPERIMENT"
+JOB_VARIABLE = "ORCALIKE_JOB"
+JOB_RUN_VARIABLE = "ORCALIKE_JOB_RUN"
+
+_UNTRACKED = "registered-models"  # the experiment that holds models of no recorded fit
+_runs_with_a_fit: set[str] = set()
+
+
+def check_experiment(experiment: str | None) -> str | None:
+    if experiment is not None:
+        if not isinstance(experiment, str) or not experiment.strip():
+            raise ArgumentError(f"`experiment` must be a name, got {experiment!r}.")
+        store.load_mlflow()
+    return experiment
+
+
+class Provenance:
+    """`model_file` gives the model as it is at that moment."""
+
+    def __init__(self, experiment: str | None, model_file: Callable[[], bytes]) -> None:
+        self._experiment, self._model_file = experiment, model_file
+        self.origins: list[Origin] = []
+        self._last: Recording | None = None
+
+    @property
+    def run_id(self) -> str | None:
+        return self._last.run_id if self._last else None
+
+    @contextlib.contextmanager
+    def of_fit(
+        self, experiment: str | None, settings: Mapping[str, Any], origins: list[Origin]
+    ) -> Iterator[Callable[[int, Mapping[str, Any]], None]]:
+        """Gives a function to call with each epoch's number and logs."""
+        name = experiment or self._experiment or os.environ.get(EXPERIMENT_VARIABLE)
+        recording, is_own = _start(name) if name else (None, False)
+
+        def note_origins() -> None:
+            self.origins = list(dict.fromkeys([*self.origins, *origins]))
+            self._last = recording
+
+        def on_epoch(epoch: int, logs: Mapping[str, Any]) -> None:
+            note_origins()
+            if recording is not None:
+                recording.metrics(logs, epoch + 1)
+
+        if recording is None:
+            yield on_epoch
+            note_origins()  # a resumed fit may have had no epoch left
+            return
+        status = "KILLED"
+        try:
+            recording.settings(settings)
+            recording.datasets(origins)
+            yield on_epoch
+            note_origins()
+            status = "FINISHED"
+            self._record_model(recording)
+        except Exception:
+            status = "FAILED"
+            raise
+        finally:
+            if is_own:
+                recording.end(status)
+            recording.close()
+
+    def register(self, name: str, description: str, tags: Any) -> registry.ModelVersion:
+        name, tags = check_name("name", name), check_tags(tags)
+        run_id = self.run_id if self._last and self._last.uri == store.tracking_uri() else None
+        content, folder = self._model_file(), f"registered/{uuid.uuid4().hex}"
+        recording = Recording(self._experiment or _UNTRACKED, {}, joining=run_id)
+        recording.model(content, folder)
+        if run_id is None:
+            recording.datasets(self.origins)
+            recording.end("FINISHED")
+        if not recording.close(quietly=True):
+            raise TrackingError(
+                f"The model was not registered. {recording.trouble} Keep it with `est.save(path)`."
+            )
+        assert recording.run_id is not None
+        file = f"{folder}/{MODEL_FILE}"
+        return registry.add_version(name, recording.run_id, file, self.origins, description, tags)
+
+    def _record_model(self, recording: Recording) -> None:
+        try:
+            recording.model(self._model_file())
+        except ModelError as error:
+            warnings.warn(f"The run has no model. {error}", OrcalikeWarning, stacklevel=1)
+
+
+def _start(experiment: str) -> tuple[Recording, bool]:
+    """Also whether the run is the fit's own. A job's first fit shares the job's run."""
+    tags = {store.JOB_TAG: job} if (job := os.environ.get(JOB_VARIABLE)) else {}
+    of_job = os.environ.get(JOB_RUN_VARIABLE)
+    if of_job and experiment == os.environ.get(EXPERIMENT_VARIABLE):
+        if of_job not in _runs_with_a_fit:
+            _runs_with_a_fit.add(of_job)
+            return Recording(experiment, tags, joining=of_job), False
+        tags["mlflow.parentRunId"] = of_job
+    return Recording(experiment, tags), True

@@ -1,0 +1,92 @@
+"""Saves and loads an estimator's model."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from orcalike.datasets.reference import Origin
+from orcalike.driver.model_store import ModelStore, RememberedArguments
+from orcalike.errors import ArgumentError
+from orcalike.io import storage
+from orcalike.model import file
+from orcalike.model.signature import TensorSpecs
+from orcalike.tracking import registry
+from orcalike.utils.redaction import redacted
+
+
+def save_model(store: ModelStore, path: storage.Location) -> None:
+    _check_suffix(path, ".keras")
+    storage.write_bytes(path, model_file(store))
+
+
+def model_file(store: ModelStore) -> bytes:
+    model = store.built_copy()
+    inputs, state = store.learned.inputs, store.learned.state
+    notes = {
+        "seed": store.factory.seed,
+        "habits": dataclasses.asdict(store.remembered),
+        "classes": store.rules.classes,
+        "fill_nulls": store.rules.fills,
+        "transform": store.rules.transform_name,
+        "inputs": inputs and inputs.to_json(),
+        "random_state": state and [values.tolist() for values in state.random],
+    }
+    return file.model_to_bytes(model, notes)
+
+
+def open_model(
+    path: storage.Location, custom_objects: Mapping[str, Any] | None, safe_mode: bool
+) -> tuple[file.ArchiveCreator, dict[str, Any], list[Origin]]:
+    name = redacted(path)
+    is_tracked = registry.is_tracked(path)
+    content, origins = registry.fetch(str(path)) if is_tracked else (storage.read_bytes(path), [])
+    notes = file.read_notes(content, name)
+    creator = file.ArchiveCreator(content, name, dict(custom_objects or {}), safe_mode)
+    return creator.with_registered_objects(), notes, origins
+
+
+def options_from(notes: Mapping[str, Any], given: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """The arguments of `from_keras`: those given, else those that the model was saved with."""
+    if notes.get("transform") and "transform" not in given:
+        raise ArgumentError(
+            f"{name} was trained behind the transform `{notes['transform']}`, and a file holds no "
+            f"Python code. Pass it: `load(path, transform={notes['transform']})`. If your data is "
+            "already transformed, pass `transform=None`."
+        )
+    return {**{key: notes.get(key) for key in ("seed", "classes", "fill_nulls")}, **given}
+
+
+def apply_notes(store: ModelStore, notes: Mapping[str, Any]) -> None:
+    store.remembered = RememberedArguments(**notes.get("habits", {}))
+    is_built = store.snapshot().learned.state is not None
+    if notes.get("inputs"):  # the columns go by these names, whatever Keras calls the inputs now
+        store.update(inputs=TensorSpecs.from_json(notes["inputs"]))
+        if not is_built:
+            store.signature()
+    state, saved = store.learned.state, notes.get("random_state") or []
+    # Keras does not save dropout's random state, so a loaded model would repeat old masks.
+    if state is not None and len(saved) == len(state.random):
+        streams = [np.array(new, old.dtype) for new, old in zip(saved, state.random, strict=True)]
+        store.update(state=dataclasses.replace(state, random=streams))
+
+
+def save_weights(store: ModelStore, path: storage.Location) -> None:
+    _check_suffix(path, file.WEIGHTS_SUFFIX)
+    storage.write_bytes(path, file.weights_to_bytes(store.built_copy()))
+
+
+def load_weights(store: ModelStore, path: storage.Location) -> None:
+    content = storage.read_bytes(path)
+    model = store.built_copy()
+    file.weights_from_bytes(model, content, redacted(path))
+    store.adopt(model)
+
+
+def _check_suffix(path: storage.Location, suffix: str) -> None:
+    if not storage.as_text(path).partition("?")[0].endswith(suffix):
+        raise ArgumentError(
+            f"`path` must end in {suffix!r}, by which Keras knows the format; got "
+            f"{redacted(path)!r}."
+        )

@@ -1,1 +1,0 @@
-"""Turns any input into the batches of each worker."""

@@ -1,0 +1,1 @@
+"""Lists, reads and writes files, at a local path or a URI."""

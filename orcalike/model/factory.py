@@ -1,0 +1,107 @@
+"""How to make the same model in any process."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from orcalike.errors import ModelError, blaming_user_code
+from orcalike.model.inspection import declared_inputs, trace_signature
+from orcalike.model.keras_api import keras_api_of, keras_apis_in_use
+from orcalike.model.preprocessing import (
+    Vocabulary,
+    explaining_unsized_lookups,
+    lookup_layers,
+    restore_boundaries,
+    restore_vocabularies,
+)
+from orcalike.model.seeding import derive_seed, seeded
+from orcalike.model.signature import Signature, TensorSpecs
+from orcalike.model.state import ModelState, restore_state
+
+
+@dataclass(frozen=True)
+class ModelFactory:
+    creator: Callable[[Any], Any]
+    config: Any
+    seed: int
+    dtype_policy: str = "float32"
+    changes: tuple[Callable[[Any, Any], Any], ...] = ()  # from `recompile`, in their order
+
+    def create(self) -> Any:
+        apis = keras_apis_in_use()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._as_everywhere(self.seed))
+            for api in apis:
+                stack.enter_context(explaining_unsized_lookups(api))
+            with blaming_user_code("`model_creator`"):
+                model = self.creator(copy.deepcopy(self.config))
+            keras_api_of(model).random_states(model)  # Keras 2 makes them lazily, and unseeded
+        # A creator that imported the other Keras has run without our settings for it.
+        return model if keras_api_of(model) in apis else self.create()
+
+    def change(self, model: Any, number: int) -> None:
+        with self._as_everywhere(derive_seed(self.seed, number)):
+            with blaming_user_code("The function passed to `recompile`"):
+                result = self.changes[number](model, copy.deepcopy(self.config))
+            keras_api_of(model).random_states(model)
+        if result is not model and isinstance(result, keras_api_of(model).keras.Model):
+            raise ModelError(
+                "The function passed to `recompile` returned another model. It must change the "
+                "one that it is given."
+            )
+
+    def build(self, model: Any, inputs: TensorSpecs) -> Signature:
+        with seeded(self.seed):
+            return trace_signature(model, inputs)
+
+    def recreate(self, learned: "Learned", rank: int = 0) -> Any:
+        model = self.create()
+        vocabularies = learned.vocabularies or []
+        # Before building if they can be, since a vocabulary may decide the shape of a weight.
+        if early := len(vocabularies) == len(lookup_layers(model)):
+            restore_vocabularies(model, vocabularies)
+        if learned.inputs is not None and declared_inputs(model) is None:
+            self.build(model, learned.inputs)
+        for number in range(len(self.changes)):
+            self.change(model, number)
+        if not early and len(vocabularies) == len(lookup_layers(model)):
+            restore_vocabularies(model, vocabularies)
+        restore_boundaries(model, learned.boundaries or [])
+        if learned.state is not None:
+            restore_state(model, learned.state, rank)
+        return model
+
+    @contextlib.contextmanager
+    def _as_everywhere(self, seed: int) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(seeded(seed))
+            for api in keras_apis_in_use():
+                stack.enter_context(api.creating())
+                stack.enter_context(api.using_dtype_policy(self.dtype_policy))
+            yield
+
+
+@dataclass(frozen=True, kw_only=True)
+class Learned:
+    """What a model has that its creator does not give it. Parts are `None` until it is built."""
+
+    inputs: TensorSpecs | None = None
+    vocabularies: list[Vocabulary] | None = None
+    boundaries: list[list[float]] | None = None
+    state: ModelState | None = None
+
+
+class PackedFactory(Protocol):
+    def load(self) -> ModelFactory: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    """A model at one moment, in a form that any process can receive and rebuild."""
+
+    model_id: str
+    version: str  # changes whenever `learned` does
+    factory: PackedFactory
+    learned: Learned

@@ -1,0 +1,345 @@
+"""Every difference between Keras 3 and Keras 2 (`tf_keras`), and every private name of either."""
+
+import collections
+import contextlib
+import functools
+import importlib
+import inspect
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest.mock import patch
+
+from orcalike.errors import ModelError, missing_extra
+from orcalike.model.lazy_tf import tf, without_collections
+from orcalike.model.signature import leaves
+from orcalike.utils.checks import type_name
+
+# Takes gradients and their weights, gives the gradients to apply.
+Reducer = Callable[[list[Any], list[Any]], list[Any]]
+# Takes inputs, the axes to reduce and a mask; gives the mean and the variance.
+MomentsFunction = Callable[[Any, list[int], Any], tuple[Any, Any]]
+
+_JIT_LEFT_OPEN: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def legacy_keras_chosen() -> bool:
+    return os.environ.get("TF_USE_LEGACY_KERAS", "") in ("1", "true", "True")
+
+
+def overriding(target: object, name: str, value: object) -> contextlib.AbstractContextManager[Any]:
+    """Shadows a method on one object, out of sight of Keras's attribute tracking."""
+    return _shadowed(vars(target), name, value)
+
+
+@contextlib.contextmanager
+def _shadowed(attributes: dict[str, Any], name: str, value: object) -> Iterator[None]:
+    before = attributes.get(name)
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del attributes[name]
+        else:
+            attributes[name] = before
+
+
+class Keras3:
+    package = "keras"
+    autograph = False
+
+    @property
+    def keras(self) -> Any:
+        tf.constant  # noqa: B018  (loads TensorFlow quietly before Keras does it loudly)
+        try:
+            with without_collections():
+                return importlib.import_module(self.package)
+        except ImportError as error:
+            if self.package == "keras":
+                raise
+            raise ModelError(*missing_extra("Keras 2", "`tf_keras`", "keras2").args) from error
+
+    def is_compiled(self, model: Any) -> bool:
+        return bool(model.compiled)
+
+    def traceable(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """Keras 2 lets a model's code branch on tensors."""
+        if not self.autograph or tf.executing_eagerly():
+            return method
+        current = tf.__internal__.autograph.control_status_ctx()
+        enabled = type(current)(status=type(current.status).ENABLED)
+        return tf.__internal__.autograph.tf_convert(method, enabled)
+
+    def is_optimizer(self, value: object) -> bool:
+        return isinstance(value, self.keras.optimizers.Optimizer)
+
+    def layers(self, model: Any) -> list[Any]:
+        return list(model._flatten_layers())
+
+    def weights(self, layer: Any) -> list[Any]:
+        return list(layer.weights)
+
+    def input_name(self, tensor: Any) -> str:
+        return tensor._keras_history[0].name
+
+    def steps_per_execution(self, model: Any) -> int:
+        return int(model.steps_per_execution)
+
+    def leaves_jit_open(self, model: Any) -> bool:
+        return model in _JIT_LEFT_OPEN and not model.jit_compile
+
+    def optimizers(self, model: Any) -> list[Any]:
+        """The compiled optimizer, and any other that the model holds, as a GAN does."""
+        held = [leaf for _, value in sorted(vars(model).items()) for leaf in leaves(value)]
+        return list({id(value): value for value in held if self.is_optimizer(value)}.values())
+
+    def build_optimizer(self, optimizer: Any, variables: list[Any]) -> None:
+        if not optimizer.built:
+            optimizer.build(variables)
+
+    def optimizer_variables(self, optimizer: Any) -> list[Any]:
+        return list(optimizer.variables)
+
+    def accumulators(self, optimizer: Any) -> dict[int, Any]:
+        """By the id of their weight. Empty unless they simply add up the gradients given."""
+        if not optimizer.gradient_accumulation_steps or optimizer.loss_scale_factor:
+            return {}
+        pairs = zip(optimizer._trainable_variables, optimizer._accumulated_gradients, strict=True)
+        found = {id(weight): accumulator for weight, accumulator in pairs}
+        return {} if any(accumulator is None for accumulator in found.values()) else found
+
+    def steps_taken(self, optimizer: Any) -> Any:
+        """A variable that counts steps, where `iterations` counts updates."""
+        return optimizer._iterations
+
+    def updates_linearly(self, optimizer: Any) -> bool:
+        """Whether a sparse gradient has the effect of its dense sum. Adam squares each slice."""
+        clips = optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue
+        return type(optimizer) is self.keras.optimizers.SGD and not clips
+
+    def finish_training(self, model: Any) -> None:
+        if hasattr(model.optimizer, "finalize_variable_values"):
+            model.optimizer.finalize_variable_values(model.trainable_variables)
+
+    def random_states(self, model: Any) -> list[Any]:
+        layers = self.layers(model)
+        return [generator.state for layer in layers for generator in layer._seed_generators]
+
+    def metric_variables(self, model: Any) -> list[Any]:
+        found = {id(v): v for metric in model.metrics for v in metric.variables}
+        return list(found.values())
+
+    def per_output_loss_metrics(self, model: Any) -> list[Any]:
+        """Metrics that Keras weights by a batch size which it only knows when it is static."""
+        return list(model._compile_loss.metrics) if model._compile_loss else []
+
+    def refresh_after_restore(self, model: Any) -> bool:
+        """Normalization computes with constants copied from its weights. True if there is one."""
+        layers = [x for x in self.layers(model) if isinstance(x, self.keras.layers.Normalization)]
+        for layer in layers:
+            layer.finalize_state()
+        return bool(layers)
+
+    def reducing(self, optimizer: Any, reduce: Reducer) -> contextlib.AbstractContextManager[Any]:
+        """While this lasts, gradients pass through `reduce` before the optimizer sees them."""
+        apply = optimizer.apply
+
+        def reduce_then_apply(grads: Any, trainable_variables: Any = None) -> Any:
+            weights = (
+                optimizer._trainable_variables
+                if trainable_variables is None
+                else list(trainable_variables)
+            )
+            return apply(reduce(list(grads), weights), weights)
+
+        return overriding(optimizer, "apply", reduce_then_apply)
+
+    def with_moments(
+        self, layer: Any, moments: MomentsFunction
+    ) -> contextlib.AbstractContextManager[Any]:
+        """While this lasts, a BatchNormalization layer gets its statistics from `moments`."""
+        return overriding(
+            layer, "_moments", lambda inputs, mask: moments(inputs, layer._reduction_axes, mask)
+        )
+
+    @contextlib.contextmanager
+    def reading_tables_in_place(self, model: Any) -> Iterator[None]:
+        """Keras 3's Embedding reads its whole table, which after a sparse update is a copy."""
+        with contextlib.ExitStack() as stack:
+            for layer in self.layers(model):
+                if type(layer) is self.keras.layers.Embedding and layer.built:
+                    stack.enter_context(overriding(layer, "call", _gathering(layer)))
+            yield
+
+    @property
+    def dtype_policy(self) -> str:
+        return self.keras.mixed_precision.global_policy().name
+
+    @contextlib.contextmanager
+    def using_dtype_policy(self, name: str) -> Iterator[None]:
+        """A creator may set the global policy, which must not reach the process's next model."""
+        precision = self.keras.mixed_precision
+        before = self.dtype_policy
+        precision.set_global_policy(name)
+        try:
+            yield
+        finally:
+            precision.set_global_policy(before)
+
+    @contextlib.contextmanager
+    def creating(self) -> Iterator[None]:
+        """Numbers names from zero, so that a metric is `auc` everywhere, and never `auc_3`."""
+        state = importlib.import_module("keras.src.backend.common.global_state")
+        before = state.get_global_attribute("object_name_uids")
+        state.set_global_attribute("object_name_uids", collections.defaultdict(int))
+        # Where it is defined, or Keras would take it for a custom one and not call it on loading.
+        trainer = next(base for base in self.keras.Model.__mro__ if "compile" in vars(base))
+        compile_ = trainer.compile
+
+        @functools.wraps(compile_)
+        def noting(model: Any, *args: Any, **kwargs: Any) -> None:
+            """Keras forgets that `jit_compile` was "auto"."""
+            compile_(model, *args, **kwargs)
+            given = inspect.signature(compile_).bind(model, *args, **kwargs).arguments
+            is_open = given.get("jit_compile", "auto") == "auto"
+            (_JIT_LEFT_OPEN.add if is_open else _JIT_LEFT_OPEN.discard)(model)
+
+        try:
+            with patch.object(trainer, "compile", noting):
+                yield
+        finally:
+            state.set_global_attribute("object_name_uids", before)
+
+
+def _gathering(layer: Any) -> Callable[[Any], Any]:
+    call = layer.call
+
+    def gather(inputs: Any) -> Any:
+        is_plain = not layer.lora_enabled and layer.quantization_mode is None
+        if not is_plain or not isinstance(inputs, tf.Tensor):
+            return call(inputs)
+        ids = inputs if inputs.dtype in (tf.int32, tf.int64) else tf.cast(inputs, tf.int32)
+        ids = tf.where(ids < 0, ids + layer.input_dim, ids)
+        return tf.cast(tf.gather(layer.embeddings.value, ids), layer.compute_dtype)
+
+    return gather
+
+
+class Keras2(Keras3):
+    package = "tf_keras"
+    autograph = True
+
+    def is_compiled(self, model: Any) -> bool:
+        return bool(model._is_compiled)
+
+    def is_optimizer(self, value: object) -> bool:
+        optimizers = self.keras.optimizers
+        return isinstance(value, optimizers.Optimizer | optimizers.legacy.Optimizer)
+
+    def weights(self, layer: Any) -> list[Any]:
+        # `Model.weights` raises before the model is built, and lists lookup tables too.
+        found = {
+            id(weight): weight
+            for inner in self.layers(layer)
+            for weight in (*inner._trainable_weights, *inner._non_trainable_weights)
+            if isinstance(weight, tf.Variable) and not isinstance(inner, self.keras.metrics.Metric)
+            if weight.shape.is_fully_defined()  # the others are `preprocessing`'s to keep
+        }
+        return list(found.values())
+
+    def steps_per_execution(self, model: Any) -> int:
+        return int(model._steps_per_execution or 1)
+
+    def leaves_jit_open(self, model: Any) -> bool:
+        return model._jit_compile is None
+
+    def reading_tables_in_place(self, model: Any) -> Any:
+        return contextlib.nullcontext()
+
+    def accumulators(self, optimizer: Any) -> dict[int, Any]:
+        return {}
+
+    def updates_linearly(self, optimizer: Any) -> bool:
+        return False
+
+    def build_optimizer(self, optimizer: Any, variables: list[Any]) -> None:
+        if isinstance(optimizer, self.keras.optimizers.legacy.Optimizer):
+            optimizer._create_all_weights(variables)
+        else:
+            getattr(optimizer, "inner_optimizer", optimizer).build(variables)
+
+    def optimizer_variables(self, optimizer: Any) -> list[Any]:
+        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        # Unlike Keras 3, it does not count the learning rate, which callbacks change.
+        rate = getattr(inner, "_learning_rate", None)
+        if isinstance(inner, self.keras.optimizers.legacy.Optimizer):
+            rate = inner._hyper.get("learning_rate")
+        return [*inner.variables(), *([rate] if isinstance(rate, tf.Variable) else [])]
+
+    def random_states(self, model: Any) -> list[Any]:
+        states = []
+        for layer in self.layers(model):
+            if (source := getattr(layer, "_random_generator", None)) is not None:
+                source._maybe_init()
+                if source._generator is not None:
+                    states.append(source._generator.state)
+        return states
+
+    def per_output_loss_metrics(self, model: Any) -> list[Any]:
+        return []
+
+    def reducing(self, optimizer: Any, reduce: Reducer) -> contextlib.AbstractContextManager[Any]:
+        apply = optimizer.apply_gradients
+
+        def reduce_then_apply(grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
+            grads, variables = zip(*grads_and_vars, strict=True)
+            return apply(
+                list(zip(reduce(list(grads), list(variables)), variables, strict=True)),
+                *args,
+                **kwargs,
+            )
+
+        return overriding(optimizer, "apply_gradients", reduce_then_apply)
+
+    def with_moments(
+        self, layer: Any, moments: MomentsFunction
+    ) -> contextlib.AbstractContextManager[Any]:
+        def calculate(inputs: Any, axes: list[int], keep_dims: bool, mask: Any = None) -> Any:
+            kept = [1 if axis in axes else size for axis, size in enumerate(inputs.shape)]
+            values = moments(inputs, axes, mask)
+            return [tf.reshape(value, kept) for value in values] if keep_dims else values
+
+        return overriding(layer, "_calculate_mean_and_var", calculate)
+
+    @contextlib.contextmanager
+    def creating(self) -> Iterator[None]:
+        backend = importlib.import_module("tf_keras.src.backend")
+        with (
+            patch.object(backend, "PER_GRAPH_OBJECT_NAME_UIDS", {}),
+            # Without generators, dropout's random state hides in kernels and cannot be saved.
+            patch.object(backend, "_USE_GENERATOR_FOR_RNG", True),
+        ):
+            yield
+
+
+KERAS_3, KERAS_2 = Keras3(), Keras2()
+KerasApi = Keras3
+
+
+def keras_apis_in_use() -> list[KerasApi]:
+    """The Keras that `tf.keras` means, and the other one too where it is imported."""
+    chosen, other = (KERAS_2, KERAS_3) if legacy_keras_chosen() else (KERAS_3, KERAS_2)
+    return [chosen, other] if other.package in sys.modules else [chosen]
+
+
+def keras_api_of(model: object) -> KerasApi:
+    for api in keras_apis_in_use():
+        if isinstance(model, api.keras.Model):
+            return api
+    raise ModelError(
+        f"`model_creator` must return a Keras model, but it returned a {type_name(model)}. "
+        "End it with `return model`."
+    )

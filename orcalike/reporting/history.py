@@ -1,0 +1,92 @@
+"""What `fit` returns."""
+
+import math
+import sys
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from orcalike.distributed.messages import Progress
+from orcalike.errors import missing_extra
+from orcalike.utils import markup
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_EPOCHS_SHOWN = 10
+
+
+class History(dict[str, list[Any]]):
+    """One list for each of Keras's names (`loss`, `val_loss`, ...), with a value an epoch.
+
+    Attributes:
+        epoch: The numbers of the epochs that ran, from 0 as in Keras.
+        run_id: Of the fit's record in MLflow, if it has one.
+        rows_per_second: Of each epoch's training. This and the rest are NaN for an epoch
+            that an earlier program ran.
+        steps: The number of steps in each epoch.
+        waiting_share: The part of that time, from 0 to 1, in which a worker waited for data.
+        checkpoint_seconds: How long the workers paused in each epoch to hand their state over.
+    """
+
+    def __init__(
+        self,
+        epochs: Iterable[tuple[int, Mapping[str, Any]]] = (),
+        timings: Mapping[int, Progress] | None = None,
+    ) -> None:
+        super().__init__()
+        self.epoch: list[int] = []
+        self.run_id: str | None = None
+        self._epochs_of: dict[str, list[int]] = {}
+        for epoch, logs in epochs:
+            self.epoch.append(epoch)
+            for name, value in logs.items():
+                self.setdefault(name, []).append(value)
+                self._epochs_of.setdefault(name, []).append(epoch)
+        timed = [(timings or {}).get(epoch) for epoch in self.epoch]
+        self.rows_per_second = [one.rows / one.seconds if one else math.nan for one in timed]
+        self.waiting_share = [one.waited / one.seconds if one else math.nan for one in timed]
+        self.steps = [one.step if one else math.nan for one in timed]
+        self.checkpoint_seconds = [one.committing if one else math.nan for one in timed]
+
+    @property
+    def history(self) -> "History":
+        """Itself, so that code written for Keras's `History` works."""
+        return self
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """A row an epoch, with NaN where an epoch was not validated."""
+        import pandas as pd
+
+        columns = {name: pd.Series(self[name], self._epochs_of[name]) for name in self}
+        return pd.DataFrame(columns, index=pd.Index(self.epoch, name="epoch"))
+
+    def plot(self) -> Any:
+        """A Matplotlib figure with a panel for each metric: training beside validation."""
+        try:
+            from matplotlib import pyplot, ticker
+        except ImportError:
+            raise missing_extra("`History.plot`", "Matplotlib", "plot") from None
+
+        curves = [name for name, values in self.items() if isinstance(values[0], float)]
+        names = sorted(
+            {name.removeprefix("val_") for name in curves}, key=lambda n: (n != "loss", n)
+        )
+        panels = max(len(names), 1)
+        figure, axes = pyplot.subplots(
+            1, panels, figsize=(4.5 * panels, 3.2), squeeze=False, layout="constrained"
+        )
+        for name, panel in zip(names, axes[0], strict=False):
+            for key, label in ((name, "training"), (f"val_{name}", "validation")):
+                if key in curves:
+                    epochs = [epoch + 1 for epoch in self._epochs_of[key]]
+                    panel.plot(epochs, self[key], marker=".", label=label)
+            panel.set(title=name, xlabel="epoch")
+            panel.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+            panel.legend()
+        if "ipykernel" in sys.modules:
+            pyplot.close(figure)  # or a cell that returns it would show it twice
+        return figure
+
+    def _repr_html_(self) -> str:
+        rows = self.to_pandas().rename(index=lambda epoch: epoch + 1).tail(_EPOCHS_SHOWN)
+        return markup.table(["epoch", *self], rows.itertuples())

@@ -1,1 +1,0 @@
-"""The worker group, and the loops that run on it."""

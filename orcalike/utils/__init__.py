@@ -1,0 +1,1 @@
+"""Argument checks, redaction, time limits and tables for display."""

@@ -1,0 +1,132 @@
+"""Compiles a model's own `train_step` or `test_step` into one graph that runs many steps."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from orcalike.data.batches.steps import StepBlock
+from orcalike.data.batches.tensors import slice_rows, take_rows
+from orcalike.distributed.collectives import Collectives
+from orcalike.distributed.global_batch import as_share_of_batch, plain_means
+from orcalike.distributed.messages import Logs
+from orcalike.errors import DataError
+from orcalike.model.keras_api import keras_api_of
+from orcalike.model.lazy_tf import tf
+from orcalike.model.signature import leaves
+from orcalike.worker import xla
+
+
+class StepFunction:
+    """Calling it runs the steps of a `StepBlock`.
+
+    It returns what the last step returned, or nothing where that is just the model's metrics:
+    those are computed once from the merged state, not at every step. XLA may compile the steps
+    in which this worker has `xla_rows` rows.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        collectives: Collectives,
+        spec: tuple[Any, ...],
+        *,
+        training: bool,
+        class_weight: Mapping[int, float] | None = None,
+        xla_rows: int | None = None,
+    ) -> None:
+        self.training = training
+        self._model, self._collectives, self._class_weight = model, collectives, class_weight
+        self._spec, self._weighted_means = spec, 0
+        self._loops: dict[int | None, Any] = {}
+        if model.run_eagerly:
+            return
+        step = self._trace_step()
+        self._loops[None] = self._as_function(functools.partial(_run_steps, step))
+        if xla_rows and not step.structured_outputs and not xla.unsafe_operations(step):
+            in_blocks = xla.in_blocks(functools.partial(_run_steps, step), xla_rows)
+            self._loops[xla_rows] = self._as_function(in_blocks)
+
+    def __call__(self, block: StepBlock) -> Logs:
+        share, rows = block.own_rows / block.batch_rows, float(block.own_rows)
+        if self._loops:
+            loop = self._loops.get(block.own_rows, self._loops[None])
+            return loop(
+                block.data, block.first, block.first + block.count, block.stride, share, rows
+            )
+        logs = {}
+        for step in range(block.first, block.first + block.count):
+            batch = slice_rows(block.data, step * block.stride, (step + 1) * block.stride)
+            logs = self._one_step(batch, tf.constant(share), tf.constant(rows))
+        return logs
+
+    def _trace_step(self) -> Any:
+        scalar = tf.TensorSpec((), tf.float32)
+        # XLA cannot compile collectives on a CPU.
+        jit = bool(self._model.jit_compile) and self._collectives.size == 1
+
+        def trace() -> Any:
+            function = tf.function(self._one_step, autograph=False, jit_compile=jit or None)
+            return function.get_concrete_function(self._spec, scalar, scalar)
+
+        step = trace()
+        # Keras may have made metrics during the trace, too late to weight them.
+        return step if self._weighted_means == len(plain_means(self._model)) else trace()
+
+    def _as_function(self, loop: Callable[..., Logs]) -> Callable[..., Logs]:
+        count, real = tf.TensorSpec((), tf.int32), tf.TensorSpec((), tf.float32)
+        function = tf.function(lambda *arguments: loop(*arguments), autograph=False)
+        traced = function.get_concrete_function(self._spec, count, count, count, real, real)
+        return lambda data, *numbers: traced(data, *map(tf.constant, numbers))
+
+    def _one_step(self, batch: tuple[Any, ...], share: Any, rows: Any) -> Logs:
+        model = self._model
+        step = keras_api_of(model).traceable(model.train_step if self.training else model.test_step)
+        if self._class_weight:
+            batch = _with_class_weights(batch, self._class_weight)
+        self._weighted_means = len(plain_means(model))
+        with (
+            as_share_of_batch(model, self._collectives, share, rows, training=self.training),
+            keras_api_of(model).reading_tables_in_place(model),
+        ):
+            logs = step(batch if len(batch) > 1 else batch[0])
+        if not isinstance(logs, Mapping) or set(logs) == set(model.get_metrics_result()):
+            return {}
+        return {name: tf.convert_to_tensor(value) for name, value in logs.items()}
+
+
+def _run_steps(step: Any, data: Any, first: Any, stop: Any, stride: Any, *numbers: Any) -> Logs:
+    logs = step.structured_outputs
+
+    def body(number: Any, _: Logs) -> tuple[Any, Logs]:
+        batch = take_rows(data, number * stride, stride)
+        return number + 1, step(batch, *numbers)
+
+    return tf.while_loop(
+        lambda number, _: number < stop,
+        body,
+        (first, {name: tf.zeros((), value.dtype) for name, value in logs.items()}),
+        shape_invariants=(tf.TensorShape(()), dict.fromkeys(logs, tf.TensorShape(None))),
+        parallel_iterations=1,
+    )[1]
+
+
+def _with_class_weights(batch: tuple[Any, ...], weights: Mapping[int, float]) -> tuple[Any, ...]:
+    labels = leaves(batch[1:2])
+    if len(labels) != 1:
+        raise DataError(
+            f"`class_weight` needs one label for each row, but there are {len(labels)}. Compute "
+            "a weight column and pass it as `sample_weight_col`."
+        )
+    classes = labels[0]
+    if classes.shape.rank > 1:
+        one_hot = classes.shape[-1] != 1
+        classes = tf.argmax(classes, axis=-1) if one_hot else tf.squeeze(classes, axis=-1)
+    classes = tf.round(tf.cast(classes, tf.float64))
+    keys = tf.constant([float(key) for key in weights], tf.float64)
+    # The extra last entry is the weight of a class that is not listed.
+    values = tf.constant([*map(float, weights.values()), 1.0])
+    matches = tf.concat([classes[..., None] == keys, tf.ones_like(classes, tf.bool)[..., None]], -1)
+    weight = tf.gather(values, tf.argmax(matches, axis=-1))
+    if len(batch) == 3:
+        weight *= tf.reshape(tf.cast(batch[2], tf.float32), tf.shape(weight))
+    return batch[0], batch[1], weight

@@ -1,0 +1,87 @@
+"""Counts one layer's terms exactly, over all workers, in bounded memory.
+
+A worker that holds too many terms splits them by hash into buckets, and leaves those in Ray's
+object store, which can spill. In the end each bucket is added up by one worker.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import ray
+
+from orcalike.model.preprocessing import Adaptable, check_vocabulary_size
+from orcalike.model.statistics import TermCounts, most_frequent
+from orcalike.utils.timeouts import FETCH_TIMEOUT_S
+
+_BUCKETS = 64
+
+
+class TermCounting:
+    def __init__(self, target: Adaptable) -> None:
+        self._target = target
+        self._counts = TermCounts()
+        self._buckets: dict[int, list[ray.ObjectRef]] = {}
+
+    @property
+    def size(self) -> int:
+        return self._counts.size
+
+    @property
+    def size_in_all(self) -> float:
+        """With what it has put away, which is taken to be too much for one worker."""
+        return math.inf if self._buckets else self.size
+
+    def add(self, terms: pa.Array, row_of_each: np.ndarray | None = None) -> None:
+        self._counts.add(terms, row_of_each)
+
+    def shrink(self) -> None:
+        """Halves its memory at least."""
+        before = self.size
+        if (table := self._counts.take()) is not None:
+            if len(table) > before // 2:
+                self._put_away(table, _BUCKETS)
+            else:
+                self._counts.add_table(table)
+
+    def hand_over(self, *, split: bool) -> dict[int, list["ray.ObjectRef"]]:
+        """All workers must agree on `split`."""
+        if (table := self._counts.take()) is not None:
+            self._put_away(table, _BUCKETS if split else 1)
+        return self._buckets
+
+    def best_of(self, buckets: Iterator[list["ray.ObjectRef"]]) -> pa.Table | None:
+        layer, limit = self._target.layer, self._target.max_learned_terms
+        best: list[pa.Table] = []
+        for references in buckets:
+            total = TermCounts()
+            for reference in references:
+                total.add_table(ray.get(reference, timeout=FETCH_TIMEOUT_S))
+            if (table := total.take()) is not None:
+                best = [most_frequent([*best, _without_reserved(table, layer)], limit)]
+                check_vocabulary_size(len(best[0]), self._target)
+        return best[0] if best else None
+
+    def _put_away(self, table: pa.Table, buckets: int) -> None:
+        from pandas.util import hash_array  # the same in every process, unlike `hash`
+
+        homes = np.zeros(len(table), int)
+        if buckets > 1:
+            homes = hash_array(table["term"].to_numpy(), categorize=False) % buckets
+        for number in np.unique(homes).tolist():
+            part = table.filter(homes == number) if buckets > 1 else table
+            self._buckets.setdefault(number, []).append(ray.put(part))
+
+
+def keep_within(countings: list[TermCounting], max_terms: int) -> None:
+    """The layers share one budget, so that a few large vocabularies can use what others leave."""
+    while sum(counting.size for counting in countings) > max_terms:
+        max(countings, key=lambda counting: counting.size).shrink()
+
+
+def _without_reserved(table: pa.Table, layer: Any) -> pa.Table:
+    reserved = [term for term in (layer.mask_token, layer.oov_token) if term is not None]
+    return table.filter(pc.invert(pc.is_in(table["term"], pa.array(reserved, table["term"].type))))
