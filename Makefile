@@ -2,7 +2,7 @@ PYTHON ?= python3.11
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install java seaweedfs demo test test-slow test-cluster test-install lint docs bench constraints
+.PHONY: install java seaweedfs demo test-unit test test-slow test-cluster test-install lint docs bench constraints
 
 install: $(INSTALLED)
 
@@ -23,8 +23,13 @@ java: $(INSTALLED)
 demo: java
 	$(BIN)/python tutorials/digits.py
 
-test: java
-	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+UNIT_TESTS := tests/unit tests/threaded
+
+test-unit: $(INSTALLED)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(UNIT_TESTS) $(ARGS)
+
+test: java test-unit
+	$(BIN)/python -m pytest -m "not slow" $(addprefix --ignore=,$(UNIT_TESTS)) $(ARGS)
 
 test-slow: java
 	$(BIN)/python -m pytest -m slow $(ARGS)
@@ -50,7 +55,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports --no-cache
 
 bench: java
-	for name in training cold_job inference adapt recovery cost_model scaling; do \
+	for name in training cold_job inference adapt recovery cost_model scaling coordinator; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; done
 
 constraints:

@@ -16,7 +16,7 @@ import numpy as np
 from reporting import print_table, run_script, save
 from workloads import WIDE
 
-from orcalike.distributed.collectives import is_gathered
+from orcalike.distributed.strategy import is_gathered
 
 WEIGHTS = 27_301
 ROWS = 1_100_000_000

@@ -132,7 +132,7 @@ def report(results):
             worse = ours["loss"] > entry["loss"] * (1 + _LOSS_TOLERANCE)
             if worse or entry["updates"] != ours["updates"]:
                 unequal.append(f"{name}: {side}")
-    print_table(["Work", "Side", "Rows a second", "Last loss", "orcalike's ratio"], rows)
+    print_table(["Work", "Side", "Rows per second", "Last loss", "orcalike's ratio"], rows)
     plot(results)
     if unequal:
         sys.exit(f"These comparisons do not count, for a worse loss or other updates: {unequal}")

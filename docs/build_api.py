@@ -8,9 +8,9 @@ import orcalike
 
 MODULES = (orcalike, orcalike.datasets, orcalike.tracking)
 FIRST = ("init", "shutdown", "Context", "Estimator", "History", "AutoEstimator")
-INTERNAL = ("on_shutdown", "quiet_imports")
+INTERNAL = ("on_shutdown", "check_open")
 SECTION = re.compile(
-    r"^(Args|Attributes|Raises|Example):\n((?:    .*\n?|\n(?=    ))+)", re.MULTILINE
+    r"^(Args|Attributes|Returns|Raises|Example):\n((?:    .*\n?|\n(?=    ))+)", re.MULTILINE
 )
 
 
@@ -18,6 +18,8 @@ def section(match):
     body = textwrap.dedent(match[2]).rstrip()
     if match[1] == "Example":
         return f"```pycon\n{body}\n```\n"
+    if match[1] == "Returns":
+        return f"**Returns:** {' '.join(body.split())}\n"
     entries = (entry.partition(": ") for entry in re.split(r"\n(?=\S)", body))
     rows = (f"| `{name}` | {' '.join(text.split())} |\n" for name, _, text in entries)
     return f"| {match[1].replace('Args', 'Arguments')} | |\n|---|---|\n{''.join(rows)}"

@@ -1,7 +1,10 @@
 """Everything orcalike raises or warns of."""
 
 import contextlib
+import os
+import sys
 import traceback
+import warnings
 from collections.abc import Iterator
 
 from orcalike.utils.redaction import redacted
@@ -27,7 +30,7 @@ class ModelError(OrcalikeError, ValueError):
 
 
 class ShippingError(OrcalikeError, TypeError):
-    """A creator or callback holds something that cannot travel to the workers."""
+    """A creator or callback holds something that cannot be serialized for the workers."""
 
 
 class ClusterError(OrcalikeError):
@@ -39,7 +42,7 @@ class DataLost(ClusterError):
 
 
 class StorageError(OrcalikeError, OSError):
-    """A file or folder cannot be read or written."""
+    """A file or directory cannot be read or written."""
 
 
 class UserCodeError(OrcalikeError):
@@ -74,6 +77,26 @@ class NonFiniteLossError(OrcalikeError, ArithmeticError):
 
 class OrcalikeWarning(UserWarning):
     """The call goes on, but probably not as its author meant."""
+
+
+def warn(message: str) -> None:
+    """Issues an `OrcalikeWarning` that points at the nearest line outside this package."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    is_ours = [file.startswith(os.path.dirname(__file__) + os.sep) for file in files]
+    warnings.warn(message, OrcalikeWarning, stacklevel=[*is_ours, False].index(False) + 1)
+
+
+@contextlib.contextmanager
+def reported_as(
+    kind: type[OrcalikeError], failure: str, *causes: type[Exception]
+) -> Iterator[None]:
+    """Raises `kind` for these causes, with the cause in brackets. Our own errors pass unchanged."""
+    try:
+        yield
+    except causes as error:
+        if isinstance(error, OrcalikeError | MemoryError):
+            raise
+        raise kind(f"{failure} ({str(error)[:1000]}).") from None  # which may hold secrets
 
 
 def missing_extra(feature: str, package: str, extra: str) -> OrcalikeError:

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -14,36 +13,33 @@ from orcalike.data.columns.labels import weights_by_number
 from orcalike.data.columns.missing_values import Fill
 from orcalike.data.sources.rules import Rules
 from orcalike.datasets.lineage import origins_of
-from orcalike.distributed.messages import Evaluate, FitOptions
+from orcalike.distributed.fit_plan import FitOptions
 from orcalike.driver import saving
-from orcalike.driver.adapt import AdaptCall
-from orcalike.driver.callbacks import as_callback_list, destinations_of, serialize_callbacks
+from orcalike.driver.adapt import adapt, check_adapted
+from orcalike.driver.callbacks import SerializedCallbacks
 from orcalike.driver.checkpointing import Checkpointing
+from orcalike.driver.evaluate import EvaluateCall
 from orcalike.driver.export import export_model
 from orcalike.driver.fit import FitCall
 from orcalike.driver.inputs import Inputs
 from orcalike.driver.model_store import ModelStore
 from orcalike.driver.predict import PredictCall
 from orcalike.driver.provenance import Provenance, check_experiment
-from orcalike.driver.recovery import RecoveryLoop
+from orcalike.driver.recompile import recompile
+from orcalike.driver.workers import Workers
 from orcalike.errors import ArgumentError, ModelError
 from orcalike.io.storage import Location, absolute
-from orcalike.model.callbacks import restore_attributes
 from orcalike.model.classes import ClassNames
 from orcalike.model.factory import ModelFactory
 from orcalike.model.file import ArchiveCreator
 from orcalike.model.inspection import check_compiled
+from orcalike.model.seeding import new_seed
+from orcalike.model.signature import leaves
 from orcalike.reporting.history import History
 from orcalike.reporting.progress import Display
 from orcalike.tracking import ModelVersion
-from orcalike.utils import markup
-from orcalike.utils.checks import (
-    check_int,
-    check_mapping,
-    check_optional_int,
-    check_parameters,
-    type_name,
-)
+from orcalike.utils import checks, markup
+from orcalike.utils.redaction import redacted
 
 
 class Estimator:
@@ -59,15 +55,9 @@ class Estimator:
     """
 
     def __init__(
-        self,
-        store: ModelStore,
-        runner: RecoveryLoop,
-        model_dir: str | None,
-        commit_seconds: float,
-        experiment: str | None = None,
+        self, store: ModelStore, workers: Workers, model_dir: str | None, experiment: str | None
     ) -> None:
-        self._store, self._runner, self._commit_seconds = store, runner, commit_seconds
-        self._model_dir = model_dir
+        self._store, self._workers, self._model_dir = store, workers, model_dir
         self._checkpointing = self._new_checkpointing()
         self._provenance = Provenance(experiment, functools.partial(saving.model_file, store))
 
@@ -90,51 +80,66 @@ class Estimator:
         transform: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
         experiment: str | None = None,
     ) -> Self:
-        """Creates an estimator, calls `orcalike.init()` if nobody has, and starts its workers.
+        """Creates an estimator and starts its workers, calling `orcalike.init()` if necessary.
 
         Args:
-            model_creator: `model_creator(config)` returns a compiled Keras model. It is called
-                on the driver and on every worker, and must build the same model each time.
-            config: Passed to `model_creator` and to data creators.
-            num_workers: By default one a node, or one a GPU. With `(min, max)`, as many as the
-                nodes hold: training goes on when one is lost, and takes new ones as they come.
-            cores_per_worker: By default a node's cores, divided among its workers.
-            memory_per_worker: Memory to reserve for each, such as `"4g"`.
-            use_gpu: Gives each worker one GPU.
-            model_dir: A folder or URI for checkpoints, from which a later program can resume.
-            checkpoint_seconds: How often the state is kept inside an epoch, besides at its end.
+            model_creator: A function `model_creator(config)` that returns a compiled Keras model.
+                It is called on the driver and on every worker, and must build the same model each
+                time.
+            config: A dict that is passed to `model_creator` and to data creators.
+            num_workers: The number of workers. The default is one for each node, or one for each
+                GPU. With `(min, max)`, the estimator uses as many as the nodes can hold, and
+                follows the cluster as nodes leave and join.
+            cores_per_worker: The number of cores for each worker. By default a node's cores are
+                divided among its workers.
+            memory_per_worker: The memory to reserve for each worker, such as `"4g"`.
+            use_gpu: Whether each worker gets one GPU.
+            model_dir: A directory or URI for checkpoints, from which a later program can resume.
+            checkpoint_seconds: How often the state is saved inside an epoch. It is also saved at
+                the end of each epoch.
             max_failures: How many lost workers, nodes or executors one call survives.
-            seed: Makes the first weights, the order of rows and dropout repeatable.
-            classes: The names that the label column holds, in the order of the model's output
-                units. For several outputs, a dict of such lists by output name.
-            fill_nulls: The value that replaces a null or NaN, by column name.
-            transform: Takes a dict of NumPy arrays, one a column, and returns a dict of new or
-                changed columns. It runs wherever a table's rows are read, after `fill_nulls`.
-            experiment: Records each fit in this MLflow experiment. See `orcalike.tracking`.
+            seed: Makes the first weights, the order of the rows and dropout repeatable.
+            classes: The values of the label column, in the order of the model's output units. For
+                several outputs, pass a dict from each output's name to its list.
+            fill_nulls: A dict from a column's name to the value that replaces its missing values,
+                which are nulls and NaN.
+            transform: A function that takes a dict with a NumPy array for each column, and returns
+                a dict of new or changed columns. It runs wherever a table's rows are read, after
+                `fill_nulls`.
+            experiment: The MLflow experiment in which each fit is recorded. See
+                `orcalike.tracking`.
+
+        Returns:
+            The estimator. Its workers start in the background.
+
+        Raises:
+            ArgumentError: An argument has a value or a type that cannot be used.
+            ShippingError: The creator or `config` holds something that cannot be serialized.
+            ClusterError: The cluster can never hold these workers.
         """
         refuse_unserializable(model_creator, "model_creator")
-        if not callable(model_creator):
-            raise ArgumentError(
-                "`model_creator` must be a function that takes `config` and returns a compiled "
-                f"model, got a {type_name(model_creator)}."
-            )
-        check_parameters(model_creator, "model_creator", "config")
-        check_mapping("config", config)
+        checks.check_function(model_creator, "model_creator", "config")
+        checks.check_mapping("config", config)
         experiment = check_experiment(experiment)
         if not isinstance(checkpoint_seconds, int | float) or not checkpoint_seconds > 0:
             raise ArgumentError(
                 f"`checkpoint_seconds` must be positive, got {checkpoint_seconds!r}."
             )
-        seed = random.randrange(2**31) if seed is None else check_int("seed", seed, minimum=0)
-        request = WorkerRequest.checked(num_workers, cores_per_worker, memory_per_worker, use_gpu)
+        seed = new_seed() if seed is None else checks.check_int("seed", seed, minimum=0)
+        sizes = {"cores_per_worker": cores_per_worker, "memory_per_worker": memory_per_worker}
+        request = WorkerRequest.checked(num_workers=num_workers, use_gpu=use_gpu, **sizes)
         rules = Rules.checked(classes, fill_nulls, transform)
-        runner = RecoveryLoop(request, check_int("max_failures", max_failures, minimum=0))
+        workers = Workers(
+            request, checks.check_int("max_failures", max_failures, 0), checkpoint_seconds
+        )
         factory = ModelFactory(model_creator, copy.copy(config) or {}, seed % 2**32)
-        folder = None if model_dir is None else absolute(model_dir, "model_dir")
-        store = ModelStore(factory, rules, runner.workers)
-        if not isinstance(model_creator, ArchiveCreator):  # a loaded model may only ever predict
-            runner.start_early()
-        return cls(store, runner, folder, checkpoint_seconds, experiment)
+        directory = None if model_dir is None else absolute(model_dir, "model_dir")
+        if starts := not isinstance(model_creator, ArchiveCreator):  # which may only ever predict
+            workers.connect()
+        store = ModelStore(factory, rules, workers.count)
+        if starts:
+            workers.start_early()
+        return cls(store, workers, directory, experiment)
 
     def fit(
         self,
@@ -164,32 +169,51 @@ class Estimator:
         A preprocessing layer that has no state yet is first adapted to `data`.
 
         Args:
-            data: A Spark, Ray, pandas or Arrow table; a dataset or converter of ours; arrays as
-                `(x, y)`; or a function `data_creator(config, batch_size)` that returns the
-                whole dataset in batches.
-            epochs: The epoch to end at, as in Keras.
-            batch_size: The rows of one update, over all workers together.
-            feature_cols: A column, a list, or a dict from input names to columns. By default
-                those of the last fit, else those named like the inputs, else `features`.
-            label_cols: The same for the outputs; the last default is `label`.
-            sample_weight_col: A column with each row's weight. Validation uses it if it has it.
-            class_weight: The weight of each class, by number or name, in the training loss.
-            validation_data: Of any kind that `data` can be.
-            validation_freq: Validates every so many epochs, or after those listed (from 1).
-            validation_steps: Scores only the first so many batches.
-            steps_per_epoch: Ends an epoch after so many steps. The next goes on from there.
-            initial_epoch: The epoch to start at, from 0.
-            shuffle: Reorders a table's rows for each pass. A creator does its own shuffling.
+            data: A Spark DataFrame, Ray Dataset, pandas DataFrame or Arrow table; one of orcalike's
+                datasets or converters; NumPy arrays as `(x, y)`; or a function
+                `data_creator(config, batch_size)` that returns the whole dataset in batches.
+            epochs: The number of the epoch to end with, as in Keras.
+            batch_size: The number of rows in one update, over all workers together.
+            feature_cols: A column, a list of columns, or a dict from input names to columns. By
+                default the estimator uses the columns of the last fit. Before any fit, it uses the
+                columns that are named like the model's inputs, or else the column `features`.
+            label_cols: The columns for the model's outputs, given like `feature_cols`. If there was
+                no earlier fit and no columns are named like the outputs, the column `label` is
+                used.
+            sample_weight_col: A column with each row's weight. Validation uses it too, if the
+                validation data has it.
+            class_weight: A dict from each class's number or name to its weight in the training
+                loss.
+            validation_data: Data to score after each epoch, of any kind that `data` can be.
+            validation_freq: Validates only every so many epochs, or after the listed epochs, which
+                count from 1.
+            validation_steps: Scores only this many batches of the validation data.
+            steps_per_epoch: Ends an epoch after this many steps. The next epoch continues in the
+                data from there.
+            initial_epoch: The epoch to start with, counting from 0.
+            shuffle: Whether a table's rows are shuffled for each pass. A data creator does its own
+                shuffling.
             callbacks: Keras callbacks. Afterwards they hold the state that they had on rank 0.
-            data_config: Entries that data creators get on top of `config`.
-            resume: Goes on from the newest checkpoint in `model_dir`, if there is one.
-            verbose: 0 is silent, 2 gives plain lines, and `"auto"` a bar where it can.
-            experiment: Records this fit in that MLflow experiment, in place of the estimator's.
-            on_epoch: `on_epoch(epoch, logs)` runs on the driver, while the estimator holds that
-                epoch's state: it may call `save` or `get_model`. The workers go on meanwhile.
+            data_config: Entries that a data creator gets in addition to `config`.
+            resume: Whether to continue from the newest checkpoint in `model_dir`, if there is one.
+            verbose: 0 prints nothing, 2 prints plain lines, and 1 or `"auto"` shows a progress bar
+                where that is possible.
+            experiment: The MLflow experiment for this fit, instead of the estimator's.
+            on_epoch: A function `on_epoch(epoch, logs)` that runs on the driver after each epoch,
+                while the workers continue. It may call `save` or `get_model`, or `predict` on a
+                table. It may not change the model or use the workers.
+
+        Returns:
+            The loss and the metrics of each epoch.
 
         Raises:
-            NonFiniteLossError: The loss became NaN. The last good weights are kept.
+            ArgumentError: An argument has a value or a type that cannot be used.
+            DataError: A column is missing, or its type, shape or values do not fit the model.
+            ModelError: The model is not compiled, or its weights came to differ between the
+                workers.
+            NonFiniteLossError: The loss became NaN or infinite. The last good weights are kept.
+            UserCodeError: Your own code raised an exception.
+            ClusterError: The workers or Spark did not start, or were lost too often.
         """
         options = FitOptions(
             epochs=epochs,
@@ -198,43 +222,34 @@ class Estimator:
             validation_steps=validation_steps,
             validation_freq=validation_freq,
             class_weight=weights_by_number(class_weight, self._store.rules.classes),
+            commit_seconds=self._workers.commit_seconds,
         )
-        batch_size, experiment = check_int("batch_size", batch_size), check_experiment(experiment)
+        batch_size, experiment = (
+            checks.check_int("batch_size", batch_size),
+            check_experiment(experiment),
+        )
         if resume and self._checkpointing is None:
-            raise ArgumentError(
-                "`resume=True` needs checkpoints. Pass `model_dir` to `from_keras`."
-            )
-        inputs = Inputs(
-            self._store, batch_size, feature_cols, label_cols, sample_weight_col, data_config
-        )
+            raise ArgumentError("`resume=True` needs a `model_dir`. Pass one to `from_keras`.")
+        columns = feature_cols, label_cols, sample_weight_col
+        inputs = Inputs(self._store, batch_size, *columns, data_config)
         inputs.add(data, "data", shuffle=shuffle)
         inputs.check_fills_are_used()
         if validation_data is not None:
             inputs.add(validation_data, "validation_data")
         self._warm_up()
+        display, hooks = Display(verbose, epochs), SerializedCallbacks(callbacks)
         call = FitCall(
-            store=self._store,
-            runner=self._runner,
-            inputs=inputs,
-            options=options,
-            callbacks=as_callback_list(callbacks),
-            display=Display(verbose, epochs),
-            checkpointing=self._checkpointing,
-            commit_seconds=self._commit_seconds,
-            on_epoch=on_epoch,
+            self._workers, inputs, display, options, hooks, self._checkpointing, on_epoch
         )
-        if self._checkpointing is not None:
-            self._checkpointing.begin(resume=resume)
-        settings = {
-            "epochs": epochs,
-            "batch_size": batch_size,
-            "seed": self._store.factory.seed,
-            "num_workers": self._runner.workers,
-            **{f"config.{name}": value for name, value in self._store.factory.config.items()},
-        }
-        origins = origins_of(data, validation_data)
-        with self._provenance.of_fit(experiment, settings, origins) as record:
-            history = call.run(record)
+        with self._store.changed_by("fit"):
+            if self._checkpointing is not None:
+                self._checkpointing.begin(resume=resume)
+            factory, origins = self._store.factory, origins_of(data, validation_data)
+            settings = {"epochs": epochs, "batch_size": batch_size, "seed": factory.seed}
+            settings["num_workers"] = self._workers.count
+            settings |= {f"config.{name}": value for name, value in factory.config.items()}
+            with self._provenance.of_fit(experiment, settings, origins) as record:
+                history = call.run(record)
         history.run_id = self._provenance.run_id
         return history
 
@@ -251,33 +266,39 @@ class Estimator:
         data_config: Mapping[str, Any] | None = None,
         verbose: int | str = "auto",
     ) -> dict[str, Any]:
-        """Scores each row once, and returns the loss and the metrics under Keras's names.
+        """Scores each row once.
 
-        The arguments are those of `fit`. The columns and `batch_size` default to the last
-        fit's; `steps` scores only the first so many batches.
+        Args:
+            data: The data, of any kind that `fit` takes.
+            batch_size: The number of rows in one batch. The default is that of the last fit, or 32.
+            feature_cols: The columns for the model's inputs, as in `fit`. The default is those of
+                the last fit.
+            label_cols: The columns for the model's outputs. The default is those of the last fit.
+            sample_weight_col: A column with each row's weight.
+            steps: Scores only this many batches.
+            callbacks: Keras callbacks.
+            data_config: Entries that a data creator gets in addition to `config`.
+            verbose: 0 prints nothing, 2 prints plain lines, and 1 or `"auto"` shows a progress bar
+                where that is possible.
+
+        Returns:
+            A dict with the loss and the metrics, under Keras's names.
+
+        Raises:
+            ArgumentError: An argument has a value or a type that cannot be used.
+            DataError: A column is missing, or its type, shape or values do not fit the model.
+            ModelError: The model is not compiled, or a preprocessing layer is still empty.
+            UserCodeError: Your own code raised an exception.
+            ClusterError: The workers or Spark did not start, or were lost too often.
         """
-        steps = check_optional_int("steps", steps)
-        display = Display(verbose)
-        callbacks = as_callback_list(callbacks)
-        code = serialize_callbacks(callbacks)
-        batch_size = self._batch_size(batch_size)
-        inputs = Inputs(
-            self._store, batch_size, feature_cols, label_cols, sample_weight_col, data_config
-        )
+        steps, batch_size = checks.check_optional_int("steps", steps), self._batch_size(batch_size)
+        columns = feature_cols, label_cols, sample_weight_col
+        inputs = Inputs(self._store, batch_size, *columns, data_config)
         inputs.add(data, "data")
         self._warm_up()
-        self._store.check_adapted()
-        destinations = destinations_of(callbacks)
-
-        def make_task(again: bool) -> Evaluate:
-            trace_ahead = functools.partial(self._runner.trace_ahead, self._store, training=False)
-            (feed,) = inputs.read(self._runner.context, trace_ahead, again=again)
-            return Evaluate(data=feed, steps=steps, callbacks=code, destinations=destinations)
-
-        with contextlib.closing(inputs):
-            logs, states = self._runner.run(make_task, self._store, display)[0]
-        restore_attributes(callbacks, states)
-        return logs
+        check_adapted(self._store)
+        hooks = SerializedCallbacks(callbacks)
+        return EvaluateCall(self._workers, inputs, Display(verbose), steps, hooks).run()
 
     def predict(
         self,
@@ -289,25 +310,34 @@ class Estimator:
         data_config: Mapping[str, Any] | None = None,
         verbose: int | str = "auto",
     ) -> Any:
-        """Returns a table with its predictions beside its rows, or else NumPy arrays.
+        """Computes the model's outputs for each row.
 
-        The new column is `prediction`: a number for one value a row, an array otherwise.
-        Several outputs give a column each, named after the output; `output_cols` sets other
-        names. With `classes` there is also `predicted_label`.
+        Args:
+            data: The data, of any kind that `fit` takes.
+            batch_size: The number of rows in one batch. The default is that of the last fit, or 32.
+            feature_cols: The columns for the model's inputs, as in `fit`. The default is those of
+                the last fit.
+            output_cols: Names for the new columns. By default a single output is called
+                `prediction`, and several outputs keep their own names. With `classes` there is also
+                `predicted_label`.
+            data_config: Entries that a data creator gets in addition to `config`.
+            verbose: 0 prints nothing, 2 prints plain lines, and 1 or `"auto"` shows a progress bar
+                where that is possible.
 
-        A Spark DataFrame or Ray Dataset stays lazy, and always uses the weights of this
-        moment. Our own datasets give a Ray Dataset.
+        Returns:
+            For a table, the same kind of table with the new columns added. For arrays or a data
+            creator, NumPy arrays. A Spark DataFrame or a Ray Dataset stays lazy, and always uses
+            the weights of this moment. orcalike's own datasets give a Ray Dataset.
+
+        Raises:
+            ArgumentError: The data already has a column of that name, or an argument cannot be
+                used.
+            DataError: A column is missing, or its type, shape or values do not fit the model.
+            ModelError: The model has no output for each row, or a preprocessing layer is still
+                empty.
         """
-        call = PredictCall(
-            store=self._store,
-            runner=self._runner,
-            batch_size=self._batch_size(batch_size),
-            feature_cols=feature_cols,
-            output_cols=output_cols,
-            data_config=data_config,
-            display=Display(verbose),
-        )
-        return call.run(data)
+        inputs = self._features(batch_size, feature_cols, data_config)
+        return PredictCall(self._workers, inputs, Display(verbose), output_cols).run(data)
 
     def adapt(
         self,
@@ -319,19 +349,29 @@ class Estimator:
     ) -> None:
         """Fits the model's preprocessing layers to the data, replacing what they had learned.
 
-        These are Normalization, TextVectorization, StringLookup, IntegerLookup and
-        Discretization, unless they got their state as an argument or are frozen. `max_rows`
-        uses only the first so many rows.
+        These layers are Normalization, TextVectorization, StringLookup, IntegerLookup and
+        Discretization. A layer that is frozen, or that got its state as an argument, is left as it
+        is.
+
+        Args:
+            data: The data, of any kind that `fit` takes.
+            feature_cols: The columns for the model's inputs, as in `fit`. The default is those of
+                the last fit.
+            max_rows: Uses only this many rows from the start of the data.
+            data_config: Entries that a data creator gets in addition to `config`.
+
+        Raises:
+            DataError: A column is missing, or its type, shape or values do not fit the model.
+            ModelError: The model has no such layer, or a vocabulary does not fit the layer after
+                it.
+            ClusterError: The workers or Spark did not start, or were lost too often.
         """
-        max_rows = check_optional_int("max_rows", max_rows)
-        batch_size = self._batch_size(None)
-        inputs = Inputs(
-            self._store, batch_size, feature_cols, None, None, data_config, labelled=False
-        )
+        max_rows = checks.check_optional_int("max_rows", max_rows)
+        inputs = self._features(None, feature_cols, data_config)
         inputs.add(data, "data", max_rows=max_rows)
-        call = AdaptCall(store=self._store, runner=self._runner, inputs=inputs, max_rows=max_rows)
-        with contextlib.closing(inputs):
-            if not call.run(only_empty=False):
+        with self._store.changed_by("adapt"), contextlib.closing(inputs):
+            inputs.bind()
+            if not adapt(self._workers, inputs, max_rows, only_empty=False):
                 raise ModelError(
                     "The model calls no layer that can be adapted. Add a Normalization, "
                     "TextVectorization, StringLookup, IntegerLookup or Discretization layer, "
@@ -340,32 +380,60 @@ class Estimator:
         self._store.remembered = inputs.remembered()
 
     def recompile(self, fn: Callable[[Any, Any], Any]) -> None:
-        """Calls `fn(model, config)` wherever the model lives, now and after every restart.
+        """Changes how the model is trained, and keeps its weights.
 
-        It may freeze or unfreeze layers and call `model.compile`. The weights are kept.
+        Args:
+            fn: A function `fn(model, config)` that may freeze or unfreeze layers and call
+                `model.compile`. It is called on every copy of the model, now and after every
+                restart.
+
+        Raises:
+            ModelError: The model is not built yet, or `fn` returned another model.
+            UserCodeError: Your own code raised an exception.
         """
-        if not callable(fn):
-            raise ArgumentError(
-                f"`fn` must be a function `fn(model, config)`, got a {type_name(fn)}."
-            )
-        check_parameters(fn, "fn", "model", "config")
-        self._store.recompile(fn)
+        checks.check_function(fn, "fn", "model", "config")
+        with self._store.changed_by("recompile"):
+            recompile(self._store, fn)
         self._checkpointing = self._new_checkpointing()
 
     def export(self, path: Location) -> None:
-        """Writes a SavedModel for TensorFlow Serving into this folder.
+        """Writes a SavedModel for TensorFlow Serving.
 
-        Its `serving_default` signature takes the feature columns by name, a batch of each, and
-        gives what `predict` adds, under the same names. A `transform` cannot be part of it.
+        Its `serving_default` signature takes a batch of each feature column by name, and returns
+        the columns that `predict` adds. A `transform` cannot be part of it.
+
+        Args:
+            path: A directory or URI for this export alone.
+
+        Raises:
+            ModelError: The model is not built yet, or a preprocessing layer is still empty.
+            StorageError: The directory holds other files, or cannot be written.
         """
         export_model(self._store, path)
 
     def get_model(self) -> Any:
-        """A copy of the trained Keras model on the driver, with its optimizer's state."""
+        """Builds a copy of the trained model on the driver.
+
+        Returns:
+            A Keras model with the latest weights and optimizer state. Changing it does not change
+            the estimator.
+
+        Raises:
+            UserCodeError: Your own code raised an exception.
+        """
         return self._store.fresh_copy()
 
     def save(self, path: Location) -> None:
-        """Writes a standard `.keras` file, which also remembers columns, classes and fills."""
+        """Writes a standard `.keras` file, which also records the columns, classes and fills.
+
+        Args:
+            path: A local path or a URI that ends in `.keras`.
+
+        Raises:
+            ArgumentError: The path has another suffix.
+            ModelError: The model is not built yet, or Keras cannot save it.
+            StorageError: The file cannot be written.
+        """
         saving.save_model(self._store, path)
 
     def register(
@@ -373,7 +441,18 @@ class Estimator:
     ) -> ModelVersion:
         """Adds the model as it is now to MLflow's registry, as the next version of `name`.
 
-        The version notes the registered datasets that trained it. `load` takes its `uri`.
+        Args:
+            name: The model's name in the registry.
+            description: Any text.
+            tags: A dict, whose values are stored as text.
+
+        Returns:
+            The new version, which lists the registered datasets that trained it. Pass its `uri` to
+            `load`.
+
+        Raises:
+            ArgumentError: An argument has a value or a type that cannot be used.
+            TrackingError: MLflow cannot be reached.
         """
         return self._provenance.register(name, description, tags)
 
@@ -386,15 +465,26 @@ class Estimator:
         safe_mode: bool = True,
         **from_keras_options: Any,
     ) -> Self:
-        """Opens a `.keras` file, saved by `save` or by plain Keras.
+        """Opens a `.keras` file that `save` or plain Keras wrote. It starts no cluster.
 
         Args:
-            path: A local path or a URI; for a registered model `"models:/NAME"`, which is its
-                latest version, or `"models:/NAME/VERSION"`.
-            custom_objects: The model's own classes and functions, by name.
-            safe_mode: Keras's guard against code stored in the file, such as a Lambda layer's.
-                Turn it off only for a file that you trust.
-            **from_keras_options: Such as `num_workers`, and the `transform` if it had one.
+            path: A local path or a URI. For a registered model, `"models:/NAME/VERSION"`, or
+                `"models:/NAME"` for its latest version.
+            custom_objects: A dict of the model's own classes and functions, by name.
+            safe_mode: Whether Keras refuses code that is stored in the file, such as a Lambda
+                layer's. Turn it off only for a file that you trust.
+            **from_keras_options: Arguments of `from_keras`, such as `num_workers`. If the model was
+                trained with a `transform`, pass that too.
+
+        Returns:
+            An estimator with the model's weights, optimizer state and columns. Its workers start
+            when a call first needs them.
+
+        Raises:
+            ArgumentError: The model needs a `transform`, and none was given.
+            ModelError: The file is damaged, is from a later version, or needs `custom_objects`.
+            StorageError: The file cannot be read.
+            TrackingError: There is no such registered model.
         """
         creator, notes, origins = saving.open_model(path, custom_objects, safe_mode)
         estimator = cls.from_keras(
@@ -405,16 +495,34 @@ class Estimator:
         return estimator
 
     def save_weights(self, path: Location) -> None:
-        """Writes a Keras `.weights.h5` file."""
+        """Writes the weights in Keras's own format.
+
+        Args:
+            path: A local path or a URI that ends in `.weights.h5`.
+
+        Raises:
+            ArgumentError: The path has another suffix.
+            ModelError: The model is not built yet.
+            StorageError: The file cannot be written.
+        """
         saving.save_weights(self._store, path)
 
     def load_weights(self, path: Location) -> None:
-        """Takes the weights from a `.weights.h5` or `.keras` file."""
-        saving.load_weights(self._store, path)
+        """Replaces the model's weights with those in a file.
+
+        Args:
+            path: A local path or a URI of a `.weights.h5` or `.keras` file.
+
+        Raises:
+            ModelError: The weights do not fit the model.
+            StorageError: The file cannot be read.
+        """
+        with self._store.changed_by("load_weights"):
+            saving.load_weights(self._store, path)
 
     def shutdown(self) -> None:
         """Frees the workers, unless another estimator uses them. The model stays usable."""
-        self._runner.release()
+        self._workers.release()
 
     def __enter__(self) -> Self:
         return self
@@ -423,16 +531,33 @@ class Estimator:
         self.shutdown()
 
     def _repr_html_(self) -> str:
-        return markup.card(
-            "orcalike.Estimator", {"Workers": self._runner.workers, **self._store.facts()}
-        )
+        store, state, remembered = self._store, self._store.state, self._store.remembered
+        weights = sum(values.size for values in state.weights or ())
+        size = "not built yet" if state.weights is None else f"{weights:,} weights"
+        facts = {
+            "Workers": self._workers.count,
+            "Model": f"{store.model.name}, {size}",
+            "Inputs": state.inputs and state.inputs.describe(),
+            "Features": checks.listing(leaves(remembered.features)),
+            "Labels": checks.listing(leaves(remembered.labels)),
+            "Classes": store.rules.classes,
+            "Config": store.factory.config and redacted(store.factory.config),
+            "Passes trained": str(remembered.passes),
+        }
+        return markup.card("orcalike.Estimator", {name: v for name, v in facts.items() if v})
+
+    def _features(
+        self, batch_size: int | None, columns: ColumnChoice | None, config: Mapping[str, Any] | None
+    ) -> Inputs:
+        batch_size = self._batch_size(batch_size)
+        return Inputs(self._store, batch_size, columns, data_config=config, labelled=False)
 
     def _new_checkpointing(self) -> Checkpointing | None:
         return None if self._model_dir is None else Checkpointing(self._model_dir, self._store)
 
     def _batch_size(self, given: int | None) -> int:
-        return check_optional_int("batch_size", given) or self._store.remembered.batch_size
+        return checks.check_optional_int("batch_size", given) or self._store.remembered.batch_size
 
     def _warm_up(self) -> None:
-        self._runner.warm_up()  # the workers start while the model is built and the data read
+        self._workers.acquire()  # the workers start while the model is built and the data read
         check_compiled(self._store.model)

@@ -7,6 +7,7 @@ from hypothesis import settings
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "agg")
+os.environ["TF_NUM_INTEROP_THREADS"] = "64"  # a rank that is a thread holds one while it waits
 os.environ["TF_USE_LEGACY_KERAS"] = "0"  # or importing `orcalike.compat` would choose for all
 pytest.register_assert_rewrite("adaptable", "support")
 

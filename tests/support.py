@@ -20,7 +20,11 @@ def classified_rows(rows, width=4, classes=3):
 
 
 def frame(spark, **columns):
-    return spark.createDataFrame(pd.DataFrame({k: list(v) for k, v in columns.items()}))
+    return spark.createDataFrame(table(**columns))
+
+
+def table(**columns):
+    return pd.DataFrame({name: list(values) for name, values in columns.items()})
 
 
 def batches_of(*arrays):
@@ -50,6 +54,12 @@ def classifier(config, keras=keras):
     return model
 
 
+def small_regressor(*layers, optimizer="sgd", loss="mse", **compile_options):
+    model = keras.Sequential([keras.Input((4,)), *layers, keras.layers.Dense(1)])
+    model.compile(optimizer, loss, **compile_options)
+    return model
+
+
 def smooth_classifier(config):
     """`config` holds options for the optimizer."""
     layers = [keras.layers.Dense(8, "tanh"), keras.layers.Dense(3, "softmax")]
@@ -76,6 +86,14 @@ def with_dropout(config):
 def regressor(config):
     model = keras.Sequential([keras.Input((4,), name="features"), keras.layers.Dense(1)])
     model.compile(keras.optimizers.SGD(config.get("rate", 0.05)), "mse")
+    return model
+
+
+def embedder(config):
+    """Adam keeps an embedding's gradient sparse. `config` holds options for `compile`."""
+    layers = [keras.layers.Embedding(32, 4), keras.layers.Flatten(), keras.layers.Dense(1)]
+    model = keras.Sequential([keras.Input((2,), dtype="int64"), *layers])
+    model.compile(keras.optimizers.Adam(0.02), "mse", metrics=["mae"], **config)
     return model
 
 

@@ -6,15 +6,13 @@ ZIP keeps a CRC-32 of every entry, which is the checksum.
 import io
 import json
 import zipfile
-import zlib
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from orcalike.distributed.messages import TrainingPosition
-from orcalike.errors import ModelError
-from orcalike.model.factory import Learned
+from orcalike.distributed.fit_plan import TrainingPosition
+from orcalike.errors import ModelError, reported_as
 from orcalike.model.signature import TensorSpecs
 from orcalike.model.state import ModelState
 from orcalike.utils.checks import too_new
@@ -23,13 +21,15 @@ FORMAT_VERSION = 2
 _INDEX = "index.json"
 
 
-class DamagedCheckpoint(Exception):
-    pass
+class DamagedCheckpoint(ModelError):
+    """The bytes are cut short or altered, or are no checkpoint."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    learned: Learned
+    """A model's state, with all that a later program needs to go on with its fit."""
+
+    state: ModelState
     position: TrainingPosition
     seed: int
     first_pass: int
@@ -39,17 +39,14 @@ class Checkpoint:
 
 
 def to_bytes(checkpoint: Checkpoint) -> bytes:
-    learned = checkpoint.learned
-    assert learned.inputs is not None and learned.state is not None
-    fields = {
-        **{name: value for name, value in vars(checkpoint).items() if name != "position"},
-        "bookmark": vars(checkpoint.position),
-        "learned": {
-            "inputs": learned.inputs.to_json(),
-            "vocabularies": learned.vocabularies,
-            "boundaries": learned.boundaries,
-            "state": vars(learned.state),
-        },
+    fields = dict(vars(checkpoint))
+    state, position = fields.pop("state"), fields.pop("position")
+    fields["bookmark"] = vars(position)
+    fields["learned"] = {
+        "inputs": state.inputs.to_json(),
+        "vocabularies": state.vocabularies,
+        "boundaries": state.boundaries,
+        "state": {"weights": state.weights, "optimizer": state.optimizer, "random": state.random},
     }
     arrays: list[np.ndarray] = []
     index = {"format_version": FORMAT_VERSION, "checkpoint": _encoded(fields, arrays)}
@@ -63,7 +60,7 @@ def to_bytes(checkpoint: Checkpoint) -> bytes:
 
 
 def from_bytes(content: bytes, name: str) -> Checkpoint:
-    try:
+    with reported_as(DamagedCheckpoint, f"{name} is damaged", Exception):
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             index = json.loads(archive.read(_INDEX))
             if index["format_version"] > FORMAT_VERSION:
@@ -71,26 +68,14 @@ def from_bytes(content: bytes, name: str) -> Checkpoint:
                 raise ModelError(f"{refusal} Or use another `model_dir`.")
             fields = _decoded(index["checkpoint"], archive)
         learned = fields.pop("learned")
-        return Checkpoint(
-            learned=Learned(
-                inputs=TensorSpecs.from_json(learned["inputs"]),
-                vocabularies=learned["vocabularies"],
-                boundaries=learned.get("boundaries"),  # version 1 has none
-                state=ModelState(**learned["state"]),
-            ),
-            position=TrainingPosition(**fields.pop("bookmark")),
-            **fields,
+        state = ModelState(
+            inputs=TensorSpecs.from_json(learned["inputs"]),
+            vocabularies=learned["vocabularies"] or [],
+            boundaries=learned.get("boundaries") or [],  # version 1 has none
+            **learned["state"],
         )
-    except ModelError:
-        raise
-    except _SIGNS_OF_DAMAGE as error:
-        raise DamagedCheckpoint(f"{type(error).__name__}: {error}") from None
-
-
-_SIGNS_OF_DAMAGE = (
-    *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError),
-    *(KeyError, OverflowError, TypeError, ValueError),
-)
+        position = TrainingPosition(**fields.pop("bookmark"))
+        return Checkpoint(state=state, position=position, **fields)
 
 
 def _encoded(value: Any, arrays: list[np.ndarray]) -> Any:

@@ -1,4 +1,4 @@
-"""`doctor`: checks what a job needs, and says how to mend what is missing."""
+"""`doctor` checks what a job needs, and says how to fix what is missing."""
 
 import functools
 import importlib.metadata

@@ -21,7 +21,7 @@ _STOPPED = 130
 
 
 def submit(options: Namespace) -> int:
-    """Runs a script and its folder as a Ray job, and exits with its status."""
+    """Runs a script and its directory as a Ray job, and exits with its status."""
     is_local, job = options.address is None, dated_name()
     if is_local and options.no_wait:
         raise ArgumentError(
@@ -29,15 +29,8 @@ def submit(options: Namespace) -> int:
         )
     if is_local:
         check_experiment(options.experiment)
-    submission = JobRequest(
-        script=options.script,
-        arguments=options.arguments,
-        folder=options.folder,
-        requirements=options.requirements,
-        variables=options.env,
-        experiment=options.experiment,
-        inputs=options.input,
-    ).submission(job)
+    given = {field.name: getattr(options, field.name) for field in dataclasses.fields(JobRequest)}
+    submission = JobRequest(**given).submission(job)
     with contextlib.ExitStack() as stack:
         if is_local:
             _say("Starting a local cluster")
@@ -92,7 +85,7 @@ def _watch(server: JobServer, record: JobRecord) -> Any:
             info = server.follow(record.id, lambda text: _show(text, log))
     except KeyboardInterrupt:
         if record.local_pid is None:
-            _say(f"The job goes on. To end it: orcalike stop {record.id}")
+            _say(f"The job is still running. To stop it, run: orcalike stop {record.id}")
             return None
         _say("Stopping the job")
         info = server.stop(record.id)

@@ -8,7 +8,7 @@ from typing import Any
 
 from orcalike import tracking
 from orcalike.datasets.catalog import Catalog, versions_table
-from orcalike.utils import markup
+from orcalike.utils.markup import pairs, plain_table
 
 
 def runs(options: Namespace) -> None:
@@ -16,15 +16,7 @@ def runs(options: Namespace) -> None:
     found = tracking.runs(options.experiment)
     header = ["Run", "Experiment", "Started", "Status", "Job", "Datasets", "Metrics"]
     rows = [
-        [
-            x.id,
-            x.experiment,
-            x.started,
-            x.status,
-            x.job,
-            _joined(x.datasets),
-            markup.pairs(x.metrics),
-        ]
+        [x.id, x.experiment, x.started, x.status, x.job, _joined(x.datasets), pairs(x.metrics)]
         for x in found
     ]
     _print(options, found, header, rows)
@@ -53,4 +45,4 @@ def _print(options: Namespace, found: Sequence[Any], header: list[str], rows: li
     if options.json:
         print(json.dumps(list(map(dataclasses.asdict, found)), indent=1))
     else:
-        print(markup.plain_table(header, rows))
+        print(plain_table(header, rows))

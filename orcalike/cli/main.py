@@ -1,6 +1,7 @@
 """Reads the command line, and calls one command."""
 
 import argparse
+import functools
 import sys
 from collections.abc import Callable, Sequence
 
@@ -9,6 +10,7 @@ from orcalike.cli import doctor, job_commands, listings
 from orcalike.errors import OrcalikeError
 from orcalike.jobs.server import default_address
 
+_INPUT = "a dataset of the catalog, for `named_input(NAME)`"
 _ADDRESS = "a job server, such as http://HOST:8265"
 
 
@@ -37,14 +39,14 @@ def _parser() -> argparse.ArgumentParser:
         return own.add_argument
 
     add = command("submit", job_commands.submit)
+    add_many = functools.partial(add, action="append", default=[])
     add("script", help="its arguments follow `--`")
     add("--address", default=default_address(), help=f"{_ADDRESS}; by default a new local cluster")
-    add("--folder", help="the folder to send; by default the script's")
+    add("--folder", help="the directory to send; by default the script's")
     add("--requirements", metavar="FILE", help="for pip, on top of what the cluster has")
-    add("--env", action="append", default=[], metavar="NAME[=VALUE]", help="a variable to set")
+    add_many("--env", dest="variables", metavar="NAME[=VALUE]", help="a variable to set")
     add("--experiment", metavar="NAME", help="records the job and its fits in MLflow")
-    add("--input", action="append", default=[], metavar="NAME=DATASET[:VERSION]",
-        help="a dataset of the catalog, for `named_input(NAME)`")  # fmt: skip
+    add_many("--input", dest="inputs", metavar="NAME=DATASET[:VERSION]", help=_INPUT)
     add("--no-wait", action="store_true", help="prints the job's id and returns; needs --address")
 
     for name in ("status", "logs", "stop"):

@@ -10,13 +10,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from orcalike.utils.checks import (
-    check_bytes,
-    check_count_or_range,
-    check_optional_int,
-    counted,
-    format_bytes,
-)
+from orcalike.utils import checks
 
 # A cluster that we start counts workers in this resource, so that they may outnumber the cores.
 WORKER_SLOT = "orcalike_worker"
@@ -38,24 +32,14 @@ class WorkerRequest:
     use_gpu: bool = False
 
     @classmethod
-    def checked(
-        cls,
-        num_workers: Any = None,
-        cores_per_worker: Any = None,
-        memory_per_worker: Any = None,
-        use_gpu: Any = False,
-        **others: Any,
-    ) -> "WorkerRequest":
-        """From the arguments of `from_keras`."""
-        min_count, limit = check_count_or_range("num_workers", num_workers)
-        memory = memory_per_worker
-        return cls(
-            count=limit,
-            min_count=min_count,
-            cores=check_optional_int("cores_per_worker", cores_per_worker),
-            memory=None if memory is None else check_bytes("memory_per_worker", memory),
-            use_gpu=bool(use_gpu),
-        )
+    def checked(cls, **given: Any) -> "WorkerRequest":
+        """Takes the arguments of `from_keras`, and ignores those that are not about workers."""
+        min_count, count = checks.check_count_or_range("num_workers", given.get("num_workers"))
+        cores = checks.check_optional_int("cores_per_worker", given.get("cores_per_worker"))
+        if (memory := given.get("memory_per_worker")) is not None:
+            memory = checks.check_bytes("memory_per_worker", memory)
+        use_gpu = bool(given.get("use_gpu"))
+        return cls(count=count, min_count=min_count, cores=cores, memory=memory, use_gpu=use_gpu)
 
     @property
     def least(self) -> int:
@@ -64,6 +48,8 @@ class WorkerRequest:
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerPlan:
+    """The size of a worker group, and what each of its workers gets."""
+
     count: int
     threads: int
     resources: Resources  # what each worker holds in Ray
@@ -151,17 +137,20 @@ def refusal(request: WorkerRequest, nodes: list[Resources]) -> str:
     asked = [
         f"num_workers={(request.min_count, request.count) if request.min_count else request.least}"
     ]
-    has = [counted(len(nodes), "node"), counted(sum(map(usable_cores, nodes)), "core")]
+    has = [
+        checks.counted(len(nodes), "node"),
+        checks.counted(sum(map(usable_cores, nodes)), "core"),
+    ]
     if request.cores:
         asked.append(f"cores_per_worker={request.cores}")
     if request.memory:
-        asked.append(f"memory_per_worker={format_bytes(request.memory)}")
-        has.append(f"{format_bytes(capacity(nodes).get('memory', 0))} of memory")
+        asked.append(f"memory_per_worker={checks.format_bytes(request.memory)}")
+        has.append(f"{checks.format_bytes(capacity(nodes).get('memory', 0))} of memory")
     if request.use_gpu:
         asked.append("use_gpu=True")
-        has.append(counted(int(capacity(nodes).get("GPU", 0)), "GPU"))
+        has.append(checks.counted(int(capacity(nodes).get("GPU", 0)), "GPU"))
     return (
         f"You asked for {', '.join(asked)}, but this cluster ({', '.join(has)}) can hold at most "
-        f"{counted(limit, 'such worker')}. Ask for less, or join a larger cluster with "
+        f"{checks.counted(limit, 'such worker')}. Ask for less, or join a larger cluster with "
         "`orcalike.init(address=...)`."
     )

@@ -1,4 +1,4 @@
-"""Recognises what must not travel to workers, and finds the variable that holds it."""
+"""Recognises what cannot be serialized for the workers, and finds the variable that holds it."""
 
 import collections
 import contextlib
@@ -60,7 +60,7 @@ _MAX_VISITED = 200_000
 
 
 def describe_unserializable(value: object) -> tuple[str, str] | None:
-    """What `value` is and what to write instead, or `None` where it may travel."""
+    """Returns what `value` is and what to write instead, or `None` if it can be sent."""
     for module_name, class_path, what, remedy in _UNSERIALIZABLE:
         if is_instance(value, module_name, class_path):
             return what, remedy

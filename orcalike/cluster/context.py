@@ -7,7 +7,6 @@ import logging
 import os
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,16 +17,9 @@ import ray
 from orcalike.cluster import budget, java, ray_session, spark
 from orcalike.cluster.logs import EngineLog
 from orcalike.cluster.scratch import Scratch
-from orcalike.errors import ArgumentError, ClusterError, OrcalikeWarning
+from orcalike.errors import ArgumentError, ClusterError, warn
 from orcalike.io.storage import Location, absolute
-from orcalike.utils import markup
-from orcalike.utils.checks import (
-    check_bytes,
-    check_mapping,
-    check_optional_int,
-    counted,
-    format_bytes,
-)
+from orcalike.utils import checks, markup
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -83,11 +75,18 @@ class Context:
 
     @property
     def spark(self) -> "SparkSession":
-        """The Spark session, started on Ray at first use. One that is running is reused."""
+        """The Spark session, which starts at first use and starts again if it has died.
+
+        A session that is already running in this process is reused.
+
+        Raises:
+            ClusterError: Spark did not start, no supported Java was found, or the context has been
+                shut down.
+        """
         with _lock:
             self.check_open()
-            if self._spark is not None and self._spark.sparkContext._jsc is None:
-                spark.stop_spark()  # the user stopped it, and RayDP still counts it as running
+            if self._spark is not None and spark.needs_restart(self._spark.sparkContext):
+                spark.stop_spark()  # RayDP still counts it as running
                 self._spark = None
             if self._spark is None and (running := spark.running_session()) is not None:
                 return running
@@ -96,19 +95,13 @@ class Context:
             return self._spark
 
     def check_open(self) -> None:
+        """Raises a `ClusterError` if the context has been shut down."""
         if self.closed:
             raise ClusterError("This context was shut down. Call `orcalike.init()` for a new one.")
 
     def on_shutdown(self, close: Callable[[], None]) -> None:
         """Registers work for `shutdown`, to be done while Ray is still up."""
         self._undo.callback(self._attempt, close)
-
-    def quiet_imports(self) -> None:
-        """Call after importing a Ray library, which puts its own handlers on the screen."""
-        self._log.capture_loggers()
-
-    def failure(self, message: str) -> ClusterError:
-        return ClusterError(f"{message} The engines' log is in {self.log_path}.")
 
     def shutdown(self) -> None:
         """Stops the workers, Spark, and Ray if this context started it."""
@@ -135,12 +128,12 @@ class Context:
         if self.closed:
             return markup.card("orcalike.Context", {"State": "shut down"})
         nodes, session = ray_session.live_nodes(), spark.running_session()
-        total = budget.capacity(nodes)
+        total, kind = budget.capacity(nodes), "local" if self.started_ray else "joined"
         facts = {
-            "Ray": f"{'local' if self.started_ray else 'joined'}, {counted(len(nodes), 'node')}",
+            "Ray": f"{kind}, {checks.counted(len(nodes), 'node')}",
             "Cores": sum(map(budget.usable_cores, nodes)),
             "GPUs": int(total.get("GPU", 0)),
-            "Object store": format_bytes(total.get("object_store_memory", 0)),
+            "Object store": checks.format_bytes(total.get("object_store_memory", 0)),
             "Spark": session.version if session else "starts at the first use of .spark",
             "Log": self.log_path,
         }
@@ -168,34 +161,29 @@ class Context:
         executors = self.settings.num_executors or len(nodes)
         per_node = -(-executors // len(nodes))
         cores = self.settings.cores or min(map(budget.usable_cores, nodes))
+        cores = max(cores // per_node, 1)
         node_memory = self.settings.memory or min(node.get("memory", 4 * _GIB) for node in nodes)
         memory = max(int(node_memory * _MEMORY_SHARE) // per_node, _MIN_EXECUTOR_MEMORY)
 
         given = self.settings.spark_conf or {}
-        ours: Mapping[str, Any] = (
-            {"spark.local.dir": self.scratch.new_folder("spark")}
-            if self.started_ray
-            else spark.master_beside_driver(given)
-        )
+        ours = {} if self.started_ray else spark.master_beside_driver(given)
+        if self.started_ray:
+            ours["spark.local.dir"] = str(self.scratch.new_folder("spark"))
 
         import raydp  # noqa: F401  (its exit hook must not run ahead of ours)
 
-        self.quiet_imports()
+        self._log.capture_loggers()
         atexit.unregister(self.shutdown)
         atexit.register(self.shutdown)
         self.on_shutdown(spark.stop_spark)
         try:
             with self._log.pipe() as log:
-                return spark.start_spark(
-                    executors=executors,
-                    cores=max(cores // per_node, 1),
-                    memory=memory,
-                    conf={**ours, **given},
-                    log=log,
-                )
+                return spark.start_spark(executors, cores, memory, {**ours, **given}, log)
         except Exception as error:
             spark.end_driver_jvm()
-            raise self.failure(f"Spark did not start: {error}") from error
+            raise ClusterError(
+                f"Spark did not start: {error} Its log is in {self.log_path}."
+            ) from error
 
     @staticmethod
     def _attempt(close: Callable[[], None]) -> None:
@@ -220,42 +208,48 @@ def init(
 ) -> Context:
     """Starts a local Ray, joins a cluster, or reuses the Ray that this process already has.
 
-    A second call returns the same context.
-
     Args:
-        address: `"auto"` or the head node's `"host:port"`. By default `RAY_ADDRESS`, else a
-            new local cluster.
-        cores: Cores to plan with on each node. By default all.
-        memory: Memory to plan with on each node, such as `"16g"`. Spark's executors get 30% of
-            it, and so does the object store of a local cluster.
-        num_executors: Spark executors. By default one a node.
-        spark_conf: Spark settings, which win over ours.
-        shuffle_memory: How much of a table is shuffled at a time; 256 MiB by default. It bounds
-            a worker's memory for data. The order of rows depends on it.
-        object_store_memory: The memory in which a local cluster keeps tables. The rest spills.
-        scratch_dir: A local folder for what spills, and for Spark's own files. By default the
-            system's temporary folder.
-        staging_dir: A folder or URI that both Spark and Ray can reach, through which a DataFrame
-            of a Spark session outside Ray passes. On one machine, by default the scratch folder.
-        ray_options: Arguments for `ray.init`, which win over ours.
+        address: `"auto"` or the head node's `"host:port"`. The default is `RAY_ADDRESS` if it is
+            set, and otherwise a new local cluster.
+        cores: The number of cores to use on each node. The default is all of them.
+        memory: The memory to use on each node, such as `"16g"`. Spark's executors get 30% of it,
+            and so does the object store of a local cluster.
+        num_executors: The number of Spark executors. The default is one for each node.
+        spark_conf: Spark settings, which override orcalike's own.
+        shuffle_memory: How much of a table is shuffled at a time. The default is 256 MiB. It limits
+            a worker's memory for data, and the order of the rows depends on it.
+        object_store_memory: The memory in which a local cluster keeps tables. What does not fit
+            spills to disk.
+        scratch_dir: A local directory for spilled data and for Spark's own files. The default is
+            the system's temporary directory.
+        staging_dir: A directory or URI that both Spark and Ray can reach. A DataFrame of a Spark
+            session outside Ray is written there. On one machine, the default is `scratch_dir`.
+        ray_options: Arguments for `ray.init`, which override orcalike's own.
+
+    Returns:
+        The context. A second call returns the same one.
+
+    Raises:
+        ArgumentError: An argument has a value or a type that cannot be used.
+        ClusterError: Ray did not start, or no cluster answers at `address`.
+        StorageError: `scratch_dir` cannot be written.
     """
     global _current
     if address is not None and not isinstance(address, str):
         raise ArgumentError(f"`address` must be 'auto' or 'host:port', got {address!r}.")
-    sizes = {
-        "memory": memory,
-        "shuffle_memory": shuffle_memory,
-        "object_store_memory": object_store_memory,
-    }
+    sizes = {"memory": memory, "shuffle_memory": shuffle_memory}
+    sizes["object_store_memory"] = object_store_memory
     settings = Settings(
         address=address,
-        cores=check_optional_int("cores", cores),
-        num_executors=check_optional_int("num_executors", num_executors),
-        spark_conf=check_mapping("spark_conf", spark_conf) or None,
-        ray_options=check_mapping("ray_options", ray_options) or None,
+        cores=checks.check_optional_int("cores", cores),
+        num_executors=checks.check_optional_int("num_executors", num_executors),
+        spark_conf=checks.check_mapping("spark_conf", spark_conf) or None,
+        ray_options=checks.check_mapping("ray_options", ray_options) or None,
         scratch_dir=None if scratch_dir is None else absolute(scratch_dir, "scratch_dir"),
         staging_dir=None if staging_dir is None else absolute(staging_dir, "staging_dir"),
-        **{name: check_bytes(name, size) for name, size in sizes.items() if size is not None},
+        **{
+            name: checks.check_bytes(name, size) for name, size in sizes.items() if size is not None
+        },
     )
     with _lock:
         if _current is not None and not ray.is_initialized():
@@ -264,21 +258,29 @@ def init(
             _current = Context(settings)
             atexit.register(_current.shutdown)
         elif settings not in (Settings(), _current.settings):
-            warnings.warn(
+            warn(
                 "orcalike is already running, so these arguments of `init` have no effect. "
-                "Call `orcalike.shutdown()` first to change them.",
-                OrcalikeWarning,
-                stacklevel=2,
+                "Call `orcalike.shutdown()` first to change them."
             )
         return _current
 
 
-def is_running() -> bool:
-    return _current is not None and not _current.closed
+def running_context() -> Context | None:
+    """Returns the context that `init` has started, and never starts one."""
+    return None if _current is None or _current.closed else _current
+
+
+def quiet_imports() -> None:
+    """Call after importing a Ray library, which puts its own handlers on the screen."""
+    if (context := running_context()) is not None:
+        context._log.capture_loggers()
 
 
 def shutdown() -> None:
-    """Stops everything that `init` started. Also runs at exit. Estimators keep their models."""
+    """Stops everything that `init` started. It also runs when Python exits.
+
+    Estimators keep their models, and start Ray again when they next need workers.
+    """
     if _current is not None:
         _current.shutdown()
 

@@ -5,26 +5,22 @@ import re
 from collections.abc import Iterator
 
 import ray
+from ray.exceptions import NodeDiedError, ObjectLostError, RayActorError, WorkerCrashedError
 
-from orcalike.cluster.context import Context, init
-from orcalike.errors import DataError, DataLost, OrcalikeError, StorageError, UserCodeError
+from orcalike import errors
+from orcalike.cluster.context import running_context
 from orcalike.utils.redaction import redacted
 
 _DISK_FULL = "No space left on device"
-_LOSSES = (
-    ray.exceptions.NodeDiedError,
-    ray.exceptions.ObjectLostError,
-    ray.exceptions.RayActorError,
-    ray.exceptions.WorkerCrashedError,
-)
+_LOSSES = (NodeDiedError, ObjectLostError, RayActorError, WorkerCrashedError)
 
 
 @contextlib.contextmanager
-def explaining_ray_failures(context: Context, doing: str) -> Iterator[None]:
+def explaining_ray_failures(doing: str) -> Iterator[None]:
     try:
         yield
     except ray.exceptions.RayError as error:
-        raise _explain(error, context, doing) from None
+        raise _explain(error, doing) from None
 
 
 @contextlib.contextmanager
@@ -35,15 +31,22 @@ def explaining_spark_failures(argument: str) -> Iterator[None]:
     try:
         yield
     except (Py4JJavaError, PySparkException) as error:
-        context = init()
         if _DISK_FULL in str(error):
-            raise _full_disk(context, f"Spark's copy of `{argument}`") from None
+            raise _full_disk(f"Spark's copy of `{argument}`") from None
         if "RayActorException" in str(error):  # RayDP's own calls are not retried, as tasks are
-            raise DataLost("one of Spark's executors") from None
-        raise DataError(
-            f"Spark failed while computing `{argument}`: {_gist(str(error))}\n"
-            f"The engines' log is in {context.log_path}."
+            raise errors.DataLost("one of Spark's executors") from None
+        raise errors.DataError(
+            f"Spark failed while computing `{argument}`: {_gist(str(error))}\n{_log_hint()}"
         ) from None
+
+
+def cluster_failure(message: str) -> errors.ClusterError:
+    return errors.ClusterError(f"{message} {_log_hint()}")
+
+
+def _log_hint() -> str:
+    context = running_context()
+    return f"The log of Ray and Spark is in {context.log_path}." if context else ""
 
 
 def _gist(report: str) -> str:
@@ -57,35 +60,37 @@ def _gist(report: str) -> str:
     return "\n".join(lines[:25])
 
 
-def _full_disk(context: Context, what: str) -> StorageError:
+def _full_disk(what: str) -> errors.StorageError:
+    if (context := running_context()) is None:
+        return errors.StorageError(f"A disk has no room for {what}. Free some space.")
     if context.started_ray and context.settings.staging_dir is None:
         return context.scratch.full(what)
     places = [f"`scratch_dir` ({context.scratch.parent})"] if context.started_ray else []
-    places += [] if context.started_ray else ["`spark.local.dir`", "Ray's spilling folder"]
+    places += [] if context.started_ray else ["`spark.local.dir`", "Ray's spilling directory"]
     if context.settings.staging_dir is not None:
         places.append(f"`staging_dir` ({redacted(context.settings.staging_dir)})")
-    return StorageError(
+    return errors.StorageError(
         f"A disk has no room for {what}: that of {' or '.join(places)}. Free some space, or "
         "choose a larger one."
     )
 
 
-def _explain(error: BaseException, context: Context, doing: str) -> OrcalikeError:
+def _explain(error: BaseException, doing: str) -> errors.OrcalikeError:
     chain = [error]
     while (inner := getattr(chain[-1], "cause", None) or chain[-1].__cause__) is not None:
         chain.append(inner)
-    ours = [link for link in chain if isinstance(link, OrcalikeError)]
+    ours = [link for link in chain if isinstance(link, errors.OrcalikeError)]
     if ours:
         return ours[-1]
     root = chain[-1]
     if isinstance(root, ray.exceptions.OutOfDiskError) or _DISK_FULL in str(root):
-        return _full_disk(context, f"what spilled while {doing}")
+        return _full_disk(f"what spilled while {doing}")
     if isinstance(root, ray.exceptions.GetTimeoutError):
-        return context.failure(f"Gave up waiting for a Ray task while {doing}.")
+        return cluster_failure(f"Gave up waiting for a Ray task while {doing}.")
     if isinstance(root, _LOSSES):
-        return DataLost(f"a process or node while {doing} ({type(root).__name__})")
+        return errors.DataLost(f"a process or node while {doing} ({type(root).__name__})")
     if isinstance(root, ray.exceptions.RayError):
-        return context.failure(f"Ray failed while {doing}: {str(root)[:1500]}")
-    return UserCodeError(
+        return cluster_failure(f"Ray failed while {doing}: {str(root)[:1500]}")
+    return errors.UserCodeError(
         f"{type(root).__name__} while {doing}: {root}\n\n{error}", None, str(error)
     )

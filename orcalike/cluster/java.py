@@ -28,7 +28,7 @@ _USUAL_HOMES = (
 
 
 def find_java_home() -> Path:
-    """The first supported Java in JAVA_HOME, on PATH, beside Python or in the usual folders."""
+    """The first supported Java in JAVA_HOME, on PATH, beside Python or in the usual directories."""
     unsupported = {}
     for home in _candidate_homes():
         version = java_version(home / "bin" / "java")

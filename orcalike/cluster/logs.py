@@ -1,7 +1,8 @@
-"""Sends the engines' chatter to one file instead of the screen."""
+"""Sends the output of Ray, Spark and the workers to one file instead of the screen."""
 
 import logging
 import os
+import sys
 import tempfile
 import threading
 import time
@@ -10,12 +11,21 @@ from pathlib import Path
 from typing import IO, Any
 from unittest.mock import patch
 
+from orcalike.utils.phases import logger
 from orcalike.utils.redaction import redacted
 
 _ENGINE_LOGGERS = ("ray", "ray.data", "ray.train", "raydp", "py4j")
 _ENGINE_ACTORS = ("RayTrainWorker", "TrainController", "RayDP", "PlacementGroupCleaner")
 # Ray Train says this every few seconds on a cluster without a dashboard, and it is harmless.
 _NO_DASHBOARD = "Failed to query Ray Train Controller actor state"
+
+
+def log_handler(log: "EngineLog | None") -> logging.Handler:
+    """Returns a handler that writes to the log, or to stderr for `None`."""
+    handler = logging.StreamHandler(log or sys.stderr)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    handler.setLevel(logging.INFO)
+    return handler
 
 
 class EngineLog:
@@ -29,6 +39,9 @@ class EngineLog:
         self.file = self.path.open("a", buffering=1, encoding="utf-8", errors="replace")
         self._undo = ExitStack()
         self._undo.callback(self.file.close)
+        self._handler = log_handler(self)
+        logger.addHandler(self._handler)
+        self._undo.callback(logger.removeHandler, self._handler)
 
     def write(self, text: str) -> None:
         with suppress(ValueError):  # closed
@@ -48,13 +61,11 @@ class EngineLog:
 
     def capture_loggers(self) -> None:
         """Call after importing an engine, since each sets up its handlers at import."""
-        handler = logging.StreamHandler(self)
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-        handler.setLevel(logging.INFO)
-        for name in _ENGINE_LOGGERS:
-            logger = logging.getLogger(name)
-            self._undo.enter_context(patch.object(logger, "handlers", [handler]))
-            self._undo.enter_context(patch.object(logger, "propagate", False))
+        for engine in map(logging.getLogger, _ENGINE_LOGGERS):
+            if engine.handlers != [self._handler]:
+                self._undo.enter_context(
+                    patch.multiple(engine, handlers=[self._handler], propagate=False)
+                )
 
     def capture_ray_output(self, *, engines_only: bool) -> None:
         """Takes what Ray relays from its processes on every node.

@@ -13,7 +13,9 @@ import ray
 
 from orcalike.cluster.budget import Resources, local_resources
 from orcalike.cluster.scratch import FULLEST
-from orcalike.errors import ClusterError
+from orcalike.errors import ClusterError, DataLost
+from orcalike.model.lazy_tf import native_stderr_to
+from orcalike.utils.timeouts import FETCH_TIMEOUT_S
 
 # For our tasks, which in a Tune trial would otherwise be confined to its placement group.
 ANYWHERE = {"scheduling_strategy": "DEFAULT"}
@@ -25,16 +27,14 @@ _EXIT_TIMEOUT_S = 3
 @contextlib.contextmanager
 def environment(**variables: str) -> Iterator[None]:
     """Sets variables, and afterwards restores these alone."""
-    before = {name: os.environ.get(name) for name in variables}
+    before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 @contextlib.contextmanager
@@ -61,9 +61,7 @@ def local_ray(*, cores: int, log: IO[str], **options: Any) -> Iterator[None]:
         try:
             yield
         finally:
-            processes = _with_descendants(roots)
-            ray.shutdown()
-            _end(processes)
+            _shut_down_with(roots)
 
 
 @contextlib.contextmanager
@@ -81,6 +79,13 @@ def joined_ray(address: str, *, log: IO[str], **options: Any) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
+
+
+def fetch(reference: ray.ObjectRef, what: str) -> Any:
+    try:
+        return ray.get(reference, timeout=FETCH_TIMEOUT_S)
+    except ray.exceptions.RayError as error:
+        raise DataLost(f"{what} ({type(error).__name__})") from None
 
 
 def live_nodes() -> list[Resources]:
@@ -107,18 +112,6 @@ def _connect(address: str, log: IO[str], **options: Any) -> None:
         ) from error
 
 
-@contextlib.contextmanager
-def native_stderr_to(log: IO[str]) -> Iterator[None]:
-    """Redirects file descriptor 2, which C++ code and new child processes write to."""
-    screen = os.dup(2)
-    os.dup2(log.fileno(), 2)
-    try:
-        yield
-    finally:
-        os.dup2(screen, 2)
-        os.close(screen)
-
-
 def check_reachable(address: str) -> None:
     # Ray itself retries a dead address for many minutes.
     host, _, port = address.rpartition(":")
@@ -131,16 +124,12 @@ def check_reachable(address: str) -> None:
         ) from None
 
 
-def _with_descendants(roots: list[psutil.Process]) -> list[psutil.Process]:
-    processes = list(roots)
-    for root in roots:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            processes += root.children(recursive=True)
-    return processes
-
-
-def _end(processes: list[psutil.Process]) -> None:
+def _shut_down_with(processes: list[psutil.Process]) -> None:
     """Ray ends its own children, but not theirs: RayDP's JVM and Spark's Python workers."""
+    for process in processes.copy():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            processes += process.children(recursive=True)
+    ray.shutdown()
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()

@@ -1,9 +1,9 @@
-"""The local folder for what does not fit in memory."""
+"""The local directory for what does not fit in memory."""
 
+import contextlib
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Self
 
 from orcalike.errors import StorageError
 from orcalike.io.storage import local_path
@@ -14,8 +14,8 @@ FULLEST = 0.99
 _RESERVE_BYTES = 16 * 2**20
 
 
-class Scratch:
-    """A folder of our own inside the user's choice, removed on exit with all that is in it."""
+class Scratch(contextlib.AbstractContextManager["Scratch"]):
+    """A directory of our own inside the user's choice, removed on exit with all that is in it."""
 
     def __init__(self, parent: str | None) -> None:
         self.parent = Path(local_path(parent or tempfile.gettempdir(), "scratch_dir"))
@@ -24,7 +24,7 @@ class Scratch:
             self.path = Path(tempfile.mkdtemp(prefix="orcalike-", dir=self.parent))
         except OSError as error:
             raise StorageError(
-                f"Cannot write to the scratch folder {self.parent} ({error.strerror}). Choose "
+                f"Cannot write to the scratch directory {self.parent} ({error.strerror}). Choose "
                 "another with `orcalike.init(scratch_dir=...)`."
             ) from None
 
@@ -45,12 +45,9 @@ class Scratch:
         if needed is not None:
             detail = f": {format_bytes(needed)} more are needed, and {format_bytes(self.free)} free"
         return StorageError(
-            f"The disk of the scratch folder {self.parent} has no room for {doing}{detail}. Free "
-            "some space, or choose a larger disk with `orcalike.init(scratch_dir=...)`."
+            f"The disk of the scratch directory {self.parent} has no room for {doing}{detail}. "
+            "Free some space, or choose a larger disk with `orcalike.init(scratch_dir=...)`."
         )
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         shutil.rmtree(self.path, ignore_errors=True)

@@ -1,6 +1,7 @@
-"""Packs the user's functions and callbacks for the workers."""
+"""Serializes the user's functions and callbacks for the workers."""
 
 import contextlib
+import functools
 import io
 import os
 import site
@@ -11,7 +12,7 @@ import types
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 from unittest.mock import patch
 
 from ray import cloudpickle
@@ -31,21 +32,30 @@ _INSTALLED = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     "<frozen",
 )
+T = TypeVar("T")
 _THIS_PROCESS = uuid.uuid4().hex
 _lock = threading.RLock()
 
 
 @dataclass(frozen=True)
-class SerializedCode:
+class SerializedCode(Generic[T]):
     """User code as bytes, which processes can pass on without importing what it needs."""
 
     payload: bytes
     import_paths: tuple[str, ...]
     sender: str
 
-    def load(self) -> Any:
+    @functools.cached_property
+    def loaded(self) -> T:
+        """The value, opened once for each copy of this object."""
+        return self.load()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SerializedCode, (self.payload, self.import_paths, self.sender)
+
+    def load(self) -> T:
         if self.sender == _THIS_PROCESS:
-            # cloudpickle would write the parcel's methods into the user's own classes, which
+            # cloudpickle would write the loaded methods into the user's own classes, which
             # would then never see a later change to a function or variable that they use.
             with _lock, patch.object(cloudpickle.cloudpickle, "_DYNAMIC_CLASS_TRACKER_BY_ID", {}):
                 return cloudpickle.loads(self.payload)[0]
@@ -59,7 +69,7 @@ class SerializedCode:
         return value
 
 
-def serialize(value: Any, names: dict[str, Any]) -> SerializedCode:
+def serialize(value: T, names: dict[str, Any]) -> SerializedCode[T]:
     """Pickles `value`. `names` holds its parts under the names that the user knows them by.
 
     The user's own modules go by value: workers then need no copy of them, and a warm worker
@@ -67,7 +77,7 @@ def serialize(value: Any, names: dict[str, Any]) -> SerializedCode:
     """
     try:
         try:
-            with _by_value(_user_modules()):
+            with _lock, _by_value(_user_modules()):
                 payload = _dumps(value)
         except _Refused as refusal:
             if refusal.advice is not None:
@@ -109,11 +119,15 @@ def _registered() -> dict[str, dict[str, Any]]:
 
 
 class _Refused(Exception):
+    """An object that cannot be sent to the workers, with advice if its kind is known."""
+
     def __init__(self, culprit: object, advice: tuple[str, str] | None) -> None:
         self.culprit, self.advice = culprit, advice
 
 
 class _Pickler(cloudpickle.CloudPickler):
+    """A cloudpickle that refuses TensorFlow's and Spark's objects, and notes what it has seen."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.latest: object = None
@@ -138,7 +152,7 @@ def _dumps(value: Any) -> bytes:
         raise
     except Exception as error:
         raise _Refused(probe.latest, None) from error
-    # A class that travels by value does not run its decorator again, so its name goes along.
+    # A class that is sent by value does not run its decorator again, so its name is sent too.
     registered = {}
     for module_name, known in _registered().items():
         if used := {name: entry for name, entry in known.items() if id(entry) in probe.definitions}:
@@ -172,11 +186,8 @@ def _user_modules() -> list[types.ModuleType]:
     return [
         module
         for name, module in list(sys.modules.items())
-        if type(module) is types.ModuleType
-        and name == module.__name__ != "__main__"
-        and (file := vars(module).get("__file__"))
-        and file.endswith(".py")
-        and is_user_file(file)
+        if type(module) is types.ModuleType and name == module.__name__ != "__main__"
+        if (file := vars(module).get("__file__")) and file.endswith(".py") and is_user_file(file)
     ]
 
 

@@ -2,16 +2,21 @@
 
 import contextlib
 import functools
+import signal
 import subprocess
 import sys
 import uuid
+import weakref
 from collections.abc import Mapping
 from typing import IO, TYPE_CHECKING, Any
 from unittest.mock import patch
 
+import ray
+
 from orcalike.cluster.ray_session import this_node
 
 if TYPE_CHECKING:
+    from pyspark import SparkContext
     from pyspark.sql import DataFrame, SparkSession
 
 # Java 17 hides these packages from Spark and Arrow. spark-submit opens them for its own JVM,
@@ -26,13 +31,10 @@ _JAVA_OPTIONS = " ".join(
     ["-XX:+IgnoreUnrecognizedVMOptions"]
     + [f"--add-opens=java.base/{package}=ALL-UNNAMED" for package in _OPENED_PACKAGES]
 )
+_MASTER_ACTOR = "RAY_APP_MASTER"
 _MASTER = "spark.ray.raydp_spark_master"
-_MASTER_OPTIONS = "spark.ray.raydp_app_master.extraJavaOptions"
-_JAVA_OPTION_KEYS = (
-    "spark.driver.extraJavaOptions",
-    "spark.executor.extraJavaOptions",
-    _MASTER_OPTIONS,
-)
+_JVMS = ("driver", "executor", "ray.raydp_app_master")
+_JAVA_OPTION_KEYS = [f"spark.{jvm}.extraJavaOptions" for jvm in _JVMS]
 _DEFAULTS = {
     "spark.ray.raydp_spark_executor.actor.resource.cpu": "0",  # see `budget`
     # PySpark turns this on, and a partition's size on disk would say nothing of its real size.
@@ -44,6 +46,8 @@ _DEFAULTS = {
     "spark.ui.showConsoleProgress": "false",
 }
 
+given_up: "weakref.WeakSet[SparkContext]" = weakref.WeakSet()  # for lack of executors
+
 
 def spark_settings(user_conf: Mapping[str, Any]) -> dict[str, str]:
     """Our defaults under the user's settings. Java options are added to, not replaced."""
@@ -53,7 +57,7 @@ def spark_settings(user_conf: Mapping[str, Any]) -> dict[str, str]:
     for key in _JAVA_OPTION_KEYS:
         settings[key] = f"{_JAVA_OPTIONS} {settings.get(key, '')}".strip()
     # The master does next to nothing, so the quick compiler is all it needs.
-    settings[_MASTER_OPTIONS] = f"-XX:TieredStopAtLevel=1 {settings[_MASTER_OPTIONS]}"
+    settings[_JAVA_OPTION_KEYS[-1]] = f"-XX:TieredStopAtLevel=1 {settings[_JAVA_OPTION_KEYS[-1]]}"
     return settings
 
 
@@ -66,7 +70,7 @@ def master_beside_driver(user_conf: Mapping[str, Any]) -> dict[str, str]:
 
 
 def start_spark(
-    *, executors: int, cores: int, memory: int, conf: Mapping[str, Any], log: IO[str]
+    executors: int, cores: int, memory: int, conf: Mapping[str, Any], log: IO[str]
 ) -> "SparkSession":
     import pyspark.context
     import raydp
@@ -116,13 +120,40 @@ def quoted(name: str) -> str:
     return f"`{name.replace('`', '``')}`"
 
 
+def loss_of(context: "SparkContext") -> str | None:
+    """Says why a session can run no more jobs, or returns `None` if it can."""
+    process = context._gateway and context._gateway.proc
+    if process is not None and process.poll() is not None:
+        return "its Java process has ended"
+    actors = ray.util.list_named_actors if ray.is_initialized() else list
+    if context.master.startswith("ray") and _MASTER_ACTOR not in actors():
+        return "RayDP's master has died"
+    return None
+
+
+def needs_restart(context: "SparkContext") -> bool:
+    return context._jsc is None or context in given_up or loss_of(context) is not None
+
+
 def stop_spark() -> None:
     import raydp
+    from pyspark import SparkContext
 
-    try:
+    context = SparkContext._active_spark_context
+    if context is None or not needs_restart(context):
+        try:
+            raydp.stop_spark()
+        finally:
+            end_driver_jvm()
+        return
+    end_driver_jvm()  # first, or stopping would wait for the parts that have died
+    context._jsc = None  # by which its DataFrames know that it has been stopped
+    with contextlib.suppress(Exception):
         raydp.stop_spark()
-    finally:
-        end_driver_jvm()
+    for name in ray.util.list_named_actors():  # the next session needs these names
+        if name.startswith((context.appName, _MASTER_ACTOR, "raydp-executor")):
+            with contextlib.suppress(ValueError):
+                ray.kill(ray.get_actor(name))
 
 
 def end_driver_jvm() -> None:
@@ -130,6 +161,9 @@ def end_driver_jvm() -> None:
     from pyspark import SparkContext
     from pyspark.sql import SparkSession
 
+    if getattr(signal.getsignal(signal.SIGINT), "__module__", "") == "pyspark.context":
+        with contextlib.suppress(ValueError):  # outside the main thread
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # PySpark's needs the JVM
     gateway = SparkContext._gateway
     SparkContext._gateway = SparkContext._jvm = SparkContext._active_spark_context = None
     SparkSession._instantiatedSession = SparkSession._activeSession = None

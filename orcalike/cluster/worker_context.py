@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 
@@ -13,22 +14,29 @@ class WorkerContext:
     size: int
 
 
-_current = WorkerContext(rank=0, size=1)
+_of_process = [WorkerContext(rank=0, size=1)]
+_of_thread: ContextVar[WorkerContext | None] = ContextVar("worker_context", default=None)
 
 
 def worker_context() -> WorkerContext:
-    """The calling worker's place in its group, inside a creator or a callback.
+    """Tells a creator or a callback which worker it runs on.
 
-    Anywhere else it is rank 0 of 1, so the same code runs in plain Keras.
+    Returns:
+        The calling worker's rank and the number of workers. Outside a worker it is rank 0 of 1,
+        so the same code runs in plain Keras.
     """
-    return _current
+    return _of_thread.get() or _of_process[0]
+
+
+def set_process_context(rank: int, size: int) -> None:
+    _of_process[0] = WorkerContext(rank, size)
 
 
 @contextlib.contextmanager
 def acting_as(rank: int, size: int) -> Iterator[None]:
-    global _current
-    before, _current = _current, WorkerContext(rank, size)
+    """Changes what `worker_context` returns in this thread alone."""
+    token = _of_thread.set(WorkerContext(rank, size))
     try:
         yield
     finally:
-        _current = before
+        _of_thread.reset(token)

@@ -44,6 +44,8 @@ class OrcaRayContext:
 
 
 class _Settings(type):
+    """Gives `OrcaContext` a class attribute that is checked when it is set."""
+
     _backend = "spark"
 
     @property
@@ -111,7 +113,8 @@ def init_orca_context(
             "`runtime` must be 'spark', or 'ray' with no `cluster_mode`; got "
             f"runtime={runtime!r} and cluster_mode={cluster_mode!r}."
         )
-    count = None if cores in (None, "*") else check_int("cores", _as_number(cores))
+    cores = int(cores) if isinstance(cores, str) and cores.isdigit() else cores
+    count = None if cores in (None, "*") else check_int("cores", cores)
     store = kwargs.pop("object_store_memory", None)
     if runtime == "ray":
         address = kwargs.pop("address", None)
@@ -122,7 +125,7 @@ def init_orca_context(
     if not is_active and mode not in ("local", *_SUBMITTED):
         raise _not_offered(mode)
     conf = {"spark.executor.memory": f"{check_bytes('memory', memory) // 2**20}m"}
-    if not context.is_running():
+    if context.running_context() is None:
         orcalike.init(
             cores=count, object_store_memory=store, spark_conf=conf | (kwargs.get("conf") or {})
         )
@@ -142,10 +145,6 @@ def stop_orca_context() -> None:
         spark.end_driver_jvm()
 
 
-def _as_number(cores: Any) -> Any:
-    return int(cores) if isinstance(cores, str) and cores.isdigit() else cores
-
-
 def _not_offered(mode: str) -> ArgumentError:
     advice = next((text for name, text in _ELSEWHERE.items() if mode.startswith(name)), None)
     if advice is None:
@@ -157,7 +156,7 @@ def _not_offered(mode: str) -> ArgumentError:
 
 
 def _cores_of_nodes() -> list[int]:
-    if not context.is_running():
+    if context.running_context() is None:
         raise ClusterError("Ray is not running. Call `init_orca_context()` first.")
     return [cores for cores in map(budget.usable_cores, ray_session.live_nodes()) if cores] or [0]
 

@@ -3,9 +3,8 @@
 import importlib.util
 import os
 import sys
-import warnings
 
-from orcalike.errors import OrcalikeWarning, missing_extra
+from orcalike.errors import missing_extra, warn
 
 _VARIABLE = "TF_USE_LEGACY_KERAS"
 
@@ -16,9 +15,9 @@ def choose_keras2() -> None:
         return
     package, tf = importlib.util.find_spec("tf_keras"), sys.modules.get("tensorflow")
     if package is None or package.origin is None:
-        _warn(str(missing_extra("An Orca program", "Keras 2", "keras2")))
+        warn(str(missing_extra("An Orca program", "Keras 2", "keras2")))
     elif tf is not None and _has_chosen_keras3(tf):
-        _warn(f"`tf.keras` is already Keras 3. For an Orca program, run it with {_VARIABLE}=1.")
+        warn(f"`tf.keras` is already Keras 3. For an Orca program, run it with {_VARIABLE}=1.")
     else:
         os.environ[_VARIABLE] = "1"
         if tf is not None:  # it looks for `tensorflow.keras` where it chose to at its own import
@@ -28,7 +27,3 @@ def choose_keras2() -> None:
 def _has_chosen_keras3(tf: object) -> bool:
     lazy = vars(tf)["keras"]
     return type(lazy).__name__ != "KerasLazyLoader" or lazy._tfll_initialized
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, OrcalikeWarning, stacklevel=4)

@@ -15,8 +15,8 @@ from orcalike.datasets.upload import uploaded
 from orcalike.datasets.versions import Dataset, DatasetVersion, chosen_version
 from orcalike.errors import ArgumentError, StorageError
 from orcalike.io import storage
-from orcalike.utils import markup
 from orcalike.utils.checks import check_name, check_tags, listing, too_new, type_name
+from orcalike.utils.markup import pairs, table
 
 FORMAT_VERSION = 1
 INPUTS_VARIABLE = "ORCALIKE_INPUTS"
@@ -25,10 +25,10 @@ _TABLE = "datasets (name TEXT, version INTEGER, entry TEXT, PRIMARY KEY (name, v
 
 
 class Catalog:
-    """Stores where a dataset's files are and how to read them; never rows, code or credentials.
+    """Stores where a dataset's files are and how to read them, but no rows, code or credentials.
 
     Args:
-        path: A file on a local disk. By default `catalog.db` in `ORCALIKE_HOME`.
+        path: A file on a local disk. The default is `catalog.db` in `ORCALIKE_HOME`.
 
     Example:
         >>> Catalog().register("iris", TabularDataset.from_delimited_files("iris.csv"))
@@ -47,15 +47,22 @@ class Catalog:
         tags: Mapping[str, Any] | None = None,
         upload_to: storage.Location | None = None,
     ) -> DatasetVersion:
-        """Adds a version, unless the latest is the same in every respect.
+        """Adds a version of a dataset, unless the latest version is the same in every respect.
 
         Args:
-            name: Letters, digits, `_`, `-` and `.`.
-            dataset: A TabularDataset, with its transformations, or a FileDataset.
+            name: A name of letters, digits, `_`, `-` and `.`.
+            dataset: A TabularDataset with its transformations, or a FileDataset.
             description: Any text.
-            tags: Stored as text.
-            upload_to: A folder or URI. The files are first copied below it, and the version
-                refers to the copies, which later changes to the originals cannot reach.
+            tags: A dict, whose values are stored as text.
+            upload_to: A directory or URI to which the files are first copied. The version then
+                refers to the copies, so later changes to the originals do not affect it.
+
+        Returns:
+            The new version, or the latest one if nothing differs.
+
+        Raises:
+            ArgumentError: An argument has a value or a type that cannot be used.
+            StorageError: The catalog's file cannot be used.
         """
         name, tags = check_name("name", name), check_tags(tags)
         if not isinstance(dataset, Dataset) or (reference := dataset.reference) is None:
@@ -84,28 +91,51 @@ class Catalog:
         return _version(*row)
 
     def get(self, name: str, version: int | None = None, **functions: Any) -> Dataset:
-        """The dataset, with a warning if its files have changed since it was registered.
+        """Opens a dataset, and warns if its files have changed since it was registered.
 
         Args:
-            name: As registered.
-            version: By default the latest.
-            **functions: What a catalog cannot hold: a FileDataset's `decode`, a query's `connect`.
+            name: The name under which it was registered.
+            version: The version's number. The default is the latest.
+            **functions: The functions that a catalog cannot store: `decode` for a FileDataset, or
+                `connect` for a query.
+
+        Returns:
+            A TabularDataset or a FileDataset.
+
+        Raises:
+            ArgumentError: There is no such name or version, or the dataset needs a function.
+            StorageError: The dataset's files are gone.
         """
         return self.entry(name, version).open(**functions)
 
     def entry(self, name: str, version: int | None = None) -> DatasetVersion:
-        """What is stored of one version; by default of the latest."""
-        return chosen_version(
-            self.versions,
-            name,
-            version,
-            missing=ArgumentError,
-            where=f"The catalog {self.path} has no dataset",
-            how_to_add="Catalog().register(name, dataset)",
-        )
+        """Looks up one version without opening its files.
+
+        Args:
+            name: The name under which it was registered.
+            version: The version's number. The default is the latest.
+
+        Returns:
+            What the catalog stores about that version.
+
+        Raises:
+            ArgumentError: The catalog has no such name or version.
+        """
+        where, how = f"The catalog {self.path} has no dataset", "Catalog().register(name, dataset)"
+        return chosen_version(self.versions, name, version, (ArgumentError, where, how))
 
     def versions(self, name: str | None = None) -> list[DatasetVersion]:
-        """Of one dataset or of all, by name and then oldest first."""
+        """Lists the catalog.
+
+        Args:
+            name: The dataset to list. The default is all datasets.
+
+        Returns:
+            The versions, sorted by name and then oldest first.
+
+        Raises:
+            StorageError: The catalog's file cannot be used.
+        """
         if not self.path.exists():
             return []
         with self._transaction(writing=False) as database:
@@ -115,7 +145,7 @@ class Catalog:
         return f"<Catalog: {self.path}>"
 
     def _repr_html_(self) -> str:
-        return markup.table(*versions_table(self.versions()))
+        return table(*versions_table(self.versions()))
 
     @contextlib.contextmanager
     def _transaction(self, *, writing: bool) -> Iterator[sqlite3.Connection]:
@@ -141,10 +171,20 @@ class Catalog:
 
 
 def named_input(name: str, **functions: Any) -> Dataset:
-    """The dataset that `orcalike submit --input NAME=DATASET` gave this job.
+    """Opens the dataset that `orcalike submit --input NAME=DATASET` gave to this job.
 
-    Outside such a job, it is the catalog's latest dataset of that name. `functions` are as for
-    `Catalog.get`.
+    Outside such a job, it opens the catalog's latest dataset of that name.
+
+    Args:
+        name: The name of the input.
+        **functions: The functions that a catalog cannot store: `decode` for a FileDataset, or
+            `connect` for a query.
+
+    Returns:
+        A TabularDataset or a FileDataset.
+
+    Raises:
+        ArgumentError: There is no such input or dataset.
     """
     given = json.loads(os.environ.get(INPUTS_VARIABLE, "{}"))
     if name in given:
@@ -159,11 +199,8 @@ def named_input(name: str, **functions: Any) -> Dataset:
 
 def versions_table(versions: list[DatasetVersion]) -> tuple[list[str], list[list[Any]]]:
     rows = [
-        [
-            *(one.name, one.version, one.created, one.reference["kind"], one.files),
-            *(markup.pairs(one.tags), one.description),
-        ]
-        for one in versions
+        [x.name, x.version, x.created, x.reference["kind"], x.files, pairs(x.tags), x.description]
+        for x in versions
     ]
     return ["Dataset", "Version", "Created", "Kind", "Files", "Tags", "Description"], rows
 

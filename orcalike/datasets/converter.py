@@ -2,14 +2,15 @@
 
 import collections
 import contextlib
+import functools
 import json
 import uuid
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from orcalike.cluster.context import init
-from orcalike.cluster.failures import explaining_spark_failures
 from orcalike.cluster.spark import with_plain_names
+from orcalike.cluster.spark_jobs import run_spark_job
 from orcalike.data.sources.base import ProvidesSource, TableSource
 from orcalike.data.sources.parquet import inspect_parquet
 from orcalike.data.sources.staging import ROW_GROUP_BYTES, spark_path, staging_root, write_parquet
@@ -53,16 +54,27 @@ class SparkConverter(ProvidesSource):
         cur_shard: int | None = None,
         shard_count: int | None = None,
     ) -> Iterator[Any]:
-        """A `tf.data.Dataset` of batches, as named tuples of tensors with known shapes.
+        """Reads the rows in this process. Use it in a `with` statement.
 
         Args:
-            batch_size: 32 by default.
-            prefetch: Batches to read ahead. By default TensorFlow decides.
-            num_epochs: Passes over the rows. `None` repeats them for ever.
-            workers_count: Accepted for Petastorm's sake; Arrow chooses its own threads.
-            shuffling_queue_capacity: The rows of a shuffle buffer. By default there is none.
-            cur_shard: Which of `shard_count` shards to read, from 0.
-            shard_count: Shards are stretches of consecutive rows that differ by one at most.
+            batch_size: The number of rows in a batch. The default is 32.
+            prefetch: The number of batches to read ahead. By default TensorFlow decides.
+            num_epochs: The number of passes over the rows. With `None` they repeat without end.
+            workers_count: It is accepted as in Petastorm and ignored, because Arrow chooses its own
+                threads.
+            shuffling_queue_capacity: The number of rows in a shuffle buffer. By default there is
+                none.
+            cur_shard: The shard to read, counting from 0.
+            shard_count: The number of shards. Each is a stretch of consecutive rows, and their
+                sizes differ by one at most.
+
+        Returns:
+            A context manager that gives a `tf.data.Dataset`. Each batch is a named tuple of
+            tensors.
+
+        Raises:
+            ArgumentError: An argument has a value or a type that cannot be used.
+            DataError: The converter has no rows, or its files are gone.
         """
         if (cur_shard is None) != (shard_count is None):
             raise ArgumentError("Give both `cur_shard` and `shard_count`, or neither.")
@@ -115,16 +127,25 @@ def make_spark_converter(
     compression_codec: str | None = None,
     dtype: str | None = "float32",
 ) -> SparkConverter:
-    """Writes `df` once, so that fits and trials need not compute it again.
+    """Writes a DataFrame as Parquet once, so that fits and trials need not compute it again.
 
     Args:
         df: The DataFrame, or `None` to open what an earlier program left in `path`.
-        path: A folder or URI that outlasts this program. What is there is kept if it has the
-            same rows as `df`, which takes one scan of `df` to find out. Without it, the files
-            are in the staging folder until `delete` or shutdown.
-        parquet_row_group_size_bytes: The size of the stretches in which the files are read.
-        compression_codec: One that Spark knows; Snappy by default.
-        dtype: For floating-point columns in `make_tf_dataset`; `None` keeps their own.
+        path: A directory or URI that outlasts this program. Files that are already there are reused
+            if they have the same rows as `df`, which takes one scan of `df` to find out. Without a
+            path, the files stay in the staging directory until `delete` or shutdown.
+        parquet_row_group_size_bytes: The size of the Parquet row groups.
+        compression_codec: A codec that Spark knows. The default is Snappy.
+        dtype: The dtype of floating-point columns in `make_tf_dataset`. With `None` they keep their
+            own.
+
+    Returns:
+        The converter.
+
+    Raises:
+        ArgumentError: An argument has a value or a type that cannot be used.
+        DataError: Spark failed while computing `df`.
+        StorageError: `path` cannot be written, or `df` is `None` and `path` holds no converter.
     """
     if dtype not in ("float32", "float64", None):
         raise ArgumentError(f"`dtype` must be 'float32', 'float64' or None, got {dtype!r}.")
@@ -138,15 +159,21 @@ def make_spark_converter(
     if df is None or not is_instance(df, "pyspark.sql", "DataFrame"):
         raise ArgumentError(f"`df` must be a Spark DataFrame, got a {type_name(df)}.")
 
-    with explaining_spark_failures("df"):
-        if folder is None:
-            context = init()
-            folder = storage.join(staging_root(df, context), f"converter-{uuid.uuid4().hex}")
-            context.on_shutdown(lambda: storage.delete_folder(folder))
-        elif earlier and _is_whole(folder, earlier) and earlier["fingerprint"] == _fingerprint(df):
-            return SparkConverter(folder, earlier, dtype)
-        storage.check_writable(folder, "path")
-        manifest = _convert(df, folder, row_group_bytes, compression_codec, path is not None)
+    run = functools.partial(run_spark_job, df.sparkSession.sparkContext, "df")
+    if folder is None:
+        context = init()
+        folder = storage.join(staging_root(df, context), f"converter-{uuid.uuid4().hex}")
+        context.on_shutdown(lambda: storage.delete_folder(folder))
+    elif (
+        earlier
+        and _is_whole(folder, earlier)
+        and earlier["fingerprint"] == run(lambda: _fingerprint(df))
+    ):
+        return SparkConverter(folder, earlier, dtype)
+    storage.check_writable(folder, "path")
+    manifest = run(
+        lambda: _convert(df, folder, row_group_bytes, compression_codec, path is not None)
+    )
     # The manifest changes last, so that a crash leaves the earlier conversion whole.
     storage.write_bytes(storage.join(folder, _MANIFEST), json.dumps(manifest).encode())
     if earlier is not None:
@@ -207,6 +234,8 @@ def _read_manifest(folder: str) -> dict[str, Any] | None:
     except (AttributeError, KeyError, TypeError, ValueError):
         ours = newer = False
     if newer or not ours:
-        problem = "is from a later orcalike; upgrade" if newer else "is damaged; delete the folder"
+        problem = (
+            "is from a later orcalike; upgrade" if newer else "is damaged; delete the directory"
+        )
         raise StorageError(f"{redacted(location)} {problem}, or choose another `path`.")
     return manifest

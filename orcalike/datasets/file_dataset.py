@@ -4,7 +4,6 @@ import functools
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,26 +13,19 @@ import ray
 from orcalike.cluster.serialization import SerializedCode, serialize
 from orcalike.data.columns.types import to_arrow_array
 from orcalike.data.sources.base import LazyBlocks, ProvidesSource, TableSource
-from orcalike.data.sources.ray_data import grouped
 from orcalike.datasets.lazy_table import LazyTable, LazyTableSource, ReadTask, conform, widened
 from orcalike.datasets.lineage import describe_origin
 from orcalike.datasets.local_paths import LocalPaths
 from orcalike.datasets.reference import Reference
-from orcalike.errors import ArgumentError, DataError, StorageError, blaming_user_code
+from orcalike.errors import DataError, StorageError, blaming_user_code
 from orcalike.io import storage
 from orcalike.io.files import File, Paths
-from orcalike.utils import markup
-from orcalike.utils.checks import (
-    check_bytes,
-    check_parameters,
-    counted,
-    format_bytes,
-    function_name,
-    is_instance,
-    type_name,
-)
+from orcalike.utils import checks, markup
+from orcalike.utils.checks import format_bytes, type_name
+from orcalike.utils.grouping import grouped_by_size
 
 Decoder = Callable[[str, bytes], Any]
+Code = SerializedCode[Decoder] | None
 
 _FILES_TO_LEARN_TYPES = 8
 _FILES_SHOWN = 5
@@ -60,39 +52,56 @@ class FileDataset(ProvidesSource):
 
     @classmethod
     def from_files(cls, paths: Paths, decode: Decoder | None = None) -> Self:
-        """Lists the files, and reads none.
+        """Lists the files without reading them.
 
         Args:
-            paths: Files, folders or globs, local or URIs.
-            decode: `decode(path, content)` returns a dict for one row; for several, a list of
-                dicts, a pandas DataFrame or an Arrow table; or `None` to leave the file out. It
-                must give the same number of rows each time. Without it, the columns are `path`
-                and `content`.
+            paths: Files, directories or globs, as local paths or URIs.
+            decode: A function `decode(path, content)`. It returns a dict for one row, or `None` to
+                leave the file out. For several rows it returns a list of dicts, a pandas DataFrame
+                or an Arrow table. It must give the same number of rows each time. Without it, the
+                columns are `path` and `content`.
+
+        Returns:
+            The dataset.
+
+        Raises:
+            ArgumentError: An argument has a value or a type that cannot be used.
+            StorageError: A path matches no file.
         """
         if decode is not None:
-            if not callable(decode):
-                raise ArgumentError(f"`decode` must be a function, got a {type_name(decode)}.")
-            check_parameters(decode, "decode", "path", "content")
-        name = function_name(decode)
-        reference = Reference.to_files("files", paths, (), {"decode": name})
+            checks.check_function(decode, "decode", "path", "content")
+        reference = Reference.to_files("files", paths, (), {"decode": checks.function_name(decode)})
         return cls(reference.files, decode, reference)
 
     @property
     def paths(self) -> list[str]:
-        """Local paths or URIs, in the order of the rows."""
+        """The local paths or URIs of the files, in the order of the rows."""
         return [str(file) for file in self._files]
 
     @property
     def size(self) -> int:
-        """Of all files together, in bytes."""
+        """The size of all files together, in bytes."""
         return sum(file.size for file in self._files)
 
     def download(self, target: storage.Location, *, overwrite: bool = False) -> list[Path]:
-        """Copies the files into a local folder, once sure that all fit. Returns their new paths."""
+        """Copies the files to a local disk, after checking that all of them fit.
+
+        Args:
+            target: A local directory.
+            overwrite: Whether existing files may be replaced.
+
+        Returns:
+            The paths of the copies.
+
+        Raises:
+            StorageError: A file exists already, or the disk is too small.
+        """
         folder = Path(storage.local_path(target, "target"))
         destinations = [folder / name for name in self._distinct_names()]
         if not overwrite and (taken := next((p for p in destinations if p.exists()), None)):
-            raise StorageError(f"{taken} exists. Choose another folder, or pass `overwrite=True`.")
+            raise StorageError(
+                f"{taken} exists. Choose another directory, or pass `overwrite=True`."
+            )
         free = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
         if self.size > free:
             raise StorageError(
@@ -107,20 +116,34 @@ class FileDataset(ProvidesSource):
     def local_paths(
         self, cache_size: int | str = "1g", cache_dir: storage.Location | None = None
     ) -> LocalPaths:
-        """A sequence of local paths, for code that opens files itself. Creators may capture it.
+        """Gives local paths to code that opens files itself.
 
-        A remote file is fetched when its path is taken, and deleted once `cache_size` is needed
-        for others. So use each path before you take many more, and make no list of them.
+        A remote file is fetched when you take its path, and deleted when its space is needed for
+        others. Use each path as you get it, and do not collect the paths in a list.
 
         Args:
-            cache_size: The most disk that each process uses.
-            cache_dir: By default the system's temporary folder.
+            cache_size: The most disk space that each process uses.
+            cache_dir: A local directory for the cache. The default is the system's temporary
+                directory.
+
+        Returns:
+            A sequence of paths. A data creator may capture it.
+
+        Raises:
+            ArgumentError: A file is larger than `cache_size`.
         """
         parent = None if cache_dir is None else storage.local_path(cache_dir, "cache_dir")
-        return LocalPaths(self._files, check_bytes("cache_size", cache_size), parent)
+        return LocalPaths(self._files, checks.check_bytes("cache_size", cache_size), parent)
 
     def to_ray(self) -> "ray.data.Dataset":
-        """A lazy Ray Dataset of the decoded rows."""
+        """Converts the dataset for Ray Data, calling `orcalike.init()` if necessary.
+
+        Returns:
+            A lazy Ray Dataset of the decoded rows.
+
+        Raises:
+            DataError: `decode` returned something that is not a row.
+        """
         return self._source().lazy_table.to_ray()
 
     def as_source(self) -> TableSource:
@@ -130,7 +153,7 @@ class FileDataset(ProvidesSource):
         return len(self._files)
 
     def __repr__(self) -> str:
-        return f"<FileDataset: {counted(len(self), 'file')}, {format_bytes(self.size)}>"
+        return f"<FileDataset: {checks.counted(len(self), 'file')}, {format_bytes(self.size)}>"
 
     def _repr_html_(self) -> str:
         facts = {"Files": f"{len(self):,}", "Size": format_bytes(self.size)}
@@ -140,19 +163,19 @@ class FileDataset(ProvidesSource):
 
     def _distinct_names(self) -> list[str]:
         names = [file.name for file in self._files]
-        if len(set(names)) < len(names):  # several folders were given, so keep them apart
+        if len(set(names)) < len(names):  # several directories were given, so keep them apart
             root = os.path.commonpath([file.path for file in self._files])
             names = [os.path.relpath(file.path, root) for file in self._files]
         if escaping := [name for name in names if ".." in name.split("/")]:
-            raise StorageError(f"The name {escaping[0]!r} would lead out of the target folder.")
+            raise StorageError(f"The name {escaping[0]!r} would lead out of the target directory.")
         return names
 
     def _source(self) -> "_FileSource":
-        code = self._decode and serialize(self._decode, {"decode": self._decode})
+        code = serialize(self._decode, {"decode": self._decode}) if self._decode else None
         schema, raw, decoded = pa.schema([]), 0, 0
         stride = max(len(self._files) // _FILES_TO_LEARN_TYPES, 1)
         sampled = 0
-        # Spread over the list, because folders often differ; the rest only if those gave no row.
+        # Directories often differ, so the sample is spread out. It grows until it has a row.
         for file in (file for start in range(stride) for file in self._files[start::stride]):
             table = _read_file(file, self._decode)
             schema = widened(schema, table.schema, file)
@@ -160,52 +183,39 @@ class FileDataset(ProvidesSource):
             if len(schema) and sampled >= _FILES_TO_LEARN_TYPES:
                 break
         if not len(schema):
-            raise DataError("`decode` gave no row for any file.")
-        return _FileSource(self._files, _FileDecoder(code), schema, decoded / max(raw, 1))
-
-
-@dataclass(frozen=True)
-class _FileDecoder:
-    code: SerializedCode | None
-
-    @functools.cached_property
-    def _decode(self) -> Decoder | None:
-        return None if self.code is None else self.code.load()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"code": self.code}
-
-    def one(self, files: list[File], schema: pa.Schema, number: int) -> pa.Table:
-        return conform(_read_file(files[number], self._decode), schema, files[number])
-
-    def all(self, files: list[File], schema: pa.Schema) -> Iterator[pa.Table]:
-        tables = [self.one(files, schema, number) for number in range(len(files))]
-        yield pa.concat_tables(tables).combine_chunks()
+            raise DataError("`decode` returned no row for any file. Check what it returns.")
+        return _FileSource(self._files, code, schema, decoded / max(raw, 1))
 
 
 class _FileSource(LazyTableSource):
-    def __init__(
-        self, files: list[File], decoder: _FileDecoder, schema: pa.Schema, growth: float
-    ) -> None:
-        self._files, self._decoder = files, decoder
+    """The decoded rows of a FileDataset. `growth` is their size over the size of the files."""
+
+    def __init__(self, files: list[File], code: Code, schema: pa.Schema, growth: float) -> None:
+        self._files, self._code = files, code
         self._sizes = [int(file.size * growth) + 1 for file in files]
-        groups = grouped(zip(files, self._sizes, strict=True), lambda pair: pair[1], _PART_BYTES)
-        tasks = [
-            ReadTask(
-                functools.partial(decoder.all, [f for f, _ in group]), sum(s for _, s in group)
-            )
-            for group in groups
-        ]
+        tasks = []
+        for group in grouped_by_size(range(len(files)), _PART_BYTES, self._sizes.__getitem__):
+            read = functools.partial(_read_group, code, [files[number] for number in group])
+            tasks.append(ReadTask(read, sum(self._sizes[number] for number in group)))
         super().__init__(LazyTable(schema, tuple(tasks)))
 
     def lazy_blocks(self, columns: Sequence[str]) -> LazyBlocks:
         schema = self.lazy_table.select(columns).schema
         return LazyBlocks(
-            read=functools.partial(self._decoder.one, self._files, schema),
+            read=functools.partial(_read_one, self._code, self._files, schema),
             count=len(self._files),
             size=sum(self._sizes),
             largest=max(self._sizes),
         )
+
+
+def _read_one(code: Code, files: list[File], schema: pa.Schema, number: int) -> pa.Table:
+    return conform(_read_file(files[number], code.loaded if code else None), schema, files[number])
+
+
+def _read_group(code: Code, files: list[File], schema: pa.Schema) -> Iterator[pa.Table]:
+    tables = [_read_one(code, files, schema, number) for number in range(len(files))]
+    yield pa.concat_tables(tables).combine_chunks()
 
 
 def _read_file(file: File, decode: Decoder | None) -> pa.Table:
@@ -218,7 +228,7 @@ def _read_file(file: File, decode: Decoder | None) -> pa.Table:
     if isinstance(rows, pa.Table):
         return rows
     try:
-        if is_instance(rows, "pandas", "DataFrame"):
+        if checks.is_instance(rows, "pandas", "DataFrame"):
             return pa.table({str(name): to_arrow_array(rows[name]) for name in rows.columns})
         rows = [] if rows is None else [rows] if isinstance(rows, Mapping) else list(rows)
         names = dict.fromkeys(name for row in rows for name in row.keys())  # noqa: SIM118

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import ray
 
-from orcalike.cluster.context import init
+from orcalike.cluster.context import Context, init
 from orcalike.cluster.failures import explaining_ray_failures
 from orcalike.cluster.ray_session import ANYWHERE
 from orcalike.data.columns.binding import check_exists
@@ -27,7 +27,7 @@ _SCAN_TIMEOUT_S = 6 * 3600
 
 @dataclass(frozen=True)
 class ReadTask:
-    """`read` yields consecutive tables with the fields that it is given."""
+    """One part of a table. `read` yields consecutive tables with the fields that it is given."""
 
     read: Callable[[pa.Schema], Iterator[pa.Table]]
     size: int
@@ -35,6 +35,8 @@ class ReadTask:
 
 @dataclass(frozen=True)
 class LazyTable:
+    """A schema, and the tasks that read the table's rows in order."""
+
     schema: pa.Schema
     tasks: tuple[ReadTask, ...]
 
@@ -56,6 +58,7 @@ class LazyTable:
         return pa.concat_tables([self.schema.empty_table(), *self.tables()])
 
     def to_ray(self) -> "ray.data.Dataset":
+        init()  # a Ray Dataset needs a cluster
         return dataset_from_readers(self.readers(), self.schema)
 
     def readers(self) -> list[tuple[ReadFunction, int]]:
@@ -63,6 +66,8 @@ class LazyTable:
 
 
 class LazyTableSource(TableSource):
+    """A lazy table as the input of an estimator."""
+
     def __init__(self, lazy_table: LazyTable) -> None:
         self.lazy_table = lazy_table
 
@@ -80,8 +85,9 @@ class LazyTableSource(TableSource):
         return self.lazy_table.select(columns).first(rows).to_arrow()
 
     @contextlib.contextmanager
-    def blocks(self, columns: Sequence[str]) -> Iterator[Iterator[Block]]:
-        yield blocks_of(self.lazy_table.select(columns).to_ray())
+    def blocks(self, columns: Sequence[str], context: Context) -> Iterator[Iterator[Block]]:
+        table = self.lazy_table.select(columns)
+        yield blocks_of(dataset_from_readers(table.readers(), table.schema))
 
     def with_columns(self, new: NewColumns) -> "ray.data.Dataset":
         return with_columns(self.lazy_table.to_ray(), new)
@@ -102,7 +108,7 @@ def scan_files(scan: Callable[[File], T], files: list[File]) -> list[T]:
     if small or len(files) == 1 or not ray.is_initialized():
         return [scan(file) for file in files]
     task = ray.remote(lambda file: scan(file)).options(name="orcalike.scan", **ANYWHERE)
-    with explaining_ray_failures(init(), "scanning files"):
+    with explaining_ray_failures("scanning files"):
         return ray.get([task.remote(file) for file in files], timeout=_SCAN_TIMEOUT_S)
 
 
@@ -145,12 +151,8 @@ def parse_column_types(column_types: Mapping[str, Any] | None) -> dict[str, pa.D
     aliases = {str: "string", int: "int64", float: "float64", bool: "bool", "str": "string"}
     aliases.update({"int": "int64", "float": "float64", "date": "date32"})
     try:
-        return {
-            name: kind
-            if isinstance(kind, pa.DataType)
-            else pa.type_for_alias(aliases.get(kind, kind))
-            for name, kind in (column_types or {}).items()
-        }
+        given = {name: aliases.get(kind, kind) for name, kind in (column_types or {}).items()}
+        return {field.name: field.type for field in pa.schema(given)}
     except (AttributeError, TypeError, ValueError):
         raise ArgumentError(
             "`column_types` must map names to Arrow types or their names, like "

@@ -1,21 +1,26 @@
 """Local paths for remote files, which are fetched on demand into a bounded cache."""
 
-import collections
+import contextlib
 import os
 import posixpath
 import shutil
 import tempfile
 import threading
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
+
+import cachetools
 
 from orcalike.errors import ArgumentError
 from orcalike.io.files import File
 from orcalike.utils.checks import format_bytes
 
 
-class LocalPaths(Sequence[str]):
-    """The cache is deleted by `close`, at the end of a `with` block, or with this object."""
+class LocalPaths(Sequence[str], contextlib.AbstractContextManager["LocalPaths"]):
+    """A sequence of local paths, whose remote files are fetched into a cache on demand.
+
+    The cache is deleted by `close`, at the end of a `with` block, or with this object.
+    """
 
     def __init__(self, files: list[File], max_bytes: int, parent: str | None) -> None:
         for file in files:
@@ -25,8 +30,7 @@ class LocalPaths(Sequence[str]):
                     f"{format_bytes(max_bytes)}. Raise it."
                 )
         self._files, self._max_bytes, self._parent = files, max_bytes, parent
-        self._held: collections.OrderedDict[int, str] = collections.OrderedDict()
-        self._bytes = 0
+        self._held: cachetools.LRUCache[int, int] = cachetools.LRUCache(max_bytes, int)  # sizes
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._lock = threading.Lock()
 
@@ -40,20 +44,14 @@ class LocalPaths(Sequence[str]):
         if self._files[number].is_local:
             return self._files[number].path
         with self._lock:
-            if number not in self._held:
-                self._fetch(number)
-            self._held.move_to_end(number)
-            return self._held[number]
+            return self._fetch(number)
 
     def close(self) -> None:
         with self._lock:
             if self._folder is not None:
                 self._folder.cleanup()
             self._held.clear()
-            self._folder, self._bytes = None, 0
-
-    def __enter__(self) -> Self:
-        return self
+            self._folder = None
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -61,19 +59,18 @@ class LocalPaths(Sequence[str]):
     def __reduce__(self) -> tuple[Any, ...]:
         return LocalPaths, (self._files, self._max_bytes, self._parent)
 
-    def _fetch(self, number: int) -> None:
+    def _fetch(self, number: int) -> str:
         file = self._files[number]
         if self._folder is None:
             if self._parent is not None:
                 os.makedirs(self._parent, exist_ok=True)
             self._folder = tempfile.TemporaryDirectory(prefix="orcalike-", dir=self._parent)
-        while self._bytes + file.size > self._max_bytes:
-            oldest, _ = self._held.popitem(last=False)
-            shutil.rmtree(os.path.join(self._folder.name, str(oldest)))
-            self._bytes -= self._files[oldest].size
-        # Code often reads a label from the name of a file or of its folder.
+        # Code often reads a label from the name of a file or of its directory.
         tail = [part for part in posixpath.normpath(file.path).split("/")[-2:] if part != ".."]
         path = os.path.join(self._folder.name, str(number), *tail)
-        file.copy_to(path)
-        self._held[number] = path
-        self._bytes += file.size
+        if self._held.get(number) is None:
+            while self._held.currsize + file.size > self._max_bytes:
+                shutil.rmtree(os.path.join(self._folder.name, str(self._held.popitem()[0])))
+            file.copy_to(path)
+            self._held[number] = file.size
+        return path

@@ -5,14 +5,13 @@ import dataclasses
 import hashlib
 import json
 import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import pyarrow as pa
 
-from orcalike.errors import ArgumentError, OrcalikeWarning
+from orcalike.errors import ArgumentError, warn
 from orcalike.io import storage
 from orcalike.io.files import File, Paths, absolute_paths, find_files
 
@@ -26,7 +25,7 @@ class Origin:
     """The registered dataset that some data came from.
 
     Attributes:
-        fingerprint: Of its files when they were used.
+        fingerprint: A checksum of its files when they were used.
         changed: Whether they had changed since that version was registered.
     """
 
@@ -41,6 +40,8 @@ class Origin:
 
 @dataclass(frozen=True, kw_only=True)
 class Reference:
+    """A dataset's kind, paths, options and transformations."""
+
     kind: str  # delimited, json, parquet, sql or files
     options: Mapping[str, Any]
     paths: list[str] = field(default_factory=list)
@@ -105,10 +106,8 @@ def _without_credentials(path: str) -> str:
     kept = [x for x in query.split("&") if "=" not in x or x.partition("=")[0] in _HARMLESS_OPTIONS]
     clean = f"{base}?{'&'.join(kept)}" if any(kept) else base
     if clean != path:
-        warnings.warn(
+        warn(
             f"The catalog stores {clean} without its login and options. Whoever reads it must "
-            "have the credentials in their environment.",
-            OrcalikeWarning,
-            stacklevel=1,
+            "have the credentials in their environment."
         )
     return clean

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -24,6 +23,7 @@ from orcalike.datasets.reference import Reference
 from orcalike.datasets.to_spark import lazy_table_to_spark
 from orcalike.errors import ArgumentError
 from orcalike.io.files import Paths
+from orcalike.model.seeding import new_seed
 from orcalike.utils import markup
 from orcalike.utils.checks import check_int, check_optional_int, counted
 
@@ -74,23 +74,33 @@ class TabularDataset(ProvidesSource):
         bad_rows: str = "error",
         column_types: ColumnTypes | None = None,
     ) -> Self:
-        """CSV, TSV and the like. What is left at its default is worked out for each file.
+        """Refers to CSV, TSV or similar files. Options that you leave out are detected per file.
 
         Args:
-            paths: Files, folders or globs, local or URIs. Files may be compressed.
-            separator: One character. By default a tab, semicolon, comma or bar.
-            header: Whether the first row names the columns. Without one they are `column_1`, ...
+            paths: Files, directories or globs, as local paths or URIs. Files may be compressed.
+            separator: One character. By default a tab, semicolon, comma or bar is recognised.
+            header: Whether the first row names the columns. Without a header they are called
+                `column_1`, `column_2` and so on.
             skip_rows: The number of lines above the table.
-            skip_lines: Lines to leave out of each file, counted from 1; -1 is the last with text.
-            encoding: By default UTF-8, UTF-16 or Windows-1252.
-            decimal: `"."` or `","`.
-            quote: The quote character, or `None` where quotes are ordinary text.
-            multiline: `True` accepts every quoted line break, and `False` none. By default one
-                is refused where it looks as if a stray quote had joined two rows.
+            skip_lines: Lines to leave out of each file, counting from 1. The last line with text is
+                -1.
+            encoding: The text encoding. By default UTF-8, UTF-16 and Windows-1252 are recognised.
+            decimal: The decimal mark, `"."` or `","`.
+            quote: The quote character, or `None` if quotes are ordinary text.
+            multiline: `True` accepts every line break inside quotes, and `False` accepts none. By
+                default one is refused if it looks as though a stray quote had joined two rows.
             null_values: More spellings of a missing value, such as `"?"`.
-            bad_rows: For a row with too few or too many fields: `"error"`, `"skip"`, or `"pad"`
-                to fill a short one with nulls.
-            column_types: Arrow types or their names, by column, such as `{"zip": "string"}`.
+            bad_rows: What to do with a row that has too few or too many fields: `"error"`,
+                `"skip"`, or `"pad"` to fill a short row with nulls.
+            column_types: A dict from column names to Arrow types or their names, such as `{"zip":
+                "string"}`.
+
+        Returns:
+            The dataset.
+
+        Raises:
+            ArgumentError: An argument has a value or a type that cannot be used.
+            StorageError: A path matches no file.
         """
         options = CsvOptions(
             separator=separator,
@@ -119,13 +129,21 @@ class TabularDataset(ProvidesSource):
         encoding: str | None = None,
         column_types: ColumnTypes | None = None,
     ) -> Self:
-        """JSON Lines, arrays of objects, or one object a file. Each object is a row.
+        """Refers to JSON Lines, arrays of objects, or files of one object. Each object is a row.
 
         Args:
-            paths: Files, folders or globs, local or URIs. Files may be compressed.
+            paths: Files, directories or globs, as local paths or URIs. Files may be compressed.
             records: The key under which an object holds the rows, as in `{"data": [...]}`.
-            encoding: By default UTF-8, UTF-16 or Windows-1252.
-            column_types: Arrow types or their names, by column.
+            encoding: The text encoding. By default UTF-8, UTF-16 and Windows-1252 are recognised.
+            column_types: A dict from column names to Arrow types or their names, such as `{"zip":
+                "string"}`.
+
+        Returns:
+            The dataset.
+
+        Raises:
+            ArgumentError: An argument has a value or a type that cannot be used.
+            StorageError: A path matches no file.
         """
         options: dict[str, Any] = {
             "records": records,
@@ -138,7 +156,20 @@ class TabularDataset(ProvidesSource):
 
     @classmethod
     def from_parquet_files(cls, paths: Paths, *, column_types: ColumnTypes | None = None) -> Self:
-        """Parquet files. Folders named `key=value` below a given one become columns."""
+        """Refers to Parquet files. Subdirectories that are named `key=value` become columns.
+
+        Args:
+            paths: Files, directories or globs, as local paths or URIs.
+            column_types: A dict from column names to Arrow types or their names, such as `{"zip":
+                "string"}`.
+
+        Returns:
+            The dataset.
+
+        Raises:
+            ArgumentError: An argument has a value or a type that cannot be used.
+            StorageError: A path matches no file.
+        """
         options = {"column_types": parse_column_types(column_types)}
         reference = Reference.to_files("parquet", paths, (".parquet", ".parq", ".pq"), options)
         lazy_table = functools.partial(scan_parquet, reference.files, **options)
@@ -153,13 +184,23 @@ class TabularDataset(ProvidesSource):
         parameters: Sequence[Any] | Mapping[str, Any] | None = None,
         column_types: ColumnTypes | None = None,
     ) -> Self:
-        """The result of a query, which runs again at each use. Give it an `ORDER BY`.
+        """Refers to the result of a query, which runs again at each use.
 
         Args:
-            query: With the driver's placeholders for `parameters`.
-            connect: Returns a DB-API connection, such as `lambda: sqlite3.connect(path)`.
-            parameters: Bound by the database driver, never pasted into the query.
-            column_types: Arrow types or their names, by column.
+            query: A SELECT statement, with the database driver's placeholders for `parameters`.
+                Give it an `ORDER BY`, so that the rows keep their order.
+            connect: A function that returns a DB-API connection, such as `lambda:
+                sqlite3.connect(path)`.
+            parameters: Values that the database driver binds. They are never pasted into the query.
+            column_types: A dict from column names to Arrow types or their names, such as `{"zip":
+                "string"}`.
+
+        Returns:
+            The dataset.
+
+        Raises:
+            ArgumentError: An argument has a value or a type that cannot be used.
+            ShippingError: `connect` holds something that cannot be serialized.
         """
         sql = SqlQuery.of(query, connect, parameters, parse_column_types(column_types))
         options = {"query": query, "parameters": parameters, "column_types": sql.column_types}
@@ -171,46 +212,93 @@ class TabularDataset(ProvidesSource):
         return self._lazy_table.schema
 
     def keep_columns(self, columns: str | Sequence[str]) -> "TabularDataset":
-        """Only these columns, in this order."""
+        """Selects columns. A name that does not exist is an error when the dataset is read.
+
+        Args:
+            columns: A name or a list of names.
+
+        Returns:
+            A dataset with only these columns, in this order.
+        """
         names = _names(columns)
         return self._then(["keep_columns", names], functools.partial(_keep, names))
 
     def drop_columns(self, columns: str | Sequence[str]) -> "TabularDataset":
-        """All columns but these."""
+        """Leaves columns out. A name that does not exist is an error when the dataset is read.
+
+        Args:
+            columns: A name or a list of names.
+
+        Returns:
+            A dataset with all other columns.
+        """
         names = _names(columns)
         return self._then(["drop_columns", names], functools.partial(_drop, names))
 
     def take(self, count: int) -> "TabularDataset":
-        """The first `count` rows."""
+        """Selects rows from the start.
+
+        Args:
+            count: The number of rows.
+
+        Returns:
+            A dataset with the first `count` rows.
+
+        Raises:
+            ArgumentError: `count` is negative or not an integer.
+        """
         count = check_int("count", count, minimum=0)
         return self._then(["take", count], lambda lazy_table: lazy_table.first(count))
 
     def random_split(
         self, percentage: float, seed: int | None = None
     ) -> tuple["TabularDataset", "TabularDataset"]:
-        """Two datasets that hold every row once; each row is in the first with this chance."""
+        """Divides the rows at random between two datasets.
+
+        Args:
+            percentage: The probability, between 0 and 1, that a row goes to the first dataset.
+            seed: Makes the split repeatable.
+
+        Returns:
+            Two datasets that together hold every row once.
+
+        Raises:
+            ArgumentError: An argument has a value or a type that cannot be used.
+        """
         if not isinstance(percentage, float) or not 0 < percentage < 1:
             raise ArgumentError(
                 f"`percentage` must lie between 0 and 1, such as 0.8; got {percentage!r}."
             )
-        seed = random.randrange(2**31) if seed is None else check_int("seed", seed, minimum=0)
+        seed = new_seed() if seed is None else check_int("seed", seed, minimum=0)
         # With the chain of steps in it, a second split with the same seed is independent.
         key = (seed, self._description.count("random_split"))
-        first, second = (
-            self._then(
-                ["random_split", percentage, seed, side],
-                functools.partial(_split, percentage, key, side == 0),
-            )
-            for side in (0, 1)
-        )
-        return first, second
+
+        def half(side: int) -> "TabularDataset":
+            split = functools.partial(_split, percentage, key, side == 0)
+            return self._then(["random_split", percentage, seed, side], split)
+
+        return half(0), half(1)
 
     def to_arrow(self) -> pa.Table:
-        """All rows, in this process's memory."""
+        """Reads all rows into this process's memory.
+
+        Returns:
+            An Arrow table.
+
+        Raises:
+            DataError: A file or the query cannot be read as a table.
+        """
         return self._lazy_table.to_arrow()
 
     def to_pandas(self) -> "pd.DataFrame":
-        """All rows, in this process's memory. Integers with gaps stay exact, as `Int64`."""
+        """Reads all rows into this process's memory.
+
+        Returns:
+            A pandas DataFrame. An integer column with missing values stays exact, as `Int64`.
+
+        Raises:
+            DataError: A file or the query cannot be read as a table.
+        """
         import pandas as pd
 
         table = self.to_arrow()
@@ -221,11 +309,26 @@ class TabularDataset(ProvidesSource):
         return marked(frame, origins_of(self))
 
     def to_ray(self) -> "ray.data.Dataset":
-        """A lazy Ray Dataset that keeps the order of rows."""
+        """Converts the dataset for Ray Data, calling `orcalike.init()` if necessary.
+
+        Returns:
+            A lazy Ray Dataset that keeps the order of the rows.
+
+        Raises:
+            DataError: A file or the query cannot be read as a table.
+        """
         return self._lazy_table.to_ray()
 
     def to_spark(self) -> "DataFrame":
-        """A lazy DataFrame of `orcalike.init().spark`, whose executors read the files."""
+        """Converts the dataset for Spark, whose executors then read the files.
+
+        Returns:
+            A lazy DataFrame of `orcalike.init().spark`.
+
+        Raises:
+            DataError: A file or the query cannot be read as a table.
+            ClusterError: Spark did not start.
+        """
         return marked(lazy_table_to_spark(self._lazy_table), origins_of(self))
 
     def as_source(self) -> TableSource:

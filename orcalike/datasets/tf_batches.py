@@ -1,7 +1,6 @@
 """Reads Parquet files as a `tf.data.Dataset`, in this process and without Ray."""
 
 import collections
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +12,7 @@ from orcalike.data.columns.mapping import Binding, ColumnMapping
 from orcalike.data.columns.packing import pack
 from orcalike.data.columns.types import conversion_hint, element_type, is_vector, kind_of
 from orcalike.data.sources.parquet import RowGroups, inspect_parquet
-from orcalike.errors import DataError, OrcalikeWarning
+from orcalike.errors import DataError, warn
 from orcalike.io.files import File
 from orcalike.model.lazy_tf import tf
 from orcalike.model.signature import TensorSpec
@@ -30,7 +29,7 @@ def tf_batches(files: list[File], rows: range, float_dtype: str | None) -> Any:
     for field in inspect_parquet(files[0])[0]:
         if kind_of(field.type) is None:
             message = f"Left out column {field.name!r}, which no tensor can hold."
-            warnings.warn(f"{message} {conversion_hint(field)}", OrcalikeWarning, stacklevel=4)
+            warn(f"{message} {conversion_hint(field)}")
         else:
             names.append(field.name)
     # From the start of the table whatever the shard, so that all shards have one shape.

@@ -1,4 +1,4 @@
-"""Lets Spark's executors read a layout, with our readers and not with Spark's own."""
+"""Lets Spark's executors read a lazy table, with our readers and not with Spark's own."""
 
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from orcalike.cluster.context import init
-from orcalike.data.sources.ray_data import grouped
 from orcalike.datasets.lazy_table import LazyTable
+from orcalike.utils.grouping import grouped_by_size
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -16,7 +16,7 @@ _PARTITION_BYTES = 32 * 2**20
 
 
 def lazy_table_to_spark(lazy_table: LazyTable) -> "DataFrame":
-    groups = list(grouped(lazy_table.tasks, lambda task: task.size, _PARTITION_BYTES))
+    groups = list(grouped_by_size(lazy_table.tasks, _PARTITION_BYTES, lambda task: task.size))
 
     def read(numbers: pa.RecordBatch) -> Iterator[pa.Table]:
         for number in numbers.column(0).to_pylist():

@@ -1,5 +1,7 @@
 """Copies a dataset's files to storage that other machines can reach."""
 
+import dataclasses
+
 from orcalike.datasets.reference import Reference, fingerprint
 from orcalike.errors import ArgumentError, StorageError
 from orcalike.io import storage
@@ -7,7 +9,7 @@ from orcalike.io.files import list_files
 
 
 def uploaded(reference: Reference, folder: str) -> Reference:
-    """Each state of the files gets a folder of its own, so that no version overwrites another."""
+    """Each state of the files gets its own directory, so that no version overwrites another."""
     if not reference.files:
         raise ArgumentError("`upload_to` is for files, and this dataset is a SQL query.")
     root = storage.join(folder, fingerprint(reference.files))
@@ -21,12 +23,10 @@ def uploaded(reference: Reference, folder: str) -> Reference:
         for file in files:
             if (file.name, file.size) not in present:
                 file.copy_to(storage.join(target, file.name))
-        # A folder would leave out a file of another suffix, or one named like a marker.
+        # A directory would leave out a file of another suffix, or one named like a marker.
         is_whole = len(list_files(target, reference.suffixes)) == len(files) > 0
         paths += [target] if is_whole else [storage.join(target, file.name) for file in files]
     copy = Reference.to_files(reference.kind, paths, reference.suffixes, reference.options)
     if [file.size for file in copy.files] != [file.size for file in reference.files]:
         raise StorageError("The files have changed since the dataset was made. Create it again.")
-    for step in reference.steps:
-        copy = copy.then(step)
-    return copy
+    return dataclasses.replace(copy, steps=reference.steps)

@@ -1,7 +1,6 @@
 """One version of a registered dataset, and how it becomes a dataset again."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -9,19 +8,14 @@ from typing import Any, TypeVar
 from orcalike.datasets.file_dataset import FileDataset
 from orcalike.datasets.reference import Origin, fingerprint, options_from_json
 from orcalike.datasets.tabular import TabularDataset
-from orcalike.errors import ArgumentError, OrcalikeWarning
+from orcalike.errors import ArgumentError, warn
 from orcalike.io.files import File
-from orcalike.utils.checks import (
-    check_name,
-    check_optional_int,
-    counted,
-    format_bytes,
-    listing,
-    suggestion,
-)
+from orcalike.utils import checks
+from orcalike.utils.checks import listing, suggestion
 
 Dataset = TabularDataset | FileDataset
 T = TypeVar("T", bound=Any)
+Wording = tuple[type[Exception], str, str]  # for an error: its class, its start, and the remedy
 
 _MAKERS: dict[str, Any] = {
     "delimited": TabularDataset.from_delimited_files,
@@ -29,12 +23,6 @@ _MAKERS: dict[str, Any] = {
     "parquet": TabularDataset.from_parquet_files,
     "sql": TabularDataset.from_sql_query,
     "files": FileDataset.from_files,
-}
-_STEPS = {
-    "keep_columns": TabularDataset.keep_columns,
-    "drop_columns": TabularDataset.drop_columns,
-    "take": TabularDataset.take,
-    "random_split": lambda table, share, seed, side: table.random_split(share, seed)[side],
 }
 _GIVEN_NONE: Any = object()
 
@@ -44,9 +32,9 @@ class DatasetVersion:
     """An entry of a `Catalog`.
 
     Attributes:
-        created: In UTC, as ISO 8601.
+        created: The time of its registration, in UTC as ISO 8601.
         reference: The dataset's paths, options and transformations.
-        fingerprint: Of its files when it was registered; `files` and `size` are also from then.
+        fingerprint: A checksum of its files at that time. `files` and `size` are from then too.
     """
 
     name: str
@@ -60,7 +48,19 @@ class DatasetVersion:
     size: int
 
     def open(self, *, decode: Any = _GIVEN_NONE, connect: Any = None) -> Dataset:
-        """The dataset, with a warning if its files have changed. See `Catalog.get`."""
+        """Opens this version, and warns if its files have changed since it was registered.
+
+        Args:
+            decode: For a FileDataset, its `decode` function, or `None` for the raw files.
+            connect: For a query, a function that opens a connection.
+
+        Returns:
+            A TabularDataset or a FileDataset.
+
+        Raises:
+            ArgumentError: The dataset needs a function that was not given.
+            StorageError: Its files are gone.
+        """
         kind, options = self.reference["kind"], options_from_json(self.reference["options"])
         if kind == "sql":
             if connect is None:
@@ -76,19 +76,20 @@ class DatasetVersion:
         origin = self._origin(dataset.reference.files)
         dataset.reference = dataclasses.replace(dataset.reference, origin=origin)
         for name, *arguments in self.reference["steps"]:
-            dataset = _STEPS[name](dataset, *arguments)  # type: ignore[operator]
+            if name == "random_split":  # whose last argument says which half
+                dataset = dataset.random_split(*arguments[:-1])[arguments[-1]]
+            else:
+                dataset = getattr(dataset, name)(*arguments)
         return dataset
 
     def _origin(self, files: list[File]) -> Origin:
         now = fingerprint(files)
         if now != self.fingerprint:
-            warnings.warn(
+            warn(
                 f"The files of dataset {self.name}:{self.version} have changed since it was "
                 f"registered on {self.created[:10]}: it had {_extent(self.files, self.size)}, and "
                 f"has {_extent(len(files), sum(file.size for file in files))}. Register it again "
-                "for a new version.",
-                OrcalikeWarning,
-                stacklevel=4,
+                "for a new version."
             )
         return Origin(self.name, self.version, now, changed=now != self.fingerprint)
 
@@ -100,17 +101,12 @@ class DatasetVersion:
 
 
 def chosen_version(
-    entries: Callable[[str | None], Sequence[T]],
-    name: str,
-    version: int | None,
-    *,
-    missing: Callable[[str], Exception],
-    where: str,
-    how_to_add: str,
+    entries: Callable[[str | None], Sequence[T]], name: str, version: int | None, words: Wording
 ) -> T:
-    """Of a dataset or a model; by default the latest. `entries` lists one name's, or all."""
-    version = check_optional_int("version", version)
-    found = {one.version: one for one in entries(check_name("name", name))}
+    """Returns a version of a dataset or a model, by default the latest."""
+    missing, where, how_to_add = words
+    version = checks.check_optional_int("version", version)
+    found = {one.version: one for one in entries(checks.check_name("name", name))}
     if not found:
         names = list(dict.fromkeys(one.name for one in entries(None)))
         raise missing(
@@ -123,4 +119,4 @@ def chosen_version(
 
 
 def _extent(files: int, size: int) -> str:
-    return f"{counted(files, 'file')} of {format_bytes(size)}"
+    return f"{checks.counted(files, 'file')} of {checks.format_bytes(size)}"

@@ -1,50 +1,32 @@
-"""A worker's line to the other workers and to the driver, for the length of one command."""
+"""A worker's connection to the driver, through the coordinator."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import ray
 
-from orcalike.distributed.collectives import Collectives
+from orcalike.distributed.communicator import Cancelled
+from orcalike.distributed.messages import Event
+from orcalike.utils.phases import phase
 
 
-class Cancelled(BaseException):
-    """The driver no longer wants this command. User code must not be able to swallow it."""
-
-
+@dataclass(frozen=True)
 class CoordinatorClient:
-    """Small values go through the coordinator, not through TensorFlow's collectives.
+    """Sends the events of command `number`, and learns whether the driver has cancelled it."""
 
-    An exchange there can be called off when a peer fails, and the group stays usable. A
-    collective that loses a member blocks for good.
-    """
+    coordinator: "ray.actor.ActorHandle"
+    number: int | None
+    rank: int
 
-    def __init__(self, coordinator: Any, number: int, collectives: Collectives) -> None:
-        self.collectives = collectives
-        self.rank, self.size = collectives.rank, collectives.size
-        self.in_collectives = False
-        self._coordinator = coordinator
-        self._number = number
-        self._turn = 0
+    def post(self, event: Event) -> bool:
+        """Returns whether the command is still wanted."""
+        with phase("waiting for the driver to take its report"):
+            return ray.get(self.coordinator.post.remote(self.number, event))
 
-    def exchange(self, value: Any) -> list[Any]:
-        """Every worker's value, by rank. All must call it, in the same order."""
-        if self.size == 1:
-            return [value]
-        self._turn += 1
-        call = self._coordinator.exchange.remote(self._number, self._turn, self.rank, value)
-        values = ray.get(call)
-        if values is None:
-            raise Cancelled
-        return values
-
-    def report(self, event: Any) -> None:
-        """Rank 0 speaks for all."""
-        if self.rank == 0 and not self.tell(event):
+    def report(self, event: Event) -> None:
+        """Posts an event that all workers have. Only rank 0 sends it."""
+        if self.rank == 0 and not self.post(event):
             raise Cancelled
 
     def check_wanted(self) -> None:
-        if not ray.get(self._coordinator.is_running.remote(self._number)):
+        if not ray.get(self.coordinator.is_wanted.remote(self.number)):
             raise Cancelled
-
-    def tell(self, event: Any) -> bool:
-        return ray.get(self._coordinator.post.remote(self._number, event))

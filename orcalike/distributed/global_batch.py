@@ -5,12 +5,12 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from orcalike.distributed.collectives import Collectives
-from orcalike.distributed.gradients import Reduction
+from orcalike.distributed.communicator import Communicator
+from orcalike.distributed.gradients import GradientReducer
 from orcalike.errors import ModelError
 from orcalike.model.inspection import compiled_losses
 from orcalike.model.keras_api import keras_api_of, overriding
-from orcalike.model.lazy_tf import tf
+from orcalike.model.lazy_tf import Tensor, Variable, tf
 from orcalike.model.signature import leaves
 
 
@@ -27,23 +27,21 @@ def synchronized_layers(model: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def as_share_of_batch(
-    model: Any, collectives: Collectives, share: Any, rows: Any, *, training: bool
+    model: Any, communicator: Communicator, share: Tensor, rows: Tensor, *, training: bool
 ) -> Iterator[None]:
     """Lasts while a step is traced. `share` is `rows` over the rows of the whole batch."""
     api = keras_api_of(model)
-    distributed = collectives.size > 1
-    reductions = 0
+    distributed = communicator.size > 1
+    reduced = []
 
     @tf.autograph.experimental.do_not_convert
-    def reduce(optimizer: Any, gradients: list[Any], weights: list[Any]) -> list[Any]:
-        nonlocal reductions
-        reductions += 1
-        reduction = Reduction(api, optimizer, collectives, share, site=reductions)
-        return reduction.of(gradients, weights)
+    def reduce(optimizer: Any, gradients: list[Tensor], weights: list[Variable]) -> list[Tensor]:
+        reduced.append(optimizer)
+        return GradientReducer(api, optimizer, communicator, share).reduce(gradients, weights)
 
     @tf.autograph.experimental.do_not_convert
     def moments(inputs: Any, axes: list[int], mask: Any) -> tuple[Any, Any]:
-        return _moments_of_whole_batch(inputs, axes, mask, share, collectives)
+        return _moments_of_whole_batch(inputs, axes, mask, share, communicator)
 
     with contextlib.ExitStack() as stack:
         per_output = {id(metric) for metric in api.per_output_loss_metrics(model)}
@@ -60,7 +58,7 @@ def as_share_of_batch(
             for layer in synchronized_layers(model):
                 stack.enter_context(api.with_moments(layer, moments))
         yield
-    if distributed and training and model.trainable_variables and not reductions:
+    if distributed and training and model.trainable_variables and not reduced:
         raise ModelError(
             "The model's `train_step` applies no gradients through an optimizer of the model, so "
             "each worker would train alone. Keep the optimizer in an attribute of the model and "
@@ -93,7 +91,7 @@ def _scaled_to_whole_batch(loss: Any, share: Any) -> contextlib.AbstractContextM
 
 
 def _moments_of_whole_batch(
-    inputs: Any, axes: list[int], mask: Any, share: Any, collectives: Collectives
+    inputs: Any, axes: list[int], mask: Any, share: Any, communicator: Communicator
 ) -> tuple[Any, Any]:
     share = tf.cast(share, tf.float64)
 
@@ -101,10 +99,10 @@ def _moments_of_whole_batch(
     def sum_over_workers(local: Any) -> tuple[Any, Any]:
         def gradient(upstream: Any) -> Any:
             # The optimizer's reduction multiplies by the share once more.
-            total = collectives.sum(tf.math.multiply_no_nan(upstream, share))
+            total = communicator.all_reduce(tf.math.multiply_no_nan(upstream, share))
             return tf.math.divide_no_nan(total, share)
 
-        return collectives.sum(local), gradient
+        return communicator.all_reduce(local), gradient
 
     values = tf.cast(inputs, tf.float64)  # the variance below is a difference of large numbers
     counted = tf.ones_like(values) * tf.sign(share)

@@ -4,22 +4,22 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from orcalike.distributed.collectives import Collectives
+from orcalike.distributed.communicator import Communicator
 from orcalike.model.keras_api import KerasApi, keras_api_of
-from orcalike.model.lazy_tf import tf
+from orcalike.model.lazy_tf import Model, Tensor, Variable, tf
 
-# A table of at most so many values travels whole, which saves the collective for its slices.
+# A table of at most so many values is sent whole, which saves the collective for its slices.
 _SMALL_TABLE = 2**18
 
 
-def accumulators_of(model: Any) -> list[Any]:
+def accumulators_of(model: Model) -> list[Variable]:
     """Each worker fills these from its own rows. Their mean is what one process would hold."""
     api = keras_api_of(model)
     return [v for one in api.optimizers(model) for v in api.accumulators(one).values()]
 
 
-def steps_until_update(model: Any) -> int:
-    """0 where no gradient is waiting in an accumulator."""
+def steps_until_update(model: Model) -> int:
+    """Returns 0 if no gradient is waiting in an accumulator."""
     api = keras_api_of(model)
     for optimizer in filter(api.accumulators, api.optimizers(model)):
         return -int(api.steps_taken(optimizer).numpy()) % optimizer.gradient_accumulation_steps
@@ -27,16 +27,15 @@ def steps_until_update(model: Any) -> int:
 
 
 @dataclass(frozen=True)
-class Reduction:
-    """`share` is this worker's part of the batch's rows; `site` numbers a step's reductions."""
+class GradientReducer:
+    """Reduces one optimizer's gradients. `share` is this worker's fraction of the batch's rows."""
 
     api: KerasApi
     optimizer: Any
-    collectives: Collectives
-    share: Any
-    site: int
+    communicator: Communicator
+    share: Tensor
 
-    def of(self, gradients: list[Any], weights: list[Any]) -> list[Any]:
+    def reduce(self, gradients: list[Tensor], weights: list[Variable]) -> list[Tensor]:
         if accumulators := self.api.accumulators(self.optimizer):
             present = [n for n, gradient in enumerate(gradients) if gradient is not None]
             results = self._once_an_update(
@@ -45,36 +44,103 @@ class Reduction:
             )
             by_position = dict(zip(present, results, strict=True))
             return [by_position.get(n) for n in range(len(gradients))]
-        linear = self.api.updates_linearly(self.optimizer)
-        gradients = [
-            gradient
-            if gradient is None
-            or (isinstance(gradient, tf.IndexedSlices) and not (linear and _is_small(weight)))
-            else _dense(gradient, weight)
-            for gradient, weight in zip(gradients, weights, strict=True)
-        ]
-        return self.collectives.combine_gradients(gradients, self.share, self.site)
 
-    def _once_an_update(self, gradients: list[Any], accumulators: list[Any]) -> list[Any]:
-        workers = self.collectives.size
+        def prepared(gradient: Tensor, weight: Variable) -> Tensor:
+            is_small = math.prod(weight.shape) <= _SMALL_TABLE
+            stays_sparse = not (is_small and self.api.updates_linearly(self.optimizer))
+            if gradient is None or (isinstance(gradient, tf.IndexedSlices) and stays_sparse):
+                return gradient
+            return _dense(gradient, weight)
+
+        return weighted_sum(list(map(prepared, gradients, weights)), self.share, self.communicator)
+
+    def _once_an_update(
+        self, gradients: list[Tensor], accumulators: list[Variable]
+    ) -> list[Tensor]:
+        workers = self.communicator.size
         own = [
             tf.math.multiply_no_nan(g, tf.cast(self.share * workers, g.dtype)) for g in gradients
         ]
 
-        def all_so_far() -> list[Any]:
+        def all_so_far() -> list[Tensor]:
             sums = [gradient + held for gradient, held in zip(own, accumulators, strict=True)]
             for held in accumulators:
                 held.assign(tf.zeros(held.shape, held.dtype))
-            return self.collectives.combine_gradients(sums, 1 / workers, self.site)
+            return weighted_sum(sums, 1 / workers, self.communicator)
 
         step = self.api.steps_taken(self.optimizer) + 1
         updates = tf.equal(step % self.optimizer.gradient_accumulation_steps, 0)
         return tf.nest.flatten(tf.cond(updates, all_so_far, lambda: own))
 
 
-def _is_small(weight: Any) -> bool:
-    return math.prod(weight.shape) <= _SMALL_TABLE
+def weighted_sum(gradients: list[Tensor], share: Tensor, group: Communicator) -> list[Tensor]:
+    """Sums `share` times each gradient over the workers.
+
+    All dense gradients are sent in one collective, and all sparse ones in a second.
+    """
+    dense = [g for g in gradients if g is not None and not isinstance(g, tf.IndexedSlices)]
+    sparse = [g for g in gradients if isinstance(g, tf.IndexedSlices)]
+    if not dense and not sparse:
+        return gradients
+    dtype = tf.float64 if any(g.dtype == tf.float64 for g in dense + sparse) else tf.float32
+    share = tf.cast(share, dtype)
+    parts = [tf.reshape(tf.cast(gradient, dtype), [-1]) for gradient in dense]
+    flat = tf.math.multiply_no_nan(tf.concat(parts or [tf.zeros([0], dtype)], 0), share)
+    if sparse:
+        own = tf.stack([tf.size(g.indices) for g in sparse]) * tf.cast(share > 0, tf.int32)
+        table = tf.one_hot(group.rank, group.size, dtype=dtype)[:, None] * tf.cast(own, dtype)
+        flat = tf.concat([flat, tf.reshape(table, [-1])], 0)
+    *sums, counts = tf.split(group.all_reduce(flat), [*map(tf.size, parts), -1])
+    combined = {
+        id(g): tf.ensure_shape(tf.cast(tf.reshape(part, tf.shape(g)), g.dtype), g.shape)
+        for g, part in zip(dense, sums, strict=True)
+    }
+    if sparse:
+        counts = tf.cast(tf.reshape(counts, [group.size, len(sparse)]), tf.int32)
+        gathered = _gather_slices(sparse, counts, share, group)
+        combined.update(zip(map(id, sparse), gathered, strict=True))
+    return [combined.get(id(gradient)) for gradient in gradients]
 
 
-def _dense(gradient: Any, weight: Any) -> Any:
+def _gather_slices(
+    gradients: list[Tensor], counts: Tensor, share: Tensor, group: Communicator
+) -> list[Tensor]:
+    """Keeps repeated indices apart, since Keras clips and squares them one by one."""
+    dtype = share.dtype
+    index_dtype = tf.int64 if dtype == tf.float64 else tf.int32
+    longest = tf.reduce_max(counts, axis=0)
+    tables = []
+    for number, gradient in enumerate(gradients):
+        own = counts[group.rank, number]
+        width = tf.reduce_prod(tf.shape(gradient.values)[1:])
+        values = tf.reshape(tf.cast(gradient.values[:own], dtype) * share, [own, width])
+        indices = tf.bitcast(tf.cast(gradient.indices[:own], index_dtype), dtype)
+        table = tf.concat([indices[:, None], values], axis=1)
+        tables.append(tf.pad(table, [[0, longest[number] - own], [0, 0]]))
+    payload = tf.concat([tf.reshape(table, [-1]) for table in tables], 0)
+    *parts, _ = tf.split(group.all_gather(_padded(payload)), [*map(tf.size, tables), -1], axis=1)
+
+    gathered = []
+    for number, gradient in enumerate(gradients):
+        shape = tf.concat([[group.size], tf.shape(tables[number])], 0)
+        used = tf.sequence_mask(counts[:, number], longest[number])
+        table = tf.gather_nd(tf.reshape(parts[number], shape), tf.where(used))
+        table = tf.ensure_shape(table, [None, None])
+        rows = tf.concat([tf.shape(table)[:1], tf.shape(gradient.values)[1:]], 0)
+        values = tf.cast(tf.reshape(table[:, 1:], rows), gradient.dtype)
+        values = tf.ensure_shape(values, [None, *gradient.values.shape[1:]])
+        indices = tf.cast(tf.bitcast(table[:, 0], index_dtype), gradient.indices.dtype)
+        gathered.append(tf.IndexedSlices(values, indices, gradient.dense_shape))
+    return gathered
+
+
+def _padded(vector: Tensor) -> Tensor:
+    """Rounds the length up by an eighth at most, since each new length has a cost to set up."""
+    length = tf.size(vector)
+    magnitude = tf.math.log(tf.cast(tf.maximum(length, 1), tf.float64)) / math.log(2)
+    unit = tf.bitwise.left_shift(1, tf.maximum(tf.cast(magnitude, tf.int32) - 3, 6))
+    return tf.pad(vector, [[0, unit - length % unit]])
+
+
+def _dense(gradient: Tensor, weight: Variable) -> Tensor:
     return tf.ensure_shape(tf.convert_to_tensor(gradient), weight.shape)

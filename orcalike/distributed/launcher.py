@@ -5,6 +5,7 @@ driver uses, and imports TensorFlow into the controller, which costs seconds and
 """
 
 import importlib
+import itertools
 import json
 import os
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Any
 
 import ray
 from ray._common.network_utils import build_address
+from ray.actor import ActorHandle
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train._internal.utils import get_address_and_port
 from ray.train.backend import Backend, BackendConfig
@@ -20,8 +22,10 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from orcalike.cluster.budget import WorkerPlan
 
+_RESERVING_MODULE = "ray.train.v2._internal.execution.worker_group.worker_group"
 
-def run_workers(coordinator: Any, plan: WorkerPlan, folder: str) -> None:
+
+def run_workers(name: str, coordinator: ActorHandle, plan: WorkerPlan, directory: str) -> None:
     DataParallelTrainer(
         _worker_main,
         train_loop_config={"coordinator": coordinator, "plan": plan},
@@ -35,9 +39,9 @@ def run_workers(coordinator: Any, plan: WorkerPlan, folder: str) -> None:
         # Ray Train never resets its count of failures, so the driver counts them, call by call.
         run_config=RunConfig(
             name="run",
-            storage_path=folder,
+            storage_path=directory,
             failure_config=FailureConfig(max_failures=-1),
-            callbacks=[_RevealController(coordinator)],
+            callbacks=[_RevealController(name, coordinator)],
         ),
     ).fit()
 
@@ -48,13 +52,19 @@ def _worker_main(config: dict[str, Any]) -> None:
 
 
 class _RevealController(ControllerCallback):
-    """Only its controller can end a run and free its CPUs, and `fit` does not hand that out."""
+    """Tells the coordinator how to free the run's resources, which `fit` does not hand out.
 
-    def __init__(self, coordinator: Any) -> None:
-        self._coordinator = coordinator
+    Only the controller can end a run. If it is killed, its placement groups are found by name.
+    """
+
+    def __init__(self, name: str, coordinator: ActorHandle) -> None:
+        self._name, self._coordinator = name, coordinator
 
     def after_controller_start(self, train_run_context: Any) -> None:
         self._coordinator.adopt.remote(ray.get_runtime_context().current_actor)
+        module = importlib.import_module(_RESERVING_MODULE)
+        create, names = module.placement_group, (f"{self._name}-{n}" for n in itertools.count())
+        vars(module)["placement_group"] = lambda **options: create(name=next(names), **options)
 
 
 class _TfCluster(Backend):
@@ -62,16 +72,14 @@ class _TfCluster(Backend):
 
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
         addresses = [build_address(*pair) for pair in worker_group.execute(get_address_and_port)]
-        ray.get(
-            [
-                worker_group.execute_single_async(rank, _set_tf_config, addresses, rank)
-                for rank in range(len(addresses))
-            ]
-        )
+        execute, ranks = worker_group.execute_single_async, range(len(addresses))
+        ray.get([execute(rank, _set_tf_config, addresses, rank) for rank in ranks])
 
 
 @dataclass
 class _TfClusterConfig(BackendConfig):
+    """Selects `_TfCluster` as the back end."""
+
     @property
     def backend_cls(self) -> type[_TfCluster]:
         return _TfCluster

@@ -1,24 +1,23 @@
 """`adapt` on the driver: a pass over the data for each depth of preprocessing layers."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from orcalike.distributed.messages import Adapt, AdaptResult
+from orcalike.distributed.messages import Adapt, AdaptResult, MergeTerms, TermBuckets
+from orcalike.driver.call import Call
 from orcalike.driver.inputs import Inputs
 from orcalike.driver.model_store import ModelStore
 from orcalike.driver.recovery import RecoveryLoop
+from orcalike.driver.worker_group import WorkerGroup
+from orcalike.driver.workers import Workers
 from orcalike.errors import DataError, ModelError
-from orcalike.model.preprocessing import (
-    Adaptable,
-    adaptable_layers,
-    check_vocabulary_size,
-    set_boundaries,
-    set_vocabulary,
-)
+from orcalike.model import preprocessing
 from orcalike.model.probing import IndexLimit
+from orcalike.model.state import restore_variables
 from orcalike.model.statistics import most_frequent
 from orcalike.reporting.progress import Display
 from orcalike.utils.checks import counted
@@ -26,58 +25,106 @@ from orcalike.utils.checks import counted
 _BYTES_A_TERM = 64  # while it is counted
 
 
-@dataclass(kw_only=True)
-class AdaptCall:
-    store: ModelStore
-    runner: RecoveryLoop
-    inputs: Inputs
+def adapt(
+    workers: Workers, inputs: Inputs, max_rows: int | None, *, only_empty: bool
+) -> list[preprocessing.Adaptable]:
+    """Returns the layers that it adapted. After an error, the model is as it was."""
+    store = inputs.store
+    if only_empty and not empty_layers(store):
+        return []
+    call = AdaptCall(workers, inputs, Display(0), max_rows)
+    workers.connect()
+    if store.state.weights is None:  # only a creator's batches can build this model
+        call.run([])
+        store.signature()
+    model, before, adapted = store.model, store.state, []
+    targets = (
+        empty_layers(store)
+        if only_empty
+        else list(range(len(preprocessing.adaptable_layers(model))))
+    )
+    restore_variables(model, before)
+    try:
+        while targets:
+            layers, results = preprocessing.adaptable_layers(model), call.run(targets)
+            for number, limit in results[0].index_limits.items():
+                if layers[number].kind == "terms":
+                    tables = [table for best in call.results for table in best[number]]
+                    _apply_terms(layers[number], tables, sum(one.rows for one in results), limit)
+                else:
+                    _apply_statistics(layers[number], [one.summaries[number] for one in results])
+                adapted.append(layers[number])
+            store.adopt(model)
+            # A frozen layer is no longer listed once it has a state, which shifts the numbers.
+            waiting = {id(layers[number].layer) for number in results[0].waiting}
+            targets = [
+                n
+                for n, x in enumerate(preprocessing.adaptable_layers(model))
+                if id(x.layer) in waiting
+            ]
+    except BaseException:
+        store.replace(store.factory, before)
+        raise
+    return adapted
+
+
+def empty_layers(store: ModelStore) -> list[int]:
+    """Returns the numbers of the adaptable layers that need data before the model can train.
+
+    Weights that were trained behind an empty Normalization expect it to stay empty.
+    """
+    layers, optimizer = (
+        preprocessing.adaptable_layers(store.model),
+        getattr(store.model, "optimizer", None),
+    )
+    empty = [number for number, layer in enumerate(layers) if layer.is_empty]
+    if empty and (store.remembered.passes or int(getattr(optimizer, "iterations", 0))):
+        return [number for number in empty if layers[number].kind != "moments"]
+    return empty
+
+
+def check_adapted(store: ModelStore) -> None:
+    for layer in preprocessing.adaptable_layers(store.model):
+        if layer.is_empty and layer.kind != "moments" and layer.shown.built:
+            raise ModelError(f"The {layer.title} is still empty. Call `adapt` or `fit` first.")
+
+
+@dataclass
+class AdaptCall(Call):
+    """Makes passes over the data. After one, `results` has each worker's most frequent terms."""
+
     max_rows: int | None
 
-    def run(self, *, only_empty: bool) -> list[Adaptable]:
-        """Returns the layers that it adapted. After an error, the model is as it was."""
-        store = self.store
-        self.inputs.bind()
-        if only_empty and not store.empty_layers():
-            return []
-        if store.learned.state is None:  # only a creator's batches can build this model
-            self._pass([])
-            store.signature()
-        targets = store.empty_layers() if only_empty else range(len(adaptable_layers(store.model)))
-        adapted: list[Adaptable] = []
-        with store.changing() as model:
-            while targets:
-                results = self._pass(list(targets))
-                layers = adaptable_layers(model)
-                for number, limit in results[0].index_limits.items():
-                    summaries = [one.summaries[number] for one in results]
-                    _apply(layers[number], summaries, sum(one.rows for one in results), limit)
-                    adapted.append(layers[number])
-                store.adopt(model)
-                # A frozen layer is no longer listed once it has a state, which shifts the numbers.
-                waiting = {id(layers[number].layer) for number in results[0].waiting}
-                targets = [
-                    n for n, x in enumerate(adaptable_layers(model)) if id(x.layer) in waiting
-                ]
-        return adapted
+    def run(self, targets: list[int]) -> list[AdaptResult]:
+        self._targets = targets
+        RecoveryLoop(self).run()
+        return self._summaries
 
-    def _pass(self, targets: list[int]) -> list[AdaptResult]:
-        def make_task(again: bool) -> Adapt:
-            context = self.runner.context
-            stream = self.inputs.stream() if self.max_rows is None else None
-            return Adapt(
-                data=stream or self.inputs.read(context, again=again)[0],
-                targets=targets,
-                max_rows=self.max_rows,
-                max_terms=context.settings.shuffle_memory // _BYTES_A_TERM,
-            )
+    def prepare_data(self, group: WorkerGroup) -> None:
+        stream = self.inputs.stream() if self.max_rows is None else None
+        self._task = Adapt(
+            data=stream or self.inputs.read(group.context)["data"],
+            targets=self._targets,
+            max_rows=self.max_rows,
+            max_terms=group.context.settings.shuffle_memory // _BYTES_A_TERM,
+        )
 
-        return self.runner.run(make_task, self.store, Display(0))
+    def task(self) -> Adapt:
+        return self._task
+
+    def finish(self, results: list[Any]) -> MergeTerms | None:
+        self.results = results
+        if not isinstance(results[0], AdaptResult):
+            return None
+        self._summaries = results
+        terms: dict[int, TermBuckets] = {number: {} for number in results[0].terms}
+        for result, number in itertools.product(results, terms):
+            for bucket, tables in result.terms[number].items():
+                terms[number].setdefault(bucket, []).extend(tables)
+        return MergeTerms(terms) if terms else None
 
 
-def _apply(target: Adaptable, summaries: list[Any], rows: int, limit: IndexLimit | None) -> None:
-    if target.kind == "terms":
-        _apply_terms(target, [one for one in summaries if one is not None], rows, limit)
-        return
+def _apply_statistics(target: preprocessing.Adaptable, summaries: list[Any]) -> None:
     total, *others = summaries
     for other in others:
         total.merge(other)
@@ -86,17 +133,17 @@ def _apply(target: Adaptable, summaries: list[Any], rows: int, limit: IndexLimit
     if target.kind == "moments":
         target.set_moments(np.asarray(total.mean), np.asarray(total.squares / total.count))
     else:
-        set_boundaries(target.layer, total.boundaries(target.layer.num_bins))
+        preprocessing.set_boundaries(target.layer, total.boundaries(target.layer.num_bins))
 
 
 def _apply_terms(
-    target: Adaptable, tables: list[pa.Table], rows: int, limit: IndexLimit | None
+    target: preprocessing.Adaptable, tables: list[pa.Table], rows: int, limit: IndexLimit | None
 ) -> None:
     layer, special = target.layer, target.special_terms
     if not sum(map(len, tables)):
         raise _saw_nothing(target)
     best = most_frequent(tables, target.max_learned_terms)
-    check_vocabulary_size(len(best), target)
+    preprocessing.check_vocabulary_size(len(best), target)
     size = len(special) + len(best)
     if limit is not None and layer.output_mode == "int" and size > limit.size:
         raise ModelError(
@@ -118,7 +165,7 @@ def _apply_terms(
         idf = np.log(1 + rows / (1 + best["rows"].to_numpy())).astype(np.float32)
         weights = [float(idf.mean())] * len(special) + idf.tolist()
     try:
-        set_vocabulary(layer, special + terms, weights)
+        preprocessing.set_vocabulary(layer, special + terms, weights)
     except RuntimeError:
         raise ModelError(
             f"The {target.title} learned {counted(size, 'term')}, and the model was built for "
@@ -126,7 +173,7 @@ def _apply_terms(
         ) from None
 
 
-def _saw_nothing(target: Adaptable) -> DataError:
+def _saw_nothing(target: preprocessing.Adaptable) -> DataError:
     return DataError(
         f"The {target.title} got no value to learn from: the data has no rows, or only empty ones."
     )

@@ -3,53 +3,68 @@
 import copy
 import dataclasses
 import posixpath
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import ray
 
-from orcalike.cluster.serialization import SerializedCode, serialize
+from orcalike.cluster.serialization import serialize
 from orcalike.distributed.messages import Destination
 from orcalike.errors import ArgumentError
 from orcalike.io import storage
 from orcalike.model.callbacks import PATH_ATTRIBUTES, is_callback
-from orcalike.utils.checks import is_instance, type_name
+from orcalike.model.lazy_tf import Callback
+from orcalike.utils.checks import type_name
 
 
-def destinations_of(callbacks: Sequence[Any]) -> list[Destination]:
-    """On the driver. Checks that each can be written."""
-    found = []
+class SerializedCallbacks:
+    """The callbacks of one call, checked and ready to be sent to the workers."""
+
+    def __init__(self, callbacks: Callback | Iterable[Callback] | None) -> None:
+        self.originals = _as_list(callbacks)
+        self.classes = [type(callback).__name__ for callback in self.originals]
+        self.stop_quietly_on_nan = any(
+            is_callback(callback, "TerminateOnNaN") and not getattr(callback, "raise_error", False)
+            for callback in self.originals
+        )
+        copies = [copy.copy(callback) for callback in self.originals]
+        for one in copies:  # one that plain Keras has used still holds that model
+            vars(one).update(dict.fromkeys({"_model", "model"} & vars(one).keys()))
+        self.code = serialize(copies, {f"callbacks[{n}]": one for n, one in enumerate(copies)})
+        self._destinations = list(_writable_destinations(self.originals))
+
+    def destinations(self) -> list[Destination]:
+        """Each CSV log comes with its present content, because a worker may have to append."""
+        return list(map(_with_content, self._destinations))
+
+
+def _with_content(one: Destination) -> Destination:
+    if one.attribute != "filename" or one.rest not in storage.names_in(one.directory):
+        return one
+    return dataclasses.replace(
+        one, content=storage.read_bytes(storage.join(one.directory, one.rest))
+    )
+
+
+def _writable_destinations(callbacks: list[Callback]) -> Iterator[Destination]:
+    driver_node = ray.get_runtime_context().get_node_id()
     for index, callback in enumerate(callbacks):
         for name, attribute in PATH_ATTRIBUTES.items():
-            if any(is_instance(callback, k, f"callbacks.{name}") for k in ("keras", "tf_keras")):
+            if is_callback(callback, name):
                 location = storage.absolute(getattr(callback, attribute))
-                folder, rest = _split(location, is_folder=attribute == "log_dir")
-                storage.check_writable(folder, f"callbacks[{index}].{attribute}")
-                node = None if storage.is_uri(folder) else ray.get_runtime_context().get_node_id()
-                found.append(Destination(index, attribute, folder, rest, node))
-    return found
+                directory, rest = (location, "") if attribute == "log_dir" else _split(location)
+                storage.check_writable(directory, f"callbacks[{index}].{attribute}")
+                node = None if storage.is_uri(directory) else driver_node
+                yield Destination(index, attribute, directory, rest, node)
 
 
-def with_earlier_logs(destinations: Sequence[Destination]) -> list[Destination]:
-    """Adds the present content of each CSV log, to which a worker may have to append."""
-    return [
-        dataclasses.replace(one, content=storage.read_bytes(storage.join(one.folder, one.rest)))
-        if one.attribute == "filename" and one.rest in storage.names_in(one.folder)
-        else one
-        for one in destinations
-    ]
+def _split(location: str) -> tuple[str, str]:
+    """Returns the directory above the first `{placeholder}`, and what follows it."""
+    path, query = storage.without_query(location)
+    directory = posixpath.dirname(path.partition("{")[0])
+    return directory + query, path[len(directory) :].lstrip("/")
 
 
-def _split(location: str, *, is_folder: bool) -> tuple[str, str]:
-    """The folder above the first `{placeholder}`, and what follows it."""
-    if is_folder:
-        return location, ""
-    path, mark, query = location.partition("?") if storage.is_uri(location) else (location, "", "")
-    folder = posixpath.dirname(path.partition("{")[0])
-    return folder + mark + query, path[len(folder) :].lstrip("/")
-
-
-def as_callback_list(callbacks: Any) -> list[Any]:
+def _as_list(callbacks: Callback | Iterable[Callback] | None) -> list[Callback]:
     if callbacks is None:
         return []
     given = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
@@ -65,19 +80,3 @@ def as_callback_list(callbacks: Any) -> list[Any]:
                 "recovers from lost workers by itself."
             )
     return given
-
-
-def serialize_callbacks(callbacks: list[Any]) -> SerializedCode:
-    copies = [copy.copy(callback) for callback in callbacks]
-    for callback in copies:  # one that plain Keras has used still holds that model
-        vars(callback).update(
-            {name: None for name in ("_model", "model") if name in vars(callback)}
-        )
-    return serialize(copies, {f"callbacks[{index}]": item for index, item in enumerate(copies)})
-
-
-def stops_quietly_on_nan(callbacks: list[Any]) -> bool:
-    return any(
-        is_callback(callback, "TerminateOnNaN") and not getattr(callback, "raise_error", False)
-        for callback in callbacks
-    )

@@ -1,15 +1,16 @@
 """Exports an estimator's model for TensorFlow Serving."""
 
 import tempfile
-import warnings
 from pathlib import Path
 
+from orcalike.driver.adapt import check_adapted
 from orcalike.driver.model_store import ModelStore
-from orcalike.errors import OrcalikeWarning, StorageError
+from orcalike.errors import StorageError, warn
 from orcalike.inference.serving import Serving
 from orcalike.io import storage
 from orcalike.model.classes import classes_by_output
 from orcalike.model.prediction import check_has_outputs
+from orcalike.model.signature import leaves
 from orcalike.utils.checks import listing
 
 _GRAPH = "saved_model.pb"
@@ -17,14 +18,14 @@ _ENTRIES = {_GRAPH, "fingerprint.pb", "variables", "assets", "assets.extra", "ke
 
 
 def export_model(store: ModelStore, path: storage.Location) -> None:
-    folder = storage.absolute(path)
-    if foreign := sorted(set(storage.names_in(folder)) - _ENTRIES):
+    directory = storage.absolute(path)
+    if foreign := sorted(set(storage.names_in(directory)) - _ENTRIES):
         raise StorageError(
-            f"{folder} holds {listing(foreign, limit=5)}, and an export would replace them. "
+            f"{directory} holds {listing(foreign, limit=5)}, and an export would replace them. "
             "Give it a directory of its own, such as 'models/clicks/1'."
         )
     model = store.built_copy()
-    store.check_adapted()
+    check_adapted(store)
     signature, remembered = store.signature(), store.remembered
     check_has_outputs(signature.outputs)
     columns = remembered.features or {spec.name: [spec.name] for spec in signature.inputs.items}
@@ -33,19 +34,17 @@ def export_model(store: ModelStore, path: storage.Location) -> None:
         signature=signature,
         columns=columns,
         column_shapes={name: tuple(shape) for name, shape in remembered.column_shapes.items()},
-        other_columns=[name for names in (remembered.labels or {}).values() for name in names],
+        other_columns=leaves(remembered.labels),
         padded_lengths=remembered.padded_lengths,
         fills=store.rules.fills,
         classes=classes_by_output(store.rules.classes, signature),
     )
     with tempfile.TemporaryDirectory() as draft:
         serving.write(draft)
-        storage.replace_folder(folder, Path(draft), last=_GRAPH)
+        storage.replace_folder(directory, Path(draft), last=_GRAPH)
     if name := store.rules.transform_name:
-        taken = listing(column for names in columns.values() for column in names)
-        warnings.warn(
+        taken = listing(leaves(columns))
+        warn(
             f"The transform `{name}` is Python, so it is not in the exported model. Callers must "
-            f"apply it themselves, and send {taken} as they are after it.",
-            OrcalikeWarning,
-            stacklevel=3,
+            f"apply it themselves, and send {taken} as they are after it."
         )

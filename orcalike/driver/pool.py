@@ -1,6 +1,5 @@
 """Keeps worker groups warm, and shares them between estimators."""
 
-import collections
 import threading
 import weakref
 
@@ -8,55 +7,49 @@ from orcalike.cluster import budget, ray_session
 from orcalike.cluster.context import Context
 from orcalike.driver.worker_group import WorkerGroup
 
-_pools: "weakref.WeakKeyDictionary[Context, WorkerPool]" = weakref.WeakKeyDictionary()
+_pools: dict[Context, "WorkerPool"] = {}
 _lock = threading.RLock()
 
 
 def pool_of(context: Context) -> "WorkerPool":
     with _lock:
         if context not in _pools:
-            _pools[context] = WorkerPool()
-            context.on_shutdown(_pools[context].close)
+            _pools[context] = WorkerPool(context)
+            context.on_shutdown(lambda: _pools.pop(context).close())
         return _pools[context]
 
 
 class WorkerPool:
-    """Workers hold nothing that the driver lacks, so an idle group can be closed at any time."""
+    """One context's groups. Workers hold nothing that the driver lacks, so idle ones may close."""
 
-    def __init__(self) -> None:
-        self._groups: collections.OrderedDict[str, WorkerGroup] = collections.OrderedDict()
-        self._users: dict[str, weakref.WeakSet[object]] = collections.defaultdict(weakref.WeakSet)
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._groups: dict[str, WorkerGroup] = {}  # the one that was used last comes last
+        self._key_of_user: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
 
-    def acquire(
-        self, context: Context, plan: budget.WorkerPlan, legacy_keras: bool, user: object
-    ) -> WorkerGroup:
-        """Returns at once; a new group starts in the background."""
+    def acquire(self, plan: budget.WorkerPlan, legacy_keras: bool, user: object) -> WorkerGroup:
         key = repr((plan, legacy_keras))
         with _lock:
-            if key not in self._groups or self._groups[key].closed:
+            if self._key_of_user.get(user) != key:
+                self.release(user)
+            if (group := self._groups.pop(key, None)) is None or group.closed:
                 self.make_room(plan)
-                self._groups[key] = WorkerGroup(context, plan, legacy_keras)
-            self._groups.move_to_end(key)
-            self._users[key].add(user)
-            return self._groups[key]
+                group = WorkerGroup(self._context, plan, legacy_keras)
+            self._groups[key], self._key_of_user[user] = group, key
+        group.refuse_nested_call()
+        return group
 
     def release(self, user: object) -> None:
-        """Closes the groups that only this user still uses."""
+        """Closes the user's group, unless another user has it too."""
         with _lock:
-            for key, users in self._users.items():
-                if user in users:
-                    users.discard(user)
-                    if not users:
-                        self._groups[key].close()
+            key = self._key_of_user.pop(user, None)
+            if key in self._groups and key not in self._key_of_user.values():
+                self._groups[key].close()
 
-    def close(self) -> None:
+    def close(self, *, wait: bool = False) -> None:
+        """A group's resources stay taken if this process ends before the group has closed."""
         for group in self._groups.values():
-            group.close()
-
-    def close_and_wait(self) -> None:
-        self.close()
-        for group in self._groups.values():
-            group.await_closed()
+            group.close(wait=wait)
 
     def make_room(self, plan: budget.WorkerPlan, groups: int = 1) -> None:
         """Closes idle groups, the one unused for longest first, until so many new ones fit."""
@@ -68,5 +61,5 @@ class WorkerPool:
                 for name in plan.resources
             ):
                 return
-            if not candidate.lock.locked():
+            if candidate.is_idle:
                 candidate.close()

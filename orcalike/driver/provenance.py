@@ -3,12 +3,11 @@
 import contextlib
 import os
 import uuid
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from orcalike.datasets.reference import Origin
-from orcalike.errors import ArgumentError, ModelError, OrcalikeWarning, TrackingError
+from orcalike.errors import ArgumentError, ModelError, TrackingError, warn
 from orcalike.tracking import registry, store
 from orcalike.tracking.recording import MODEL_FILE, Recording
 from orcalike.utils.checks import check_name, check_tags
@@ -31,7 +30,7 @@ def check_experiment(experiment: str | None) -> str | None:
 
 
 class Provenance:
-    """`model_file` gives the model as it is at that moment."""
+    """Records an estimator's fits in MLflow, and remembers which datasets they used."""
 
     def __init__(self, experiment: str | None, model_file: Callable[[], bytes]) -> None:
         self._experiment, self._model_file = experiment, model_file
@@ -50,41 +49,24 @@ class Provenance:
         name = experiment or self._experiment or os.environ.get(EXPERIMENT_VARIABLE)
         recording, is_own = _start(name) if name else (None, False)
 
-        def note_origins() -> None:
-            self.origins = list(dict.fromkeys([*self.origins, *origins]))
-            self._last = recording
-
         def on_epoch(epoch: int, logs: Mapping[str, Any]) -> None:
-            note_origins()
-            if recording is not None:
+            self.origins, self._last = list(dict.fromkeys([*self.origins, *origins])), recording
+            if recording is not None and logs:
                 recording.metrics(logs, epoch + 1)
 
-        if recording is None:
+        with self._recorded(recording, is_own) if recording else contextlib.nullcontext():
+            if recording is not None:
+                recording.settings(settings)
+                recording.datasets(origins)
             yield on_epoch
-            note_origins()  # a resumed fit may have had no epoch left
-            return
-        status = "KILLED"
-        try:
-            recording.settings(settings)
-            recording.datasets(origins)
-            yield on_epoch
-            note_origins()
-            status = "FINISHED"
-            self._record_model(recording)
-        except Exception:
-            status = "FAILED"
-            raise
-        finally:
-            if is_own:
-                recording.end(status)
-            recording.close()
+            on_epoch(0, {})  # a resumed fit may have had no epoch left
 
     def register(self, name: str, description: str, tags: Any) -> registry.ModelVersion:
         name, tags = check_name("name", name), check_tags(tags)
         run_id = self.run_id if self._last and self._last.uri == store.tracking_uri() else None
-        content, folder = self._model_file(), f"registered/{uuid.uuid4().hex}"
+        content, directory = self._model_file(), f"registered/{uuid.uuid4().hex}"
         recording = Recording(self._experiment or _UNTRACKED, {}, joining=run_id)
-        recording.model(content, folder)
+        recording.model(content, directory)
         if run_id is None:
             recording.datasets(self.origins)
             recording.end("FINISHED")
@@ -93,14 +75,25 @@ class Provenance:
                 f"The model was not registered. {recording.trouble} Keep it with `est.save(path)`."
             )
         assert recording.run_id is not None
-        file = f"{folder}/{MODEL_FILE}"
+        file = f"{directory}/{MODEL_FILE}"
         return registry.add_version(name, recording.run_id, file, self.origins, description, tags)
 
-    def _record_model(self, recording: Recording) -> None:
+    @contextlib.contextmanager
+    def _recorded(self, recording: Recording, is_own: bool) -> Iterator[None]:
+        status = "FINISHED"
         try:
-            recording.model(self._model_file())
-        except ModelError as error:
-            warnings.warn(f"The run has no model. {error}", OrcalikeWarning, stacklevel=1)
+            yield
+            try:
+                recording.model(self._model_file())
+            except ModelError as error:
+                warn(f"The run has no model. {error}")
+        except BaseException as error:
+            status = "FAILED" if isinstance(error, Exception) else "KILLED"
+            raise
+        finally:
+            if is_own:
+                recording.end(status)
+            recording.close()
 
 
 def _start(experiment: str) -> tuple[Recording, bool]:

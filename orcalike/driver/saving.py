@@ -23,15 +23,15 @@ def save_model(store: ModelStore, path: storage.Location) -> None:
 
 def model_file(store: ModelStore) -> bytes:
     model = store.built_copy()
-    inputs, state = store.learned.inputs, store.learned.state
+    state = store.state
     notes = {
         "seed": store.factory.seed,
         "habits": dataclasses.asdict(store.remembered),
         "classes": store.rules.classes,
         "fill_nulls": store.rules.fills,
         "transform": store.rules.transform_name,
-        "inputs": inputs and inputs.to_json(),
-        "random_state": state and [values.tolist() for values in state.random],
+        "inputs": state.inputs and state.inputs.to_json(),
+        "random_state": [values.tolist() for values in state.random],
     }
     return file.model_to_bytes(model, notes)
 
@@ -51,7 +51,7 @@ def options_from(notes: Mapping[str, Any], given: Mapping[str, Any], name: str) 
     """The arguments of `from_keras`: those given, else those that the model was saved with."""
     if notes.get("transform") and "transform" not in given:
         raise ArgumentError(
-            f"{name} was trained behind the transform `{notes['transform']}`, and a file holds no "
+            f"{name} was trained with the transform `{notes['transform']}`, and a file holds no "
             f"Python code. Pass it: `load(path, transform={notes['transform']})`. If your data is "
             "already transformed, pass `transform=None`."
         )
@@ -60,16 +60,15 @@ def options_from(notes: Mapping[str, Any], given: Mapping[str, Any], name: str) 
 
 def apply_notes(store: ModelStore, notes: Mapping[str, Any]) -> None:
     store.remembered = RememberedArguments(**notes.get("habits", {}))
-    is_built = store.snapshot().learned.state is not None
     if notes.get("inputs"):  # the columns go by these names, whatever Keras calls the inputs now
-        store.update(inputs=TensorSpecs.from_json(notes["inputs"]))
-        if not is_built:
+        store.state = store.state.changed(inputs=TensorSpecs.from_json(notes["inputs"]))
+        if store.state.weights is None:
             store.signature()
-    state, saved = store.learned.state, notes.get("random_state") or []
+    state, saved = store.state, notes.get("random_state") or []
     # Keras does not save dropout's random state, so a loaded model would repeat old masks.
-    if state is not None and len(saved) == len(state.random):
+    if len(saved) == len(state.random):
         streams = [np.array(new, old.dtype) for new, old in zip(saved, state.random, strict=True)]
-        store.update(state=dataclasses.replace(state, random=streams))
+        store.state = state.changed(random=streams)
 
 
 def save_weights(store: ModelStore, path: storage.Location) -> None:

@@ -15,6 +15,8 @@ _ASK_EVERY_S = autoscaling.REQUEST_LASTS_S / 4
 
 
 class Scaling:
+    """Compares a request for workers with the nodes, and asks an autoscaler for more."""
+
     def __init__(self, request: budget.WorkerRequest) -> None:
         self.request = request
         self._name = f"orcalike-{uuid.uuid4().hex}"

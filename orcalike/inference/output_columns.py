@@ -31,7 +31,7 @@ def output_names(
         if len(given) not in (len(names), len(names + labels)) or len(set(chosen)) != len(chosen):
             raise ArgumentError(
                 f"`output_cols` must hold {counted(len(names), 'distinct name')}, one for each "
-                f"output of the model{', and may go on to the predicted labels' * bool(labels)}; "
+                f"output of the model{', and may also name the predicted labels' * bool(labels)}; "
                 f"got {listing(given)}."
             )
     if clashes := [name for name in chosen if name.casefold() in taken]:

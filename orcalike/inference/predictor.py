@@ -1,37 +1,36 @@
 """Predicts Arrow rows with a frozen model, in whichever process holds them."""
 
-import collections
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import cachetools
 import pyarrow as pa
 
-from orcalike.data.batches.steps import STEP_BLOCK_BYTES
-from orcalike.data.batches.tensors import batch_spec, slice_rows, tensor_bytes, to_batch
+from orcalike.cluster.serialization import SerializedCode
+from orcalike.data.batches.tensors import batch_spec, tensor_bytes, to_batch
 from orcalike.data.columns.labels import decoded
 from orcalike.data.columns.mapping import Binding
-from orcalike.data.columns.packing import pack
+from orcalike.data.columns.packing import STEP_BLOCK_BYTES, pack
 from orcalike.data.sources.base import NewColumns
 from orcalike.data.sources.transform import Transform
 from orcalike.inference.output_columns import output_names, output_types, to_arrow
 from orcalike.model.classes import Classes
-from orcalike.model.factory import Snapshot
+from orcalike.model.factory import ModelFactory
+from orcalike.model.lazy_tf import Model
 from orcalike.model.prediction import check_has_outputs, join_predictions, prediction_function
+from orcalike.model.rows import slice_rows
 from orcalike.model.signature import TensorSpecs, leaves
-
-_MODELS_KEPT = 2
-# Spark and Ray reuse their Python processes, so a model is rebuilt once in each.
-_models: collections.OrderedDict[tuple[str, str], tuple[Any, dict[str, Any]]] = (
-    collections.OrderedDict()
-)
-_lock = threading.Lock()
+from orcalike.model.state import ModelState
 
 
 @dataclass(frozen=True, kw_only=True)
 class Predictor:
-    snapshot: Snapshot
+    """A model at one moment, and how to run it on a table. Any process can receive one."""
+
+    factory: SerializedCode[ModelFactory]
+    state: ModelState
     binding: Binding
     outputs: TensorSpecs
     classes: dict[str, Classes]
@@ -68,27 +67,22 @@ class Predictor:
     def _arrays(self, table: pa.Table) -> Any:
         packed, mappings = pack(table, self.binding.mappings)
         binding = Binding(tuple(mappings), self.binding.layout).padded_to(self.padded_lengths)
-        function = self._function(batch_spec(binding)[0])
-        batches_a_run = STEP_BLOCK_BYTES // max(tensor_bytes(binding) * self.batch_size, 1)
-        run_rows = self.batch_size * max(batches_a_run, 1)
+        (model, functions), (spec,) = _model(self), batch_spec(binding)
+        if (function := functions.get(repr(spec))) is None:
+            function = functions[repr(spec)] = prediction_function(model, spec, self.outputs)
+        batches_at_once = STEP_BLOCK_BYTES // max(tensor_bytes(binding) * self.batch_size, 1)
+        block_rows = self.batch_size * max(batches_at_once, 1)
         results = []
-        for first in range(0, packed.num_rows, run_rows):
-            run = packed.slice(first, run_rows)
-            (x,) = to_batch(run, binding)
-            for start in range(0, run.num_rows, self.batch_size):
-                stop = min(start + self.batch_size, run.num_rows)
+        for first in range(0, packed.num_rows, block_rows):
+            block = packed.slice(first, block_rows)
+            (x,) = to_batch(block, binding)
+            for start in range(0, block.num_rows, self.batch_size):
+                stop = min(start + self.batch_size, block.num_rows)
                 results.append(function(slice_rows(x, start, stop), stop - start))
         return join_predictions(results)
 
-    def _function(self, spec: Any) -> Any:
-        key = (self.snapshot.model_id, self.snapshot.version)
-        with _lock:
-            if key not in _models:
-                _models[key] = self.snapshot.factory.load().recreate(self.snapshot.learned), {}
-            _models.move_to_end(key)
-            while len(_models) > _MODELS_KEPT:
-                _models.popitem(last=False)
-            model, functions = _models[key]
-            if repr(spec) not in functions:
-                functions[repr(spec)] = prediction_function(model, spec, self.outputs)
-            return functions[repr(spec)]
+
+# Spark and Ray reuse their Python processes, so each builds a model and traces it only once.
+@cachetools.cached(cachetools.LRUCache(2), lambda of: of.state.version, threading.Lock())
+def _model(of: Predictor) -> tuple[Model, dict[str, Callable[[Any, int], Any]]]:
+    return of.factory.load().recreate(of.state), {}

@@ -20,6 +20,8 @@ from orcalike.utils.checks import listing
 
 @dataclass(frozen=True, kw_only=True)
 class Serving:
+    """A model with all that its serving signature needs to know about the columns."""
+
     model: Any
     signature: Signature
     columns: Mapping[str, list[str]]  # of each input
@@ -50,12 +52,8 @@ class Serving:
                     "float32" if "float16" in spec.dtype else spec.dtype
                 )
                 shapes.setdefault(name, self._shape_of(name, spec))
-        return {
-            name: tf.TensorSpec(
-                (None, *shapes[name]), own.pop() if len(own) == 1 else "float64", name
-            )
-            for name, own in dtypes.items()
-        }
+        common = {name: own.pop() if len(own) == 1 else "float64" for name, own in dtypes.items()}
+        return {name: tf.TensorSpec((None, *shapes[name]), common[name], name) for name in shapes}
 
     def _shape_of(self, name: str, spec: TensorSpec) -> Shape:
         columns = self.columns[spec.name]

@@ -1,6 +1,7 @@
-"""Finds the files that paths, folders and globs mean, on any filesystem."""
+"""Finds the files that paths, directories and globs mean, on any filesystem."""
 
 import contextlib
+import functools
 import os
 import posixpath
 import re
@@ -13,13 +14,13 @@ import pyarrow as pa
 import pyarrow.fs as pafs
 from fsspec.utils import glob_translate
 
-from orcalike.errors import ArgumentError, StorageError
+from orcalike.errors import ArgumentError, StorageError, reported_as
 from orcalike.io import storage
 from orcalike.utils.redaction import redacted
 
 Paths = storage.Location | Iterable[storage.Location]
 
-# Markers and metadata of Spark, macOS, Windows and Office, which folders of data collect.
+# Markers and metadata of Spark, macOS, Windows and Office, which directories of data collect.
 _NOT_DATA = re.compile(r"[._].*|~\$.*|thumbs\.db|desktop\.ini|.*_\$folder\$", re.IGNORECASE)
 _COMPRESSIONS = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _WILDCARD = re.compile(r"[*?\[]")
@@ -27,7 +28,7 @@ _WILDCARD = re.compile(r"[*?\[]")
 
 @dataclass(frozen=True)
 class File:
-    """`name` is its place below the folder that was given."""
+    """One file on any filesystem. `name` is its path below the directory that was given."""
 
     filesystem: pafs.FileSystem
     path: str
@@ -72,12 +73,12 @@ class File:
 def absolute_paths(paths: Paths) -> list[str]:
     given = [paths] if isinstance(paths, str | os.PathLike) else paths
     if not isinstance(given, Iterable) or not (given := list(given)):
-        raise ArgumentError(f"`paths` must be a file, folder or glob, or a list; got {paths!r}.")
+        raise ArgumentError(f"`paths` must be a file, directory or glob, or a list; got {paths!r}.")
     return [storage.absolute(location, "paths") for location in given]
 
 
 def find_files(paths: Paths, suffixes: tuple[str, ...] = ()) -> list[File]:
-    """In a folder that has files with one of `suffixes`, the others are passed over."""
+    """In a directory that has files with one of `suffixes`, the others are passed over."""
     found: dict[str, File] = {}
     for location in absolute_paths(paths):
         files = list_files(location, suffixes)
@@ -92,7 +93,7 @@ def list_files(location: str, suffixes: tuple[str, ...] = ()) -> list[File]:
     filesystem, path = storage.resolve(location)
     scheme = location.partition("://")[0] + "://" if storage.is_uri(location) else ""
     path = path.rstrip("/") or "/"
-    try:
+    with reported_as(StorageError, f"Cannot list {location}", OSError):
         info = filesystem.get_file_info(path)
         if info.type == pafs.FileType.File:
             return [File(filesystem, path, info.size, info.base_name, scheme, info.mtime_ns)]
@@ -100,15 +101,12 @@ def list_files(location: str, suffixes: tuple[str, ...] = ()) -> list[File]:
         if info.type == pafs.FileType.NotFound and (wildcard := _WILDCARD.search(path)):
             root = posixpath.dirname(path[: wildcard.start()])
             pattern = re.compile(glob_translate(posixpath.relpath(path, root)))
+        list_under = functools.partial(pafs.FileSelector, allow_not_found=True)
         deep = pattern is None or "**" in path or "/" in posixpath.relpath(path, root)
-        infos = filesystem.get_file_info(
-            pafs.FileSelector(root, allow_not_found=True, recursive=deep)
-        )
-        if pattern is not None and not deep:
-            infos += _inside_matching_folders(filesystem, infos, pattern)
-    except OSError as error:
-        raise StorageError(f"Cannot list {location} ({error}).") from None
-
+        infos = filesystem.get_file_info(list_under(root, recursive=deep))
+        for info in infos.copy() if pattern and not deep else ():
+            if info.type == pafs.FileType.Directory and _matches(info.base_name, pattern):
+                infos += filesystem.get_file_info(list_under(info.path, recursive=True))
     files = [
         File(filesystem, i.path, i.size, posixpath.relpath(i.path, root), scheme, i.mtime_ns)
         for i in infos
@@ -120,16 +118,8 @@ def list_files(location: str, suffixes: tuple[str, ...] = ()) -> list[File]:
     return sorted(files, key=lambda file: _natural(file.name))
 
 
-def _inside_matching_folders(
-    filesystem: pafs.FileSystem, infos: list[Any], pattern: re.Pattern[str]
-) -> list[Any]:
-    folders = [i for i in infos if i.type == pafs.FileType.Directory and pattern.match(i.base_name)]
-    selectors = [pafs.FileSelector(folder.path, recursive=True) for folder in folders]
-    return [info for selector in selectors for info in filesystem.get_file_info(selector)]
-
-
 def _matches(name: str, pattern: re.Pattern[str] | None) -> bool:
-    """Whether the glob names the file or a folder above it."""
+    """Whether the glob names the file or a directory above it."""
     parts = name.split("/")
     return pattern is None or any(
         pattern.match("/".join(parts[:depth])) for depth in range(1, len(parts) + 1)
@@ -137,7 +127,7 @@ def _matches(name: str, pattern: re.Pattern[str] | None) -> bool:
 
 
 def _is_data(name: str) -> bool:
-    # A partition's folder, such as `_id=3`, may begin like a marker.
+    # A partition's directory, such as `_id=3`, may begin like a marker.
     return not any(_NOT_DATA.fullmatch(part) and "=" not in part for part in name.split("/"))
 
 

@@ -1,20 +1,19 @@
 """Reads and writes files, at a local path or a URI."""
 
 import contextlib
-import functools
 import os
 import posixpath
 import re
-import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import fsspec
 import pyarrow.fs as pafs
+import tenacity
 
-from orcalike.errors import ArgumentError, StorageError
+from orcalike.errors import ArgumentError, StorageError, reported_as
 from orcalike.utils.checks import type_name
 
 Location = str | os.PathLike[str]
@@ -27,27 +26,13 @@ _OUTAGE_S = 60
 _PASSING = re.compile(
     "NETWORK_CONNECTION|SLOW_DOWN|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|UNAVAILABLE"
 )
-
-P = ParamSpec("P")
-T = TypeVar("T")
-
-
-def _patient(operation: Callable[P, T]) -> Callable[P, T]:
-    """Tries again while a remote store is unreachable or busy."""
-
-    @functools.wraps(operation)
-    def retrying(*args: P.args, **kwargs: P.kwargs) -> T:
-        deadline, pause = time.monotonic() + _OUTAGE_S, 0.5
-        while True:
-            try:
-                return operation(*args, **kwargs)
-            except StorageError as error:
-                if not _PASSING.search(str(error)) or time.monotonic() + pause > deadline:
-                    raise
-            time.sleep(pause)
-            pause = min(2 * pause, 8)
-
-    return retrying
+# Tries again while a remote store is unreachable or busy.
+_patient = tenacity.retry(
+    retry=tenacity.retry_if_exception(lambda error: bool(_PASSING.search(str(error)))),
+    wait=tenacity.wait_exponential(0.5, max=8),
+    stop=tenacity.stop_before_delay(_OUTAGE_S),
+    reraise=True,
+)
 
 
 def is_uri(location: str) -> bool:
@@ -61,13 +46,13 @@ def as_text(location: Location, argument: str = "path") -> str:
 
 
 def absolute(location: Location, argument: str = "path") -> str:
-    """The same place, whatever the working folder of the process that uses it."""
+    """The same place, whatever the working directory of the process that uses it."""
     text = as_text(location, argument)
     return text if is_uri(text) else os.path.abspath(os.path.expanduser(text))
 
 
 def home() -> Path:
-    """The local folder of the catalog, runs, jobs and searches, unless they are given another."""
+    """Returns the default directory of the catalog, runs, jobs and searches."""
     return Path(local_path(os.environ.get(HOME_VARIABLE) or "~/.orcalike", HOME_VARIABLE))
 
 
@@ -77,9 +62,15 @@ def local_path(location: Location, argument: str) -> str:
     return path
 
 
+def without_query(location: str) -> tuple[str, str]:
+    """Returns a path or URI without its query, and the query with its question mark."""
+    base = location.partition("?")[0] if is_uri(location) else location
+    return base, location[len(base) :]
+
+
 def join(folder: str, name: str) -> str:
-    base, mark, query = folder.partition("?") if is_uri(folder) else (folder, "", "")
-    return posixpath.join(base, name) + mark + query
+    base, query = without_query(folder)
+    return posixpath.join(base, name) + query
 
 
 def resolve(location: Location) -> tuple[pafs.FileSystem, str]:
@@ -87,13 +78,11 @@ def resolve(location: Location) -> tuple[pafs.FileSystem, str]:
     text = absolute(location)
     if not is_uri(text):
         return pafs.LocalFileSystem(), text
-    try:
+    with reported_as(StorageError, f"Cannot open {text}", ImportError, OSError, ValueError):
         if text.partition("://")[0] in _ARROW_SCHEMES:
             return pafs.FileSystem.from_uri(text)
         filesystem, path = fsspec.url_to_fs(text)
         return pafs.PyFileSystem(pafs.FSSpecHandler(filesystem)), path
-    except (ImportError, OSError, ValueError) as error:
-        raise StorageError(f"Cannot open {text} ({error}).") from None
 
 
 def check_writable(folder: str, argument: str) -> None:
@@ -101,17 +90,17 @@ def check_writable(folder: str, argument: str) -> None:
     try:
         write_bytes(probe, b"\0")
     except StorageError as error:
-        raise StorageError(f"`{argument}` is not a folder that can be written. {error}") from None
+        raise StorageError(
+            f"`{argument}` is not a directory that can be written. {error}"
+        ) from None
     delete_file(probe)
 
 
 @_patient
 def names_in(folder: str) -> list[str]:
     filesystem, path = resolve(folder)
-    try:
+    with reported_as(StorageError, f"Cannot list {folder}", OSError):
         infos = filesystem.get_file_info(pafs.FileSelector(path, allow_not_found=True))
-    except OSError as error:
-        raise StorageError(f"Cannot list {folder} ({error}).") from None
     return [info.base_name for info in infos]
 
 
@@ -135,11 +124,9 @@ def delete_folder(folder: str) -> None:
 @_patient
 def read_bytes(location: Location) -> bytes:
     filesystem, path = resolve(location)
-    try:
-        with filesystem.open_input_stream(path, compression=None) as stream:
-            return stream.readall()
-    except OSError as error:
-        raise StorageError(f"Cannot read {location} ({error}).") from None
+    failing = reported_as(StorageError, f"Cannot read {location}", OSError)
+    with failing, filesystem.open_input_stream(path, compression=None) as stream:
+        return stream.readall()
 
 
 @_patient
@@ -149,29 +136,27 @@ def write_bytes(location: Location, content: bytes) -> None:
 
 
 def copy_into(folder: str, source: Path, *, last: tuple[str, ...]) -> None:
-    """Copies a local folder's files, those named in `last` at the end, and deletes none."""
+    """Copies a local directory's files, those named in `last` at the end, and deletes none."""
     for file in sorted(filter(Path.is_file, source.rglob("*")), key=lambda f: f.name in last):
         write_bytes(join(folder, file.relative_to(source).as_posix()), file.read_bytes())
 
 
 def replace_folder(folder: str, source: Path, *, last: str) -> None:
-    """Copies a local folder. The file `last`, by which readers know it, appears only at the end."""
+    """Copies a local directory. The file `last`, by which readers know it, is written last."""
     filesystem, path = resolve(folder)
-    # Only a disk renames a folder in one move. Elsewhere, files are replaced one by one.
-    can_swap = isinstance(filesystem, pafs.LocalFileSystem)
-    target = _draft_of(path) if can_swap else folder
-    try:
-        copy_into(target, source, last=(last,))
-        if can_swap:
-            old = _draft_of(path)
-            if os.path.exists(path):
-                os.rename(path, old)
-            os.rename(target, path)
-            delete_folder(old)
-    except OSError as error:
-        if can_swap:
-            delete_folder(target)
-        raise StorageError(f"Cannot write {folder} ({error}).") from None
+    if not isinstance(filesystem, pafs.LocalFileSystem):  # only a disk renames in one move
+        return copy_into(folder, source, last=(last,))
+    draft, old = _draft_of(path), _draft_of(path)
+    with (
+        reported_as(StorageError, f"Cannot write {folder}", OSError),
+        contextlib.ExitStack() as end,
+    ):
+        end.callback(delete_folder, draft)
+        copy_into(draft, source, last=(last,))
+        if os.path.exists(path):
+            os.rename(path, old)
+        os.rename(draft, path)
+        return delete_folder(old)
 
 
 def _draft_of(path: str) -> str:
@@ -184,15 +169,14 @@ def replacing(location: Location) -> Iterator[Any]:
     """A stream that replaces the file in one move, so that a failure leaves the old one whole."""
     filesystem, path = resolve(location)
     folder, draft = posixpath.dirname(path), _draft_of(path)
-    try:
-        if filesystem.get_file_info(folder).type != pafs.FileType.Directory:
-            filesystem.create_dir(folder)
-        with filesystem.open_output_stream(draft, compression=None) as stream:
-            yield stream
-        filesystem.move(draft, path)
-    except BaseException as error:
-        with contextlib.suppress(OSError):
-            filesystem.delete_file(draft)
-        if isinstance(error, OSError):
-            raise StorageError(f"Cannot write {location} ({error}).") from None
-        raise
+    with reported_as(StorageError, f"Cannot write {location}", OSError):
+        try:
+            if filesystem.get_file_info(folder).type != pafs.FileType.Directory:
+                filesystem.create_dir(folder)
+            with filesystem.open_output_stream(draft, compression=None) as stream:
+                yield stream
+            filesystem.move(draft, path)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                filesystem.delete_file(draft)
+            raise

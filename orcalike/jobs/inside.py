@@ -21,7 +21,7 @@ def main(command: list[str]) -> int:
     job = os.environ[JOB_VARIABLE]
     recording = _start_run(job, command)
     with tempfile.TemporaryDirectory(prefix="orcalike-job-") as scratch:
-        # Ray gives jobs with the same files the same folder, where their outputs would mix.
+        # Ray gives jobs with the same files the same directory, where their outputs would mix.
         folder = Path(shutil.copytree(".", Path(scratch, "job")))
         (outputs := folder / OUTPUTS).mkdir(exist_ok=True)
         script = subprocess.Popen([sys.executable, *command], cwd=folder)

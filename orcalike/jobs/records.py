@@ -17,6 +17,8 @@ def folder_of(job: str) -> Path:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class JobRecord:
+    """The address and the last known status of a submitted job."""
+
     id: str
     address: str
     local_pid: int | None = None  # of the process that holds its local cluster

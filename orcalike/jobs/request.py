@@ -24,7 +24,10 @@ _STOP_GRACE_S = 30  # in which a stopped job still keeps its outputs
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class JobRequest:
-    """`variables` are `NAME=VALUE` or `NAME`; `inputs` are `[NAME=]DATASET[:VERSION]`."""
+    """The arguments of `orcalike submit`.
+
+    `variables` are `NAME=VALUE` or `NAME`, and `inputs` are `[NAME=]DATASET[:VERSION]`.
+    """
 
     script: str
     arguments: Sequence[str] = ()
@@ -74,7 +77,7 @@ class JobRequest:
 
 def _existing_file(path: str, what: str) -> Path:
     if not os.path.isfile(path):
-        raise ArgumentError(f"{what} {path!r} is no file in {os.getcwd()}.")
+        raise ArgumentError(f"{what} {path!r} is not a file in {os.getcwd()}.")
     return Path(os.path.abspath(path))
 
 

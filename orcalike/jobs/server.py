@@ -13,6 +13,7 @@ from unittest.mock import patch
 import ray
 
 from orcalike.cluster.context import init
+from orcalike.cluster.failures import cluster_failure
 from orcalike.cluster.ray_session import check_reachable, environment
 from orcalike.errors import ClusterError, OrcalikeError
 
@@ -35,11 +36,13 @@ def local_server() -> Iterator["JobServer"]:
         context = init("local", ray_options=options)
     with context:
         if not (url := ray._private.worker.get_dashboard_url()):
-            raise context.failure("Ray's job server did not start.")
+            raise cluster_failure("Ray's job server did not start.")
         yield JobServer(f"http://{url}")
 
 
 class JobServer:
+    """A client of Ray's job server that reports failures as our errors."""
+
     def __init__(self, address: str) -> None:
         from ray.job_submission import JobSubmissionClient
 

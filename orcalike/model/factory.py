@@ -4,25 +4,21 @@ import contextlib
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from orcalike.errors import ModelError, blaming_user_code
+from orcalike.model import preprocessing
 from orcalike.model.inspection import declared_inputs, trace_signature
 from orcalike.model.keras_api import keras_api_of, keras_apis_in_use
-from orcalike.model.preprocessing import (
-    Vocabulary,
-    explaining_unsized_lookups,
-    lookup_layers,
-    restore_boundaries,
-    restore_vocabularies,
-)
 from orcalike.model.seeding import derive_seed, seeded
 from orcalike.model.signature import Signature, TensorSpecs
-from orcalike.model.state import ModelState, restore_state
+from orcalike.model.state import ModelState, restore_variables
 
 
 @dataclass(frozen=True)
 class ModelFactory:
+    """The user's creator, with all that decides which model it creates."""
+
     creator: Callable[[Any], Any]
     config: Any
     seed: int
@@ -34,7 +30,7 @@ class ModelFactory:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._as_everywhere(self.seed))
             for api in apis:
-                stack.enter_context(explaining_unsized_lookups(api))
+                stack.enter_context(preprocessing.explaining_unsized_lookups(api))
             with blaming_user_code("`model_creator`"):
                 model = self.creator(copy.deepcopy(self.config))
             keras_api_of(model).random_states(model)  # Keras 2 makes them lazily, and unseeded
@@ -56,21 +52,21 @@ class ModelFactory:
         with seeded(self.seed):
             return trace_signature(model, inputs)
 
-    def recreate(self, learned: "Learned", rank: int = 0) -> Any:
+    def recreate(self, state: ModelState, rank: int = 0) -> Any:
         model = self.create()
-        vocabularies = learned.vocabularies or []
+        vocabularies = state.vocabularies
         # Before building if they can be, since a vocabulary may decide the shape of a weight.
-        if early := len(vocabularies) == len(lookup_layers(model)):
-            restore_vocabularies(model, vocabularies)
-        if learned.inputs is not None and declared_inputs(model) is None:
-            self.build(model, learned.inputs)
+        if early := len(vocabularies) == len(preprocessing.lookup_layers(model)):
+            preprocessing.restore_vocabularies(model, vocabularies)
+        if state.inputs is not None and declared_inputs(model) is None:
+            self.build(model, state.inputs)
         for number in range(len(self.changes)):
             self.change(model, number)
-        if not early and len(vocabularies) == len(lookup_layers(model)):
-            restore_vocabularies(model, vocabularies)
-        restore_boundaries(model, learned.boundaries or [])
-        if learned.state is not None:
-            restore_state(model, learned.state, rank)
+        if not early and len(vocabularies) == len(preprocessing.lookup_layers(model)):
+            preprocessing.restore_vocabularies(model, vocabularies)
+        preprocessing.restore_boundaries(model, state.boundaries)
+        if state.weights is not None:
+            restore_variables(model, state, rank)
         return model
 
     @contextlib.contextmanager
@@ -81,27 +77,3 @@ class ModelFactory:
                 stack.enter_context(api.creating())
                 stack.enter_context(api.using_dtype_policy(self.dtype_policy))
             yield
-
-
-@dataclass(frozen=True, kw_only=True)
-class Learned:
-    """What a model has that its creator does not give it. Parts are `None` until it is built."""
-
-    inputs: TensorSpecs | None = None
-    vocabularies: list[Vocabulary] | None = None
-    boundaries: list[list[float]] | None = None
-    state: ModelState | None = None
-
-
-class PackedFactory(Protocol):
-    def load(self) -> ModelFactory: ...
-
-
-@dataclass(frozen=True, kw_only=True)
-class Snapshot:
-    """A model at one moment, in a form that any process can receive and rebuild."""
-
-    model_id: str
-    version: str  # changes whenever `learned` does
-    factory: PackedFactory
-    learned: Learned

@@ -1,10 +1,11 @@
 """The saved model: a standard `.keras` archive with one more entry, which Keras ignores."""
 
+import contextlib
 import io
 import json
 import tempfile
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,7 @@ WEIGHTS_SUFFIX = ".weights.h5"
 def model_to_bytes(model: Any, notes: Mapping[str, Any]) -> bytes:
     """Takes a copy that nobody else uses."""
     notes = {**notes, _LEARNED_IN_CONFIG: move_fragile_vocabularies_to_config(model)}
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.keras")
+    with _temporary_file(".keras") as path:
         try:
             model.save(str(path))
         except (NotImplementedError, TypeError, ValueError) as error:
@@ -37,17 +37,14 @@ def model_to_bytes(model: Any, notes: Mapping[str, Any]) -> bytes:
 
 
 def weights_to_bytes(model: Any) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, f"model{WEIGHTS_SUFFIX}")
+    with _temporary_file(WEIGHTS_SUFFIX) as path:
         model.save_weights(str(path))
         return path.read_bytes()
 
 
 def weights_from_bytes(model: Any, content: bytes, name: str) -> None:
     suffix = next((s for s in (WEIGHTS_SUFFIX, ".keras", ".h5") if name.endswith(s)), "")
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, f"model{suffix or WEIGHTS_SUFFIX}")
-        path.write_bytes(content)
+    with _temporary_file(suffix or WEIGHTS_SUFFIX, content) as path:
         try:
             model.load_weights(str(path))
         except (OSError, KeyError, ValueError) as error:
@@ -83,9 +80,7 @@ class ArchiveCreator:
     safe_mode: bool
 
     def __call__(self, config: object) -> Any:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "model.keras")
-            path.write_bytes(self.content)
+        with _temporary_file(".keras", self.content) as path:
             try:
                 model = self.api().keras.models.load_model(
                     str(path), custom_objects=self.custom_objects, safe_mode=self.safe_mode
@@ -101,22 +96,25 @@ class ArchiveCreator:
 
     def with_registered_objects(self) -> "ArchiveCreator":
         """Adds the registered classes that the model uses, which other processes do not know."""
-        with zipfile.ZipFile(io.BytesIO(self.content)) as archive:
-            config = archive.read("config.json").decode()
+        config = zipfile.Path(io.BytesIO(self.content), "config.json").read_text("utf-8")
         registered = self.api().keras.saving.get_custom_objects()
         used = {name: entry for name, entry in registered.items() if json.dumps(name) in config}
         return replace(self, custom_objects={**used, **self.custom_objects})
 
     def api(self) -> KerasApi:
-        with zipfile.ZipFile(io.BytesIO(self.content)) as archive:
-            version = json.loads(archive.read("metadata.json"))["keras_version"]
-        return KERAS_2 if version.startswith("2.") else KERAS_3
+        metadata = json.loads(zipfile.Path(io.BytesIO(self.content), "metadata.json").read_bytes())
+        return KERAS_2 if metadata["keras_version"].startswith("2.") else KERAS_3
+
+
+@contextlib.contextmanager
+def _temporary_file(suffix: str, content: bytes = b"") -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, f"model{suffix}")).write_bytes(content)
+        yield path
 
 
 def _root_cause(error: BaseException) -> str:
     # Keras nests errors and prints the whole model's config in each.
-    while (inner := error.__cause__ or error.__context__) is not None and isinstance(
-        inner, TypeError | ValueError
-    ):
+    while isinstance(inner := error.__cause__ or error.__context__, TypeError | ValueError):
         error = inner
     return str(error).partition("Full object config")[0][:1000]

@@ -5,18 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from orcalike.errors import ModelError, blaming_user_code
+from orcalike.model import signature
 from orcalike.model.keras_api import keras_api_of
 from orcalike.model.lazy_tf import tf
 from orcalike.model.preprocessing import check_sized, lookup_layers, with_dummy_state
-from orcalike.model.signature import (
-    LabelKind,
-    Signature,
-    TensorSpec,
-    TensorSpecs,
-    layout_of,
-    leaves,
-    named_leaves,
-)
 
 # An odd prime, so that no layer's own size is mistaken for the batch.
 _PROBE_ROWS = 13
@@ -25,33 +17,32 @@ _UNKNOWN = object()  # a loss that only the model knows
 _LOSSES_WITH_OWN_LABELS = ("ctc", "circle", "crossentropy", "ce")
 
 
-def tf_spec(spec: TensorSpec, rows: int | None = None) -> Any:
+def tf_spec(spec: signature.TensorSpec, rows: int | None = None) -> Any:
     shape = (rows, *spec.shape)
     if spec.ragged:
         return tf.RaggedTensorSpec(shape, spec.dtype, ragged_rank=1)
     return (tf.SparseTensorSpec if spec.sparse else tf.TensorSpec)(shape, spec.dtype)
 
 
-def specs_of(structure: Any, names: list[str]) -> TensorSpecs:
+def specs_of(structure: Any, names: list[str]) -> signature.TensorSpecs:
     """Describes tensors or their specs. Dict keys name them, else `names` does."""
     specs = []
-    for index, (key, tensor) in enumerate(named_leaves(structure)):
+    for index, (key, tensor) in enumerate(signature.named_leaves(structure)):
         kind = getattr(tensor, "type_spec", tensor)
-        specs.append(
-            TensorSpec(
-                name=key or (names[index] if index < len(names) else f"{names[0]}_{index}"),
-                dtype=tf.as_dtype(tensor.dtype).name,
-                shape=(None,) if tensor.shape == tf.TensorShape(None) else tuple(tensor.shape[1:]),
-                ragged=getattr(tensor, "ragged", False) is True
-                or isinstance(kind, tf.RaggedTensor | tf.RaggedTensorSpec),
-                sparse=getattr(tensor, "sparse", False) is True
-                or isinstance(kind, tf.SparseTensor | tf.SparseTensorSpec),
-            )
+        is_ragged = isinstance(kind, tf.RaggedTensor | tf.RaggedTensorSpec)
+        is_sparse = isinstance(kind, tf.SparseTensor | tf.SparseTensorSpec)
+        spec = signature.TensorSpec(
+            name=key or (names[index] if index < len(names) else f"{names[0]}_{index}"),
+            dtype=tf.as_dtype(tensor.dtype).name,
+            shape=(None,) if tensor.shape == tf.TensorShape(None) else tuple(tensor.shape[1:]),
+            ragged=is_ragged or getattr(tensor, "ragged", False) is True,
+            sparse=is_sparse or getattr(tensor, "sparse", False) is True,
         )
-    return TensorSpecs(tuple(specs), layout_of(structure))
+        specs.append(spec)
+    return signature.TensorSpecs(tuple(specs), signature.layout_of(structure))
 
 
-def declared_inputs(model: Any) -> TensorSpecs | None:
+def declared_inputs(model: Any) -> signature.TensorSpecs | None:
     """`None` for a model that learns its inputs from data: subclassed, or without an `Input`."""
     if not getattr(model, "inputs", None):
         return None
@@ -59,7 +50,7 @@ def declared_inputs(model: Any) -> TensorSpecs | None:
     structure = model.inputs[0] if len(model.inputs) == 1 else model.inputs
     if not isinstance(model, api.keras.Sequential):
         structure = model.input
-    return specs_of(structure, [api.input_name(tensor) for tensor in leaves(structure)])
+    return specs_of(structure, [api.input_name(tensor) for tensor in signature.leaves(structure)])
 
 
 def check_compiled(model: Any) -> None:
@@ -85,10 +76,10 @@ def _has_custom_step(model: Any) -> bool:
     return has_own(model, "train_step") or has_own(model, "compute_loss")
 
 
-def trace_signature(model: Any, inputs: TensorSpecs) -> Signature:
+def trace_signature(model: Any, inputs: signature.TensorSpecs) -> signature.Signature:
     """Calls the model on symbolic rows, which also builds it."""
     if only_trains(model):
-        return Signature(inputs, TensorSpecs((), None), needs_labels=False)
+        return signature.Signature(inputs, signature.TensorSpecs((), None), needs_labels=False)
 
     api, custom_step = keras_api_of(model), _has_custom_step(model)
     probe = inputs.arrange([tf_spec(spec, _PROBE_ROWS) for spec in inputs.items])
@@ -101,26 +92,28 @@ def trace_signature(model: Any, inputs: TensorSpecs) -> Signature:
     ):
         results = function.get_concrete_function(probe).structured_outputs
 
-    count = len(leaves(results))
+    count = len(signature.leaves(results))
     names = list(getattr(model, "output_names", None) or ())
     if isinstance(model, api.keras.Sequential) and count == 1:
         names = [model.layers[-1].name]
     if len(names) != count:
         names = [f"output_{number}" for number in range(1, count + 1)]
     outputs = specs_of(results, names)
-    for spec, result in zip(outputs.items, leaves(results), strict=True):
+    for spec, result in zip(outputs.items, signature.leaves(results), strict=True):
         if result.shape.rank is not None:
             check_row_per_row(spec.name, tuple(result.shape), _PROBE_ROWS)
     losses = _loss_of_each(model, outputs, custom_step)
     kinds = list(map(_label_kind, losses))
-    scored = zip(outputs.items, leaves(results), losses, strict=True)
+    scored = zip(outputs.items, signature.leaves(results), losses, strict=True)
     logits = tuple(spec.name for spec, result, loss in scored if _is_logit(result, loss))
     labelled = [
         dataclasses.replace(spec, labels=kind)
         for spec, kind in zip(outputs.items, kinds, strict=True)
     ]
     needs_labels = not custom_step and compiled_losses(model) is not None
-    return Signature(inputs, TensorSpecs(tuple(labelled), outputs.layout), needs_labels, logits)
+    return signature.Signature(
+        inputs, signature.TensorSpecs(tuple(labelled), outputs.layout), needs_labels, logits
+    )
 
 
 def check_row_per_row(name: str, shape: tuple[int | None, ...], rows: int) -> None:
@@ -137,7 +130,7 @@ def compiled_losses(model: Any) -> Any:
     return None if isinstance(loss, Mapping) and not loss else loss
 
 
-def _loss_of_each(model: Any, outputs: TensorSpecs, custom_step: bool) -> list[Any]:
+def _loss_of_each(model: Any, outputs: signature.TensorSpecs, custom_step: bool) -> list[Any]:
     count = len(outputs.items)
     loss = compiled_losses(model)
     if loss is None or custom_step:
@@ -162,7 +155,7 @@ def _is_logit(output: Any, loss: Any) -> bool:
     return "hinge" in name.lower() or bool(getattr(loss, "from_logits", False))
 
 
-def _label_kind(loss: Any) -> LabelKind:
+def _label_kind(loss: Any) -> signature.LabelKind:
     if loss is None or loss is _UNKNOWN:
         return "none" if loss is None else "any"
     if not isinstance(loss, str):

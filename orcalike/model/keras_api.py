@@ -29,25 +29,49 @@ def legacy_keras_chosen() -> bool:
     return os.environ.get("TF_USE_LEGACY_KERAS", "") in ("1", "true", "True")
 
 
-def overriding(target: object, name: str, value: object) -> contextlib.AbstractContextManager[Any]:
-    """Shadows a method on one object, out of sight of Keras's attribute tracking."""
-    return _shadowed(vars(target), name, value)
+def check_has(target: object, *names: str) -> None:
+    """A patch of a name that Keras has dropped would do nothing, and nobody would notice."""
+    if missing := [name for name in names if not hasattr(target, name)]:
+        raise ModelError(
+            f"orcalike must replace `{type(target).__name__}.{missing[0]}`, which this version of "
+            "Keras does not have. Install a version of Keras that this orcalike supports."
+        )
 
 
 @contextlib.contextmanager
-def _shadowed(attributes: dict[str, Any], name: str, value: object) -> Iterator[None]:
-    before = attributes.get(name)
+def overriding(target: object, name: str, value: object) -> Iterator[None]:
+    """Shadows an attribute of one object, out of sight of Keras's attribute tracking."""
+    check_has(target, name)
+    attributes, before = vars(target), vars(target).get(name, value)
     attributes[name] = value
     try:
         yield
     finally:
-        if before is None:
+        attributes[name] = before
+        if before is value and hasattr(type(target), name):
             del attributes[name]
-        else:
-            attributes[name] = before
+
+
+def inner_layer(layer: Any) -> Any:
+    """Returns the lookup layer inside a TextVectorization, and any other layer as it is."""
+    return getattr(layer, "_lookup_layer", layer)
+
+
+def normalized_axes(layer: Any) -> tuple[int, ...]:
+    return tuple(layer._reduce_axis)
+
+
+def was_given_vocabulary(layer: Any) -> bool:
+    return layer._has_input_vocabulary
+
+
+def mask_token_count(layer: Any) -> int:
+    return layer._oov_start_index()
 
 
 class Keras3:
+    """What orcalike needs from Keras beyond its public interface, for Keras 3."""
+
     package = "keras"
     autograph = False
 
@@ -148,11 +172,8 @@ class Keras3:
         apply = optimizer.apply
 
         def reduce_then_apply(grads: Any, trainable_variables: Any = None) -> Any:
-            weights = (
-                optimizer._trainable_variables
-                if trainable_variables is None
-                else list(trainable_variables)
-            )
+            given = trainable_variables
+            weights = optimizer._trainable_variables if given is None else list(given)
             return apply(reduce(list(grads), weights), weights)
 
         return overriding(optimizer, "apply", reduce_then_apply)
@@ -229,6 +250,8 @@ def _gathering(layer: Any) -> Callable[[Any], Any]:
 
 
 class Keras2(Keras3):
+    """The same for `tf_keras`, wherever it differs."""
+
     package = "tf_keras"
     autograph = True
 
@@ -296,11 +319,8 @@ class Keras2(Keras3):
 
         def reduce_then_apply(grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
             grads, variables = zip(*grads_and_vars, strict=True)
-            return apply(
-                list(zip(reduce(list(grads), list(variables)), variables, strict=True)),
-                *args,
-                **kwargs,
-            )
+            reduced = reduce(list(grads), list(variables))
+            return apply(list(zip(reduced, variables, strict=True)), *args, **kwargs)
 
         return overriding(optimizer, "apply_gradients", reduce_then_apply)
 

@@ -45,7 +45,7 @@ def join_predictions(batches: list[Any]) -> Any:
     def join(*arrays: np.ndarray) -> np.ndarray:
         if len({array.shape[1:] for array in arrays}) == 1:
             return np.concatenate(arrays)
-        return _array_of_rows([row for array in arrays for row in array])
+        return np.fromiter((row for array in arrays for row in array), object)  # of unequal lengths
 
     return map_leaves(join, *batches)
 
@@ -60,11 +60,3 @@ def as_plain_tensor(tensor: Any) -> Any:
 
 def _as_array(tensor: Any) -> np.ndarray:
     return np.asarray(as_plain_tensor(tensor).numpy())
-
-
-def _array_of_rows(rows: list[np.ndarray]) -> np.ndarray:
-    """Rows of different lengths, as NumPy holds them."""
-    array = np.empty(len(rows), object)
-    for index, row in enumerate(rows):
-        array[index] = row
-    return array

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import numpy as np
 
 from orcalike.errors import ModelError, UserCodeError
-from orcalike.model.keras_api import KerasApi, keras_api_of, overriding
+from orcalike.model import keras_api
 from orcalike.model.lazy_tf import tf
 
 # A layer's terms, and their TF-IDF weights if it has any.
@@ -44,7 +44,7 @@ class Adaptable:
 
     @property
     def reduced_axes(self) -> tuple[int, ...]:
-        return tuple(self.layer._reduce_axis)
+        return keras_api.normalized_axes(self.layer)
 
     @property
     def special_terms(self) -> list[Any]:
@@ -63,16 +63,20 @@ class Adaptable:
 
 def adaptable_layers(model: Any) -> list[Adaptable]:
     """Not those that were given their state as an argument, nor frozen ones that have some."""
-    api = keras_api_of(model)
+    api = keras_api.keras_api_of(model)
     layers, found = api.keras.layers, {}
     for shown in api.layers(model):
-        layer = getattr(shown, "_lookup_layer", shown)
+        layer = keras_api.inner_layer(shown)
         if isinstance(layer, layers.Normalization):
             if layer.input_mean is None and layer.trainable and not layer.invert:
                 found[id(layer)] = Adaptable("moments", layer, shown)
         elif isinstance(layer, layers.Discretization) and layer.num_bins is not None:
             found[id(layer)] = Adaptable("quantiles", layer, shown)
-        elif _is_lookup(layer, api) and not layer._has_input_vocabulary and not layer.invert:
+        elif (
+            _is_lookup(layer, api)
+            and not keras_api.was_given_vocabulary(layer)
+            and not layer.invert
+        ):
             found.setdefault(id(layer), Adaptable("terms", layer, shown))
     return [one for one in found.values() if one.shown.trainable or one.is_empty]
 
@@ -112,8 +116,8 @@ def set_boundaries(layer: Any, boundaries: list[float]) -> None:
 
 
 def lookup_layers(model: Any) -> list[Any]:
-    api = keras_api_of(model)
-    inner = [getattr(layer, "_lookup_layer", layer) for layer in api.layers(model)]
+    api = keras_api.keras_api_of(model)
+    inner = map(keras_api.inner_layer, api.layers(model))
     return list({id(layer): layer for layer in inner if _is_lookup(layer, api)}.values())
 
 
@@ -125,13 +129,15 @@ def with_dummy_state(model: Any) -> Iterator[None]:
             layer = one.layer
             if one.kind == "quantiles" and one.is_empty:
                 made_up = list(map(float, range(layer.num_bins - 1)))
-                stack.enter_context(patch.dict(vars(layer), bin_boundaries=made_up))
+                stack.enter_context(keras_api.overriding(layer, "bin_boundaries", made_up))
             elif one.kind == "terms" and one.is_empty and layer.output_mode == "tf_idf":
                 with tf.init_scope():
                     ones = tf.ones(layer.max_tokens or 1)
-                stack.enter_context(overriding(layer, "idf_weights_const", ones))
+                stack.enter_context(patch.dict(vars(layer), idf_weights_const=ones))  # not yet set
             elif one.kind == "moments" and not layer.built:
-                stack.enter_context(overriding(layer, "build", _outside_the_graph(layer.build)))
+                stack.enter_context(
+                    keras_api.overriding(layer, "build", _outside_the_graph(layer.build))
+                )
         yield
 
 
@@ -158,7 +164,7 @@ def check_sized(layers: list[Any], cause: Exception | None = None) -> None:
 
 
 @contextlib.contextmanager
-def explaining_unsized_lookups(api: KerasApi) -> Iterator[None]:
+def explaining_unsized_lookups(api: keras_api.KerasApi) -> Iterator[None]:
     """Around a creator, where Keras's own error speaks only of the next layer's shape."""
     base, made = api.keras.layers.StringLookup.__base__, []
     initialize = base.__init__
@@ -188,6 +194,7 @@ def move_fragile_vocabularies_to_config(model: Any) -> list[int]:
             terms, weights = _vocabulary(layer)
             text = "\n".join(map(str, terms))
             if weights or not text.isascii() or text.splitlines() != list(map(str, terms)):
+                keras_api.check_has(layer, "input_vocabulary", "input_idf_weights")
                 vars(layer).update(input_vocabulary=terms, input_idf_weights=weights)
                 moved.append(number)
     return moved
@@ -207,7 +214,7 @@ def finish_loading(model: Any, moved_vocabularies: list[int]) -> None:
         )
 
 
-def _is_lookup(layer: Any, api: KerasApi) -> bool:
+def _is_lookup(layer: Any, api: keras_api.KerasApi) -> bool:
     return isinstance(layer, api.keras.layers.StringLookup | api.keras.layers.IntegerLookup)
 
 
@@ -217,7 +224,7 @@ def _has_no_terms(layer: Any) -> bool:
 
 
 def _bucket_layers(model: Any) -> list[Any]:
-    api = keras_api_of(model)
+    api = keras_api.keras_api_of(model)
     kind = api.keras.layers.Discretization
     return [x for x in api.layers(model) if isinstance(x, kind) and x.num_bins is not None]
 
@@ -227,7 +234,9 @@ def holds_text(layer: Any) -> bool:
 
 
 def _special_terms(layer: Any) -> list[Any]:
-    return [layer.mask_token] * layer._oov_start_index() + [layer.oov_token] * layer.num_oov_indices
+    return [layer.mask_token] * keras_api.mask_token_count(layer) + [
+        layer.oov_token
+    ] * layer.num_oov_indices
 
 
 def _terms(layer: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import threading
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,26 +10,29 @@ import numpy as np
 from orcalike.model.keras_api import keras_apis_in_use
 from orcalike.model.lazy_tf import tf
 
+# Seeds and Keras's settings are global, so only one thread at a time may draw under them.
+_lock = threading.RLock()
+_UNSEEDED = 87654321  # what TensorFlow reports when nobody has set a seed
+
+
+def new_seed() -> int:
+    with _lock:
+        return random.randrange(2**31)
+
 
 def derive_seed(*parts: int) -> int:
     return int(np.random.SeedSequence(parts).generate_state(1)[0] >> 1)
 
 
-def seed_everything(seed: int) -> None:
-    for api in keras_apis_in_use():
-        api.keras.utils.set_random_seed(seed)
-
-
 @contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seeds the block, and then puts the process's own streams back."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    tf_seed, _ = tf.compat.v1.get_seed(0)
-    seed_everything(seed)
-    try:
+def seeded(seed: int, *, lasting: bool = False) -> Iterator[None]:
+    """Seeds the block. Unless `lasting`, it then puts the process's own streams back."""
+    with _lock, contextlib.ExitStack() as undo:
+        if not lasting:
+            undo.callback(random.setstate, random.getstate())
+            undo.callback(np.random.set_state, np.random.get_state())
+            tf_seed, _ = tf.compat.v1.get_seed(0)
+            undo.callback(tf.random.set_seed, None if tf_seed == _UNSEEDED else tf_seed)
+        for api in keras_apis_in_use():
+            api.keras.utils.set_random_seed(seed)
         yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        unseeded = tf_seed == 87654321  # what TensorFlow reports when nobody has set one
-        tf.random.set_seed(None if unseeded else tf_seed)

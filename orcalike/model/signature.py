@@ -25,7 +25,7 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class TensorSpecs:
-    """Ports, and the lists and dicts in which the model arranges them."""
+    """Tensor specs, and the lists and dicts in which the model arranges them."""
 
     items: tuple[TensorSpec, ...]
     layout: Any  # the arrangement, with an index into `items` at each leaf
@@ -49,6 +49,8 @@ class TensorSpecs:
 
 @dataclass(frozen=True)
 class Signature:
+    """A model's inputs and outputs, and what its losses need."""
+
     inputs: TensorSpecs
     outputs: TensorSpecs
     needs_labels: bool

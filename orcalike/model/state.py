@@ -1,21 +1,55 @@
 """Copies what a model has learned to and from NumPy arrays."""
 
-from dataclasses import dataclass
+import uuid
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from orcalike.errors import ModelError
 from orcalike.model.keras_api import keras_api_of
+from orcalike.model.lazy_tf import Model, Variable
+from orcalike.model.preprocessing import Vocabulary, capture_boundaries, capture_vocabularies
+from orcalike.model.signature import TensorSpecs
 
 _RANK_STRIDE = 7919
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelState:
-    weights: list[np.ndarray]
-    optimizer: list[np.ndarray]
-    random: list[np.ndarray]  # as on rank 0
+    """All that a model has and its creator does not give it, as plain values.
+
+    Attributes:
+        inputs: What the model takes, or `None` until it has seen data.
+        weights: `None` until the model is built.
+        random: The state of its random generators, as on rank 0.
+        version: A name for this state, by which a process knows that it already holds it.
+    """
+
+    inputs: TensorSpecs | None = None
+    vocabularies: list[Vocabulary] = field(default_factory=list)
+    boundaries: list[list[float]] = field(default_factory=list)
+    weights: list[np.ndarray] | None = None
+    optimizer: list[np.ndarray] = field(default_factory=list)
+    random: list[np.ndarray] = field(default_factory=list)
+    version: str = field(default_factory=lambda: uuid.uuid4().hex, repr=False)
+
+    def changed(self, **changes: Any) -> "ModelState":
+        """Returns a new version."""
+        return replace(self, **changes, version=uuid.uuid4().hex)
+
+    def with_variables(self, other: "ModelState") -> "ModelState":
+        """Returns `other` with this state's vocabularies and boundaries."""
+        inputs, terms = other.inputs or self.inputs, self.vocabularies
+        return replace(other, inputs=inputs, vocabularies=terms, boundaries=self.boundaries)
+
+    def with_preprocessing_of(self, model: Model) -> "ModelState":
+        terms, boundaries = capture_vocabularies(model), capture_boundaries(model)
+        return self.changed(vocabularies=terms, boundaries=boundaries)
+
+
+def name_of(variable: Variable) -> str:
+    return getattr(variable, "path", variable.name)
 
 
 def read(variables: list[Any]) -> list[np.ndarray]:
@@ -37,7 +71,7 @@ def optimizer_variables(model: Any) -> list[Any]:
     return variables
 
 
-def capture_state(model: Any) -> ModelState:
+def capture_variables(model: Any) -> ModelState:
     api = keras_api_of(model)
     return ModelState(
         weights=read(api.weights(model)),
@@ -46,11 +80,11 @@ def capture_state(model: Any) -> ModelState:
     )
 
 
-def restore_state(model: Any, state: ModelState, rank: int = 0) -> bool:
+def restore_variables(model: Any, state: ModelState, rank: int = 0) -> bool:
     """Returns whether functions traced from the model are now out of date."""
     api = keras_api_of(model)
     variables = api.weights(model) + optimizer_variables(model)
-    values = state.weights + state.optimizer
+    values = (state.weights or []) + state.optimizer
     if [tuple(variable.shape) for variable in variables] != [value.shape for value in values]:
         raise ModelError(
             "`model_creator` built another model than at its first call: the shapes of its "

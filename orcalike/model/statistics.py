@@ -15,6 +15,8 @@ _VALUES_A_TERM = 4  # that take the memory of one counted term
 
 @dataclass
 class Moments:
+    """The count, mean and variance of the values so far."""
+
     count: int = 0
     mean: Any = 0.0
     squares: Any = 0.0  # of the distances from the mean
@@ -33,7 +35,10 @@ class Moments:
 
 
 class Quantiles:
-    """Summaries merge in pairs of equal age, so the error grows with the logarithm of the rows."""
+    """A small summary of values, from which their quantiles can be read.
+
+    Summaries merge in pairs of equal age, so the error grows with the logarithm of the rows.
+    """
 
     def __init__(self, points: int) -> None:
         self._points = points
@@ -135,8 +140,5 @@ def _summed(tables: list[pa.Table]) -> pa.Table:
     table = pa.concat_tables(tables)
     codes = table["term"].combine_chunks().dictionary_encode()  # far quicker than `group_by`
     places = codes.indices.to_numpy()
-    sums = {
-        name: np.bincount(places, table[name].to_numpy()).astype(np.int64)
-        for name in ("count", "rows")
-    }
-    return pa.table({"term": codes.dictionary, **sums})
+    counts, rows = (np.bincount(places, table[name]).astype(np.int64) for name in ("count", "rows"))
+    return pa.table({"term": codes.dictionary, "count": counts, "rows": rows})

@@ -16,16 +16,16 @@ _EPOCHS_SHOWN = 10
 
 
 class History(dict[str, list[Any]]):
-    """One list for each of Keras's names (`loss`, `val_loss`, ...), with a value an epoch.
+    """The results of a fit: a dict from Keras's names, such as `loss`, to a value for each epoch.
 
     Attributes:
-        epoch: The numbers of the epochs that ran, from 0 as in Keras.
-        run_id: Of the fit's record in MLflow, if it has one.
-        rows_per_second: Of each epoch's training. This and the rest are NaN for an epoch
-            that an earlier program ran.
+        epoch: The numbers of the epochs that ran, counting from 0 as in Keras.
+        run_id: The id of the fit's run in MLflow, or `None` if it was not recorded.
+        rows_per_second: The training speed in each epoch. This list and the next three have NaN
+            for an epoch that an earlier program ran.
         steps: The number of steps in each epoch.
-        waiting_share: The part of that time, from 0 to 1, in which a worker waited for data.
-        checkpoint_seconds: How long the workers paused in each epoch to hand their state over.
+        waiting_share: The fraction of each epoch in which a worker waited for data.
+        checkpoint_seconds: How long the workers paused in each epoch to hand over their state.
     """
 
     def __init__(
@@ -50,18 +50,29 @@ class History(dict[str, list[Any]]):
 
     @property
     def history(self) -> "History":
-        """Itself, so that code written for Keras's `History` works."""
+        """This same object, so that code written for Keras's `History` works."""
         return self
 
     def to_pandas(self) -> "pd.DataFrame":
-        """A row an epoch, with NaN where an epoch was not validated."""
+        """Converts the history to a table.
+
+        Returns:
+            A DataFrame with a row for each epoch. It has NaN where an epoch was not validated.
+        """
         import pandas as pd
 
         columns = {name: pd.Series(self[name], self._epochs_of[name]) for name in self}
         return pd.DataFrame(columns, index=pd.Index(self.epoch, name="epoch"))
 
     def plot(self) -> Any:
-        """A Matplotlib figure with a panel for each metric: training beside validation."""
+        """Plots the training and validation curves.
+
+        Returns:
+            A Matplotlib figure with a panel for each metric.
+
+        Raises:
+            OrcalikeError: Matplotlib is not installed.
+        """
         try:
             from matplotlib import pyplot, ticker
         except ImportError:

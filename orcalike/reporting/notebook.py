@@ -24,6 +24,8 @@ def in_notebook() -> bool:
 
 
 class Panel:
+    """One output of a notebook cell, which is redrawn as a call goes on."""
+
     def __init__(self, epochs: int) -> None:
         self._epochs = epochs
         self._curves: dict[str, Curve] = {}

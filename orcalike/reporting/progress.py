@@ -2,13 +2,13 @@
 
 import sys
 import time
-import warnings
 from typing import Any
 
 from tqdm import tqdm
 
-from orcalike.distributed.messages import Logs, Progress
-from orcalike.errors import ArgumentError, OrcalikeWarning
+from orcalike.distributed.fit_plan import Logs
+from orcalike.distributed.messages import Progress
+from orcalike.errors import ArgumentError, warn
 from orcalike.reporting.notebook import Panel, in_notebook
 from orcalike.utils.checks import counted
 
@@ -29,19 +29,15 @@ def warn_of_batch_size(rows: int, batch_size: int, steps: int, epochs: int) -> N
     updates = steps * epochs
     facts = f"batch_size={batch_size:,} on {counted(rows, 'row')} gives"
     if rows >= _LARGE_TABLE_ROWS and steps <= _FEW_STEPS and 0 < updates < _FEW_UPDATES:
-        message = (
-            f"{facts} only {counted(updates, 'update')} in all, too few for most models to "
-            "learn. `batch_size` is the rows of one update over all workers: lower it, or raise "
-            "`epochs`."
+        warn(
+            f"{facts} only {counted(updates, 'update')} in all, too few for most models to learn. "
+            "`batch_size` is the rows of one update over all workers: lower it, or raise `epochs`."
         )
     elif rows >= _LARGE_TABLE_ROWS and updates >= _MANY_UPDATES and batch_size < _SMALL_BATCH:
-        message = (
+        warn(
             f"{facts} {updates:,} tiny updates, whose fixed cost will be most of the time. Raise "
             "`batch_size`, to 4,096 for example, and the learning rate with it."
         )
-    else:
-        return
-    warnings.warn(message, OrcalikeWarning, stacklevel=7)
 
 
 def starves(progress: Progress) -> bool:
@@ -49,15 +45,12 @@ def starves(progress: Progress) -> bool:
 
 
 def warn_of_slow_input(progress: Progress, remedy: str) -> None:
-    message = (
-        f"The input is the bottleneck: the workers waited for data "
-        f"{progress.waited / progress.seconds:.0%} of the time. {remedy}"
-    )
-    warnings.warn(message, OrcalikeWarning, stacklevel=1)
+    share = f"{progress.waited / progress.seconds:.0%} of the time"
+    warn(f"The input is the bottleneck: the workers waited for data {share}. {remedy}")
 
 
 class Display:
-    """`verbose` is Keras's: 0 is silent, 1 a bar, 2 plain lines, and "auto" a bar if it can."""
+    """Shows a call's progress as a bar, as lines or in a notebook, according to `verbose`."""
 
     def __init__(self, verbose: Any, epochs: int = 1) -> None:
         if verbose not in ("auto", 0, 1, 2):

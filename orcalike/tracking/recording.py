@@ -6,14 +6,16 @@ import math
 import tempfile
 import threading
 import time
-import warnings
 from collections.abc import Callable, Mapping
+from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
 from typing import Any
 
+import tenacity
+
 from orcalike.datasets.lineage import origins_to_json
 from orcalike.datasets.reference import Origin
-from orcalike.errors import OrcalikeWarning
+from orcalike.errors import warn
 from orcalike.tracking import store
 from orcalike.utils.redaction import redacted, redacted_setting
 from orcalike.utils.timeouts import TRACKING_TIMEOUT, timeout
@@ -36,14 +38,12 @@ class Recording:
         self, experiment: str, tags: Mapping[str, str], *, joining: str | None = None
     ) -> None:
         self.uri, self.run_id = store.tracking_uri(), joining
-        self._writes: collections.deque[tuple[Callable[[Any], Any], float]] = collections.deque()
-        self._changed = threading.Condition()
-        self._closed = False
-        self._failure: Exception | None = None  # of the write that is being tried again
-        self._refusal: Exception | None = None  # of the first write that was given up
+        self._thread, self._closed = ThreadPool(1), threading.Event()
+        self._writes: collections.deque[tuple[AsyncResult[None], float]] = collections.deque()
+        self._failure: BaseException | None = None  # of the write that is being tried again
+        self._refusal: BaseException | None = None  # of the first write that was given up
         if joining is None:
             self._add(functools.partial(self._create, experiment, dict(tags)))
-        threading.Thread(target=self._send, name="orcalike-tracking", daemon=True).start()
 
     def settings(self, values: Mapping[str, Any]) -> None:
         make = store.load_mlflow().entities.Param
@@ -81,40 +81,31 @@ class Recording:
         self._call("set_terminated", status)
 
     def wait(self) -> bool:
-        """Whether all so far is stored. It waits only while the server is getting on."""
-        with self._changed:
-            while self._writes:
-                first, failing = self._writes[0], self._failure is not None
-                limit = timeout(TRACKING_TIMEOUT) + (0 if failing else first[1])
-                moved = functools.partial(self._has_moved, first, failing)
-                if not self._changed.wait_for(moved, limit):
+        """Returns whether all writes are stored. It gives up on one that takes too long."""
+        while self._writes:
+            (write, patience), began = self._writes[0], time.monotonic()
+            while not write.ready():
+                limit = timeout(TRACKING_TIMEOUT) + (0 if self._failure else patience)
+                if time.monotonic() - began > limit:
                     return False
-            return self._refusal is None
+                write.wait(0.1)
+            self._writes.popleft()
+        return self._refusal is None
 
     def close(self, *, quietly: bool = False) -> bool:
         """Like `wait`, with a warning where something is missing."""
         is_stored = self.wait()
         if not is_stored and not quietly:
-            warnings.warn(
-                f"This run is not fully recorded. {self.trouble}", OrcalikeWarning, stacklevel=1
-            )
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
+            warn(f"This run is not fully recorded. {self.trouble}")
+        self._closed.set()
+        self._thread.close()
         return is_stored
 
     @property
     def trouble(self) -> str:
-        if error := self._refusal or self._failure:
-            return redacted(f"MLflow at {self.uri} failed: {error}")[:500]
-        return redacted(
-            f"MLflow at {self.uri} did not answer in {timeout(TRACKING_TIMEOUT):.0f} s "
-            f"(see {TRACKING_TIMEOUT})."
-        )
-
-    def _has_moved(self, write: object, failing: bool) -> bool:
-        is_past = not self._writes or self._writes[0] is not write
-        return is_past or failing != (self._failure is not None)
+        error, limit = self._refusal or self._failure, timeout(TRACKING_TIMEOUT)
+        silence = f"did not answer in {limit:.0f} s (see {TRACKING_TIMEOUT})."
+        return redacted(f"MLflow at {self.uri} {f'failed: {error}' if error else silence}")[:500]
 
     def _create(self, experiment: str, tags: dict[str, str], client: Any) -> None:
         run = client.create_run(store.experiment_id(client, experiment), tags=tags)
@@ -124,35 +115,24 @@ class Recording:
         self._add(lambda to: getattr(to, method)(self.run_id, *arguments, **options), patience)
 
     def _add(self, write: Callable[[Any], Any], patience: float = 0) -> None:
-        with self._changed:
-            self._writes.append((write, patience))
-            self._changed.notify_all()
+        self._writes.append((self._thread.apply_async(self._send, [write]), patience))
 
-    def _send(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._writes or self._closed)
-                if not self._writes:
-                    return
-            error = None
-            try:
-                self._writes[0][0](store.client_for(self.uri))
-            except Exception as raised:
-                error = raised
-            with self._changed:
-                self._failure = None if error is None or _is_refusal(error) else error
-                self._changed.notify_all()
-                if self._failure is None:
-                    self._refusal = self._refusal or error
-                    self._writes.popleft()
-                elif self._changed.wait_for(lambda: self._closed, _RETRY_EVERY_S):
-                    return
+    def _send(self, write: Callable[[Any], Any]) -> None:
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(self._note_failure),
+            wait=tenacity.wait_fixed(_RETRY_EVERY_S),
+            stop=tenacity.stop_when_event_set(self._closed),
+        )
+        retrying(lambda: write(store.client_for(self.uri)))
+        self._failure = None
 
-
-def _is_refusal(error: Exception) -> bool:
-    """Whether another try would fail in the same way."""
-    status = getattr(error, "get_http_status_code", None)
-    return status() not in _PASSING if status else not isinstance(error, OSError)
+    def _note_failure(self, error: BaseException) -> bool:
+        """Returns whether another try may succeed."""
+        status = getattr(error, "get_http_status_code", None)
+        is_passing = status() in _PASSING if status else isinstance(error, OSError)
+        self._failure = error if is_passing else None
+        self._refusal = self._refusal or (None if is_passing else error)
+        return is_passing
 
 
 def _key(name: object) -> str:

@@ -23,7 +23,7 @@ class ModelVersion:
     """One registered state of a model.
 
     Attributes:
-        run_id: The run that holds its file: that of its last fit, if it was recorded.
+        run_id: The run that holds its file. That is its last fit's run, if the fit was recorded.
         datasets: The registered datasets of all the fits that made it.
     """
 
@@ -38,12 +38,22 @@ class ModelVersion:
 
     @property
     def uri(self) -> str:
-        """For `Estimator.load`."""
+        """The address of this version, which `Estimator.load` takes."""
         return f"models:/{self.name}/{self.version}"
 
 
 def models(name: str | None = None) -> list[ModelVersion]:
-    """The versions of one model or of all, by name and then oldest first."""
+    """Lists registered models.
+
+    Args:
+        name: The model to list. The default is all models.
+
+    Returns:
+        The versions, sorted by name and then oldest first.
+
+    Raises:
+        TrackingError: MLflow cannot be reached.
+    """
     query = None if name is None else f"name = '{check_name('name', name)}'"
     with store.connected() as client:
         found = list(store.all_pages(client.search_model_versions, query))
@@ -52,9 +62,20 @@ def models(name: str | None = None) -> list[ModelVersion]:
 
 
 def get_model(name: str, version: int | None = None) -> ModelVersion:
-    """By default the latest version. `Estimator.load` takes its `uri`."""
+    """Looks up one version of a registered model.
+
+    Args:
+        name: The name under which it was registered.
+        version: The version's number. The default is the latest.
+
+    Returns:
+        The version. Pass its `uri` to `Estimator.load`.
+
+    Raises:
+        TrackingError: There is no such model or version, or MLflow cannot be reached.
+    """
     where, how = f"{store.tracking_uri()} has no model", "est.register(name)"
-    return chosen_version(models, name, version, missing=TrackingError, where=where, how_to_add=how)
+    return chosen_version(models, name, version, (TrackingError, where, how))
 
 
 def add_version(

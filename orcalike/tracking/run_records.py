@@ -40,28 +40,60 @@ class Run:
 
     @property
     def model_uri(self) -> str:
-        """For `Estimator.load`."""
+        """The address of the run's model, which `Estimator.load` takes."""
         return f"runs:/{self.id}/{MODEL_FILE}"
 
     def history(self, metric: str) -> list[float]:
-        """A value for each epoch that has one."""
+        """Reads the course of one metric.
+
+        Args:
+            metric: Its name, such as `val_loss`.
+
+        Returns:
+            Its value in each epoch that has one.
+
+        Raises:
+            TrackingError: MLflow cannot be reached.
+        """
         with store.connected() as client:
             points = client.get_metric_history(self.id, metric)
         by_step = {p.step: p.value for p in sorted(points, key=lambda p: (p.step, p.timestamp))}
         return list(by_step.values())
 
     def download_outputs(self, target: storage.Location) -> Path:
-        """Copies the job's `outputs` folder into a local folder, and returns the copy's path."""
+        """Copies the job's `outputs` directory to a local disk.
+
+        Args:
+            target: The local directory in which the copy is made.
+
+        Returns:
+            The path of the copy.
+
+        Raises:
+            TrackingError: The run has no outputs, or MLflow cannot be reached.
+        """
         folder = Path(storage.local_path(target, "target"))
         with store.connected() as client:
             if not client.list_artifacts(self.id, OUTPUTS):
-                raise TrackingError(f"Run {self.id} has no `{OUTPUTS}` folder.")
+                raise TrackingError(f"Run {self.id} has no `{OUTPUTS}` directory.")
             folder.mkdir(parents=True, exist_ok=True)
             return Path(client.download_artifacts(self.id, OUTPUTS, str(folder)))
 
 
 def runs(experiment: str | None = None, *, job: str | None = None, limit: int = 100) -> list[Run]:
-    """The newest first: of all experiments or of one, or those of one job."""
+    """Lists recorded runs.
+
+    Args:
+        experiment: Lists only this experiment.
+        job: Lists only the runs of the job with this id.
+        limit: The largest number of runs to return.
+
+    Returns:
+        The runs, newest first.
+
+    Raises:
+        TrackingError: There is no such experiment, or MLflow cannot be reached.
+    """
     limit = check_int("limit", limit)
     query = "" if job is None else f"tags.`{store.JOB_TAG}` = '{check_name('job', job)}'"
     with store.connected() as client:
@@ -77,7 +109,17 @@ def runs(experiment: str | None = None, *, job: str | None = None, limit: int = 
 
 
 def get_run(run_id: str) -> Run:
-    """One run, such as a `ModelVersion`'s or a `History`'s."""
+    """Looks up one run.
+
+    Args:
+        run_id: Its id, such as the `run_id` of a `History` or a `ModelVersion`.
+
+    Returns:
+        The run.
+
+    Raises:
+        TrackingError: There is no such run, or MLflow cannot be reached.
+    """
     with store.connected() as client:
         found = client.get_run(run_id)
         return _run(found, client.get_experiment(found.info.experiment_id).name)

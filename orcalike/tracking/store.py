@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from orcalike.errors import OrcalikeError, TrackingError, missing_extra
+from orcalike.errors import TrackingError, missing_extra, reported_as
 from orcalike.io import storage
 
 URI_VARIABLE = "MLFLOW_TRACKING_URI"
@@ -52,17 +52,13 @@ def client_for(uri: str) -> Any:
 def connected(uri: str | None = None) -> Iterator[Any]:
     """Gives MLflow's client, and reports its failures as ours."""
     uri = uri or tracking_uri()
-    try:
+    with reported_as(TrackingError, f"MLflow at {uri} failed", Exception):
         yield client_for(uri)
-    except OrcalikeError:
-        raise
-    except Exception as error:
-        raise TrackingError(f"MLflow at {uri} failed: {str(error)[:500]}") from error
 
 
 def experiment_id(client: Any, name: str) -> str:
     if client.get_experiment_by_name(name) is None:
-        # MLflow's own default is below the working folder, which for a job does not last.
+        # MLflow's own default is below the working directory, which for a job does not last.
         is_embedded = client.tracking_uri == _embedded_uri()
         folder = (storage.home() / "artifacts" / uuid.uuid4().hex).as_uri() if is_embedded else None
         with unless_it_exists():

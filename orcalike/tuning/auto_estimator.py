@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from orcalike.cluster.budget import WorkerRequest
-from orcalike.cluster.context import init
+from orcalike.cluster.context import init, quiet_imports
 from orcalike.cluster.serialization import serialize
 from orcalike.datasets.lineage import origins_of
 from orcalike.datasets.reference import Origin
@@ -22,14 +22,7 @@ from orcalike.reporting.progress import Display
 from orcalike.tuning import shared_data, trial
 from orcalike.tuning.search import Search, algorithm_for, scheduler_for
 from orcalike.tuning.watching import headline
-from orcalike.utils.checks import (
-    check_int,
-    check_mapping,
-    check_optional_int,
-    counted,
-    dated_name,
-    listing,
-)
+from orcalike.utils import checks
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -66,21 +59,30 @@ class AutoEstimator:
         search_dir: storage.Location | None = None,
         **from_keras_options: Any,
     ) -> Self:
-        """Starts nothing yet.
+        """Describes a search. Nothing starts before `fit`.
 
         Args:
-            model_creator: As for an `Estimator`. Its config is the trial's, on top of `config`.
-            search_space: Ray Tune's spaces and grids, and constants. A `batch_size` in it is
-                also that of the trial's `fit`.
-            search_dir: A folder or URI for this search alone, from which it can be resumed. By
-                default a new one in `ORCALIKE_HOME`.
-            **from_keras_options: For each trial's estimator, such as `num_workers` (here 1 by
-                default), `classes` or `experiment`.
+            model_creator: A function that returns a compiled model, as for an `Estimator`. It gets
+                the trial's config, merged over `config`.
+            search_space: A dict of Ray Tune's search spaces, grids and constants. If it has a
+                `batch_size`, each trial trains with that.
+            search_dir: A directory or URI for this search alone, from which it can be resumed. The
+                default is a new directory in `ORCALIKE_HOME`.
+            **from_keras_options: Arguments for each trial's estimator, such as `classes` or
+                `experiment`. Here `num_workers` is 1 by default.
+
+        Returns:
+            The search.
+
+        Raises:
+            ArgumentError: An argument has a value or a type that cannot be used.
         """
         options = {"num_workers": 1, **from_keras_options}
         _check_arguments(Estimator.from_keras, model_creator, **options)
         folder = None if search_dir is None else storage.absolute(search_dir, "search_dir")
-        return cls(model_creator, check_mapping("search_space", search_space), folder, options)
+        return cls(
+            model_creator, checks.check_mapping("search_space", search_space), folder, options
+        )
 
     def fit(
         self,
@@ -100,26 +102,38 @@ class AutoEstimator:
         verbose: int | str = "auto",
         **fit_options: Any,
     ) -> "pd.DataFrame":
-        """Reads the data once, runs the trials, and returns `trials`.
+        """Reads the data once and runs the trials.
 
-        A trial that fails gives a warning, and the others go on.
+        A trial that fails gives a warning, and the other trials continue.
 
         Args:
-            data: Of any kind that `Estimator.fit` takes.
-            epochs: The most that one trial trains.
-            batch_size: Unless the search space has one.
-            validation_data: Of any kind that `data` can be.
-            metric: A name in the history. By default `val_loss`, or `loss` without validation.
+            data: The data, of any kind that `Estimator.fit` takes.
+            epochs: The largest number of epochs for one trial.
+            batch_size: The batch size, unless the search space has one.
+            validation_data: Data to score after each epoch.
+            metric: The name in the history that ranks the trials. The default is `val_loss`, or
+                `loss` if there is no validation data.
             mode: `"min"` or `"max"`. By default it follows from the metric's name.
-            num_samples: Configs to draw; a grid is run so many times.
-            scheduler: Tune's, or its name, such as `"asha"`. An iteration is a scored epoch.
-            search_alg: Tune's, or its name, such as `"optuna"`. By default random.
-            max_concurrent_trials: By default as many as the cluster has cores or GPUs for; never
-                more than a fixed cluster can hold.
-            time_budget_s: Ends the search after so many seconds.
-            resume: Goes on with the search in `search_dir`, under the settings that it began with.
-            verbose: 0 is silent; otherwise there is a line for each trial.
-            **fit_options: For each trial's `Estimator.fit`, such as `feature_cols`.
+            num_samples: The number of configs to draw. A grid is run this many times.
+            scheduler: A Tune scheduler or its name, such as `"asha"`. One of its iterations is one
+                scored epoch.
+            search_alg: A Tune search algorithm or its name, such as `"optuna"`. The default is a
+                random search.
+            max_concurrent_trials: How many trials run at a time. The default is as many as the
+                cluster has cores or GPUs for. It is never more than a fixed cluster can hold.
+            time_budget_s: Ends the search after this many seconds.
+            resume: Whether to continue the search in `search_dir`, with the settings that it began
+                with.
+            verbose: 0 prints nothing. Otherwise there is a line for each trial.
+            **fit_options: Arguments for each trial's `Estimator.fit`, such as `feature_cols`.
+
+        Returns:
+            The table that `trials` also gives.
+
+        Raises:
+            ArgumentError: An argument has a value or a type that cannot be used.
+            StorageError: `search_dir` cannot be written, or holds a search and `resume` is false.
+            UserCodeError: No trial gave a score.
         """
         display = Display(verbose)
         _check_arguments(Estimator.fit, None, data, **fit_options)
@@ -129,25 +143,25 @@ class AutoEstimator:
         if metric.startswith("val_") and validation_data is None:
             raise ArgumentError(f"`metric={metric!r}` needs `validation_data`.")
         mode = _checked_mode(mode, metric)
-        epochs = check_int("epochs", epochs)
+        epochs = checks.check_int("epochs", epochs)
         context = init()
         options = dict(self._options)
-        if check_optional_int("max_concurrent_trials", max_concurrent_trials) != 1:
+        if checks.check_optional_int("max_concurrent_trials", max_concurrent_trials) != 1:
             options["cores_per_worker"] = options.get("cores_per_worker") or 1
         scaling = Scaling(WorkerRequest.checked(**options))
         search = Search(
             space=self._space,
-            folder=self._folder or str(storage.home() / "searches" / dated_name()),
+            folder=self._folder or str(storage.home() / "searches" / checks.dated_name()),
             metric=metric,
             mode=mode,
-            samples=-1 if num_samples == -1 else check_int("num_samples", num_samples),
+            samples=-1 if num_samples == -1 else checks.check_int("num_samples", num_samples),
             scheduler=scheduler_for(scheduler, epochs),
             algorithm=algorithm_for(search_alg),
             at_once=scaling.groups_at_once(max_concurrent_trials),
             time_budget_s=time_budget_s,
             resume=resume,
         )
-        context.quiet_imports()
+        quiet_imports()
         search.check_folder()
 
         given = {"data": data, "validation_data": validation_data}
@@ -168,7 +182,7 @@ class AutoEstimator:
             },
         )
         display.say(
-            f"Searching with {counted(search.at_once, 'trial')} at a time in {search.folder}"
+            f"Searching with {checks.counted(search.at_once, 'trial')} at a time in {search.folder}"
         )
         if (plan := scaling.plan()) is not None:
             # Trials run in other processes, which cannot close this one's idle workers.
@@ -180,7 +194,7 @@ class AutoEstimator:
 
     @property
     def trials(self) -> "pd.DataFrame":
-        """A row a trial, the best first: its config, its best score and epoch, and how it ended."""
+        """A DataFrame with each trial's config, best score, best epoch and error, best first."""
         import pandas as pd
 
         search, rows = self._finished(), {}
@@ -196,13 +210,29 @@ class AutoEstimator:
         return pd.DataFrame.from_dict(rows, "index").rename_axis("trial")
 
     def get_best_config(self) -> dict[str, Any]:
-        """What the search space gave the trial with the best score in any epoch."""
+        """Finds the trial with the best score in any epoch.
+
+        Returns:
+            The values that the search space gave that trial.
+
+        Raises:
+            ModelError: `fit` has not been called.
+            UserCodeError: No trial gave a score.
+        """
         return dict(self._best().config)
 
     def get_best_estimator(self, **from_keras_options: Any) -> Estimator:
-        """The best trial as it was after its best epoch, ready to predict, save or train on.
+        """Rebuilds the best trial as it was after its best epoch.
 
-        `from_keras_options` replace the search's, for example `num_workers`.
+        Args:
+            **from_keras_options: Arguments that replace those of the search, such as `num_workers`.
+
+        Returns:
+            An estimator that can predict, be saved or train further.
+
+        Raises:
+            ModelError: `fit` has not been called.
+            UserCodeError: No trial gave a score.
         """
         best = self._best()
         estimator = trial.estimator_for(
@@ -214,7 +244,15 @@ class AutoEstimator:
         return estimator
 
     def get_best_model(self) -> Any:
-        """The Keras model of `get_best_estimator`."""
+        """Rebuilds the best trial's model.
+
+        Returns:
+            The Keras model of `get_best_estimator()`.
+
+        Raises:
+            ModelError: `fit` has not been called.
+            UserCodeError: No trial gave a score.
+        """
         with self.get_best_estimator() as estimator:
             return estimator.get_model()
 
@@ -249,7 +287,7 @@ class AutoEstimator:
 def _check_arguments(function: Any, *arguments: Any, **options: Any) -> None:
     """Now, and not in each trial."""
     if taken := [name for name in _OURS_TO_SET if name in options]:
-        raise ArgumentError(f"A search sets {listing(taken)} itself. See `search_dir`.")
+        raise ArgumentError(f"A search sets {checks.listing(taken)} itself. See `search_dir`.")
     try:
         inspect.signature(function).bind(*arguments, **options)
     except TypeError as error:

@@ -24,6 +24,8 @@ _SCHEDULER_NAMES = {"asha": "async_hyperband"}
 
 @dataclass(frozen=True, kw_only=True)
 class Search:
+    """The settings of one search, which it turns into a Tuner."""
+
     space: dict[str, Any]
     folder: str
     metric: str
@@ -39,7 +41,7 @@ class Search:
         storage.check_writable(self.folder, "search_dir")
         if storage.names_in(self.folder) and not self.resume:
             raise StorageError(
-                f"{self.folder} is not empty. To go on with the search in it, pass `resume=True`; "
+                f"{self.folder} is not empty. To continue the search in it, pass `resume=True`; "
                 "for a new one, choose another `search_dir`."
             )
 
@@ -60,7 +62,7 @@ class Search:
                 grid = self._tuner(trial, watcher).fit()
             if watcher.interrupted:
                 raise KeyboardInterrupt(
-                    f"To go on, pass resume=True and search_dir={self.folder!r}"
+                    f"To continue, pass resume=True and search_dir={self.folder!r}"
                 )
             return grid
         finally:

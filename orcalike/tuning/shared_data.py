@@ -36,8 +36,8 @@ def stored(
         if data is None or isinstance(data, FileDataset):
             continue
         if isinstance(source := as_source(data, argument), TableSource):
-            with explaining_ray_failures(context, f"reading `{argument}`"):
-                tables[argument] = StoredSource(source, _needed(source, columns), argument)
+            with explaining_ray_failures(f"reading `{argument}`"):
+                tables[argument] = StoredSource(source, _needed(source, columns), context, argument)
             tables[argument].origins = origins_of(data)
     return tables
 

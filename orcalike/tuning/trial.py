@@ -12,16 +12,16 @@ from typing import Any
 import ray
 
 from orcalike.checkpoint.manager import CheckpointManager
-from orcalike.cluster.context import init, shutdown
+from orcalike.cluster.context import init, running_context, shutdown
 from orcalike.cluster.serialization import SerializedCode
 from orcalike.driver.model_store import RememberedArguments
 from orcalike.driver.pool import pool_of
 from orcalike.errors import ArgumentError
 from orcalike.estimator import Estimator
 from orcalike.utils.checks import listing
+from orcalike.utils.timeouts import CALL_TIMEOUT_S
 
 _REMEMBERED_FILE, _REMEMBERED_VERSION = "habits.json", 1
-_CALL_TIMEOUT_S = 120
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,7 @@ def trainable(holder: str) -> type:
     from ray.tune.trainable.function_trainable import wrap_function
 
     def orcalike_trial(config: dict[str, Any]) -> None:
-        _run(ray.get(ray.get_actor(holder).get.remote(), timeout=_CALL_TIMEOUT_S), config)
+        _run(ray.get(ray.get_actor(holder).get.remote(), timeout=CALL_TIMEOUT_S), config)
 
     base: Any = wrap_function(orcalike_trial)
 
@@ -59,7 +59,8 @@ def trainable(holder: str) -> type:
             try:
                 super().cleanup()
             finally:
-                pool_of(init()).close_and_wait()
+                if (context := running_context()) is not None:
+                    pool_of(context).close(wait=True)
                 shutdown()
 
     return OrcalikeTrial
@@ -76,7 +77,7 @@ def restore(estimator: Estimator, folder: str) -> None:
     """From a trial's checkpoint, through the creator, so that any model will do."""
     found = CheckpointManager(folder).newest()
     assert found is not None
-    estimator._store.become(found[0].learned, found[0].seed, found[0].layers)
+    estimator._store.restore(found[0])
     estimator._store.remembered = RememberedArguments(
         **json.loads(Path(folder, _REMEMBERED_FILE).read_text())["habits"]
     )

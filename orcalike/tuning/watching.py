@@ -5,12 +5,11 @@ import math
 import pickle
 import signal
 import threading
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from orcalike.errors import OrcalikeWarning
+from orcalike.errors import warn
 from orcalike.reporting.progress import Display
 from orcalike.utils import markup
 
@@ -55,11 +54,7 @@ def watching(metric: str, display: Display) -> Iterator[Any]:
             cause = "its process was lost"
             if trial.pickled_error_file:  # Tune has just written it
                 cause = headline(pickle.loads(Path(trial.pickled_error_file).read_bytes()))
-            warnings.warn(
-                f"Trial {trial.trial_id} ({markup.pairs(trial.evaluated_params)}) failed: {cause}",
-                OrcalikeWarning,
-                stacklevel=1,
-            )
+            warn(f"Trial {trial.trial_id} ({markup.pairs(trial.evaluated_params)}) failed: {cause}")
 
     try:
         yield Watcher()

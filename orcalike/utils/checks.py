@@ -1,5 +1,6 @@
 """Argument checks shared by every public call."""
 
+import contextlib
 import difflib
 import inspect
 import numbers
@@ -7,7 +8,7 @@ import re
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from orcalike.errors import ArgumentError
@@ -51,13 +52,16 @@ def check_bytes(name: str, value: object) -> int:
     return size
 
 
-def check_parameters(function: Callable[..., object], argument: str, *parameters: str) -> None:
+def check_function(function: Any, argument: str, *parameters: str) -> None:
+    """Checks that it can be called with these positional arguments."""
+    if not callable(function):
+        form = f"{argument}({', '.join(parameters)})"
+        raise ArgumentError(
+            f"`{argument}` must be a function `{form}`, got a {type_name(function)}."
+        )
     try:
-        signature = inspect.signature(function)
-    except ValueError:
-        return  # some built-ins do not say
-    try:
-        signature.bind(*parameters)
+        with contextlib.suppress(ValueError):  # some built-ins have no signature
+            (signature := inspect.signature(function)).bind(*parameters)
     except TypeError:
         raise ArgumentError(
             f"`{argument}` is called with ({', '.join(parameters)}), but it takes {signature}."
@@ -65,7 +69,7 @@ def check_parameters(function: Callable[..., object], argument: str, *parameters
 
 
 def check_name(argument: str, value: object) -> str:
-    """For names that also appear in URIs, folders and on the command line."""
+    """For names that also appear in URIs, directories and on the command line."""
     if not isinstance(value, str) or not re.fullmatch(NAME, value):
         raise ArgumentError(
             f"`{argument}` must be up to 200 letters, digits, '_', '-' and '.', and begin with a "
@@ -104,10 +108,8 @@ def type_name(value: object) -> str:
 
 
 def too_new(name: object, found: int, known: int) -> str:
-    return (
-        f"{name} has format version {found}, and this orcalike reads up to {known}. Upgrade "
-        "orcalike."
-    )
+    reads = f"and this orcalike reads up to {known}"
+    return f"{name} has format version {found}, {reads}. Upgrade orcalike."
 
 
 def function_name(function: object) -> str | None:

@@ -4,18 +4,20 @@ import html
 from collections.abc import Iterable, Mapping, Sequence
 
 _LONGEST_CELL = 100
-_LEFT = 'style="text-align:left"'
 
 
 def card(title: str, facts: Mapping[str, object]) -> str:
-    rows = (f"<tr>{_cell('th', name)}{_cell('td', value)}</tr>" for name, value in facts.items())
-    return f"<div><b>{html.escape(title)}</b><table>{''.join(rows)}</table></div>"
+    return f"<div><b>{html.escape(title)}</b>{table((), facts.items())}</div>"
 
 
 def table(header: Sequence[object], rows: Iterable[Iterable[object]]) -> str:
-    head = "".join(_cell("th", name) for name in header)
-    body = "".join(f"<tr>{''.join(_cell('td', value) for value in row)}</tr>" for row in rows)
-    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+    import pandas as pd
+
+    frame = pd.DataFrame(
+        [[*map(_text, row)] for row in rows], columns=list(map(_text, header)) or None
+    )
+    # Jupyter typesets what stands between two dollar signs in one piece of text.
+    return frame.to_html(header=bool(header), index=False, border=0).replace("$", "<span>$</span>")
 
 
 def plain_table(header: Sequence[object], rows: Iterable[Iterable[object]]) -> str:
@@ -26,11 +28,6 @@ def plain_table(header: Sequence[object], rows: Iterable[Iterable[object]]) -> s
 
 def pairs(values: Mapping[str, object]) -> str:
     return " ".join(f"{name}={_text(value)}" for name, value in values.items())
-
-
-def _cell(tag: str, value: object) -> str:
-    # Jupyter typesets what stands between two dollar signs in one piece of text.
-    return f"<{tag} {_LEFT}>{html.escape(_text(value)).replace('$', '<span>$</span>')}</{tag}>"
 
 
 def _text(value: object) -> str:

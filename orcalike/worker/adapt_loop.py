@@ -5,12 +5,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import ray
 
 from orcalike.data.batches.creator_feed import CreatorFeed
 from orcalike.distributed.coordinator_client import CoordinatorClient
-from orcalike.distributed.messages import Adapt, AdaptResult
-from orcalike.errors import DataLost
+from orcalike.distributed.messages import Adapt, AdaptResult, MergeTerms
 from orcalike.model.inspection import only_trains
 from orcalike.model.lazy_tf import tf
 from orcalike.model.preprocessing import Adaptable, adaptable_layers, holds_text
@@ -18,30 +16,30 @@ from orcalike.model.probing import Probe
 from orcalike.model.statistics import Moments, Quantiles
 from orcalike.worker.eval_loop import check_ends
 from orcalike.worker.replica import Replica
-from orcalike.worker.term_counting import TermCounting, keep_within
+from orcalike.worker.term_counting import TermCounting, best_terms, keep_within
 
 _FINER_THAN_ASKED = 40
 _CHECK_EVERY_S = 1
 
 
-def adapt(task: Adapt, replica: Replica, peers: CoordinatorClient) -> AdaptResult:
-    reader = task.data.open(peers.rank, peers.size, replica.factory.seed, 0)
+def summarize(task: Adapt, replica: Replica, driver: CoordinatorClient) -> AdaptResult:
+    group = replica.communicator
+    reader = task.data.open(group.rank, group.size, replica.factory.seed, 0)
     check_ends(reader, task.max_rows, task.data.argument, "max_rows")
     if isinstance(task.data, CreatorFeed):  # for a table, the driver has built and checked it
-        replica.build(reader, peers)
+        replica.build(reader, driver)
     if not task.targets or only_trains(replica.model):
         return AdaptResult()
     layers = adaptable_layers(replica.model)
     probe = Probe(replica.model, reader.spec[0], {n: layers[n] for n in task.targets})
     ready = {number: layers[number] for number in probe.ready}
-    counting = [number for number, target in ready.items() if target.kind == "terms"]
     summaries = {number: _summary_for(target) for number, target in ready.items()}
-    countings = {number: summaries[number] for number in counting}
+    countings = {n: one for n, one in summaries.items() if isinstance(one, TermCounting)}
 
     # A column that goes straight into a lookup is counted in Arrow, and never becomes a tensor.
     straight = {
         number: column
-        for number in counting
+        for number in countings
         if ready[number].layer.output_mode != "tf_idf"
         and (column := probe.plain_input(number)) is not None
         and reader.has_plain_values(column)
@@ -59,18 +57,34 @@ def adapt(task: Adapt, replica: Replica, peers: CoordinatorClient) -> AdaptResul
         keep_within(list(countings.values()), task.max_terms)
         if time.monotonic() - checked > _CHECK_EVERY_S:
             checked = time.monotonic()
-            peers.check_wanted()
+            driver.check_wanted()
 
-    summaries.update(_best_terms(countings, task.max_terms, peers))
-    index_limits = {number: probe.index_limit_after(number) for number in ready}
+    # All workers must split a layer's terms alike, so that each term has one bucket.
+    _, *sizes = group.sum([0, *(one.size_in_all for one in countings.values())], "count terms")
     return AdaptResult(
-        summaries=summaries, index_limits=index_limits, waiting=probe.waiting, rows=rows
+        summaries={number: one for number, one in summaries.items() if number not in countings},
+        terms={
+            number: one.hand_over(split=bool(size > task.max_terms / 2))
+            for (number, one), size in zip(countings.items(), sizes, strict=True)
+        },
+        index_limits={number: probe.index_limit_after(number) for number in ready},
+        waiting=probe.waiting,
+        rows=rows,
     )
+
+
+def merge_terms(task: MergeTerms, replica: Replica) -> dict[int, list[pa.Table]]:
+    """Adds up this worker's share of the buckets, and returns their most frequent terms."""
+    layers, group, best = adaptable_layers(replica.model), replica.communicator, {}
+    for turn, (number, buckets) in enumerate(task.terms.items()):
+        own = [buckets[n] for n in sorted(buckets) if (n + turn) % group.size == group.rank]
+        best[number] = best_terms(own, layers[number])
+    return best
 
 
 def _summary_for(target: Adaptable) -> Any:
     if target.kind == "terms":
-        return TermCounting(target)
+        return TermCounting()
     if target.kind == "moments":
         return Moments()
     return Quantiles(int(_FINER_THAN_ASKED * max(1 / target.layer.epsilon, target.layer.num_bins)))
@@ -97,24 +111,3 @@ def _add(summary: Any, target: Adaptable, seen: Any) -> None:
 
 def _as_terms(values: pa.Array, target: Adaptable) -> pa.Array:
     return values.cast(pa.large_binary() if holds_text(target.layer) else pa.int64(), safe=False)
-
-
-def _best_terms(
-    countings: dict[int, TermCounting], max_terms: int, peers: CoordinatorClient
-) -> dict[int, pa.Table | None]:
-    sizes = np.sum(peers.exchange([one.size_in_all for one in countings.values()]), axis=0)
-    splits = zip(countings, sizes > max_terms / 2, strict=True)
-    own = {number: countings[number].hand_over(split=split) for number, split in splits}
-    everyones = peers.exchange(own)
-    best = {}
-    for turn, (number, counting) in enumerate(countings.items()):
-        buckets = sorted({bucket for worker in everyones for bucket in worker[number]})
-        mine = (bucket for bucket in buckets if (bucket + turn) % peers.size == peers.rank)
-        try:
-            best[number] = counting.best_of(
-                [part for worker in everyones for part in worker[number].get(bucket, [])]
-                for bucket in mine
-            )
-        except ray.exceptions.RayError as error:
-            raise DataLost(f"counts that a worker held ({type(error).__name__})") from None
-    return best

@@ -1,20 +1,20 @@
 """Brings the files that Keras's callbacks write on a worker to where the user means them to be.
 
 A local path means the driver's disk. Where rank 0 is on another node, or the path is a URI, the
-callback writes to a temporary folder, and the driver receives each file that has changed.
+callback writes to a temporary directory, and the driver receives each file that has changed.
 """
 
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import ray
 
+from orcalike.distributed.coordinator_client import CoordinatorClient
 from orcalike.distributed.messages import Destination, WroteFile
 from orcalike.io import storage
+from orcalike.model.lazy_tf import Callback
 
 
 def drop_rows_from(epoch: int, csv_log: str, separator: str) -> None:
@@ -30,38 +30,35 @@ def drop_rows_from(epoch: int, csv_log: str, separator: str) -> None:
 
 
 class FileRelay:
-    """On rank 0."""
+    """Points callbacks at temporary directories, and sends the files that appear in them."""
 
     def __init__(
-        self,
-        callbacks: Sequence[Any],
-        destinations: Sequence[Destination],
-        send: Callable[[WroteFile], Any],
+        self, callbacks: list[Callback], destinations: list[Destination], driver: CoordinatorClient
     ) -> None:
-        self._send = send
-        self._folders: dict[Path, Destination] = {}
+        self._driver = driver
+        self._directories: dict[Path, Destination] = {}
         self._sent: dict[Path, tuple[int, int]] = {}
-        for destination in destinations:
+        for destination in destinations if driver.rank == 0 else ():
             if destination.node == ray.get_runtime_context().get_node_id():
                 continue
-            folder = Path(tempfile.mkdtemp(prefix="orcalike-callback-"))
-            self._folders[folder] = destination
+            directory = Path(tempfile.mkdtemp(prefix="orcalike-callback-"))
+            self._directories[directory] = destination
             if destination.content is not None:
-                (folder / destination.rest).write_bytes(destination.content)
-            path = os.path.join(folder, destination.rest)
+                (directory / destination.rest).write_bytes(destination.content)
+            path = os.path.join(directory, destination.rest)
             setattr(callbacks[destination.index], destination.attribute, path)
 
     def flush(self) -> None:
-        for folder, destination in self._folders.items():
-            for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+        for directory, destination in self._directories.items():
+            for path in sorted(filter(Path.is_file, directory.rglob("*"))):
                 version = (path.stat().st_mtime_ns, path.stat().st_size)
                 if self._sent.get(path) != version:
                     self._sent[path] = version
-                    location = storage.join(destination.folder, str(path.relative_to(folder)))
-                    self._send(WroteFile(location, path.read_bytes()))
+                    location = storage.join(destination.directory, str(path.relative_to(directory)))
+                    self._driver.post(WroteFile(location, path.read_bytes()))
                     if destination.attribute == "filepath":  # models are large, and written anew
                         path.unlink()
 
     def close(self) -> None:
-        for folder in self._folders:
-            shutil.rmtree(folder, ignore_errors=True)
+        for directory in self._directories:
+            shutil.rmtree(directory, ignore_errors=True)

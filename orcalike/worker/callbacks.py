@@ -1,4 +1,4 @@
-"""Keras callbacks on many workers: all run them, rank 0 writes, and their state comes home."""
+"""Runs Keras callbacks on every worker, and returns their state to the driver."""
 
 import contextlib
 import numbers
@@ -7,98 +7,108 @@ from typing import Any, Literal
 import numpy as np
 
 from orcalike.distributed.coordinator_client import CoordinatorClient
-from orcalike.distributed.messages import Evaluate, Fit, Logs, TrainingPosition, plain_value
-from orcalike.model.callbacks import (
-    KERAS_PACKAGES,
-    PATH_ATTRIBUTES,
-    is_callback,
-    restore_attributes,
-)
+from orcalike.distributed.fit_plan import Logs, TrainingPosition
+from orcalike.distributed.messages import Evaluate, Fit, plain_value
+from orcalike.model import callbacks
 from orcalike.model.keras_api import overriding
+from orcalike.utils.phases import phase
 from orcalike.worker.callback_files import FileRelay, drop_rows_from
 from orcalike.worker.replica import Replica
 
-Phase = Literal["train", "test"]
+Mode = Literal["train", "test"]
 
 _RANK_0_ONLY = ("ModelCheckpoint", "CSVLogger", "TensorBoard", "RemoteMonitor", "ProgbarLogger")
 # Keras flips the sign of `min_delta` when it first sets up a monitor, and would flip it again.
 # Paths are left out because a worker may have changed them.
-_NOT_STATE = ("min_delta", *PATH_ATTRIBUTES.values(), "_log_write_dir", "_train_dir", "_val_dir")
+_NOT_STATE = (
+    "min_delta",
+    *callbacks.PATH_ATTRIBUTES.values(),
+    "_log_write_dir",
+    "_train_dir",
+    "_val_dir",
+)
 
 
 class WorkerCallbacks:
-    """`hooks` is Keras's own CallbackList, over the callbacks that this rank runs."""
+    """The user's callbacks on one worker. Those that write files run on rank 0 only."""
 
     def __init__(
-        self, task: Fit | Evaluate, replica: Replica, peers: CoordinatorClient, **params: Any
+        self, task: Fit | Evaluate, replica: Replica, driver: CoordinatorClient, steps: int | None
     ) -> None:
-        model, api, rank = replica.model, replica.api, peers.rank
-        self.all: list[Any] = task.callbacks.load()
-        self.files = FileRelay(self.all, task.destinations if rank == 0 else [], peers.tell)
-        self._steps_per_execution = api.steps_per_execution(model)
-        own = [c for c in self.all if rank == 0 or not _writes(c)]
+        epochs = task.options.epochs if isinstance(task, Fit) else 1
+        model, keras, rank = replica.model, replica.api.keras, driver.rank
+        self.all = task.callbacks.load()
+        self.files = FileRelay(self.all, task.destinations, driver)
         self.last_epoch_logs: Logs = {}
-        recorder = api.keras.callbacks.LambdaCallback(on_epoch_end=self._record)
-        self.hooks = api.keras.callbacks.CallbackList(
-            [*own, recorder], add_history=True, model=model, verbose=0, **params
+        self._steps_per_execution = replica.api.steps_per_execution(model)
+        self._watching = replica.sync.watching_batch_hook
+        self._has_batch_hook = any(_has_own_batch_hook(one, "train") for one in self.all)
+        own = [one for one in self.all if rank == 0 or not _writes(one)]
+        own.append(keras.callbacks.LambdaCallback(on_epoch_end=self._record))
+        self._hooks = keras.callbacks.CallbackList(
+            own, add_history=True, model=model, verbose=0, epochs=epochs, steps=steps
         )
+
+    def call(self, hook: str, *arguments: object) -> None:
+        is_watched = self._has_batch_hook and hook.startswith("on_train_batch")
+        watching = self._watching() if is_watched else contextlib.nullcontext()
+        with phase(f"running the callbacks' `{hook}`"), watching:
+            getattr(self._hooks, hook)(*arguments)
 
     def _record(self, epoch: int, logs: Logs) -> None:
         """Runs last, and so sees what other callbacks added, such as the learning rate."""
         self.last_epoch_logs = {name: plain_value(value) for name, value in logs.items()}
 
     def begin_training(self, at: TrainingPosition) -> None:
-        """The callbacks go on from the bookmark: patience, best score, log file."""
+        """The callbacks go on from this position: patience, best score, log file."""
         if (earlier_states := at.callbacks) is None:
-            self.hooks.on_train_begin()
+            self.call("on_train_begin")
             return
         with contextlib.ExitStack() as stack:
-            for logger in (c for c in self.hooks.callbacks if is_callback(c, "CSVLogger")):
+            for logger in (
+                c for c in self._hooks.callbacks if callbacks.is_callback(c, "CSVLogger")
+            ):
                 if at.history or not logger.append:  # else the last rows are an earlier fit's
                     drop_rows_from(at.epoch, logger.filename, logger.sep)
                 stack.enter_context(overriding(logger, "append", True))
-            self.hooks.on_train_begin()
+            self.call("on_train_begin")
             # A logger works out afresh from its file whether a header is due.
             kept = [
-                {} if is_callback(callback, "CSVLogger") else state
+                {} if callbacks.is_callback(callback, "CSVLogger") else state
                 for callback, state in zip(self.all, earlier_states, strict=True)
             ]
-            restore_attributes(self.all, kept)
+            callbacks.restore_attributes(self.all, kept)
 
     def states(self) -> list[dict[str, Any]]:
-        """The attributes that are plain data, such as EarlyStopping's `best` and `wait`."""
+        """Returns the attributes that are plain data, such as EarlyStopping's `best` and `wait`."""
+        attributes = (vars(callback).items() for callback in self.all)
         return [
-            {
-                name: value
-                for name, value in vars(callback).items()
-                if name not in _NOT_STATE and _is_plain(value)
-            }
-            for callback in self.all
+            {k: v for k, v in own if k not in _NOT_STATE and _is_plain(v)} for own in attributes
         ]
 
-    def steps_until_hook(self, phase: Phase, in_epoch: int, in_all: int) -> int | None:
+    def steps_until_hook(self, mode: Mode, in_epoch: int, in_all: int) -> int | None:
         """How many steps may run before a batch hook is due, after so many steps."""
         limits = []
         for callback in self.all:
-            if _has_own_batch_hook(callback, phase):
+            if _has_own_batch_hook(callback, mode):
                 limits.append(self._steps_per_execution - in_epoch % self._steps_per_execution)
-            elif phase == "train":  # ModelCheckpoint and TensorBoard count across epochs
+            elif mode == "train":  # ModelCheckpoint and TensorBoard count across epochs
                 periods = (getattr(callback, n, None) for n in ("save_freq", "update_freq"))
                 limits += [n - in_all % n for n in periods if isinstance(n, int) and n > 0]
         return min(limits, default=None)
 
 
 def _writes(callback: Any) -> bool:
-    return any(is_callback(callback, name) for name in _RANK_0_ONLY)
+    return any(callbacks.is_callback(callback, name) for name in _RANK_0_ONLY)
 
 
-def _has_own_batch_hook(callback: Any, phase: Phase) -> bool:
-    prefixes = ["on_train_batch", "on_batch"] if phase == "train" else ["on_test_batch"]
+def _has_own_batch_hook(callback: Any, mode: Mode) -> bool:
+    prefixes = ["on_train_batch", "on_batch"] if mode == "train" else ["on_test_batch"]
     hooks = [
         getattr(callback, f"{prefix}_{end}") for prefix in prefixes for end in ("begin", "end")
     ]
     modules = [getattr(hook, "__module__", None) or "" for hook in hooks]
-    return any(module.partition(".")[0] not in KERAS_PACKAGES for module in modules)
+    return any(module.partition(".")[0] not in callbacks.KERAS_PACKAGES for module in modules)
 
 
 def _is_plain(value: object) -> bool:

@@ -8,44 +8,41 @@ from typing import Any
 from orcalike.data.batches.steps import Prefetcher
 from orcalike.data.columns.binding import no_rows
 from orcalike.distributed.coordinator_client import CoordinatorClient
+from orcalike.distributed.fit_plan import Logs
 from orcalike.distributed.gradients import steps_until_update
-from orcalike.distributed.messages import Fit, Logs, Started
+from orcalike.distributed.messages import Fit, Started
 from orcalike.errors import NonFiniteLossError
 from orcalike.model import state
 from orcalike.worker.callbacks import WorkerCallbacks
-from orcalike.worker.eval_loop import EvalLoop, open_feed, steps_of
+from orcalike.worker.eval_loop import EvalLoop, steps_of
 from orcalike.worker.replica import Replica
 from orcalike.worker.step_loop import StepLoop
 
-_COMMIT_COST = 0.02  # the most of the time that commits inside an epoch may take
+_COMMIT_COST = 0.02  # the largest fraction of the time that commits inside an epoch may take
 
 
 class FitLoop:
-    def __init__(self, task: Fit, replica: Replica, peers: CoordinatorClient) -> None:
-        self._task, self._options, self._replica, self._peers = task, task.options, replica, peers
-        self._model = replica.model
-        self._at = task.start
-        self._cursor: Prefetcher | None = None
-        self._next_cursor: Prefetcher | None = None
-        self._committing_s = 0.0
-        self._commit_due = task.commit_seconds
+    """Trains from the task's position on, and commits after each epoch and now and then in one."""
 
-        options = task.options
+    def __init__(self, task: Fit, replica: Replica, driver: CoordinatorClient) -> None:
+        self._task, self._replica, self._driver = task, replica, driver
+        self._model, self._at = replica.model, task.start
+        self._options = options = task.options
+        self._this_pass: Prefetcher | None = None
+        self._next_pass: Prefetcher | None = None
+        self._committing_s, self._commit_due = 0.0, options.commit_seconds
+
         self._validation = task.validation and EvalLoop(
-            task.validation, options.validation_steps, "validation_steps", replica, peers
+            task.validation, options.validation_steps, "validation_steps", replica, driver
         )
-        self._reader = open_feed(task.train, replica, peers, task.first_pass)
-        steps = steps_of(self._reader, options.steps_per_epoch, task.train, "steps_per_epoch")
+        self._reader = reader = replica.open(task.train, task.first_pass)
+        steps = steps_of(reader, options.steps_per_epoch, task.train, "steps_per_epoch")
         self._steps = options.steps_per_epoch or steps
-        replica.prepare(self._reader, peers)
-        peers.report(Started(self._steps))
-        function = replica.step_function(
-            self._reader, peers.collectives, training=True, class_weight=options.class_weight
-        )
-        self._callbacks = WorkerCallbacks(
-            task, replica, peers, epochs=options.epochs, steps=self._steps
-        )
-        self._step_loop = StepLoop(replica, function, peers, self._callbacks, task.train.argument)
+        replica.prepare(reader, driver)
+        driver.report(Started(self._steps))
+        function = replica.step_function(reader, training=True, class_weight=options.class_weight)
+        self._callbacks = WorkerCallbacks(task, replica, driver, self._steps)
+        self._step_loop = StepLoop(replica, function, driver, self._callbacks, task.train.argument)
 
     def run(self) -> None:
         try:
@@ -56,60 +53,62 @@ class FitLoop:
                 logs = self._epoch(self._at.epoch)
             if self._at.history:
                 self._replica.api.finish_training(self._model)
-            self._callbacks.hooks.on_train_end(logs)
+            self._callbacks.call("on_train_end", logs)
             self._commit()
         finally:
-            for cursor in filter(None, (self._cursor, self._next_cursor)):
-                cursor.close()
+            for prefetcher in filter(None, (self._this_pass, self._next_pass)):
+                prefetcher.close()
             self._callbacks.files.close()
 
     def _epoch(self, epoch: int) -> Logs:
-        hooks, step_loop = self._callbacks.hooks, self._step_loop
+        callbacks, step_loop, replica = self._callbacks, self._step_loop, self._replica
         self._committing_s = 0.0
         self._model.reset_metrics()
-        hooks.on_epoch_begin(epoch)
+        callbacks.call("on_epoch_begin", epoch)
+        if callbacks.all:
+            replica.sync.synchronize(after_steps=False)
         step_loop.begin(epoch, self._steps, self._at.step_in_epoch)
         if self._at.metrics is not None:
-            state.assign(self._replica.api.metric_variables(self._model), self._at.metrics)
-            step_loop.logs = self._replica.metric_results()
+            state.assign(replica.api.metric_variables(self._model), self._at.metrics)
+            step_loop.logs = replica.metric_results()
+
         self._train()
         self._steps = self._steps or (None if step_loop.stopped else step_loop.step)
-        self._replica.synchronize(self._peers)
-        self._replica.check_finite(f"in epoch {epoch + 1}")
-
+        self._check_weights()
         logs = dict(step_loop.logs)
         summary = step_loop.progress(logs, finished=True)
-        if self._validation and self._options.validates_after(epoch):
-            scores = self._validation.run(self._callbacks).logs
-            logs.update({f"val_{name}": value for name, value in scores.items()})
-        hooks.on_epoch_end(epoch, logs)
-        logs = self._callbacks.last_epoch_logs
 
-        history = (*self._at.history, (epoch, logs))
-        stopped = any(self._peers.exchange(bool(self._model.stop_training)))
-        self._move(epoch=epoch + 1, step_in_epoch=0, metrics=None, history=history, stopped=stopped)
+        if self._validation and self._options.validates_after(epoch):
+            scores = self._validation.run(callbacks).logs
+            logs.update({f"val_{name}": value for name, value in scores.items()})
+        callbacks.call("on_epoch_end", epoch, logs)
+        logs = callbacks.last_epoch_logs
+        history, wants_to_stop = (*self._at.history, (epoch, logs)), bool(self._model.stop_training)
+        _, (stop,) = replica.communicator.min_max([wants_to_stop], "end the epoch")
+        self._move(epoch=epoch + 1, step_in_epoch=0, metrics=None, history=history)
+        self._move(stopped=bool(stop))
         self._commit()
-        self._peers.report(dataclasses.replace(summary, logs=logs, committing=self._committing_s))
+        self._driver.report(dataclasses.replace(summary, logs=logs, committing=self._committing_s))
         return logs
 
     def _train(self) -> None:
         step_loop, limit = self._step_loop, self._options.steps_per_epoch
         while step_loop.step != limit:
             at = self._at
-            self._cursor = self._cursor or Prefetcher(
-                self._reader.read(at.pass_number, at.step_in_pass)
-            )
-            self._read_next_pass_ahead()
+            self._this_pass = data = self._this_pass or self._read(at.pass_number, at.step_in_pass)
+            is_last = at.epoch + 1 >= self._options.epochs
+            if self._reader.can_read_ahead and data.has_read_all and not is_last:
+                self._next_pass = self._next_pass or self._read(at.pass_number + 1, 0)
             # Inside an update, averaging the accumulators would make the rounding depend on time.
             until_update = steps_until_update(self._model) if self._commit_is_due() else 0
-            count = step_loop.advance(self._cursor, limit, at_most=until_update or None)
+            count = step_loop.advance(data, limit, at_most=until_update or None)
             if step_loop.stopped:
                 return
             if count == 0:
                 if at.step_in_pass == 0:
                     raise no_rows(self._task.train.argument)
-                self._cursor.close()
-                self._cursor, self._next_cursor = self._next_cursor, None
+                data.close()
+                self._this_pass, self._next_pass = self._next_pass, None
                 self._move(pass_number=at.pass_number + 1, step_in_pass=0)
                 if limit is None:
                     return
@@ -120,11 +119,8 @@ class FitLoop:
             if self._commit_is_due() and not steps_until_update(self._model):
                 self._commit_inside_epoch()
 
-    def _read_next_pass_ahead(self) -> None:
-        assert self._cursor is not None
-        wanted = self._reader.can_read_ahead and self._at.epoch + 1 < self._options.epochs
-        if wanted and self._cursor.has_read_all and self._next_cursor is None:
-            self._next_cursor = Prefetcher(self._reader.read(self._at.pass_number + 1, 0))
+    def _read(self, pass_number: int, first_step: int) -> Prefetcher:
+        return Prefetcher(self._reader.read(pass_number, first_step))
 
     def _commit_is_due(self) -> bool:
         return self._step_loop.clock > self._commit_due and self._step_loop.step != self._steps
@@ -138,21 +134,27 @@ class FitLoop:
                 f"The loss became {found} in epoch {self._at.epoch + 1}, at {steps}."
             )
 
-    def _commit_inside_epoch(self) -> None:
-        start = time.monotonic()
+    def _check_weights(self) -> None:
+        self._replica.sync.synchronize(after_steps=True)
         self._replica.check_finite(f"in epoch {self._at.epoch + 1}")
-        self._move(metrics=state.read(self._replica.api.metric_variables(self._model)))
+
+    def _commit_inside_epoch(self) -> None:
+        start, replica = time.monotonic(), self._replica
+        self._check_weights()
+        self._committing_s += time.monotonic() - start
+        self._move(metrics=state.read(replica.api.metric_variables(self._model)))
         self._commit()
-        cost = max(self._peers.exchange(time.monotonic() - start))
+        _, (cost,) = replica.communicator.min_max([time.monotonic() - start], "end a commit")
         self._commit_due = max(self._commit_due, self._step_loop.clock + cost / _COMMIT_COST)
 
     def _commit(self) -> None:
         start = time.monotonic()
-        self._replica.synchronize(self._peers)
+        if not self._at.step_in_epoch and (self._callbacks.all or self._validation):
+            self._replica.sync.synchronize(after_steps=False)
         self._callbacks.files.flush()
         self._move(callbacks=self._callbacks.states())
-        self._replica.commit(self._peers, self._at)
-        self._commit_due = self._step_loop.clock + self._task.commit_seconds
+        self._replica.commit(self._driver, self._at)
+        self._commit_due = self._step_loop.clock + self._options.commit_seconds
         self._committing_s += time.monotonic() - start
 
     def _move(self, **changes: Any) -> None:

@@ -2,20 +2,22 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from orcalike.data.batches.steps import StepBlock
-from orcalike.data.batches.tensors import slice_rows, take_rows
-from orcalike.distributed.collectives import Collectives
+from orcalike.distributed.communicator import Communicator
+from orcalike.distributed.fit_plan import Logs
 from orcalike.distributed.global_batch import as_share_of_batch, plain_means
-from orcalike.distributed.messages import Logs
 from orcalike.errors import DataError
 from orcalike.model.keras_api import keras_api_of
-from orcalike.model.lazy_tf import tf
+from orcalike.model.lazy_tf import Model, tf
+from orcalike.model.rows import slice_rows, take_rows
 from orcalike.model.signature import leaves
 from orcalike.worker import xla
 
 
+@dataclass(eq=False)
 class StepFunction:
     """Calling it runs the steps of a `StepBlock`.
 
@@ -24,21 +26,17 @@ class StepFunction:
     in which this worker has `xla_rows` rows.
     """
 
-    def __init__(
-        self,
-        model: Any,
-        collectives: Collectives,
-        spec: tuple[Any, ...],
-        *,
-        training: bool,
-        class_weight: Mapping[int, float] | None = None,
-        xla_rows: int | None = None,
-    ) -> None:
-        self.training = training
-        self._model, self._collectives, self._class_weight = model, collectives, class_weight
-        self._spec, self._weighted_means = spec, 0
-        self._loops: dict[int | None, Any] = {}
-        if model.run_eagerly:
+    _model: Model
+    _communicator: Communicator
+    _spec: tuple[Any, ...]
+    training: bool
+    _class_weight: Mapping[int, float] | None = None
+    xla_rows: int | None = None
+
+    def __post_init__(self) -> None:
+        self._weighted_means, xla_rows = 0, self.xla_rows
+        self._loops: dict[int | None, Callable[..., Logs]] = {}
+        if self._model.run_eagerly:
             return
         step = self._trace_step()
         self._loops[None] = self._as_function(functools.partial(_run_steps, step))
@@ -62,7 +60,7 @@ class StepFunction:
     def _trace_step(self) -> Any:
         scalar = tf.TensorSpec((), tf.float32)
         # XLA cannot compile collectives on a CPU.
-        jit = bool(self._model.jit_compile) and self._collectives.size == 1
+        jit = bool(self._model.jit_compile) and self._communicator.size == 1
 
         def trace() -> Any:
             function = tf.function(self._one_step, autograph=False, jit_compile=jit or None)
@@ -85,7 +83,7 @@ class StepFunction:
             batch = _with_class_weights(batch, self._class_weight)
         self._weighted_means = len(plain_means(model))
         with (
-            as_share_of_batch(model, self._collectives, share, rows, training=self.training),
+            as_share_of_batch(model, self._communicator, share, rows, training=self.training),
             keras_api_of(model).reading_tables_in_place(model),
         ):
             logs = step(batch if len(batch) > 1 else batch[0])

@@ -5,7 +5,6 @@ object store, which can spill. In the end each bucket is added up by one worker.
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,57 +12,40 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import ray
 
+from orcalike.cluster.ray_session import fetch
+from orcalike.distributed.messages import TermBuckets
 from orcalike.model.preprocessing import Adaptable, check_vocabulary_size
 from orcalike.model.statistics import TermCounts, most_frequent
-from orcalike.utils.timeouts import FETCH_TIMEOUT_S
 
 _BUCKETS = 64
 
 
-class TermCounting:
-    def __init__(self, target: Adaptable) -> None:
-        self._target = target
-        self._counts = TermCounts()
-        self._buckets: dict[int, list[ray.ObjectRef]] = {}
+class TermCounting(TermCounts):
+    """One worker's counts of one layer's terms."""
 
-    @property
-    def size(self) -> int:
-        return self._counts.size
+    def __init__(self) -> None:
+        super().__init__()
+        self._buckets: TermBuckets = {}
 
     @property
     def size_in_all(self) -> float:
         """With what it has put away, which is taken to be too much for one worker."""
         return math.inf if self._buckets else self.size
 
-    def add(self, terms: pa.Array, row_of_each: np.ndarray | None = None) -> None:
-        self._counts.add(terms, row_of_each)
-
     def shrink(self) -> None:
         """Halves its memory at least."""
         before = self.size
-        if (table := self._counts.take()) is not None:
+        if (table := self.take()) is not None:
             if len(table) > before // 2:
                 self._put_away(table, _BUCKETS)
             else:
-                self._counts.add_table(table)
+                self.add_table(table)
 
-    def hand_over(self, *, split: bool) -> dict[int, list["ray.ObjectRef"]]:
+    def hand_over(self, *, split: bool) -> TermBuckets:
         """All workers must agree on `split`."""
-        if (table := self._counts.take()) is not None:
+        if (table := self.take()) is not None:
             self._put_away(table, _BUCKETS if split else 1)
         return self._buckets
-
-    def best_of(self, buckets: Iterator[list["ray.ObjectRef"]]) -> pa.Table | None:
-        layer, limit = self._target.layer, self._target.max_learned_terms
-        best: list[pa.Table] = []
-        for references in buckets:
-            total = TermCounts()
-            for reference in references:
-                total.add_table(ray.get(reference, timeout=FETCH_TIMEOUT_S))
-            if (table := total.take()) is not None:
-                best = [most_frequent([*best, _without_reserved(table, layer)], limit)]
-                check_vocabulary_size(len(best[0]), self._target)
-        return best[0] if best else None
 
     def _put_away(self, table: pa.Table, buckets: int) -> None:
         from pandas.util import hash_array  # the same in every process, unlike `hash`
@@ -74,6 +56,20 @@ class TermCounting:
         for number in np.unique(homes).tolist():
             part = table.filter(homes == number) if buckets > 1 else table
             self._buckets.setdefault(number, []).append(ray.put(part))
+
+
+def best_terms(buckets: list[list[ray.ObjectRef]], target: Adaptable) -> list[pa.Table]:
+    """Returns one table with the most frequent terms, or none. It holds one bucket at a time."""
+    best: list[pa.Table] = []
+    for references in buckets:
+        total = TermCounts()
+        for reference in references:
+            total.add_table(fetch(reference, "counts that a worker held"))
+        if (table := total.take()) is not None:
+            table = _without_reserved(table, target.layer)
+            best = [most_frequent([*best, table], target.max_learned_terms)]
+            check_vocabulary_size(len(best[0]), target)
+    return best
 
 
 def keep_within(countings: list[TermCounting], max_terms: int) -> None:

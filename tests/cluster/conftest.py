@@ -12,6 +12,6 @@ def context():
         yield context
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def spark(context):
     return context.spark

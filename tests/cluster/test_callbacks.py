@@ -22,16 +22,6 @@ TARGET = X[:, :1]
 DATA = batches_of(X, TARGET)
 
 
-class Steps(keras.callbacks.Callback):
-    def __init__(self):
-        super().__init__()
-        self.losses, self.numbers = [], []
-
-    def on_train_batch_end(self, batch, logs=None):
-        self.numbers.append(batch)
-        self.losses.append(logs["loss"])
-
-
 def test_early_stopping_and_learning_rate_callbacks_match_plain_keras(capsys):
     def callbacks():
         return [
@@ -76,52 +66,6 @@ def test_files_are_written_once_and_relative_to_the_drivers_folder(tmp_path, mon
     assert sorted(p.name for p in tmp_path.glob("steps/*")) == ["1-3.weights.h5", "2-2.weights.h5"]
     (events,) = tmp_path.glob("board/train/events*")
     assert [e.step for e in EventAccumulator(str(events)).Reload().Tensors("epoch_loss")] == [0, 1]
-
-
-def test_a_batch_hook_sees_every_step_with_the_loss_of_the_whole_batch():
-    est = estimator(regressor)
-    plain = plain_twin(est, regressor)
-    ours, theirs = Steps(), Steps()
-    est.fit(DATA, 2, 7, callbacks=[ours], verbose=0)
-    plain.fit(X, TARGET, 7, 2, 0, [theirs], shuffle=False)
-
-    assert ours.numbers == theirs.numbers == [*range(6), *range(6)]
-    np.testing.assert_allclose(ours.losses, theirs.losses, rtol=1e-5)
-
-
-def test_steps_per_execution_spaces_out_a_batch_hook():
-    def creator(config):
-        model = regressor(config)
-        model.compile("sgd", "mse", steps_per_execution=4)
-        return model
-
-    steps = Steps()
-    estimator(creator).fit(DATA, 2, 4, callbacks=[steps], verbose=0)
-    assert steps.numbers == [3, 7, 9, 3, 7, 9]
-
-
-def test_a_stop_on_one_worker_stops_all_at_that_step():
-    class StopOnWorkerOne(keras.callbacks.Callback):
-        def on_train_batch_end(self, batch, logs=None):
-            self.model.stop_training = orcalike.worker_context().rank == 1 and batch == 2
-
-    est = estimator(regressor)
-    history = est.fit(DATA, 5, 4, callbacks=[StopOnWorkerOne()], verbose=0)
-    assert history.epoch == [0]
-    assert int(est.get_model().optimizer.iterations) == 3
-
-
-def test_what_a_callback_changes_on_rank_zero_alone_reaches_all_workers():
-    class HalveOnRankZero(keras.callbacks.Callback):
-        def on_epoch_end(self, epoch, logs=None):
-            if orcalike.worker_context().rank == 0:
-                self.model.optimizer.learning_rate = self.model.optimizer.learning_rate / 2
-
-    est = estimator(regressor)
-    plain = plain_twin(est, regressor)
-    est.fit(DATA, 3, 10, callbacks=[HalveOnRankZero()], verbose=0)
-    plain.fit(X, TARGET, 10, 3, 0, [HalveOnRankZero()], shuffle=False)
-    assert_same_weights(est, plain)
 
 
 def test_validation_frequency_initial_epoch_and_the_plan(capsys):

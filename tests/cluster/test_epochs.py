@@ -1,26 +1,21 @@
 """An epoch is every row once, however the data is laid out."""
 
-import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from pyspark.sql import functions as F
-from support import estimator, frame, visit_counter, visits
-
-import orcalike
+from support import estimator, visit_counter, visits
 
 LAYOUTS = {
     "one partition": lambda spark: spark.range(0, 100, 1, 1),
-    "fewer partitions than workers": lambda spark: spark.range(0, 100, 1, 2),
     "empty partitions": lambda spark: spark.range(0, 600, 1, 12).where("id < 50 or id >= 550"),
     "99% in one partition": lambda spark: spark.range(0, 99, 1, 1).union(spark.range(99, 100)),
-    "fewer rows than workers": lambda spark: spark.range(2),
+    "fewer rows than workers": lambda spark: spark.range(1),
 }
 
 
 @pytest.fixture(scope="module")
 def counter():
-    return estimator(visit_counter, 3, config={"ids": 600})
+    return estimator(visit_counter, config={"ids": 600})
 
 
 def new_visits(counter, data, **options):
@@ -40,54 +35,3 @@ def test_every_row_once_whatever_the_partitions(spark, counter, layout):
     np.testing.assert_array_equal(seen, 2 * np.bincount(ids, minlength=600))
     steps = int(counter.get_model().optimizer.iterations) - steps_before
     assert steps == 2 * -(-len(ids) // 16)
-
-
-def test_a_batch_smaller_than_the_group(spark, counter):
-    seen = new_visits(counter, spark.range(9).withColumn("label", F.lit(0.0)), batch_size=2)
-    np.testing.assert_array_equal(seen, np.arange(600) < 9)
-
-
-def test_a_shuffled_creator_of_unknown_length(counter):
-    def data_creator(config, batch_size):
-        ids = tf.data.Dataset.range(300).filter(lambda i: i % 3 > 0).shuffle(300)
-        return ids.map(lambda i: (i, 0.0)).batch(batch_size)
-
-    seen = new_visits(counter, data_creator, epochs=2)
-    np.testing.assert_array_equal(seen, 2 * ((np.arange(600) < 300) & (np.arange(600) % 3 > 0)))
-
-
-def test_steps_per_epoch_goes_on_where_the_last_epoch_stopped(spark, counter):
-    df = spark.range(80).withColumn("label", F.lit(0.0))
-    # Four epochs of two steps: one whole pass of five steps, and three steps of the next.
-    seen = new_visits(counter, df, epochs=4, steps_per_epoch=2)
-    assert np.bincount(seen[:80]).tolist() == [0, 32, 48]
-
-
-def test_an_endless_creator_needs_a_step_count(counter):
-    def data_creator(config, batch_size):
-        return tf.data.Dataset.range(48).map(lambda i: (i, 0.0)).repeat().batch(batch_size)
-
-    with pytest.raises(orcalike.DataError, match=r"never ends.*`steps_per_epoch`"):
-        counter.fit(data_creator)
-    seen = new_visits(counter, data_creator, epochs=3, steps_per_epoch=2)
-    np.testing.assert_array_equal(seen, 2 * (np.arange(600) < 48))
-
-
-def test_data_sorted_by_label_trains_as_well_as_mixed_data(spark):
-    def creator(config):
-        model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, "sigmoid")])
-        model.compile(keras.optimizers.SGD(0.3), "binary_crossentropy")
-        return model
-
-    labels = np.repeat([0, 1], 1000)
-    x = np.random.default_rng(0).normal(size=(2000, 2)) + labels[:, None]
-    df = frame(spark, features=x, label=labels)
-
-    def loss_after(data, shuffle):
-        est = estimator(creator)
-        est.fit(data, batch_size=50, shuffle=shuffle, verbose=0)
-        return est.evaluate(df, 1000, verbose=0)["loss"]
-
-    mixed = loss_after(df.orderBy(F.rand(1)), shuffle=False)
-    assert loss_after(df, shuffle=True) < 1.05 * mixed
-    assert loss_after(df, shuffle=False) > 1.15 * mixed

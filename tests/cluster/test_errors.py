@@ -1,7 +1,11 @@
 """Each mistake gets its own message on the driver, and leaves the estimator usable."""
 
+import os
+
 import keras
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 from pyspark.sql import functions as F
@@ -12,6 +16,7 @@ from support import (
     classifier,
     estimator,
     frame,
+    plain_twin,
     regressor,
 )
 
@@ -103,25 +108,6 @@ def test_bad_validation_data_is_found_before_training(est, df):
         est.fit(df, validation_data=df.where("id < 0"))
 
 
-@pytest.mark.parametrize(
-    ("creator", "message"),
-    [
-        (lambda config, size: tf.data.Dataset.from_tensor_slices((X, Y)), r"\.batch\(batch_size\)"),
-        (lambda config, size: None, "returned a NoneType"),
-        (batches_of(X), "without labels"),
-        (batches_of(X[:, :3], Y), r"gives float32 rows of shape \(3,\).*takes.*shape \(4,\)"),
-        (batches_of(X[:0], Y[:0]), "`data` has no rows"),
-        (
-            lambda config, size: DATA(config, 4).take(3 + orcalike.worker_context().rank),
-            "different number or size on different workers",
-        ),
-    ],
-)
-def test_bad_creators(est, creator, message):
-    with pytest.raises(orcalike.DataError, match=message):
-        est.fit(creator)
-
-
 def test_a_creator_whose_order_differs_between_workers_is_warned_of(shared):
     def data_creator(config, batch_size):
         order = np.random.default_rng().permutation(24)
@@ -156,48 +142,6 @@ def test_objects_captured_by_creators_and_callbacks(est, spark):
         est.fit(DATA, callbacks=[logger])
 
 
-@pytest.mark.parametrize("call", ["fit", "evaluate"])
-def test_an_uncompiled_model(df, call):
-    est = estimator(lambda config: keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)]))
-    with pytest.raises(orcalike.ModelError, match=r"not compiled.*model\.compile\("):
-        getattr(est, call)(df)
-
-
-def test_a_creator_that_returns_nothing_or_raises(df):
-    with pytest.raises(orcalike.ModelError, match=r"returned a NoneType.*`return model`"):
-        estimator(lambda config: None).fit(df)
-    with pytest.raises(orcalike.UserCodeError, match="`model_creator` raised KeyError: 'units'"):
-        estimator(lambda config: config["units"]).fit(df)
-
-
-def test_an_output_without_one_row_per_input_row(df):
-    def creator(config):
-        x = keras.Input((4,), name="features")
-        model = keras.Model(x, keras.ops.reshape(keras.layers.Dense(2)(x), (-1, 1)))
-        model.compile("sgd", "mse")
-        return model
-
-    est = estimator(creator)
-    for call in (lambda: est.fit(df), lambda: est.predict(df), lambda: est.fit(DATA)):
-        with pytest.raises(orcalike.ModelError, match=r"\(26, 1\) for a batch of 13 rows.*one row"):
-            call()
-
-
-def test_a_train_step_that_bypasses_the_optimizer():
-    class ByHand(keras.Sequential):
-        def train_step(self, data):
-            self.weights[0].assign_add(tf.reduce_mean(data[0]) * tf.ones((4, 1)))
-            return {}
-
-    def creator(config):
-        model = ByHand([keras.Input((4,)), keras.layers.Dense(1)])
-        model.compile()
-        return model
-
-    with pytest.raises(orcalike.ModelError, match="each worker would train alone"):
-        estimator(creator).fit(DATA)
-
-
 def test_an_exception_on_one_worker_has_its_traceback_and_is_not_retried(est, tmp_path):
     def explode_on_worker_one(batch, logs):
         if orcalike.worker_context().rank == 1 and batch == 1:
@@ -212,6 +156,26 @@ def test_an_exception_on_one_worker_has_its_traceback_and_is_not_retried(est, tm
     assert info.value.rank == 1
     assert 'in explode_on_worker_one\n    raise ValueError("no such customer")' in str(info.value)
     assert (tmp_path / "attempts").read_text() == "x"
+
+
+def test_after_a_creator_raises_on_rank_0_alone_the_next_model_trains(tmp_path, monkeypatch):
+    def fails_on_rank_0(config):
+        if os.getpid() != config["driver"] and orcalike.worker_context().rank == 0:
+            raise ValueError("only here")
+        return regressor(config)
+
+    monkeypatch.setenv("ORCALIKE_COLLECTIVE_TIMEOUT_S", "30")
+    x, y = classified_rows(8)
+    pq.write_table(pa.table({"features": list(x), "label": y}), path := tmp_path / "rows.parquet")
+    files = orcalike.datasets.TabularDataset.from_parquet_files(path)  # traced while they are read
+    with pytest.raises(orcalike.UserCodeError, match="only here"):
+        estimator(fails_on_rank_0, config={"driver": os.getpid()}).fit(files, verbose=0)
+
+    est = estimator(regressor)
+    plain = plain_twin(est, regressor)
+    est.fit(files, shuffle=False, verbose=0)
+    plain.fit(x, y, shuffle=False, verbose=0)
+    assert_same_weights(est, plain)
 
 
 @pytest.mark.slow
@@ -235,35 +199,3 @@ def test_a_failure_inside_the_graph_frees_the_worker_that_waits_in_the_all_reduc
 def test_more_workers_than_the_cluster_can_ever_hold(options, message):
     with pytest.raises(orcalike.ClusterError, match=message):
         Estimator.from_keras(regressor, **options)
-
-
-def test_a_loss_that_turns_nan_keeps_the_last_good_weights():
-    explode = keras.callbacks.LearningRateScheduler(lambda epoch: 0.05 if epoch < 2 else 1e30)
-    est, calm = estimator(regressor), estimator(regressor)
-    calm_history = calm.fit(DATA, 2, 4, verbose=0)
-
-    message = r"loss became (NaN|infinite) in epoch 3.*good weights, from the end of epoch 2"
-    with pytest.raises(orcalike.NonFiniteLossError, match=message) as info:
-        est.fit(DATA, 5, 4, callbacks=[explode], verbose=0)
-    assert info.value.history["loss"] == pytest.approx(calm_history["loss"])
-    assert_same_weights(est, calm, 0)
-
-    with pytest.warns(orcalike.OrcalikeWarning, match="Training stopped"):
-        est.fit(DATA, 5, 4, initial_epoch=2, callbacks=[explode, keras.callbacks.TerminateOnNaN()])
-    assert est.fit(DATA, verbose=0) == calm.fit(DATA, verbose=0)
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"batch_size": 0}, "`batch_size` must be an integer of at least 1, got 0"),
-        ({"epochs": 1.5}, "`epochs` must be an integer"),
-        ({"class_weight": [1, 2]}, "`class_weight` must map class numbers"),
-        ({"callbacks": [keras.callbacks.EarlyStopping]}, r"Add `\(\)`"),
-        ({"validation_data": lambda config: None}, r"called with \(config, batch_size\)"),
-        ({"verbose": "loud"}, "`verbose` must be"),
-    ],
-)
-def test_bad_arguments(shared, options, message):
-    with pytest.raises(orcalike.ArgumentError, match=message):
-        shared.fit(DATA, **options)

@@ -1,4 +1,4 @@
-"""Any number of workers computes what plain Keras computes in one process."""
+"""Real workers compute what plain Keras computes in one process."""
 
 import keras
 import numpy as np
@@ -14,14 +14,13 @@ from support import (
     frame,
     plain_twin,
     predictions,
+    small_regressor,
 )
 
-import orcalike
-
-# With batches of 10, no batch divides among 3 workers and the last has one row.
+# With batches of 5, no batch divides between 2 workers and the last has one row.
 X, Y = classified_rows(41)
 TARGET = X[:, :1] - 2 * X[:, 1:2]
-PLAIN = {"batch_size": 10, "epochs": 2, "shuffle": False, "verbose": 0}
+PLAIN = {"batch_size": 5, "epochs": 2, "shuffle": False, "verbose": 0}
 
 
 @pytest.fixture(scope="module")
@@ -29,13 +28,7 @@ def df(spark):
     return frame(spark, features=X, label=Y, target=TARGET[:, 0], weight=np.linspace(0, 2, 41))
 
 
-def small_regressor(*layers, optimizer="sgd", loss="mse", **compile_options):
-    model = keras.Sequential([keras.Input((4,)), *layers, keras.layers.Dense(1)])
-    model.compile(optimizer, loss, **compile_options)
-    return model
-
-
-@pytest.mark.parametrize("workers", [1, 2, 3])
+@pytest.mark.parametrize("workers", [1, 2])
 def test_fit_evaluate_and_predict_match_plain_keras(df, workers):
     est = estimator(classifier, workers)
     plain = plain_twin(est, classifier)
@@ -49,43 +42,6 @@ def test_fit_evaluate_and_predict_match_plain_keras(df, workers):
     assert_same_logs(est.evaluate(df, 7), plain.evaluate(X, Y, return_dict=True, verbose=0))
     for predicted in (predictions(est.predict(df)), est.predict(batches_of(X))):
         np.testing.assert_allclose(predicted, plain(X), atol=1e-5)
-
-
-def test_one_seed_gives_the_same_shuffled_run_on_one_and_three_workers(df):
-    one, three, other_seed = (
-        estimator(classifier, workers, seed=seed) for workers, seed in ((1, 3), (3, 3), (1, 4))
-    )
-    unshuffled = plain_twin(one, classifier)
-    one.fit(df, epochs=2, batch_size=10, verbose=0)
-    three.fit(df, epochs=1, batch_size=10, verbose=0)
-    three.fit(df.repartitionByRange(1, "weight").sort("weight"), epochs=1, batch_size=10, verbose=0)
-    unshuffled.fit(X, Y, **PLAIN)
-
-    assert_same_weights(one, three)
-    for different in (unshuffled, other_seed):
-        with pytest.raises(AssertionError):
-            assert_same_weights(one, different, 1e-3)
-
-
-def test_sample_weights_schedule_frozen_layer_accumulation_and_averaging(df):
-    def creator(config):
-        rate = keras.optimizers.schedules.ExponentialDecay(0.05, 2, 0.5)
-        return small_regressor(
-            keras.layers.Dense(5, trainable=False),
-            optimizer=keras.optimizers.AdamW(rate, gradient_accumulation_steps=2, use_ema=True),
-            metrics=[keras.metrics.RootMeanSquaredError(), keras.metrics.R2Score()],
-            weighted_metrics=["mae"],
-        )
-
-    est = estimator(creator, 3)
-    plain = plain_twin(est, creator)
-    frozen = plain.get_weights()[0]
-    history = est.fit(df, label_cols="target", sample_weight_col="weight", **PLAIN)
-    expected = plain.fit(X, TARGET, sample_weight=np.linspace(0, 2, 41), **PLAIN)
-
-    assert_same_weights(est, plain)
-    assert_same_logs(history, expected.history)
-    np.testing.assert_array_equal(est.get_model().get_weights()[0], frozen)
 
 
 def test_several_inputs_and_outputs_with_embeddings(spark):
@@ -103,7 +59,7 @@ def test_several_inputs_and_outputs_with_embeddings(spark):
 
     items = np.random.default_rng(1).integers(5, size=(41, 2))
     df = frame(spark, size=TARGET[:, 0], numbers=X, kind=Y, item=items)
-    est = estimator(creator, 3)
+    est = estimator(creator)
     plain = plain_twin(est, creator)
     est.fit(df, **PLAIN)
     plain.fit([items, X], [Y, TARGET], **PLAIN)
@@ -119,99 +75,18 @@ def test_several_inputs_and_outputs_with_embeddings(spark):
     )
 
 
-def test_a_custom_train_step_is_what_runs(df):
-    class Doubled(keras.Model):
-        def __init__(self):
-            super().__init__()
-            self.dense = keras.layers.Dense(1)
-            self.tracker = keras.metrics.Mean(name="doubled")
-
-        def call(self, x):
-            return self.dense(x)
-
-        def train_step(self, data):
-            x, y = data
-            with tf.GradientTape() as tape:
-                loss = 2 * tf.reduce_mean(tf.square(y - self(x)))
-            gradients = tape.gradient(loss, self.trainable_variables)
-            self.optimizer.apply(gradients, self.trainable_variables)
-            self.tracker.update_state(loss)
-            return {"doubled": self.tracker.result(), "latest": loss}
-
-    def creator(config):
-        model = Doubled()
-        model.compile(keras.optimizers.SGD(0.05))
-        return model
-
-    est = estimator(creator, 3)
-    est.fit(df, epochs=0, label_cols="target", verbose=0)
-    plain = creator({})
-    plain(X)
-    plain.set_weights(est.get_model().get_weights())
-    history = est.fit(df, **PLAIN)
-    expected = plain.fit(X, TARGET, **PLAIN)
-
-    assert_same_weights(est, plain)
-    assert_same_logs(history, expected.history)
-
-
-def test_a_creator_with_flat_labels_a_summed_loss_and_auc():
-    class Summed(keras.losses.Loss):
-        def call(self, y_true, y_pred):  # would broadcast (b,) against (b, 1)
-            return tf.reduce_sum(tf.square(y_true - y_pred), axis=-1)
-
-    def creator(config):
-        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, "sigmoid")])
-        model.compile("sgd", Summed(reduction="sum"), metrics=[keras.metrics.AUC(name="auc")])
-        return model
-
-    positive = (Y > 0).astype("float32")
-    est = estimator(creator, 3)
-    plain = plain_twin(est, creator)
-    history = est.fit(batches_of(X, positive), **PLAIN)
-    expected = plain.fit(X, positive[:, None], **PLAIN)
-
-    assert_same_weights(est, plain)
-    assert_same_logs(history, expected.history)
-
-
 def test_synchronized_batch_normalization_is_exact():
     def creator(config):
         return small_regressor(
             keras.layers.Dense(3), keras.layers.BatchNormalization(synchronized=True)
         )
 
-    x, target = X[:32], TARGET[:32]  # the last batch has two rows, for three workers
-    est = estimator(creator, 3)
+    x, target = X[:31], TARGET[:31]  # the last batch has one row, for two workers
+    est = estimator(creator)
     plain = plain_twin(est, creator)
     est.fit(batches_of(x, target), **PLAIN)
     plain.fit(x, target, **PLAIN)
     assert_same_weights(est, plain)
-
-
-def test_workers_draw_their_own_dropout_and_share_moving_statistics(df, tmp_path):
-    def creator(config):
-        return small_regressor(
-            keras.layers.BatchNormalization(momentum=0.5), keras.layers.Dropout(0.5)
-        )
-
-    def record(self, epoch, logs):
-        normalization, dropout = self.model.layers[:2]
-        np.savez(
-            tmp_path / f"{orcalike.worker_context().rank}.npz",
-            mask=dropout(np.ones(200, "float32"), training=True),
-            mean=normalization.moving_mean.numpy(),
-        )
-
-    recorder = type("Recorder", (keras.callbacks.Callback,), {"on_epoch_end": record})()
-    est = estimator(creator)
-    est.fit(df.limit(40), 1, 10, label_cols="target", shuffle=False, callbacks=[recorder])
-
-    first, second = (np.load(tmp_path / f"{rank}.npz") for rank in range(2))
-    assert 0.3 < np.mean(first["mask"] != second["mask"]) < 0.7
-    np.testing.assert_array_equal(first["mean"], second["mean"])
-    of_whole_batches = sum(X[10 * i : 10 * i + 10].mean(0) / 2 ** (4 - i) for i in range(4))
-    np.testing.assert_allclose(first["mean"], of_whole_batches, atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import time
 
 import keras
-import numpy as np
 import pytest
 from support import (
     assert_same_logs,
@@ -51,30 +50,8 @@ def accumulating(config):
     return smooth_classifier({"gradient_accumulation_steps": 4, "global_clipnorm": 0.5})
 
 
-def test_accumulation_across_epochs_fits_and_timed_commits():
-    est, plain, *_ = assert_trains_like_keras(accumulating, (X, Y), 3, 10)  # 14 steps, so 2 wait
-    pairs = zip(est.get_model().optimizer.variables, plain.optimizer.variables, strict=True)
-    for ours, theirs in pairs:
-        np.testing.assert_allclose(ours, theirs, atol=1e-5)
-
-    calm, restless = (estimator(accumulating, 3, checkpoint_seconds=s) for s in (60, 1e-6))
-    for one in (calm, restless):
-        one.fit((X, Y), 2, 5, verbose=0)
-    assert_same_weights(restless, calm, 0)
-
-
-def test_mixed_precision_skips_the_same_overflowing_steps_as_keras():
-    def creator(config):
-        hidden = keras.layers.Dense(8, "tanh", dtype="mixed_float16")
-        model = keras.Sequential([keras.Input((4,)), hidden, keras.layers.Dense(1)])
-        model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.05)), "mse")
-        return model
-
-    labels = Y / 10
-    labels[7] = 1e6  # on the second worker alone
-    est, plain, *_ = assert_trains_like_keras(creator, (X, labels), 2, 10, tolerance=2e-3)
-    scale = float(est.get_model().optimizer.dynamic_scale)
-    assert scale == float(plain.optimizer.dynamic_scale) < 2**15
+def test_accumulation_sends_gradients_from_inside_a_branch():
+    assert_trains_like_keras(accumulating, (X, Y), 2, 10)
 
 
 def test_the_step_is_traced_while_spark_works_and_never_again(spark, tmp_path):

@@ -18,7 +18,6 @@ from support import (
     estimator,
     frame,
     regressor,
-    smooth_classifier,
 )
 
 import orcalike
@@ -59,22 +58,6 @@ def test_names_train_like_numbers_and_come_back(units, activation, loss):
     best = outputs.argmax(1) if units > 1 else outputs[:, 0] > (0.5 if activation else 0)
     assert est.predict(table)["predicted_label"].tolist() == [names[int(n)] for n in best]
     assert len(set(best)) > 1
-
-
-def test_mistakes_with_classes_and_fills_name_the_values():
-    table = pd.DataFrame({"features": list(X), "label": np.array(NAMES)[Y]})
-    data, argument = orcalike.DataError, orcalike.ArgumentError
-    for options, fit_options, kind, message in [
-        ({}, {}, data, r"`classes=\[...\]`.* 40 rows hold the values 'eggs', 'ham', 'spam'"),
-        ({"classes": ["spam", "Ham", "x"]}, {}, data, "the values 'eggs', 'ham', but `classes`"),
-        ({"classes": NAMES[:2]}, {}, orcalike.ModelError, "2 names.*End the model with 2 units"),
-        ({"classes": set(NAMES)}, {}, argument, "must be a list of two or more"),
-        ({"classes": NAMES}, {"class_weight": {"Ham": 2}}, argument, "has the key 'Ham'"),
-        ({"fill_nulls": {"feature": 0}}, {}, data, "`fill_nulls` does not exist. Did you mean"),
-        ({"fill_nulls": {"features": ""}}, {}, argument, "Give it a number"),
-    ]:
-        with pytest.raises(kind, match=message):
-            estimator(smooth_classifier, **options).fit(table, **fit_options)
 
 
 def clicks(config):

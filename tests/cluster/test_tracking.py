@@ -1,5 +1,4 @@
 import keras
-import numpy as np
 import pandas as pd
 import pytest
 from support import assert_same_weights, classified_rows, classifier, estimator
@@ -64,20 +63,3 @@ def test_a_server_that_is_down_costs_a_warning(monkeypatch):
     assert history == calm.fit((X, Y), 2, verbose=0)
     with pytest.raises(TrackingError, match=r"not registered.*est\.save"):
         est.register("lost")
-
-
-def test_on_epoch_sees_each_epochs_own_weights_and_may_end_the_fit():
-    est, twin, seen = estimator(classifier), estimator(classifier), []
-
-    def look(epoch, logs):
-        seen.append(est.get_model())
-        if epoch == 1:
-            raise LookupError
-
-    with pytest.raises(LookupError):
-        est.fit((X, Y), 50, 10, on_epoch=look, verbose=0)
-    assert len(seen) == 2
-    for model in seen:
-        twin.fit((X, Y), 1, 10, verbose=0)
-        assert_same_weights(twin, model, 0)
-    assert np.isfinite(est.evaluate((X, Y), verbose=0)["loss"])

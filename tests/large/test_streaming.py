@@ -97,7 +97,7 @@ def test_a_small_scratch_disk(run_program, tmp_path):
         est = trained_on_every_row_once(files, ROWS, WIDTH, batch_size=32)
 
         # What has to be stored does not fit: in Ray's spilling folder, or in Spark's.
-        full = rf"scratch folder {os.getcwd()}/small has no room.*scratch_dir="
+        full = rf"scratch directory {os.getcwd()}/small has no room.*scratch_dir="
         with pytest.raises(orcalike.StorageError, match=full):
             est.fit(files.to_ray())
         df = context.spark.range(0, ROWS, 1, 20).selectExpr(

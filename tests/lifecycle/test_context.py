@@ -1,14 +1,27 @@
 import pytest
 
 
-def test_importing_starts_nothing_and_loads_neither_tensorflow_nor_spark(run_program):
+def test_importing_loading_exporting_and_predicting_a_pandas_frame_start_nothing(run_program):
     run_program(
         """
-        import sys, psutil
+        import sys, psutil, ray
         from orcalike import Estimator
 
         assert not {"tensorflow", "keras", "pyspark", "raydp"} & set(sys.modules)
-        assert not psutil.Process().children()
+
+        import pytest
+        from support import *
+
+        regressor({}).save("model.keras")
+        est, rows = Estimator.load("model.keras"), table(features=classified_rows(3)[0])
+        expected = keras.models.load_model("model.keras")(classified_rows(3)[0])[:, 0]
+        np.testing.assert_allclose(est.predict(rows)["prediction"], expected, atol=1e-6)
+        est.export("served")
+        est.save("again.keras")
+        with pytest.raises(ValueError, match="does not exist"):
+            est.predict(rows, feature_cols="absent")
+        assert "5 weights" in est._repr_html_()
+        assert not ray.is_initialized() and not psutil.Process().children()
         """
     )
 
@@ -56,13 +69,13 @@ def test_a_running_ray_is_reused_or_joined_and_left_running(run_program):
         os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
         import pytest, ray, orcalike
         from orcalike.cluster.budget import WorkerRequest
-        from orcalike.driver.scaling import Sizing
+        from orcalike.driver.scaling import Scaling
 
         address = ray.init(num_cpus=2, include_dashboard=False).address_info["gcs_address"]
         with orcalike.init():
-            assert Sizing(WorkerRequest(count=2)).plan().resources["CPU"] == 0.5
+            assert Scaling(WorkerRequest(count=2)).plan().resources["CPU"] == 0.5
             with pytest.raises(orcalike.ClusterError, match="at most 2 such workers"):
-                Sizing(WorkerRequest(count=3)).expected_workers()
+                Scaling(WorkerRequest(count=3)).expected_workers()
         assert ray.get(ray.remote(lambda: 1).remote()) == 1
 
         joiner = f"import orcalike; print(orcalike.init({address!r}))"

@@ -22,7 +22,7 @@ def test_arguments_stay_text(arguments):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["submit", "absent.py"], "'absent.py' is no file"),
+        (["submit", "absent.py"], "'absent.py' is not a file"),
         (["submit", __file__, "--requirements", "absent.txt"], "requirements file"),
         (["submit", __file__, "--env", "NOT_SET_ANYWHERE"], "NAME=VALUE"),
         (["submit", __file__, "--input", "a=absent"], "no dataset 'absent'"),

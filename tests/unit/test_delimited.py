@@ -6,12 +6,13 @@ import io
 import re
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orcalike import ArgumentError, DataError, OrcalikeWarning, StorageError
 from orcalike.datasets import TabularDataset
 from orcalike.datasets.formats import csv_rows, text
+from orcalike.datasets.formats.csv_dialect import CsvOptions, Dialect
 
 PLAIN = "zip,name,price,count\n01067,René,1.5,3\n80331,Zoë,1234.25,\n"
 ROWS = [
@@ -198,7 +199,9 @@ def test_limits_and_files_that_are_no_table(read, monkeypatch):
         (b"", "is empty"),
         (b"PK\x03\x04rest", "Excel workbook"),
         (gzip.compress(PLAIN.encode() * 99)[:-20], "damaged or cut short"),
-        ("a,b\n1,é\n".encode() + b"2,\xff\n", "line 3: the text is not valid utf-8"),
+        ("a,b\n1,é\n".encode() + b"2,\xff\n", "or it mixes them"),
+        ("a,b\n1,é\n".encode() * 999 + b"2,\xff\n", "line 1999: the text is not valid utf-8"),
+        ("名前,住所\n山田,東京\n".encode("shift_jis"), "is not in UTF-8"),
     ]:
         with pytest.raises(DataError, match=message):
             read(content)
@@ -207,3 +210,31 @@ def test_limits_and_files_that_are_no_table(read, monkeypatch):
     monkeypatch.setattr(text, "MAX_CHARACTERS", 1000)
     with pytest.raises(DataError, match="line 2: a row is longer than the limit"):
         read("id,text\n1," + "x" * 2000 + "\n")
+
+
+def test_well_formed_quotes_never_reach_the_python_parser(read, monkeypatch):
+    monkeypatch.delattr(csv_rows._Parser, "_parse_with_python")
+    monkeypatch.setattr(csv_rows, "_BLOCK_CHARACTERS", 5000)
+    content = "id,text\n" + '1,"a, ""b""\r\nand more"\n2,5" nail\n3,6" nail\n' * 300 + 'x,""'
+    with pytest.warns(OrcalikeWarning, match="line 1202: column 'id'"):
+        texts = [row["text"] for row in read(content)]
+    assert texts == ['a, "b"\r\nand more', '5" nail', '6" nail'] * 300 + [None]
+
+
+@given(st.text('ab,"\n\r ', min_size=1, max_size=14))
+@settings(max_examples=1000)
+def test_arrow_takes_only_what_python_reads_alike(block):
+    dialect = Dialect(encoding="utf-8", separator=",", quote='"', names=("a", "b"))
+    arrow, python = (
+        csv_rows._Parser("f", io.StringIO(), dialect, CsvOptions(multiline=True)) for _ in range(2)
+    )
+    if (rows := arrow._parse_with_arrow(block)) is not None:
+        expected = python._parse_with_python(block)
+        assert (rows.table, rows.lines.tolist()) == (expected.table, expected.lines.tolist())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-32"])
+def test_the_encoding_is_found_after_a_megabyte_of_ascii(read, encoding):
+    names = ["x" * 2000] * 600 + ["René from Köln", "Señor Müller paid 5 €"] * 500
+    content = "id,name\n" + "".join(f"1,{name}\n" for name in names)
+    assert [row["name"] for row in read(content.encode(encoding))] == names

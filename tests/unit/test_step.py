@@ -5,8 +5,9 @@ import pytest
 import tensorflow as tf
 from support import classified_rows, smooth_classifier, smooth_regressor, with_dropout
 
+from orcalike import ModelError
 from orcalike.data.batches.steps import StepBlock
-from orcalike.distributed.collectives import Collectives
+from orcalike.distributed.communicator import SingleProcessCommunicator
 from orcalike.model.factory import ModelFactory
 from orcalike.model.keras_api import KERAS_3
 from orcalike.model.state import optimizer_variables
@@ -53,7 +54,9 @@ def test_only_many_small_steps_are_worth_it_and_only_if_the_user_allows():
     ],
 )
 def test_xla_gets_no_step_whose_result_or_errors_it_would_change(creator, safe):
-    function = StepFunction(created(creator), Collectives(0, 1), SPEC, training=True, xla_rows=4)
+    function = StepFunction(
+        created(creator), SingleProcessCommunicator(), SPEC, training=True, xla_rows=4
+    )
     assert (4 in function._loops) == safe
 
 
@@ -70,15 +73,23 @@ def test_an_embedding_never_reads_its_whole_table():
 
 
 def test_accumulation_communicates_once_an_update():
-    class Counting(Collectives):
-        def _sum_vector(self, vector, site):
+    class Counting(SingleProcessCommunicator):
+        def all_reduce(self, vector, operation="sum"):
             calls.assign_add(1)
             return vector * 2
 
-    calls, collectives = tf.Variable(0), Counting(0, 1)
+    calls, collectives = tf.Variable(0), Counting()
     collectives.size = 2
     model = created(smooth_classifier, {"gradient_accumulation_steps": 8})
     data = tuple(map(tf.constant, classified_rows(40)))
     step = StepFunction(model, collectives, SPEC, training=True)
     step(StepBlock(data=data, count=20, batch_rows=4, own_rows=2, size=0))
     assert int(calls) == 2
+
+
+def test_a_patch_of_a_name_that_keras_lacks_is_an_error(monkeypatch):
+    layer = keras.layers.BatchNormalization(synchronized=True)
+    monkeypatch.delattr(type(layer), "_moments")
+    message = r"`BatchNormalization\._moments`, which this version"
+    with pytest.raises(ModelError, match=message), KERAS_3.with_moments(layer, None):
+        pass

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from orcalike.cluster.spark import with_plain_names
 from orcalike.compat.context import OrcaContext
-from orcalike.data.columns.types import to_arrow_array
+from orcalike.data.columns.types import CONVERSION_ERRORS, to_arrow_array
 from orcalike.datasets.lazy_table import conform, widened
 from orcalike.datasets.to_spark import arrow_to_spark
 from orcalike.errors import DataError
@@ -38,8 +38,10 @@ def frame_to_arrow(frame: pd.DataFrame) -> pa.Table:
     for name, values in frame.items():
         try:
             column = to_arrow_array(values)
-        except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
-            raise DataError(f"Column {name!r} has no one type ({error}). Cast it.") from None
+        except CONVERSION_ERRORS as error:
+            raise DataError(
+                f"Column {name!r} has values of several types ({error}). Cast it."
+            ) from None
         if values.dtype.kind in "fO" and values.isna().any():  # NaN is pandas's null
             column = pa.array(values, from_pandas=True)
         columns.append(column)
@@ -81,7 +83,7 @@ def spark_to_frames(df: Any) -> Any:
 
 
 def to_frame(table: pa.Table) -> pd.DataFrame:
-    """As pandas has it, integers with gaps are floats; but not where that would change one."""
+    """As pandas has it, integers with nulls become floats, unless that would change one."""
     frame = table.to_pandas()
     for position, column in enumerate(table.columns):
         values = frame.iloc[:, position]

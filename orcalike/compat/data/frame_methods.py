@@ -27,6 +27,8 @@ def _left_to_spark(name: str, instead: str) -> Callable[..., Any]:
 
 
 class FrameMethods(abc.ABC):
+    """The part of `SparkXShards` that needs the shards to be pandas frames."""
+
     rdd: Any
 
     max_values = _left_to_spark("max_values", "agg({column: 'max'})")
@@ -60,7 +62,7 @@ class FrameMethods(abc.ABC):
 
         def pieces(numbered: tuple[pd.DataFrame, int]) -> Iterator[Any]:
             frame, number = numbered
-            # One shard may hold 1 where another, which has gaps, holds 1.0.
+            # One shard may hold 1 where another, which has nulls, holds 1.0.
             keys = frame[names].apply(
                 lambda x: x.astype(float) + 0.0 if x.dtype.kind in "iuf" else x
             )
@@ -146,6 +148,5 @@ class FrameMethods(abc.ABC):
     @abc.abstractmethod
     def _succeeded_by(self, rdd: Any) -> Self: ...
 
-    @staticmethod
     @abc.abstractmethod
-    def _run(action: Callable[..., Any], *arguments: Any) -> Any: ...
+    def _run(self, action: Callable[..., Any], *arguments: Any) -> Any: ...

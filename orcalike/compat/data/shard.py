@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from orcalike.cluster.failures import explaining_spark_failures
+from orcalike.cluster.spark_jobs import run_spark_job
 from orcalike.compat.context import OrcaContext, OrcaRayContext
 from orcalike.compat.data import rows
 from orcalike.compat.data.frame_methods import FrameMethods
@@ -30,6 +31,8 @@ class SharedValue:
 
 
 class XShards:
+    """Orca's two ways to create shards."""
+
     @staticmethod
     def partition(data: Any, num_shards: int | None = None) -> "SparkXShards":
         """Splits an array, or a tuple, list or dict of arrays, along its rows."""
@@ -172,7 +175,5 @@ class SparkXShards(XShards, FrameMethods):
     def _shape(self) -> list[int]:
         return self._run(self.rdd.mapPartitions(lambda shards: [sum(1 for _ in shards)]).collect)
 
-    @staticmethod
-    def _run(action: Callable[..., Any], *arguments: Any) -> Any:
-        with explaining_spark_failures("XShards"):
-            return action(*arguments)
+    def _run(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        return run_spark_job(self.rdd.context, "XShards", lambda: action(*arguments))

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
+from orcalike.cluster.context import Context
 from orcalike.compat.data import bridge, rows
 from orcalike.compat.data.shard import SparkXShards
 from orcalike.data.columns.binding import no_rows
@@ -52,11 +53,12 @@ class ShardSource(TableSource):
         return self._sample.head(columns, rows)
 
     @contextlib.contextmanager
-    def blocks(self, columns: Sequence[str]) -> Iterator[Iterator[Block]]:
+    def blocks(self, columns: Sequence[str], context: Context) -> Iterator[Iterator[Block]]:
         """The tables cross Spark as bytes, so that no tensor becomes a row of its."""
         argument = self._argument
         tables = self._rdd.map(lambda shard: _in_memory(shard, argument).table(columns))
-        with SparkSource(bridge.as_pieces(tables), argument).partitions(["piece"]) as readers:
+        pieces = SparkSource(bridge.as_pieces(tables), argument)
+        with pieces.partitions(["piece"], context) as readers:
             yield blocks_from(
                 [(functools.partial(_unpacked, read), size) for read, size in readers]
             )

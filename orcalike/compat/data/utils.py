@@ -30,7 +30,7 @@ def spark_df_to_ray_dataset(df: Any) -> "ray.data.Dataset":
     import ray.data
 
     source = SparkSource(df, "df")
-    with explaining_ray_failures(init(), "reading `df`"), source.blocks(df.columns) as blocks:
+    with explaining_ray_failures("reading `df`"), source.blocks(df.columns, init()) as blocks:
         references = [block.ref for block in blocks if block.rows]
     return in_order(ray.data.from_arrow_refs(references or [ray.put(source.schema.empty_table())]))
 

@@ -8,15 +8,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from orcalike.cluster.serialization import SerializedCode
+from orcalike.cluster.serialization import SerializedCode, serialize
 from orcalike.data.batches.generators import PythonBatches
 from orcalike.data.batches.shuffle import share_of
-from orcalike.data.batches.steps import STEP_BLOCK_BYTES, Scanned, StepBlock
-from orcalike.data.batches.tensors import count_rows, join_rows, slice_rows
+from orcalike.data.batches.steps import Scanned, StepBlock
 from orcalike.data.columns.mapping import label_shape
+from orcalike.data.columns.packing import STEP_BLOCK_BYTES
+from orcalike.data.sources.dispatch import DataCreator
 from orcalike.errors import DataError
 from orcalike.model.lazy_tf import tf
-from orcalike.model.seeding import derive_seed, seed_everything
+from orcalike.model.rows import count_rows, join_rows, slice_rows
+from orcalike.model.seeding import derive_seed, seeded
 from orcalike.model.signature import Signature, leaves, map_leaves, named_leaves
 
 _MAX_BLOCK_STEPS = 64
@@ -24,6 +26,8 @@ _MAX_BLOCK_STEPS = 64
 
 @dataclass(frozen=True, kw_only=True)
 class CreatorFeed:
+    """A serialized data creator, which every worker calls for itself."""
+
     code: SerializedCode
     batch_size: int
     argument: str
@@ -42,12 +46,20 @@ class CreatorFeed:
 
     def open(self, rank: int, workers: int, seed: int, first_pass: int) -> "CreatorReader":
         creator, config = self.code.load()
-        seed_everything(derive_seed(seed, first_pass))
         create = functools.partial(creator, config, self.batch_size)
-        return CreatorReader(create, self.argument, rank, workers, first_pass)
+        with seeded(derive_seed(seed, first_pass), lasting=True):
+            return CreatorReader(create, self.argument, rank, workers, first_pass)
+
+
+def creator_feed(creator: DataCreator, config: Any, batch_size: int, argument: str) -> CreatorFeed:
+    parts = {getattr(creator, "__name__", argument): creator, "config": config}
+    code = serialize((creator, config), parts)
+    return CreatorFeed(code=code, batch_size=batch_size, argument=argument)
 
 
 class CreatorReader:
+    """A data creator's dataset on one worker, cut to that worker's share of each batch."""
+
     even_rows: int | None = None
     can_read_ahead = False
 
@@ -145,7 +157,7 @@ class CreatorReader:
             group.append((share, labels))
             if len(group) >= limit or len(group) * self._step_bytes(*key) >= STEP_BLOCK_BYTES:
                 yield self._block(group, *key)
-                # Short runs first, so that training starts at once even on a slow dataset.
+                # Short blocks first, so that training starts at once even on a slow dataset.
                 group, limit = [], min(2 * limit, _MAX_BLOCK_STEPS)
         if group:
             yield self._block(group, *key)

@@ -16,7 +16,7 @@ _BATCHES_TO_LEARN_SHAPES = 4
 
 
 class PythonBatches:
-    """`create` calls the creator again, for a generator that has run out.
+    """The batches of a generator or a PyDataset. A generator is created again for each pass.
 
     Attributes:
         error: What the user's code raised. TensorFlow would reduce it to text.

@@ -1,4 +1,4 @@
-"""Puts rows that were taken from many chunks into the order in which they were asked for."""
+"""Puts rows that were taken from many blocks into the order in which they were asked for."""
 
 import itertools
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ def interleave(
     # Each part is copied to its place while it is in the cache, and the whole is written once.
     matrices = [np.empty((len(order), *m.shape[1:]), m.dtype) for m in _matrices(first)]
     for number, part in enumerate(parts):
-        if part.schema != first.schema:  # a column is sparse in this chunk
+        if part.schema != first.schema:  # a column is sparse in this block
             done = _table(matrices, first.schema).take(np.concatenate(places[:number]))
             return _in_order(concatenate([done, part, *parts]), order)
         for matrix, rows in zip(matrices, _matrices(part), strict=True):

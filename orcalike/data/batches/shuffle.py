@@ -27,7 +27,7 @@ def share_of(batch_rows: int, rank: int, workers: int) -> tuple[int, int]:
 
 @dataclass(frozen=True, kw_only=True)
 class RowOrder:
-    """`seed=None` keeps the table's own order."""
+    """The order of the rows in one pass. With `seed=None` it is the table's own order."""
 
     rows: int
     batch_size: int
@@ -67,7 +67,7 @@ class RowOrder:
         count = 1
         if self.rows > self.rows_in_memory:
             count = min(max(MIN_LANES, self.memory // WINDOW_BYTES), self.batch_size)
-            # With windows smaller than a piece, each piece would be read many times over.
+            # With windows smaller than a block, each block would be read many times over.
             count = max(min(count, self.memory // max(self.largest_block, 1)), 1)
         full_steps, last_rows = divmod(self.rows, self.batch_size)
         lanes, first_row = [], 0
@@ -81,6 +81,8 @@ class RowOrder:
 
 
 class _Lane:
+    """A stretch of consecutive rows that fills the same places in every batch."""
+
     def __init__(
         self, first_row: int, rows: int, rows_a_step: int, window: int, seed: tuple[int, ...]
     ) -> None:

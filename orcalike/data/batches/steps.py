@@ -1,31 +1,32 @@
-"""What every feed gives the training loop: runs of steps, already cut to this worker's share."""
+"""What every feed gives the training loop: blocks of steps, cut to this worker's share."""
 
+import collections
 import dataclasses
-import queue
-import threading
+import functools
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from orcalike.data.batches.shuffle import share_of
+from orcalike.data.columns.packing import STEP_BLOCK_BYTES
 from orcalike.model.signature import Signature
 
-# The most data that one worker turns into tensors, or runs, at a time.
-STEP_BLOCK_BYTES = 16 * 2**20
+_BLOCKS_AHEAD = 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepBlock:
-    """Consecutive steps of one size. Every worker gets runs of the same counts and sizes.
+    """Consecutive steps of one size. Every worker gets blocks of the same counts and sizes.
 
-    A worker that has no row in these steps gets a stand-in row, which must count for nothing:
-    it still has to take part in each all-reduce, and many layers fail on an empty batch.
+    A worker that has no row in these steps gets a dummy row, which must count for nothing. It
+    still has to take part in each all-reduce, and many layers fail on an empty batch.
     """
 
     data: Any  # `(x, y, sample_weight)`: this worker's rows, step after step
     count: int
     batch_rows: int  # of all workers together, a step
-    own_rows: int  # a step; 0 means that `data` holds stand-ins
+    own_rows: int  # a step; 0 means that `data` holds dummy rows
     size: int  # an estimate in bytes, equal on all workers
     first: int = 0  # steps of `data` that have been used
     fingerprint: int = 0  # of the whole batches, where every worker reads them for itself
@@ -72,7 +73,7 @@ class BatchReader(Scanner, Protocol):
 
 
 class Feed(Protocol):
-    """Data as it travels to the workers: references and functions, never rows."""
+    """Data in the form that is sent to the workers: references and functions, but no rows."""
 
     @property
     def argument(self) -> str: ...
@@ -94,59 +95,35 @@ def places_of(batch_rows: int, rank: int, workers: int) -> tuple[range, int]:
 
 
 class Prefetcher:
-    """Hands out one pass in portions of any length, reading ahead on a thread."""
+    """Hands out one pass over the data in portions of any length, and reads ahead on a thread."""
 
     def __init__(self, blocks: Iterator[StepBlock]) -> None:
-        self._ready: queue.Queue[StepBlock | BaseException | None] = queue.Queue(maxsize=1)
-        self._closed = threading.Event()
+        self._thread = ThreadPoolExecutor(1, "orcalike-prefetch")
+        self._read = functools.partial(self._thread.submit, next, blocks, None)
+        self._ahead = collections.deque(self._read() for _ in range(_BLOCKS_AHEAD))
         self._rest: StepBlock | None = None
-        self._ended = False
-        self.has_read_all = False
-        threading.Thread(target=self._read_ahead, args=(blocks,), daemon=True).start()
+
+    @property
+    def has_read_all(self) -> bool:
+        last = self._ahead[-1]
+        return last.done() and last.exception() is None and last.result() is None
 
     def take(self, steps: int) -> list[StepBlock]:
-        """Up to `steps` steps; fewer if they are large, and none at the end of the pass."""
+        """Returns up to `steps` steps: fewer if they are large, and none at the end of the pass."""
         taken: list[StepBlock] = []
-        size = 0
-        while steps > 0 and size < STEP_BLOCK_BYTES and (block := self._next()) is not None:
-            if block.count > steps:
-                rest = dataclasses.replace(
-                    block, first=block.first + steps, count=block.count - steps
-                )
-                self._rest, block = rest, dataclasses.replace(block, count=steps)
-            taken.append(block)
+        while steps > 0 and sum(block.size for block in taken) < STEP_BLOCK_BYTES:
+            if (block := self._rest or self._next()) is None:
+                break
+            rest = dataclasses.replace(block, first=block.first + steps, count=block.count - steps)
+            self._rest = rest if rest.count > 0 else None
+            taken.append(dataclasses.replace(block, count=min(block.count, steps)))
             steps -= block.count
-            size += block.size
         return taken
 
     def close(self) -> None:
-        self._closed.set()
+        self._thread.shutdown(wait=False, cancel_futures=True)
 
     def _next(self) -> StepBlock | None:
-        if self._rest is not None:
-            block, self._rest = self._rest, None
-            return block
-        item = None if self._ended else self._ready.get()
-        if isinstance(item, BaseException):
-            raise item
-        self._ended = item is None
-        return item
-
-    def _read_ahead(self, blocks: Iterator[StepBlock]) -> None:
-        try:
-            for block in blocks:
-                if not self._offer(block):
-                    return
-            self.has_read_all = True
-            self._offer(None)
-        except BaseException as error:
-            self._offer(error)
-
-    def _offer(self, item: StepBlock | BaseException | None) -> bool:
-        while not self._closed.is_set():
-            try:
-                self._ready.put(item, timeout=0.1)
-            except queue.Full:
-                continue
-            return True
-        return False
+        block = self._ahead.popleft().result()
+        self._ahead.append(self._read())
+        return block

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from orcalike.data.batches.steps import Scanned
 from orcalike.data.batches.table_feed import scanned
@@ -11,31 +12,28 @@ from orcalike.data.columns.packing import pack
 from orcalike.data.sources.ray_data import ReadFunction
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass
 class StreamFeed:
+    """Functions that read a table's parts. Opened on a worker, it keeps that worker's parts."""
+
     readers: list[ReadFunction]
     binding: Binding  # with the shapes of the first rows
-    argument: str
+    argument, endless = "data", False
 
-    def open(self, rank: int, workers: int, seed: int, first_pass: int) -> "StreamScanner":
-        return StreamScanner(self.readers[rank::workers], self.binding)
+    def open(self, rank: int, workers: int, seed: int, first_pass: int) -> "StreamFeed":
+        return StreamFeed(self.readers[rank::workers], self.binding)
 
-
-class StreamScanner:
-    endless = False
-
-    def __init__(self, readers: list[ReadFunction], binding: Binding) -> None:
-        self._readers, self._binding = readers, binding
-        self.spec = batch_spec(binding)
+    @property
+    def spec(self) -> tuple[Any, ...]:
+        return batch_spec(self.binding)
 
     def has_plain_values(self, input_number: int) -> bool:
-        return has_plain_values(self._binding.mappings[input_number])
+        return has_plain_values(self.binding.mappings[input_number])
 
     def scan(self, max_rows: int | None) -> Iterator[Scanned]:
-        assert max_rows is None, "only a sealed table knows where its rows start"
-        known = self._binding
-        at_once = rows_at_once(known)
-        for table in (table for read in self._readers for table in read()):
+        assert max_rows is None, "only a materialized table knows where its rows start"
+        known, at_once = self.binding, rows_at_once(self.binding)
+        for table in (table for read in self.readers for table in read()):
             for first in range(0, table.num_rows, at_once):
                 packed, mappings = pack(table.slice(first, at_once), known.mappings)
                 yield scanned(packed, known.covering(mappings))

@@ -1,4 +1,4 @@
-"""A sealed table, as each worker reads its share of it."""
+"""A materialized table, as each worker reads its share of it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,31 +7,27 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from orcalike.data.batches import tensors
 from orcalike.data.batches.materialize import MaterializedTable
 from orcalike.data.batches.shuffle import RowOrder
-from orcalike.data.batches.steps import STEP_BLOCK_BYTES, Scanned, StepBlock, places_of
-from orcalike.data.batches.tensors import (
-    batch_spec,
-    has_plain_values,
-    rows_at_once,
-    tensor_bytes,
-    to_batch,
-    to_tensor,
-)
+from orcalike.data.batches.steps import Scanned, StepBlock, places_of
 from orcalike.data.columns.flat_values import as_one_array
 from orcalike.data.columns.mapping import Binding
+from orcalike.data.columns.packing import STEP_BLOCK_BYTES
 from orcalike.model.signature import Signature
 
 _READING_THREADS = 4
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class TableFeed:
+    """A materialized table, with the settings that cut it into batches."""
+
     table: MaterializedTable
     batch_size: int
-    shuffle: bool
-    memory: int
     argument: str
+    shuffle: bool = False
+    memory: int = 0  # for shuffling, in bytes
 
     @property
     def steps(self) -> int:
@@ -70,28 +66,24 @@ def expected_feed(binding: Binding, batch_size: int) -> TableFeed | None:
         is_index = mapping.role == "label" and mapping.spec.labels == "class_index"
         shape = mapping.spec.shape[:-1] if is_index else mapping.spec.shape
         mappings.append(mapping.shaped(tuple(size or 0 for size in shape)))
-    table = MaterializedTable(
-        binding=Binding(tuple(mappings), binding.layout),
-        load=[].__getitem__,
-        offsets=np.zeros(1, int),
-        size=0,
-        checksums=[],
-    )
-    return TableFeed(table=table, batch_size=batch_size, shuffle=False, memory=0, argument="data")
+    empty = MaterializedTable(binding=Binding(tuple(mappings), binding.layout), offsets=np.zeros(1))
+    return TableFeed(empty, batch_size, "data")
 
 
 class TableReader:
+    """A materialized table on one worker, which reads only its share of each batch."""
+
     endless = False
     can_read_ahead = True
 
     def __init__(self, feed: TableFeed, rank: int, workers: int, seed: int) -> None:
         self._feed, self._rank, self._workers, self._seed = feed, rank, workers, seed
-        self.spec = batch_spec(feed.table.binding)
+        self.spec = tensors.batch_spec(feed.table.binding)
         self.steps: int | None = feed.steps
         self.even_rows: int | None = feed.batch_size
 
     def fit_labels(self, signature: Signature) -> None:
-        """Sealing has done it."""
+        """A materialized table's labels were aligned when it was read."""
 
     def read(self, pass_number: int, first_step: int) -> Iterator[StepBlock]:
         feed, table = self._feed, self._feed.table
@@ -104,7 +96,7 @@ class TableReader:
             largest_block=table.largest_block,
         )
         full_steps = table.rows // feed.batch_size
-        # Rows are fetched in long spans, so that a pass reads each chunk only a few times.
+        # Rows are fetched in long spans, so that a pass reads each block only a few times.
         span = max(order.rows_in_memory // 2 // feed.batch_size, 1)
         for start in range(first_step, full_steps, span):
             yield from self._blocks(order, range(start, min(start + span, full_steps)))
@@ -114,7 +106,7 @@ class TableReader:
     def scan(self, max_rows: int | None) -> Iterator[Scanned]:
         table = self._feed.table
         last = min(max_rows or table.rows, table.rows)
-        at_once = rows_at_once(table.binding)
+        at_once = tensors.rows_at_once(table.binding)
         for number in range(self._rank, len(table.offsets) - 1, self._workers):
             if table.offsets[number] >= last:
                 return
@@ -123,7 +115,7 @@ class TableReader:
                 yield scanned(*table.packed(packed_block.slice(first, at_once)))
 
     def has_plain_values(self, input_number: int) -> bool:
-        return has_plain_values(self._feed.table.binding.mappings[input_number])
+        return tensors.has_plain_values(self._feed.table.binding.mappings[input_number])
 
     def _blocks(self, order: RowOrder, steps: range) -> Iterator[StepBlock]:
         table = self._feed.table
@@ -133,14 +125,14 @@ class TableReader:
         small_files = 0 < table.largest_block * _READING_THREADS < self._feed.memory
         threads = _READING_THREADS if small_files else 1
         packed = table.take(order.row_numbers(steps, places), threads)
-        row_bytes = max(order.row_bytes, tensor_bytes(table.binding), 1)
+        row_bytes = max(order.row_bytes, tensors.tensor_bytes(table.binding), 1)
         step_bytes = -(-batch_rows // self._workers) * row_bytes
         steps_at_once = max(STEP_BLOCK_BYTES // step_bytes, 1)
         for first in range(0, len(steps), steps_at_once):
             count = min(steps_at_once, len(steps) - first)
             rows = packed.slice(first * len(places), count * len(places))
             yield StepBlock(
-                data=to_batch(*table.packed(rows)),
+                data=tensors.to_batch(*table.packed(rows)),
                 count=count,
                 batch_rows=batch_rows,
                 own_rows=own_rows,
@@ -150,6 +142,6 @@ class TableReader:
 
 def scanned(packed: pa.Table, binding: Binding) -> Scanned:
     def tensor(number: int) -> Any:
-        return to_tensor(as_one_array(packed.column(number)), binding.mappings[number])
+        return tensors.to_tensor(as_one_array(packed.column(number)), binding.mappings[number])
 
     return Scanned(packed.num_rows, tensor, lambda n: as_one_array(packed.column(n)).flatten())

@@ -1,4 +1,4 @@
-"""Turns packed columns into tensors, and takes rows out of tensors."""
+"""Turns packed columns into tensors."""
 
 import math
 from typing import Any
@@ -7,19 +7,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orcalike.data.batches.steps import STEP_BLOCK_BYTES
 from orcalike.data.columns.flat_values import as_one_array, positions_within
 from orcalike.data.columns.mapping import Binding, ColumnMapping
-from orcalike.data.columns.packing import is_sparse
+from orcalike.data.columns.packing import STEP_BLOCK_BYTES, is_sparse
 from orcalike.model.lazy_tf import tf
-from orcalike.model.signature import leaves, map_leaves
 
 
 def to_batch(packed: pa.Table, binding: Binding) -> tuple[Any, ...]:
     columns = zip(packed.columns, binding.mappings, strict=True)
-    return binding.arrange(
-        [to_tensor(as_one_array(column), mapping) for column, mapping in columns]
-    )
+    return binding.arrange([to_tensor(as_one_array(values), one) for values, one in columns])
 
 
 def batch_spec(binding: Binding) -> tuple[Any, ...]:
@@ -28,9 +24,7 @@ def batch_spec(binding: Binding) -> tuple[Any, ...]:
 
 def tensor_bytes(binding: Binding) -> int:
     """The size of one row once padding and zeros are written out."""
-    dense = [
-        mapping for mapping in binding.mappings if not mapping.sparse and not mapping.spec.ragged
-    ]
+    dense = [one for one in binding.mappings if not one.sparse and not one.spec.ragged]
     return sum(math.prod(mapping.shape) * _itemsize(mapping.dtype) for mapping in dense)
 
 
@@ -53,45 +47,6 @@ def to_dense(packed: pa.Array, mapping: ColumnMapping) -> np.ndarray:
     columns = positions_within(counts) if positions is None else positions
     dense[np.repeat(np.arange(rows), counts), columns] = values
     return dense.reshape(rows, *mapping.shape)
-
-
-def count_rows(batch: Any) -> Any:
-    first = leaves(batch)[0]
-    if isinstance(first, tf.RaggedTensor):
-        return first.nrows(tf.int32)
-    return tf.shape(first)[0]
-
-
-def slice_rows(batch: Any, start: Any, stop: Any) -> Any:
-    def take(tensor: Any) -> Any:
-        if not isinstance(tensor, tf.SparseTensor):
-            return tensor[start:stop]
-        origin = tf.cast(tf.stack([start] + [0] * (tensor.shape.rank - 1)), tf.int64)
-        size = tf.concat([[tf.cast(stop - start, tf.int64)], tensor.dense_shape[1:]], axis=0)
-        part = tf.sparse.slice(tensor, origin, size)
-        if not tf.executing_eagerly():
-            part.set_shape([None, *tensor.shape[1:]])
-        return part
-
-    return map_leaves(take, batch)
-
-
-def take_rows(batch: Any, start: Any, count: Any) -> Any:
-    """Where `count` is a Python number the result has a fixed shape, as XLA needs."""
-    if not isinstance(count, int):
-        return slice_rows(batch, start, start + count)
-    return map_leaves(
-        lambda t: tf.slice(t, [start] + [0] * (t.shape.rank - 1), [count, *t.shape[1:]]), batch
-    )
-
-
-def join_rows(batches: list[Any]) -> Any:
-    def join(*parts: Any) -> Any:
-        if isinstance(parts[0], tf.SparseTensor):
-            return tf.sparse.concat(0, list(parts))
-        return tf.concat(parts, axis=0)
-
-    return batches[0] if len(batches) == 1 else map_leaves(join, *batches)
 
 
 def to_tensor(packed: pa.Array, mapping: ColumnMapping) -> Any:

@@ -1,7 +1,7 @@
 """Matches a table's columns to a model's inputs and outputs, from the schema alone."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -10,7 +10,6 @@ from orcalike.data.columns.flat_values import read_flat_values
 from orcalike.data.columns.mapping import Binding, ColumnMapping
 from orcalike.data.columns.missing_values import Fill, filled_schema
 from orcalike.data.columns.types import Kind, conversion_hint, declared_type, kind_of
-from orcalike.data.sources.base import TableSource
 from orcalike.errors import ArgumentError, DataError
 from orcalike.model.classes import Classes
 from orcalike.model.signature import Signature, TensorSpec, TensorSpecs, layout_of
@@ -19,24 +18,25 @@ from orcalike.utils.checks import counted, listing, suggestion
 # A name; a list of names, or of lists of names; or either of those by input name.
 ColumnChoice = str | Sequence[str | Sequence[str]] | Mapping[str, str | Sequence[str]]
 Group = tuple[str, ...]
+Fills = Mapping[str, Fill] | None
 
 _ROWS_TO_LEARN_SHAPES = 100
 
+# For each side of a model: the argument that names its columns, and the default column.
+_ARGUMENTS = {"input": ("feature_cols", "features"), "output": ("label_cols", "label")}
+
 
 class TextLabels(DataError):
-    """Whoever has the rows can add the values seen."""
+    """A label column holds text. A caller that has the rows can add the values it has seen."""
 
     column = ""
 
 
 def bind_features(
-    schema: pa.Schema,
-    inputs: TensorSpecs,
-    feature_cols: ColumnChoice | None,
-    fills: Mapping[str, Fill] | None = None,
+    schema: pa.Schema, inputs: TensorSpecs, feature_cols: ColumnChoice | None, fills: Fills = None
 ) -> Binding:
     schema = filled_schema(schema, fills or {})
-    groups = _match(schema, inputs.items, feature_cols, "feature_cols", "features", "input")
+    groups = _match(schema, inputs.items, feature_cols, "input")
     mappings = []
     for spec, columns in zip(inputs.items, groups, strict=True):
         for name in columns:
@@ -53,7 +53,7 @@ def bind_all(
     feature_cols: ColumnChoice | None,
     label_cols: ColumnChoice | None,
     weight_col: str | None,
-    fills: Mapping[str, Fill] | None = None,
+    fills: Fills = None,
     classes: Mapping[str, Classes] | None = None,
 ) -> Binding:
     schema = filled_schema(schema, fills or {})
@@ -62,13 +62,12 @@ def bind_all(
 
     outputs = signature.outputs
     if not outputs.items:  # a model with no `call`: only its `train_step` knows the labels
-        outputs = TensorSpecs(
-            (TensorSpec(name="label", dtype="float32", shape=(), labels="any"),), 0
-        )
+        label = TensorSpec(name="label", dtype="float32", shape=(), labels="any")
+        outputs = TensorSpecs((label,), 0)
     labelled = [spec for spec in outputs.items if spec.labels != "none"]
     by_default = _default_groups(schema, labelled, "label") is not None
     if signature.needs_labels or label_cols or (label_cols is None and by_default):
-        groups = _match(schema, labelled, label_cols, "label_cols", "label", "output")
+        groups = _match(schema, labelled, label_cols, "output")
         numbers = {}
         for spec, columns in zip(labelled, groups, strict=True):
             numbers[id(spec)] = len(mappings)
@@ -92,12 +91,15 @@ def bind_all(
 
 
 def infer_inputs(
-    source: TableSource, feature_cols: ColumnChoice | None, fills: Mapping[str, Fill]
+    schema: pa.Schema,
+    read_head: Callable[[Sequence[str], int], pa.Table],
+    feature_cols: ColumnChoice | None,
+    fills: Mapping[str, Fill],
 ) -> tuple[TensorSpecs, dict[str, Group]]:
     """The inputs of a model that declares none, and the columns of each."""
-    schema = filled_schema(source.schema, fills)
+    schema = filled_schema(schema, fills)
     if feature_cols is None and "features" not in schema.names:
-        raise _no_default(schema, "feature_cols", "features", [], "input")
+        raise _no_default(schema, [], "input")
     chosen = _parse("features" if feature_cols is None else feature_cols, "feature_cols")
     nesting: Any
     if isinstance(chosen, dict):
@@ -114,16 +116,15 @@ def infer_inputs(
         raise ArgumentError("`feature_cols` is empty. Name at least one column.")
     kinds = {name: _kind(schema, name, "feature_cols") for name in names}
 
-    head = source.head(names, _ROWS_TO_LEARN_SHAPES)
+    head = read_head(names, _ROWS_TO_LEARN_SHAPES)
     if head.num_rows == 0:
         raise no_rows("data")
     specs = []
     for name, columns in groups.items():
         flat = [read_flat_values(column, head[column], fills.get(column)) for column in columns]
         shape = (flat[0].shape or (1,)) if len(flat) == 1 else (sum(c.width for c in flat),)
-        specs.append(
-            TensorSpec(name=name, dtype=_natural_dtype(kinds[c] for c in columns), shape=shape)
-        )
+        dtype = _natural_dtype(kinds[column] for column in columns)
+        specs.append(TensorSpec(name=name, dtype=dtype, shape=shape))
     return TensorSpecs(tuple(specs), layout_of(nesting)), groups
 
 
@@ -134,19 +135,14 @@ def no_rows(argument: str) -> DataError:
 
 
 def _match(
-    schema: pa.Schema,
-    specs: Sequence[TensorSpec],
-    choice: ColumnChoice | None,
-    argument: str,
-    default: str,
-    noun: str,
+    schema: pa.Schema, specs: Sequence[TensorSpec], choice: ColumnChoice | None, noun: str
 ) -> list[Group]:
-    """The columns of each port, in the order of `specs`."""
-    names = [spec.name for spec in specs]
+    """Returns the columns of each input or output, in the order of `specs`."""
+    names, (argument, default) = [spec.name for spec in specs], _ARGUMENTS[noun]
     if choice is None:
         groups = _default_groups(schema, specs, default)
         if groups is None:
-            raise _no_default(schema, argument, default, names, noun)
+            raise _no_default(schema, names, noun)
     elif isinstance(chosen := _parse(choice, argument), dict):
         if set(chosen) != set(names):
             raise ArgumentError(
@@ -178,12 +174,9 @@ def _default_groups(
     return [(default,)] if len(specs) == 1 and default in schema.names else None
 
 
-def _no_default(
-    schema: pa.Schema, argument: str, default: str, names: list[str], noun: str
-) -> DataError:
-    like_tensors = (
-        f", nor columns named like the model's {noun}s ({listing(names)})" if names else ""
-    )
+def _no_default(schema: pa.Schema, names: list[str], noun: str) -> DataError:
+    argument, default = _ARGUMENTS[noun]
+    like_tensors = f", nor columns named like the model's {noun}s ({listing(names)})" * bool(names)
     return DataError(
         f"Say which columns to use with `{argument}=[...]`: the data has no column "
         f"{default!r}{like_tensors}. Its columns are {listing(schema.names)}."
@@ -281,9 +274,7 @@ def _class_mapping(spec: TensorSpec, columns: Group, classes: Classes) -> Column
     return ColumnMapping(role="label", spec=spec, columns=columns, dtype=dtype, classes=classes)
 
 
-def _with_fills(
-    mappings: list[ColumnMapping], fills: Mapping[str, Fill] | None
-) -> tuple[ColumnMapping, ...]:
+def _with_fills(mappings: list[ColumnMapping], fills: Fills) -> tuple[ColumnMapping, ...]:
     return tuple(dataclasses.replace(mapping, fills=fills or {}) for mapping in mappings)
 
 

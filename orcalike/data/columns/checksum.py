@@ -1,4 +1,4 @@
-"""A checksum of a table that does not depend on how the table is cut into chunks."""
+"""A checksum of a table that does not depend on how the table is cut into blocks."""
 
 import zlib
 from typing import NamedTuple

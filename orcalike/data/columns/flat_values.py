@@ -90,7 +90,7 @@ def _plain(name: str, array: pa.Array, fill: Fill | None) -> pa.Array:
     if array.null_count:
         remedy = f"pass `fill_nulls={{{name!r}: ...}}` to `from_keras`"
         if array.type.num_fields:
-            remedy = "put arrays in their place: `fill_nulls` fills only the gaps inside an array"
+            remedy = "put arrays in their place, because `fill_nulls` only fills inside an array"
         raise DataError(
             f"Column {name!r} has a null. Drop such rows with `df.dropna(subset=[{name!r}])`, or "
             f"{remedy}."

@@ -39,10 +39,7 @@ def encoded(flat: FlatValues, classes: Classes) -> FlatValues:
 def decoded(output: np.ndarray, classes: Classes) -> np.ndarray:
     """The name of the likeliest class, for each row or for each place in it."""
     if output.dtype == object:  # rows of different lengths
-        rows = np.empty(len(output), object)
-        for number, row in enumerate(output):
-            rows[number] = decoded(row[None], classes)[0]
-        return rows
+        return np.fromiter((decoded(row[None], classes)[0] for row in output), object)
     if classes.threshold is None:
         numbers = output.argmax(axis=-1)
     else:

@@ -1,4 +1,4 @@
-"""A slot is one tensor of a batch, and the columns that fill it."""
+"""Which columns fill each tensor of a batch."""
 
 import dataclasses
 import math
@@ -17,10 +17,12 @@ Role = Literal["input", "label", "weight"]
 
 @dataclass(frozen=True, kw_only=True)
 class ColumnMapping:
-    """`spec` is the model's input, or the output that a label belongs to.
+    """One tensor of a batch, and the columns that fill it.
 
-    `shape` is that of one row as the model gets it, known once data has been seen. Where rows
-    may differ in length, its first number is the greatest length.
+    Attributes:
+        spec: The model's input, or the output that a label belongs to.
+        shape: The shape of one row as the model gets it, which is known once data has been seen.
+            Where rows may differ in length, its first number is the greatest length.
     """
 
     role: Role
@@ -52,7 +54,7 @@ class ColumnMapping:
         return dataclasses.replace(self, shape=shape)
 
     def merged(self, other: "ColumnMapping") -> "ColumnMapping":
-        """The slot that covers the rows seen by both."""
+        """Returns a mapping that covers the rows that either has seen."""
         if self.varies and len(self.shape) == len(other.shape) > 0:
             if self.shape[1:] == other.shape[1:] or 0 in (self.shape[0], other.shape[0]):
                 longer = max(self, other, key=lambda mapping: mapping.shape[0])
@@ -68,7 +70,7 @@ class ColumnMapping:
 
 @dataclass(frozen=True)
 class Binding:
-    """All slots of a batch. `layout` is Keras's `(x, y, sample_weight)`, of slot numbers."""
+    """The mappings of a batch. `layout` arranges their numbers as `(x, y, sample_weight)`."""
 
     mappings: tuple[ColumnMapping, ...]
     layout: tuple[Any, ...]
@@ -81,7 +83,7 @@ class Binding:
         return map_leaves(values.__getitem__, self.layout)
 
     def covering(self, mappings: Iterable[ColumnMapping]) -> "Binding":
-        """Wide enough for the rows that these slots have seen, too."""
+        """Returns a binding that also covers the rows that these mappings have seen."""
         return Binding(tuple(merged_mappings(self.mappings, mappings)), self.layout)
 
     def padded_lengths(self) -> dict[str, int]:
@@ -102,11 +104,7 @@ class Binding:
         return {c: s for x in inputs for c, s in zip(x.columns, x.column_shapes, strict=False)}
 
     def columns_by_tensor(self, role: Role) -> dict[str, list[str]]:
-        return {
-            mapping.spec.name: list(mapping.columns)
-            for mapping in self.mappings
-            if mapping.role == role
-        }
+        return {one.spec.name: list(one.columns) for one in self.mappings if one.role == role}
 
 
 def merged_mappings(

@@ -1,4 +1,4 @@
-"""Puts the user's values into the gaps of columns: nulls, and NaN."""
+"""Replaces missing values, which are nulls and NaN, with the values that the user gave."""
 
 import math
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ def checked_fills(given: Any) -> dict[str, Fill]:
         is_number = isinstance(value, int | float) and math.isfinite(value)
         if not isinstance(name, str) or not (is_number or isinstance(value, str)):
             raise ArgumentError(
-                "`fill_nulls` must map column names to a text or a finite number, like "
+                "`fill_nulls` must map column names to a string or a finite number, like "
                 f"{{'age': 0, 'site': ''}}; got {given!r}."
             )
     return fills
@@ -41,13 +41,13 @@ def filled_schema(schema: pa.Schema, fills: Mapping[str, Fill]) -> pa.Schema:
         elif (kind := kind_of(field.type)) and (kind == "text") != isinstance(value, str):
             raise ArgumentError(
                 f"`fill_nulls` has {value!r} for column {field.name!r}, which has type "
-                f"{declared_type(field)}. Give it {'a text' if kind == 'text' else 'a number'}."
+                f"{declared_type(field)}. Give it {'a string' if kind == 'text' else 'a number'}."
             )
     return pa.schema(fields)
 
 
 def filled(values: pa.Array, value: Fill | None) -> pa.Array:
-    """Of an array column, the gaps inside the arrays are filled, but no missing array."""
+    """In an array column, it fills missing values inside the arrays, but not a missing array."""
     if value is None or values.type.num_fields or isinstance(values.type, pa.BaseExtensionType):
         return values
     if pa.types.is_dictionary(values.type):

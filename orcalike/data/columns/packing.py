@@ -1,7 +1,7 @@
-"""Packs a table into one Arrow column a slot: checked, cast and joined, ready to become tensors.
+"""Packs a table into one Arrow column for each tensor: checked, cast and joined.
 
-A packed column has one of three forms. Dense: a fixed-size list. Varying: a list. Sparse: a
-struct of two lists, positions and values. Every row is flat; the slot knows its shape.
+A packed column is a fixed-size list if it is dense, a list if its rows vary in length, and a
+struct of positions and values if it is sparse. Every row is flat, and its mapping has its shape.
 """
 
 import math
@@ -11,28 +11,28 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from orcalike.data.columns import flat_values
 from orcalike.data.columns.casting import cast_numbers
-from orcalike.data.columns.flat_values import (
-    FlatValues,
-    offsets_of,
-    positions_within,
-    read_flat_values,
-)
 from orcalike.data.columns.labels import encoded
 from orcalike.data.columns.mapping import ColumnMapping, rearranged
 from orcalike.errors import DataError
 
 _DENSE_FROM = 0.25  # the share of stored values above which a dense form is no larger to speak of
 
+# The most data that one worker turns into tensors, or runs, at a time.
+STEP_BLOCK_BYTES = 16 * 2**20
 
-def pack(
-    table: pa.Table, mappings: Sequence[ColumnMapping]
-) -> tuple[pa.Table, list[ColumnMapping]]:
-    """Returns the packed rows, of which there must be one, and the slots with their shapes."""
+
+Packed = tuple[pa.Table, list[ColumnMapping]]
+
+
+def pack(table: pa.Table, mappings: Sequence[ColumnMapping]) -> Packed:
+    """Returns the packed rows and the mappings with their shapes. The table must have a row."""
     arrays, shaped = [], []
     for mapping in mappings:
         columns = [
-            read_flat_values(name, table[name], mapping.fills.get(name)) for name in mapping.columns
+            flat_values.read_flat_values(name, table[name], mapping.fills.get(name))
+            for name in mapping.columns
         ]
         if mapping.classes is not None:
             columns = [encoded(column, mapping.classes) for column in columns]
@@ -48,7 +48,7 @@ def pack(
 
 
 def concatenate(tables: list[pa.Table]) -> pa.Table:
-    """Joins packed tables, though a slot may be sparse in one and dense in another."""
+    """Joins packed tables, even if a column is sparse in one and dense in another."""
     if all(table.schema == tables[0].schema for table in tables):
         return pa.concat_tables(tables)
     columns = []
@@ -64,7 +64,7 @@ def is_sparse(packed: pa.Array) -> bool:
     return pa.types.is_struct(packed.type)
 
 
-def _row_shape(columns: list[FlatValues], mapping: ColumnMapping) -> tuple[int, ...]:
+def _row_shape(columns: list[flat_values.FlatValues], mapping: ColumnMapping) -> tuple[int, ...]:
     """The shape in which the model gets these rows, or the longest of them."""
     first = columns[0]
     if len(columns) > 1:
@@ -100,7 +100,9 @@ def _fitted(seen: tuple[int, ...], mapping: ColumnMapping) -> tuple[int, ...]:
     )
 
 
-def _pack_columns(columns: list[FlatValues], mapping: ColumnMapping, rows: int) -> pa.Array:
+def _pack_columns(
+    columns: list[flat_values.FlatValues], mapping: ColumnMapping, rows: int
+) -> pa.Array:
     counts = sum((column.counts for column in columns[1:]), columns[0].counts)
     width = math.prod(mapping.shape)
     if width == 0 and not mapping.varies:
@@ -125,31 +127,30 @@ def _pack_columns(columns: list[FlatValues], mapping: ColumnMapping, rows: int) 
         values = pa.array(cast_numbers(columns[0], mapping))
 
     if mapping.sparse and (mapping.varies or mapping.dtype == "string"):
-        return _sparse(counts, positions_within(counts), values)
+        return _sparse(counts, flat_values.positions_within(counts), values)
     if mapping.varies:
-        return pa.LargeListArray.from_arrays(offsets_of(counts), values)
+        return pa.LargeListArray.from_arrays(flat_values.offsets_of(counts), values)
     packed = pa.FixedSizeListArray.from_arrays(values, width)
     return _sparse_from_dense(packed) if mapping.sparse else packed
 
 
-def _row_major(columns: list[FlatValues]) -> np.ndarray:
+def _row_major(columns: list[flat_values.FlatValues]) -> np.ndarray:
     """The order that turns values laid out column after column into row after row."""
     rows = [np.repeat(np.arange(len(column.counts)), column.counts) for column in columns]
     return np.argsort(np.concatenate(rows), kind="stable")
 
 
-def _joined_positions(columns: list[FlatValues]) -> np.ndarray:
-    starts = offsets_of(np.array([column.width for column in columns]))
-    return np.concatenate(
-        [
-            start + (positions_within(c.counts) if c.positions is None else c.positions)
-            for start, c in zip(starts, columns, strict=False)
-        ]
+def _joined_positions(columns: list[flat_values.FlatValues]) -> np.ndarray:
+    starts = flat_values.offsets_of(np.array([column.width for column in columns]))
+    own = (
+        flat_values.positions_within(c.counts) if c.positions is None else c.positions
+        for c in columns
     )
+    return np.concatenate(list(map(np.add, starts, own)))
 
 
 def _sparse(counts: np.ndarray, positions: np.ndarray, values: pa.Array) -> pa.Array:
-    offsets = offsets_of(counts)
+    offsets = flat_values.offsets_of(counts)
     parts = (pa.array(positions, pa.int64()), values)
     lists = [pa.LargeListArray.from_arrays(offsets, part) for part in parts]
     return pa.StructArray.from_arrays(lists, names=["positions", "values"])

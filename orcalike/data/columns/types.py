@@ -100,3 +100,7 @@ def _nested(flat: pa.Array, shape: tuple[int, ...]) -> pa.Array:
         else:
             flat = pa.FixedSizeListArray.from_arrays(flat, shape[axis])
     return flat
+
+
+# What Arrow raises for Python values that it cannot convert.
+CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)

@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from orcalike.cluster.captures import refuse_unserializable
-from orcalike.data.columns.types import to_arrow_array
+from orcalike.data.columns.types import CONVERSION_ERRORS, to_arrow_array
 from orcalike.data.sources.base import NewColumns, OwnColumns
 from orcalike.data.sources.in_memory import InMemorySource
-from orcalike.errors import ArgumentError, DataError
+from orcalike.errors import ArgumentError, DataError, reported_as
 from orcalike.utils.checks import type_name
 
 _PARTS = ("x", "y", "sample_weight")
@@ -59,16 +59,12 @@ class ArraySource(InMemorySource):
 
     def _add_array(self, name: str, values: Any) -> str:
         refuse_unserializable(values, f"{name}` in `{self._argument}")
-        try:
+        failure = f"`{name}` in `{self._argument}` is a {type_name(values)} that cannot be read"
+        with reported_as(ArgumentError, f"{failure} as an array", *CONVERSION_ERRORS):
             array = values if isinstance(values, list) else np.asarray(values)
             if isinstance(array, np.ndarray) and array.ndim == 0:
                 raise TypeError("it has no rows")
             self._columns[name] = to_arrow_array(array)
-        except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
-            raise ArgumentError(
-                f"`{name}` in `{self._argument}` is a {type_name(values)} that cannot be read as "
-                f"an array of numbers or of strings ({error})."
-            ) from None
         return name
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 import ray
 
+from orcalike.cluster.context import Context
 from orcalike.cluster.ray_session import ANYWHERE
 from orcalike.data.sources.ray_data import ReadFunction, dataset_from_readers, in_order
 from orcalike.utils.timeouts import FETCH_TIMEOUT_S
@@ -47,11 +48,11 @@ class OwnColumns:
 
 @dataclass(frozen=True, kw_only=True)
 class LazyBlocks:
-    """A table in pieces that any process can read again, so that none has to be stored."""
+    """A table in blocks that any process can read again, so that none has to be stored."""
 
     read: Callable[[int], pa.Table]
     count: int
-    size: int  # of all pieces; this and `largest` are estimates, in bytes
+    size: int  # of all blocks; this and `largest` are estimates, in bytes
     largest: int
 
 
@@ -86,7 +87,9 @@ class TableSource(abc.ABC):
         """A few rows on the driver, from which a model without an `Input` gets its shapes."""
 
     @abc.abstractmethod
-    def blocks(self, columns: Sequence[str]) -> contextlib.AbstractContextManager[Iterator[Block]]:
+    def blocks(
+        self, columns: Sequence[str], context: Context
+    ) -> contextlib.AbstractContextManager[Iterator[Block]]:
         """All rows in order. Blocks can be fetched while the context lasts."""
 
     @abc.abstractmethod
@@ -95,7 +98,7 @@ class TableSource(abc.ABC):
 
 
 class ProvidesSource(abc.ABC):
-    """The base of our own datasets, which `feed` cannot import."""
+    """The base class of our own datasets, which this package cannot import."""
 
     @abc.abstractmethod
     def as_source(self) -> TableSource: ...
@@ -121,12 +124,3 @@ def _read_all(readers: list[ReadFunction]) -> tuple[pa.Table, tuple[int, int]]:
     tables = [table for read in readers for table in read()]
     whole = pa.concat_tables(tables) if tables else pa.table({})
     return whole, (whole.num_rows, whole.nbytes)
-
-
-def as_arrow(block: Any) -> pa.Table:
-    """Ray Data's blocks are Arrow tables or pandas frames."""
-    if isinstance(block, pa.Table):
-        return block
-    from ray.data.block import BlockAccessor
-
-    return BlockAccessor.for_block(block).to_arrow()

@@ -1,7 +1,7 @@
 """The one place that tells the kinds of input apart."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,14 @@ import pyarrow as pa
 from orcalike.cluster.captures import refuse_unserializable
 from orcalike.data.sources.arrays import ArraySource
 from orcalike.data.sources.base import ProvidesSource, TableSource
-from orcalike.data.sources.creator import CreatorSource
 from orcalike.data.sources.in_memory import ArrowSource, PandasSource
 from orcalike.data.sources.ray_dataset import RayDatasetSource
 from orcalike.data.sources.spark import SparkSource
 from orcalike.errors import ArgumentError
-from orcalike.utils.checks import is_instance, type_name
+from orcalike.utils.checks import check_function, is_instance, type_name
 
-Source = TableSource | CreatorSource
+DataCreator = Callable[[Any, int], Any]
+Source = TableSource | DataCreator
 
 _ACCEPTED = (
     "a Spark DataFrame, a Ray Dataset, a pandas DataFrame, an Arrow table, NumPy arrays as "
@@ -43,7 +43,8 @@ def as_source(data: Any, argument: str) -> Source:
         return ArraySource(data, argument)
     refuse_unserializable(data, argument)
     if callable(data):
-        return CreatorSource(data, argument)
+        check_function(data, argument, "config", "batch_size")
+        return data
     hint = ""
     if isinstance(data, str | os.PathLike):
         hint = " For files, see `orcalike.datasets.TabularDataset` and `FileDataset`."

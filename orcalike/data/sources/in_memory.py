@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 import ray
 
-from orcalike.data.columns.types import DECLARED_TYPE, to_arrow_array
+from orcalike.cluster.context import Context
+from orcalike.data.columns.types import CONVERSION_ERRORS, DECLARED_TYPE, to_arrow_array
 from orcalike.data.sources.base import Block, NewColumns, TableSource
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ _BLOCK_BYTES = 16 * 2**20
 
 
 class InMemorySource(TableSource):
-    """Predictions are computed on the driver, where the rows are and where they are wanted."""
+    """A table on the driver. Its predictions are computed there too."""
 
     @abc.abstractmethod
     def table(self, columns: Sequence[str]) -> pa.Table: ...
@@ -29,7 +30,7 @@ class InMemorySource(TableSource):
         return self.table(columns).slice(0, rows)
 
     @contextlib.contextmanager
-    def blocks(self, columns: Sequence[str]) -> Iterator[Iterator[Block]]:
+    def blocks(self, columns: Sequence[str], context: Context) -> Iterator[Iterator[Block]]:
         parts = self._parts(columns)
         yield (Block(ray.put(part), part.num_rows, part.nbytes) for part in parts)
 
@@ -47,6 +48,8 @@ class InMemorySource(TableSource):
 
 
 class ArrowSource(InMemorySource):
+    """An Arrow table on the driver."""
+
     def __init__(self, table: pa.Table) -> None:
         self._table = table
 
@@ -65,6 +68,8 @@ class ArrowSource(InMemorySource):
 
 
 class PandasSource(InMemorySource):
+    """A pandas DataFrame, whose columns are converted to Arrow when they are needed."""
+
     def __init__(self, frame: "pd.DataFrame") -> None:
         self._frame = frame
         self._names = [str(name) for name in frame.columns]
@@ -88,7 +93,7 @@ class PandasSource(InMemorySource):
         typed = isinstance(series.dtype, np.dtype) and series.dtype != object
         try:
             return pa.field(name, to_arrow_array(series.iloc[:0] if typed else series).type)
-        except (pa.ArrowException, OverflowError, TypeError, ValueError):
+        except CONVERSION_ERRORS:
             kinds: Any = sorted({type(value).__name__ for value in series})
             mixed = f"{series.dtype} ({', '.join(kinds)})"
             return pa.field(name, pa.null(), metadata={DECLARED_TYPE: mixed})

@@ -1,5 +1,6 @@
 """Reads Parquet files in parts of bounded size."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,9 +8,9 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from orcalike.data.sources.ray_data import grouped
 from orcalike.errors import DataError
 from orcalike.io.files import File
+from orcalike.utils.grouping import grouped_by_size
 
 _PART_BYTES = 64 * 2**20
 _BATCH_BYTES = 4 * 2**20
@@ -27,46 +28,35 @@ class RowGroups:
 
     def read(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         """Those of the columns that this file has."""
-        try:
-            with self.file.open() as stream:
-                # With a buffer, a row group is read as it is needed, not all at once.
-                reader = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-                present = [name for name in columns if name in reader.schema_arrow.names]
-                if not present:  # a table without columns would forget its number of rows
-                    yield pa.table({"": pa.nulls(self.rows)})
-                    return
-                batches = functools.partial(
-                    reader.iter_batches, row_groups=list(self.row_groups), columns=present
-                )
-                # Repeated strings are stored once, so only reading shows how large rows are.
-                probe = next(batches(_PROBE_ROWS), None)
-                row_bytes = probe.nbytes // probe.num_rows if probe else 0
-                row_bytes = max(row_bytes, self.size // max(self.rows, 1), 1)
-                for batch in batches(min(max(_BATCH_BYTES // row_bytes, 1), _MAX_BATCH_ROWS)):
-                    yield pa.Table.from_batches([batch]).replace_schema_metadata()
-        except (pa.ArrowException, OSError) as error:
-            raise _unreadable(self.file, error) from None
+        with _opened(self.file) as stream:
+            # With a buffer, a row group is read as it is needed, not all at once.
+            reader = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+            present = [name for name in columns if name in reader.schema_arrow.names]
+            if not present:  # a table without columns would forget its number of rows
+                yield pa.table({"": pa.nulls(self.rows)})
+                return
+            batches = functools.partial(
+                reader.iter_batches, row_groups=list(self.row_groups), columns=present
+            )
+            # Repeated strings are stored once, so only reading shows how large rows are.
+            probe = next(batches(_PROBE_ROWS), None)
+            row_bytes = probe.nbytes // probe.num_rows if probe else 0
+            row_bytes = max(row_bytes, self.size // max(self.rows, 1), 1)
+            for batch in batches(min(max(_BATCH_BYTES // row_bytes, 1), _MAX_BATCH_ROWS)):
+                yield pa.Table.from_batches([batch]).replace_schema_metadata()
 
 
 def inspect_parquet(file: File) -> tuple[pa.Schema, list[RowGroups]]:
     """Reads the footer only."""
-    try:
-        with file.open() as stream:
-            reader = pq.ParquetFile(stream)
-            schema, metadata = reader.schema_arrow, reader.metadata
-    except (pa.ArrowException, OSError) as error:
-        raise _unreadable(file, error) from None
+    with _opened(file) as stream:
+        reader = pq.ParquetFile(stream)
+        schema, metadata = reader.schema_arrow, reader.metadata
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
     sizes = list(map(_decoded_size, groups))
-    parts = [
-        RowGroups(
-            file,
-            tuple(numbers),
-            sum(groups[number].num_rows for number in numbers),
-            sum(sizes[number] for number in numbers),
-        )
-        for numbers in grouped(range(len(groups)), sizes.__getitem__, _PART_BYTES)
-    ]
+    parts = []
+    for numbers in grouped_by_size(range(len(groups)), _PART_BYTES, sizes.__getitem__):
+        rows = sum(groups[number].num_rows for number in numbers)
+        parts.append(RowGroups(file, numbers, rows, sum(sizes[number] for number in numbers)))
     return schema.remove_metadata(), parts
 
 
@@ -75,5 +65,10 @@ def _decoded_size(group: pq.RowGroupMetaData) -> int:
     return sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
 
 
-def _unreadable(file: File, error: Exception) -> DataError:
-    return DataError(f"{file} cannot be read as Parquet ({error}).")
+@contextlib.contextmanager
+def _opened(file: File) -> Iterator[pa.NativeFile]:
+    try:
+        with file.open() as stream:
+            yield stream
+    except (pa.ArrowException, OSError) as error:
+        raise DataError(f"{file} cannot be read as Parquet ({error}).") from None

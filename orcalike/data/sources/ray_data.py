@@ -1,32 +1,18 @@
 """Ray Data, set up to keep the order of rows and to stay off the screen."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import pyarrow as pa
 import ray
 
-from orcalike.cluster.context import init
+from orcalike.cluster.context import quiet_imports
 from orcalike.cluster.ray_session import live_nodes
+from orcalike.utils.grouping import grouped_by_size
 
 ReadFunction = Callable[[], Iterable[pa.Table]]
-T = TypeVar("T")
 
 _BLOCK_BYTES = 32 * 2**20
-
-
-def grouped(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
-    """Consecutive items in groups of at most `limit` bytes; a larger item stands alone."""
-    group: list[T] = []
-    total = 0
-    for item in items:
-        if group and total + size_of(item) > limit:
-            yield group
-            group, total = [], 0
-        group.append(item)
-        total += size_of(item)
-    if group:
-        yield group
 
 
 def object_store_bytes() -> int:
@@ -45,10 +31,10 @@ def dataset_from_readers(
     import ray.data
     from ray.data.block import BlockMetadata
 
-    init().quiet_imports()
+    quiet_imports()
     unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
     # A Ray Data task costs about 0.1 s, so small readers share one.
-    groups = grouped(readers, lambda reader: reader[1], _block_bytes())
+    groups = grouped_by_size(readers, _block_bytes(), lambda reader: reader[1])
     tasks = [ray.data.ReadTask(_one_after_another(group), unknown, schema) for group in groups]
     if not tasks:
         return ray.data.from_arrow((schema or pa.schema([])).empty_table())
@@ -67,7 +53,7 @@ def dataset_from_readers(
 
 def in_order(dataset: "ray.data.Dataset") -> "ray.data.Dataset":
     """A copy that gives its blocks in order, which Ray Data does not do by default."""
-    init().quiet_imports()
+    quiet_imports()
     copy = type(dataset).copy(dataset, _deep_copy=True)
     copy.context.execution_options.preserve_order = True
     copy.context.enable_progress_bars = False
@@ -75,5 +61,5 @@ def in_order(dataset: "ray.data.Dataset") -> "ray.data.Dataset":
     return copy
 
 
-def _one_after_another(readers: list[tuple[ReadFunction, int]]) -> ReadFunction:
+def _one_after_another(readers: Sequence[tuple[ReadFunction, int]]) -> ReadFunction:
     return lambda: (table for read, _ in readers for table in read())

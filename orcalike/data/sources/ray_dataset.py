@@ -3,27 +3,29 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import pyarrow as pa
 import ray
 
-from orcalike.cluster.context import init
+from orcalike.cluster.context import Context
 from orcalike.cluster.failures import explaining_ray_failures
 from orcalike.data.columns.binding import no_rows
-from orcalike.data.sources.base import Block, NewColumns, TableSource, as_arrow, blocks_of
+from orcalike.data.columns.pack_task import as_arrow
+from orcalike.data.sources.base import Block, NewColumns, TableSource, blocks_of
 from orcalike.data.sources.ray_data import in_order
 
 _ROWS_TO_LEARN_TYPES = 100
 
 
 class RayDatasetSource(TableSource):
+    """A Ray Dataset, read in the order of its blocks."""
+
     def __init__(self, dataset: "ray.data.Dataset", argument: str) -> None:
         self._dataset, self._argument = in_order(dataset), argument
 
     @functools.cached_property
     def schema(self) -> pa.Schema:
-        with self._explaining_failure():
+        with explaining_ray_failures(f"reading `{self._argument}`"):
             schema = self._dataset.schema()
         if schema is None or not schema.names:
             raise no_rows(self._argument)
@@ -35,7 +37,7 @@ class RayDatasetSource(TableSource):
         return RayDatasetSource(self._dataset.limit(rows), self._argument)
 
     def head(self, columns: Sequence[str], rows: int) -> pa.Table:
-        with self._explaining_failure():
+        with explaining_ray_failures(f"reading `{self._argument}`"):
             blocks = blocks_of(self._dataset.select_columns(list(columns)).limit(rows))
             tables = [as_arrow(ray.get(block.ref)) for block in blocks if block.rows]
         if not tables:
@@ -43,15 +45,12 @@ class RayDatasetSource(TableSource):
         return pa.concat_tables(tables, promote_options="permissive")
 
     @contextlib.contextmanager
-    def blocks(self, columns: Sequence[str]) -> Iterator[Iterator[Block]]:
+    def blocks(self, columns: Sequence[str], context: Context) -> Iterator[Iterator[Block]]:
         whole = set(columns) == set(self.schema.names)  # selecting would copy every block
         yield blocks_of(self._dataset if whole else self._dataset.select_columns(list(columns)))
 
     def with_columns(self, new: NewColumns) -> "ray.data.Dataset":
         return with_columns(self._dataset, new)
-
-    def _explaining_failure(self) -> Any:
-        return explaining_ray_failures(init(), f"reading `{self._argument}`")
 
 
 def with_columns(dataset: "ray.data.Dataset", new: NewColumns) -> "ray.data.Dataset":

@@ -7,6 +7,7 @@ same two calls into RayDP's JVM code.
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -14,9 +15,10 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import ray
 
-from orcalike.cluster.spark import with_plain_names
-from orcalike.data.sources.ray_data import ReadFunction, grouped, object_store_bytes
+from orcalike.cluster.spark import needs_restart, with_plain_names
+from orcalike.data.sources.ray_data import ReadFunction, object_store_bytes
 from orcalike.errors import DataLost
+from orcalike.utils.grouping import grouped_by_size
 from orcalike.utils.timeouts import FETCH_TIMEOUT_S
 
 if TYPE_CHECKING:
@@ -31,9 +33,13 @@ _ASSUMED_COMPRESSION = 8
 _MAX_SPLITS = 3
 _MERGED_BYTES = 4 * 2**20
 
+_converting = threading.Lock()  # a conversion changes a setting of the whole session
+
 
 @dataclass(frozen=True)
 class _Partition:
+    """Where one of Spark's cached partitions is, and how to ask for it."""
+
     executor: str
     request: tuple[int, int, str, str]
     size: int
@@ -99,30 +105,27 @@ def _cached_as_arrow(df: "DataFrame") -> Iterator[_Cache]:
     writer = context._jvm.org.apache.spark.sql.raydp.ObjectStoreWriter
     # On disk, because a copy on the heap competes with the conversion itself.
     level = context._getJavaStorageLevel(StorageLevel.DISK_ONLY)
-    known = set(context._jsc.getPersistentRDDs().keys())
-    try:
-        with _bounded_batches(df):
-            info = writer.prepareRecoverableRDD(df._jdf, level)
-    except BaseException:
-        # RayDP forgets the blocks of a job that failed half way.
-        for number, rdd in context._jsc.getPersistentRDDs().items():
-            if number not in known and rdd.name() is None:
-                rdd.unpersist(True)
-        raise
+    with _converting:
+        known = set(context._jsc.getPersistentRDDs().keys())
+        try:
+            with _bounded_batches(df):
+                info = writer.prepareRecoverableRDD(df._jdf, level)
+        except BaseException:
+            # RayDP forgets the blocks of a job that failed half way.
+            for number, rdd in context._jsc.getPersistentRDDs().items():
+                if number not in known and rdd.name() is None:
+                    rdd.unpersist(True)
+            raise
     number, schema, agent = info.rddId(), info.schemaJson(), info.driverAgentUrl()
     try:
         first_ids = _first_ids_of_executors(context)
-        partitions = [
-            _Partition(
-                f"raydp-executor-{first_ids.get(executor, executor)}",
-                (number, index, schema, agent),
-                _cached_size(context, number, index),
-            )
-            for index, executor in enumerate(info.locations())
-        ]
+        partitions = []
+        for index, executor in enumerate(info.locations()):
+            actor, size = first_ids.get(executor, executor), _cached_size(context, number, index)
+            partitions.append(_Partition(actor, (number, index, schema, agent), size))
         yield _Cache(number, partitions)
     finally:
-        if context._jsc is not None:
+        if not needs_restart(context):
             writer.releaseRecoverableRDD(number)
 
 
@@ -157,18 +160,18 @@ def _cached_size(context: Any, rdd: int, index: int) -> int:
 def _fetch(partition: _Partition) -> Iterator[pa.Table]:
     with _calling_java():
         try:
-            executor = ray.get_actor(partition.executor)
+            executor = ray.get_actor(f"raydp-executor-{partition.executor}")
             reply = executor.getRDDPartition.remote(*partition.request)
             stream = ray.get(reply, timeout=FETCH_TIMEOUT_S)
         except (ValueError, ray.exceptions.RayActorError):
-            raise DataLost(f"Spark's {partition.executor.removeprefix('raydp-')}") from None
+            raise DataLost(f"Spark's executor-{partition.executor}") from None
         except ray.exceptions.CrossLanguageError as error:  # which Ray cannot unpickle
             raise DataLost(
                 f"a partition of Spark's ({str(error).partition('Caused by: ')[2][:200]})"
             ) from None
         del reply
     batches = pa.ipc.open_stream(stream)
-    for group in grouped(batches, lambda batch: batch.nbytes, _MERGED_BYTES):
+    for group in grouped_by_size(batches, _MERGED_BYTES, lambda batch: batch.nbytes):
         yield pa.Table.from_batches(group).replace_schema_metadata().combine_chunks()
 
 

@@ -8,13 +8,14 @@ from orcalike.data.columns.missing_values import Fill, checked_fills
 from orcalike.data.sources.base import TableSource
 from orcalike.data.sources.dispatch import Source, as_source
 from orcalike.data.sources.transform import TransformedSource
-from orcalike.errors import ArgumentError
 from orcalike.model.classes import ClassNames, checked_names
-from orcalike.utils.checks import check_parameters, function_name, type_name
+from orcalike.utils.checks import check_function, function_name
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
+    """The `classes`, `fill_nulls` and `transform` of an estimator, checked."""
+
     classes: ClassNames | None = None
     fills: dict[str, Fill] = field(default_factory=dict)
     transform: Callable[[Any], Any] | None = None
@@ -22,12 +23,7 @@ class Rules:
     @classmethod
     def checked(cls, classes: Any, fill_nulls: Any, transform: Any) -> "Rules":
         if transform is not None:
-            if not callable(transform):
-                raise ArgumentError(
-                    "`transform` must be a function from a dict of columns to a dict of columns, "
-                    f"got a {type_name(transform)}."
-                )
-            check_parameters(transform, "transform", "batch")
+            check_function(transform, "transform", "batch")
         fills = checked_fills(fill_nulls)
         return cls(classes=checked_names(classes), fills=fills, transform=transform)
 

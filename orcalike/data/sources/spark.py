@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from orcalike.cluster.context import init
-from orcalike.cluster.failures import explaining_spark_failures
+from orcalike.cluster.context import Context
 from orcalike.cluster.spark import runs_on_raydp, with_plain_names
+from orcalike.cluster.spark_jobs import check_session, run_spark_job
 from orcalike.data.columns.types import DECLARED_TYPE
 from orcalike.data.sources.base import Block, NewColumns, TableSource, blocks_from
-from orcalike.data.sources.ray_data import ReadFunction, grouped
+from orcalike.data.sources.ray_data import ReadFunction
 from orcalike.data.sources.raydp import spark_to_ray
 from orcalike.data.sources.staging import staged
 from orcalike.errors import ArgumentError
+from orcalike.utils.grouping import grouped_by_size
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -24,19 +25,17 @@ _PREDICTED_BYTES = 8 * 2**20  # at a time; Spark's own batches are too small to 
 
 
 class SparkSource(TableSource):
+    """A Spark DataFrame, which reaches Ray through RayDP or through Parquet files."""
+
     def __init__(self, df: "DataFrame", argument: str) -> None:
+        check_session(df.sparkSession.sparkContext, argument)
         if df.isStreaming:
             raise ArgumentError(
                 f"`{argument}` is a streaming DataFrame, which has no end. Use `spark.read`, or "
                 "call the estimator inside `foreachBatch`."
             )
-        if df.sparkSession.sparkContext._jsc is None:
-            raise ArgumentError(
-                f"`{argument}` belongs to a Spark session that has been stopped. Make the "
-                "DataFrame again from `orcalike.init().spark`."
-            )
-        self._df = df
-        self._argument = argument
+        self._df, self._argument = df, argument
+        self._run = functools.partial(run_spark_job, df.sparkSession.sparkContext, argument)
 
     @functools.cached_property
     def schema(self) -> pa.Schema:
@@ -46,24 +45,27 @@ class SparkSource(TableSource):
         return SparkSource(self._df.limit(min(rows, 2**31 - 1)), self._argument)
 
     def head(self, columns: Sequence[str], rows: int) -> pa.Table:
-        with explaining_spark_failures(self._argument):
-            batches = self._select(columns).limit(rows)._collect_as_arrow()
+        batches = self._run(lambda: self._select(columns).limit(rows)._collect_as_arrow())
         return pa.Table.from_batches(batches) if batches else self.schema.empty_table()
 
     @contextlib.contextmanager
-    def blocks(self, columns: Sequence[str]) -> Iterator[Iterator[Block]]:
-        with self.partitions(columns) as readers:
+    def blocks(self, columns: Sequence[str], context: Context) -> Iterator[Iterator[Block]]:
+        with self.partitions(columns, context) as readers:
             yield blocks_from(readers)
 
     @contextlib.contextmanager
-    def partitions(self, columns: Sequence[str]) -> Iterator[list[tuple[ReadFunction, int]]]:
+    def partitions(
+        self, columns: Sequence[str], context: Context
+    ) -> Iterator[list[tuple[ReadFunction, int]]]:
         """A reader and a size for each."""
+
+        def convert() -> list[tuple[ReadFunction, int]]:
+            df = self._select(columns)
+            direct = runs_on_raydp(df.sparkSession)
+            return stack.enter_context(spark_to_ray(df) if direct else staged(df, context))
+
         with contextlib.ExitStack() as stack:
-            with explaining_spark_failures(self._argument):
-                df = self._select(columns)
-                direct = runs_on_raydp(df.sparkSession)
-                readers = stack.enter_context(spark_to_ray(df) if direct else staged(df, init()))
-            yield readers
+            yield self._run(convert)
 
     def with_columns(self, new: NewColumns) -> "DataFrame":
         from pyspark.sql.pandas.types import from_arrow_type
@@ -76,7 +78,7 @@ class SparkSource(TableSource):
         positions = [self._df.columns.index(name) for name in new.inputs]
 
         def append(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-            for group in grouped(batches, lambda batch: batch.nbytes, _PREDICTED_BYTES):
+            for group in grouped_by_size(batches, _PREDICTED_BYTES, lambda batch: batch.nbytes):
                 inputs = pa.Table.from_batches(group).select(positions).rename_columns(new.inputs)
                 columns, first = new.compute(inputs), 0
                 for batch in group:

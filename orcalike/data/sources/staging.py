@@ -1,4 +1,4 @@
-"""Moves a DataFrame from any Spark session to Ray, as Parquet in a folder that both can reach."""
+"""Moves a DataFrame from any Spark session to Ray, as Parquet files that both can reach."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ ROW_GROUP_BYTES = 32 * 2**20
 
 
 def staging_root(df: "DataFrame", context: Context) -> str:
-    """Checks that the folder can be written, before Spark does any work."""
+    """Checks that the directory can be written, before Spark does any work."""
     root = context.settings.staging_dir
     if root is not None:
         storage.check_writable(root, "staging_dir")

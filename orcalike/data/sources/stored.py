@@ -7,18 +7,24 @@ from typing import Any
 import pyarrow as pa
 import ray
 
+from orcalike.cluster.context import Context
 from orcalike.cluster.ray_session import ANYWHERE
 from orcalike.data.columns.binding import no_rows
-from orcalike.data.sources.base import Block, NewColumns, TableSource, as_arrow
+from orcalike.data.columns.pack_task import as_arrow
+from orcalike.data.sources.base import Block, NewColumns, TableSource
 from orcalike.utils.timeouts import FETCH_TIMEOUT_S
 
 
 class StoredSource(TableSource):
-    def __init__(self, source: TableSource, columns: Sequence[str], argument: str) -> None:
+    """The blocks of another source, kept in Ray's object store."""
+
+    def __init__(
+        self, source: TableSource, columns: Sequence[str], context: Context, argument: str
+    ) -> None:
         self.own_columns = source.own_columns
         self.origins: list[Any] = []  # the registered datasets that it came from
         self._schema = pa.schema(map(source.schema.field, columns))
-        with source.blocks(columns) as blocks:
+        with source.blocks(columns, context) as blocks:
             self._blocks = [block for block in blocks if block.rows]
         if not self._blocks:
             raise no_rows(argument)
@@ -32,7 +38,7 @@ class StoredSource(TableSource):
         return ray.get(first, timeout=FETCH_TIMEOUT_S).select(list(columns))
 
     @contextlib.contextmanager
-    def blocks(self, columns: Sequence[str]) -> Iterator[Iterator[Block]]:
+    def blocks(self, columns: Sequence[str], context: Context) -> Iterator[Iterator[Block]]:
         yield iter(self._blocks)  # packing takes its columns by name
 
     def with_columns(self, new: NewColumns) -> Any:

@@ -2,22 +2,22 @@
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from orcalike.cluster.context import Context
 from orcalike.cluster.serialization import SerializedCode, serialize
-from orcalike.data.batches.steps import STEP_BLOCK_BYTES
 from orcalike.data.columns.binding import no_rows
 from orcalike.data.columns.flat_values import as_one_array, read_flat_values
 from orcalike.data.columns.missing_values import Fill, filled
-from orcalike.data.columns.types import kind_of, to_arrow_array
+from orcalike.data.columns.packing import STEP_BLOCK_BYTES
+from orcalike.data.columns.types import CONVERSION_ERRORS, kind_of, to_arrow_array
 from orcalike.data.sources.base import Block, LazyBlocks, NewColumns, TableSource
-from orcalike.errors import DataError, blaming_user_code
+from orcalike.errors import DataError, blaming_user_code, reported_as
 from orcalike.utils.checks import counted, listing, type_name
 
 _TRIAL_ROWS = 7
@@ -25,6 +25,8 @@ _TRIAL_ROWS = 7
 
 @dataclass(frozen=True, kw_only=True)
 class Transform:
+    """The user's function, serialized, with the columns that it reads."""
+
     code: SerializedCode
     reads: tuple[str, ...]
     fills: Mapping[str, Fill]
@@ -43,20 +45,13 @@ class Transform:
 
     def results(self, batch: dict[str, np.ndarray], rows: int) -> dict[str, pa.Array]:
         with blaming_user_code(f"`transform`, given the columns {listing(dict.keys(batch))},"):
-            result = self._function(batch)
+            result = self.code.loaded(batch)
         if not isinstance(result, Mapping):
             raise DataError(
                 f"`transform` must return a dict from column names to arrays, but it returned a "
                 f"{type_name(result)}."
             )
         return {str(name): _as_column(name, values, rows) for name, values in result.items()}
-
-    @functools.cached_property
-    def _function(self) -> Callable[[Any], Any]:
-        return self.code.load()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_function"}
 
 
 class TransformedSource(TableSource):
@@ -104,8 +99,10 @@ class TransformedSource(TableSource):
     def lazy_blocks(self, columns: Sequence[str]) -> LazyBlocks | None:
         return self._raw.lazy_blocks(self._needed_for(columns))
 
-    def blocks(self, columns: Sequence[str]) -> contextlib.AbstractContextManager[Iterator[Block]]:
-        return self._raw.blocks(self._needed_for(columns))
+    def blocks(
+        self, columns: Sequence[str], context: Context
+    ) -> contextlib.AbstractContextManager[Iterator[Block]]:
+        return self._raw.blocks(self._needed_for(columns), context)
 
     def with_columns(self, new: NewColumns) -> Any:
         return self._raw.with_columns(dataclasses.replace(new, inputs=self._needed_for(new.inputs)))
@@ -152,7 +149,7 @@ def _as_numpy(name: str, column: pa.ChunkedArray, fill: Fill | None) -> np.ndarr
     array = filled(as_one_array(column), fill)
     is_nested = array.type.num_fields or isinstance(array.type, pa.BaseExtensionType)
     if is_nested and kind_of(array.type) is not None:
-        with contextlib.suppress(DataError):  # gaps, or no common shape: the function's to mend
+        with contextlib.suppress(DataError):  # the function may repair nulls and shapes
             flat = read_flat_values(name, column, fill)
             values = flat.values.to_numpy(zero_copy_only=False, writable=True)
             if flat.positions is not None:
@@ -165,18 +162,14 @@ def _as_numpy(name: str, column: pa.ChunkedArray, fill: Fill | None) -> np.ndarr
 
 
 def _as_column(name: str, values: Any, rows: int) -> pa.Array:
-    try:
+    failure = f"`transform` returned a {type_name(values)} for {name!r}, which cannot be read as"
+    with reported_as(DataError, f"{failure} numbers, texts or arrays", *CONVERSION_ERRORS):
         if isinstance(values, list | tuple):
             values = [row.numpy() if hasattr(row, "numpy") else row for row in values]
         else:
             values = np.asarray(values.numpy() if hasattr(values, "numpy") else values)
         if len(values) == rows:
             return to_arrow_array(values)
-    except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
-        raise DataError(
-            f"`transform` returned a {type_name(values)} for {name!r}, which cannot be read as a "
-            f"column of numbers, texts or arrays ({error})."
-        ) from None
     raise DataError(
         f"`transform` got {counted(rows, 'row')}, and returned {len(values):,} for {name!r}. It "
         "must give one row for each; filter the data beforehand."

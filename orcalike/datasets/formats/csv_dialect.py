@@ -60,6 +60,8 @@ class CsvOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
+    """How one delimited file is written, and where its rows start."""
+
     encoding: str
     separator: str
     quote: str | None
@@ -88,6 +90,8 @@ class Dialect:
 
 @dataclass(frozen=True)
 class _Record:
+    """The cells of one row, and the lines that it spans."""
+
     first_line: int
     last_line: int
     cells: list[str]
@@ -217,7 +221,7 @@ def _without_titles(records: list[_Record]) -> list[_Record]:
     """Drops leading lines that fill far fewer cells than the table, or stand apart from it."""
     widths = collections.Counter(len(record.cells) for record in records)
     width = max(widths, key=lambda width: (widths[width], width))
-    # The fullest, since rows may have gaps; a header has none.
+    # The fullest, since rows may have empty cells and a header has none.
     usual = sorted(record.filled for record in records)[len(records) * 3 // 4]
     while len(records) > 1:
         first, second = records[:2]

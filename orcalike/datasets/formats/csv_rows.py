@@ -21,6 +21,7 @@ from orcalike.utils.checks import counted
 
 _BLOCK_CHARACTERS = 4 * 2**20
 _ROWS_TO_KNOW_CATEGORIES = 20
+_LINES_TO_CLOSE_A_QUOTE = 100
 
 
 class MalformedRow(DataError):
@@ -29,6 +30,8 @@ class MalformedRow(DataError):
 
 @dataclass(frozen=True)
 class TextRows:
+    """Rows whose cells are still text."""
+
     table: pa.Table
     lines: np.ndarray  # where each row starts
 
@@ -40,9 +43,20 @@ def read_rows(file: File, dialect: Dialect, options: CsvOptions) -> Iterator[Tex
         parser = _Parser(file, text, dialect, options)
         while block := text.read(_BLOCK_CHARACTERS):
             block += read_line(text, file, parser.line + count_line_ends(block))
+            if dialect.quote and block.count(dialect.quote) % 2:
+                number = parser.line + count_line_ends(block)
+                block += "".join(_up_to_closing_quote(text, file, dialect.quote, number))
             if dialect.left_out:
                 block = "".join(blanked(_lines_of(block), parser.line, dialect.left_out))
             yield _without_filler(parser.parse(block), dialect)
+
+
+def _up_to_closing_quote(text: TextIO, file: File, quote: str, first: int) -> Iterator[str]:
+    """Arrow cannot take a block that ends inside a field."""
+    for number in range(first, first + _LINES_TO_CLOSE_A_QUOTE):
+        yield (line := read_line(text, file, number))
+        if line.count(quote) % 2 or len(line) > _BLOCK_CHARACTERS // _LINES_TO_CLOSE_A_QUOTE:
+            return
 
 
 def _lines_of(block: str) -> list[str]:
@@ -50,34 +64,45 @@ def _lines_of(block: str) -> list[str]:
 
 
 class _Parser:
+    """Parses one block of a file after another, and keeps count of the lines."""
+
     def __init__(self, file: File, text: TextIO, dialect: Dialect, options: CsvOptions) -> None:
         self._file, self._text, self._dialect, self._options = file, text, dialect, options
         self._width = len(dialect.names)
         self.line = dialect.first_line  # the next one to be parsed
 
     def parse(self, block: str) -> TextRows:
-        dialect = self._dialect
-        is_plain = not dialect.spaced and not (dialect.quote and dialect.quote in block)
-        return (is_plain and self._parse_with_arrow(block)) or self._parse_with_python(block)
+        return self._parse_with_arrow(block) or self._parse_with_python(block)
 
     def _parse_with_arrow(self, block: str) -> TextRows | None:
         """Many times faster, but it cannot name a line, so anything odd is left to Python."""
-        names = self._dialect.names
-        content = block.encode()
+        dialect, content = self._dialect, block.encode()
+        quote = dialect.quote if dialect.quote and dialect.quote in block else False
+        if dialect.spaced or (quote and not _is_well_quoted(content, dialect)):
+            return None
+        rules = {"delimiter": dialect.separator, "quote_char": quote}
         try:
             table = pacsv.read_csv(
                 pa.BufferReader(content),
-                pacsv.ReadOptions(column_names=names, block_size=len(content) + 1),
-                pacsv.ParseOptions(delimiter=self._dialect.separator, quote_char=False),
-                pacsv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+                pacsv.ReadOptions(column_names=dialect.names, block_size=len(content) + 1),
+                pacsv.ParseOptions(**rules, newlines_in_values=bool(quote)),
+                pacsv.ConvertOptions(column_types=dict.fromkeys(dialect.names, pa.string())),
             )
         except ValueError:
             return None
         count = count_line_ends(block) + (block[-1] not in "\r\n")
-        if table.num_rows != count:
+        spans = np.ones(table.num_rows, int)  # the lines of each row
+        for column in table.columns if quote and table.num_rows != count else ():
+            spans += pc.count_substring_regex(column, "\r\n|\r|\n").to_numpy()
+        if spans.sum() != count:
             return None
+        starts = np.cumsum(spans) - spans
+        if table.num_rows != count and not self._options.multiline:
+            lines = _lines_of(block)
+            for start, span in np.c_[starts, spans][spans > 1].tolist():
+                self._check_not_merged(lines[start : start + span], self.line + start)
         self.line += count
-        return TextRows(table, np.arange(self.line - count, self.line))
+        return TextRows(table, starts + self.line - count)
 
     def _parse_with_python(self, block: str) -> TextRows:
         pending = _lines_of(block)[::-1]
@@ -99,7 +124,7 @@ class _Parser:
             except csv.Error as error:
                 raise self._bad_quote(error) from None
             if len(raw) > 1:
-                self._check_not_merged(raw)
+                self._check_not_merged(raw, self.line)
             if len(cells) == self._width or (cells := self._mended(cells)):
                 rows.append(cells)
                 starts.append(self.line)
@@ -144,14 +169,14 @@ class _Parser:
             'otherwise write a quote inside a quoted field twice ("").'
         )
 
-    def _check_not_merged(self, raw: list[str]) -> None:
+    def _check_not_merged(self, raw: list[str], line: int) -> None:
         """Two stray quotes make valid CSV of the rows between them."""
         multiline = self._options.multiline
         if multiline or (multiline is None and not self._look_like_rows(raw)):
             return
         raise DataError(
-            f"{self._file}, line {self.line}: a quoted field runs on to line "
-            f"{self.line + len(raw) - 1}, and would join what may be separate rows. Pass "
+            f"{self._file}, line {line}: a quoted field runs on to line "
+            f"{line + len(raw) - 1}, and would join what may be separate rows. Pass "
             "`multiline=True` if the line breaks belong to the field, or `quote=None` if quotes "
             "are ordinary text."
         )
@@ -175,6 +200,14 @@ class _Parser:
             return is_number(value)
         few_kinds = len(known) >= _ROWS_TO_KNOW_CATEGORIES and len(set(known)) <= len(known) // 10
         return not few_kinds or value in known
+
+
+def _is_well_quoted(content: bytes, dialect: Dialect) -> bool:
+    """Arrow accepts text after a closing quote, where a stray quote may have swallowed rows."""
+    quote, ends = dialect.quote, rf"\x{{{ord(dialect.separator):x}}}\r\n"
+    field = f"({quote}([^{quote}]|{quote}{quote})*{quote}|[^{quote}{ends}][^{ends}]*)?"
+    matches = pc.match_substring_regex(pa.scalar(content), f"^{field}([{ends}]{field})*$")
+    return not dialect.backslashes and matches.as_py()
 
 
 def _without_filler(rows: TextRows, dialect: Dialect) -> TextRows:

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -14,7 +13,7 @@ from orcalike.datasets.formats.csv_dialect import CsvOptions, Dialect, sniff
 from orcalike.datasets.formats.csv_rows import MalformedRow, read_rows
 from orcalike.datasets.formats.csv_types import READINGS, Profile, convert, is_number
 from orcalike.datasets.lazy_table import LazyTable, ReadTask, conform, scan_files, with_types
-from orcalike.errors import DataError, OrcalikeWarning
+from orcalike.errors import DataError, warn
 from orcalike.io.files import File
 from orcalike.utils.checks import listing
 
@@ -24,6 +23,8 @@ _AMOUNT = re.compile(r"[-(]?[$€£¥₹]? ?\d[\d., ]*([$€£¥₹%)]|-)?")
 
 @dataclass(frozen=True)
 class _Scan:
+    """What a first reading of one file has shown."""
+
     file: File
     dialect: Dialect
     profiles: dict[str, Profile]
@@ -38,19 +39,17 @@ def scan_delimited(files: list[File], options: CsvOptions) -> LazyTable:
     for scan in scans[1:]:
         _check_same_columns(scans[0], scan)
     if totals := next((scan for scan in scans if scan.line_of_totals), None):
-        _warn(
+        warn(
             f"{totals.file}, line {totals.line_of_totals}: the last row looks like a row of "
             "totals, and is read as data. To leave it out, pass `skip_lines=[-1]`."
         )
     readings = [_readings(scan, options) for scan in scans]
     types = {
-        name: _column_type(name, scans, readings, warn=name not in options.column_types)
+        name: _column_type(name, scans, readings, warns=name not in options.column_types)
         for name in scans[0].profiles
     }
     tasks = [
-        ReadTask(
-            functools.partial(_read, scan.file, scan.dialect, options, reading), scan.file.size
-        )
+        ReadTask(functools.partial(_read, scan, options, reading), scan.file.size)
         for scan, reading in zip(scans, readings, strict=True)
     ]
     return LazyTable(with_types(pa.schema(types), options.column_types), tuple(tasks))
@@ -132,7 +131,7 @@ def _readings(scan: _Scan, options: CsvOptions) -> dict[str, str | None]:
 
 
 def _column_type(
-    name: str, scans: list[_Scan], readings: list[dict[str, str | None]], *, warn: bool
+    name: str, scans: list[_Scan], readings: list[dict[str, str | None]], *, warns: bool
 ) -> pa.DataType:
     filled = [
         (scan, reading[name])
@@ -147,33 +146,25 @@ def _column_type(
     profiles = [(scan.file, scan.profiles[name]) for scan, _ in filled]
     mostly_numbers = sum(p.numbers for _, p in profiles) > sum(p.values for _, p in profiles) / 2
     odd = [(file, p.not_a_number) for file, p in profiles if p.not_a_number]
-    if not warn or not odd:
+    if not warns or not odd:
         return pa.string()
     file, (line, value) = odd[0]
     start = f"{file}, line {line}: column {name!r} is read as text because of {value!r}."
     as_text = f"If it is text, pass `column_types={{{name!r}: 'string'}}`."
     if _AMOUNT.fullmatch(unicodedata.normalize("NFKC", value)) and value.count(".") < 2:
-        _warn(f"{start} Save its numbers plainly, without currency, percent or brackets. {as_text}")
+        warn(f"{start} Save its numbers plainly, without currency, percent or brackets. {as_text}")
     elif mostly_numbers:
-        _warn(
+        warn(
             f"{start} If that means a missing value, pass `null_values=[{value!r}]`; if the line "
-            f"is no row, `skip_lines=[{line}]`. {as_text}"
+            f"is not a row, `skip_lines=[{line}]`. {as_text}"
         )
     return pa.string()
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, OrcalikeWarning, stacklevel=1)
-
-
 def _read(
-    file: File,
-    dialect: Dialect,
-    options: CsvOptions,
-    readings: dict[str, str | None],
-    schema: pa.Schema,
+    scan: _Scan, options: CsvOptions, readings: dict[str, str | None], schema: pa.Schema
 ) -> Iterator[pa.Table]:
-    for rows in read_rows(file, dialect, options):
+    for rows in read_rows(file := scan.file, scan.dialect, options):
         columns = {}
         for field in schema:
             is_text = field.type in (pa.string(), pa.large_string())

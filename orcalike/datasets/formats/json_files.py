@@ -3,28 +3,15 @@
 import functools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TextIO
 
 import pyarrow as pa
 
-from orcalike.datasets.formats.records import records_to_table
-from orcalike.datasets.formats.text import (
-    MAX_CHARACTERS,
-    count_line_ends,
-    detect_encoding,
-    open_text,
-    too_long,
-)
-from orcalike.datasets.lazy_table import (
-    LazyTable,
-    ReadTask,
-    conform,
-    scan_files,
-    widened,
-    with_types,
-)
+from orcalike.datasets import lazy_table
+from orcalike.datasets.formats import text
+from orcalike.datasets.formats.records import ArrowTypes, records_to_table
 from orcalike.errors import DataError
 from orcalike.io.files import File
 
@@ -36,15 +23,17 @@ _SPACE = re.compile(r"[\s\ufeff]*")
 
 @dataclass(frozen=True, kw_only=True)
 class _JsonFile:
+    """One JSON file, with the options for reading it."""
+
     file: File
     encoding: str
     records: str | None
-    column_types: Mapping[str, pa.DataType]
+    column_types: ArrowTypes
 
     def rows(self) -> Iterator[tuple[int, int, dict[str, Any]]]:
         """Each row with its line and its length."""
-        with open_text(self.file, self.encoding) as text:
-            for line, size, value in _Stream(self.file, text).rows(self.records):
+        with text.open_text(self.file, self.encoding) as stream:
+            for line, size, value in _Stream(self.file, stream).rows(self.records):
                 if not isinstance(value, dict):
                     raise DataError(
                         f"{self.file}, line {line}: a row must be an object, like "
@@ -74,33 +63,30 @@ class _JsonFile:
 
     def read(self, schema: pa.Schema) -> Iterator[pa.Table]:
         for place, table in self.tables(schema.names):
-            yield conform(table, schema, place)
+            yield lazy_table.conform(table, schema, place)
 
 
 def scan_json(
-    files: list[File],
-    records: str | None,
-    encoding: str | None,
-    column_types: Mapping[str, pa.DataType],
-) -> LazyTable:
+    files: list[File], records: str | None, encoding: str | None, column_types: ArrowTypes
+) -> lazy_table.LazyTable:
     scan = functools.partial(_scan, records=records, encoding=encoding, column_types=column_types)
-    scans = scan_files(scan, files)
+    scans = lazy_table.scan_files(scan, files)
     schema = pa.schema([])
     for source, own, _ in scans:
-        schema = widened(schema, own, source.file)
+        schema = lazy_table.widened(schema, own, source.file)
     if not len(schema):
         raise DataError(f"{files[0]} is empty: it has no row with a value.")
     if records is None and sum(rows for *_, rows in scans) == 1:
         _check_is_no_wrapper(schema, files[0])
-    tasks = [ReadTask(source.read, source.file.size) for source, _, _ in scans]
-    return LazyTable(with_types(schema, column_types), tuple(tasks))
+    tasks = [lazy_table.ReadTask(source.read, source.file.size) for source, _, _ in scans]
+    return lazy_table.LazyTable(lazy_table.with_types(schema, column_types), tuple(tasks))
 
 
 def _scan(file: File, *, encoding: str | None, **options: Any) -> tuple[_JsonFile, pa.Schema, int]:
-    source = _JsonFile(file=file, encoding=encoding or detect_encoding(file), **options)
+    source = _JsonFile(file=file, encoding=encoding or text.detect_encoding(file), **options)
     schema, rows = pa.schema([]), 0
     for place, table in source.tables():
-        schema, rows = widened(schema, table.schema, place), rows + table.num_rows
+        schema, rows = lazy_table.widened(schema, table.schema, place), rows + table.num_rows
     return source, schema, rows
 
 
@@ -117,8 +103,8 @@ def _check_is_no_wrapper(schema: pa.Schema, file: File) -> None:
 class _Stream:
     """Decodes one value after another, holding little more than one in memory."""
 
-    def __init__(self, file: File, text: TextIO) -> None:
-        self._file, self._text = file, text
+    def __init__(self, file: File, stream: TextIO) -> None:
+        self._file, self._stream = file, stream
         self._decode = json.JSONDecoder(strict=False).raw_decode
         self._buffer, self._position, self._line = "", 0, 1
 
@@ -167,7 +153,7 @@ class _Stream:
                     break
             except json.JSONDecodeError as error:
                 cut_off = len(self._buffer) - error.pos < 16 or "Unterminated" in error.msg
-                lines = count_line_ends(self._buffer[self._position : error.pos])
+                lines = text.count_line_ends(self._buffer[self._position : error.pos])
                 if not cut_off or not self._read_more():
                     raise self._invalid(error.msg, self._line + lines) from None
             except RecursionError:
@@ -198,22 +184,24 @@ class _Stream:
 
     def _advance(self, position: int) -> None:
         if position != self._position:
-            self._line += count_line_ends(self._buffer[self._position : position])
+            self._line += text.count_line_ends(self._buffer[self._position : position])
             self._position = position
 
     def _read_more(self) -> bool:
         held = len(self._buffer) - self._position
-        if held > MAX_CHARACTERS:
-            raise too_long(self._file, self._line)
-        more = self._text.read(min(max(_READ_CHARACTERS, 3 * held), MAX_CHARACTERS + 1 - held))
+        if held > text.MAX_CHARACTERS:
+            raise text.too_long(self._file, self._line)
+        more = self._stream.read(
+            min(max(_READ_CHARACTERS, 3 * held), text.MAX_CHARACTERS + 1 - held)
+        )
         if more:
             self._buffer, self._position = self._buffer[self._position :] + more, 0
         return bool(more)
 
     def _invalid(self, reason: str, line: int) -> DataError:
         return DataError(
-            f"{self._file}, line {line}: this is not valid JSON ({reason}). Mend the line; "
-            "JSON has no comments, and quotes names and text with double quotes."
+            f"{self._file}, line {line}: this is not valid JSON ({reason}). Correct the line. "
+            "JSON has no comments, and needs double quotes around names and text."
         )
 
 

@@ -1,35 +1,32 @@
 """Turns rows of Python values, from JSON or a database, into Arrow."""
 
+import bisect
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pyarrow as pa
 
+from orcalike.data.columns.types import CONVERSION_ERRORS
 from orcalike.errors import DataError
 
-Record = Mapping[str, Any]
-
-_CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, UnicodeError)
+ArrowTypes = Mapping[str, pa.DataType]
 
 
 def records_to_table(
-    records: Sequence[Record],
-    column_types: Mapping[str, pa.DataType],
-    locate: Callable[[int], str],
-    only: Sequence[str] | None = None,
+    records: list[Any], types: ArrowTypes, locate: Callable[[int], str], only: list[str] | None
 ) -> pa.Table:
     """`locate` says where a record stands, for errors."""
     names = dict.fromkeys(name for record in records for name in record) if only is None else only
     columns = {}
     for name in names:
         values = [record.get(name) for record in records]
-        kind = column_types.get(name)
+        kind = types.get(name)
         if kind in (pa.string(), pa.large_string()):
             values = list(map(_as_text, values))
         try:
             columns[name] = _array(values, kind)
-        except _CONVERSION_ERRORS:
+        except CONVERSION_ERRORS:
             position = _first_misfit(values, kind)
             earlier = next((value for value in values[:position] if value is not None), None)
             wanted = f"the type {kind}" if kind else "a type that a column can have"
@@ -60,12 +57,10 @@ def _as_text(value: Any) -> str | None:
 
 
 def _first_misfit(values: list[Any], kind: pa.DataType | None) -> int:
-    low, high = 0, len(values) - 1
-    while low < high:
-        middle = (low + high) // 2
+    def fails(last: int) -> bool:
         try:
-            _array(values[: middle + 1], kind)
-            low = middle + 1
-        except _CONVERSION_ERRORS:
-            high = middle
-    return low
+            return _array(values[: last + 1], kind) is None
+        except CONVERSION_ERRORS:
+            return True
+
+    return bisect.bisect_left(range(len(values)), True, key=fails)

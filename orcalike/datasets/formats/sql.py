@@ -1,6 +1,7 @@
 """The result of a SQL query, through any DB-API driver."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -10,7 +11,7 @@ import pyarrow as pa
 from orcalike.cluster.serialization import SerializedCode, serialize
 from orcalike.datasets.formats.records import records_to_table
 from orcalike.datasets.lazy_table import LazyTable, ReadTask, conform, widened, with_types
-from orcalike.errors import ArgumentError, DataError, OrcalikeError
+from orcalike.errors import ArgumentError, DataError, reported_as
 from orcalike.utils.checks import listing, type_name
 
 _FETCH_ROWS = 4096
@@ -19,6 +20,8 @@ _ORIGIN = "the query's result"
 
 @dataclass(frozen=True)
 class SqlQuery:
+    """A query, with the function that opens a connection for it."""
+
     query: str
     connect: SerializedCode = field(repr=False)  # it may hold a password
     parameters: Any
@@ -46,32 +49,28 @@ class SqlQuery:
 
     def _tables(self) -> Iterator[pa.Table]:
         """At least one, so that a result without rows still has its columns."""
-        try:
-            # Closed without a commit: reading must change nothing.
-            with contextlib.closing(self.connect.load()()) as connection:
-                cursor = connection.cursor()
-                cursor.execute(self.query, *([] if self.parameters is None else [self.parameters]))
-                rows = cursor.fetchmany(_FETCH_ROWS)
-                names, first = _column_names(cursor), 1
-                while rows or first == 1:
-                    records = [dict(zip(names, row, strict=True)) for row in rows]
-                    yield records_to_table(
-                        records,
-                        self.column_types,
-                        lambda position, first=first: f"Row {first + position} of {_ORIGIN}",  # type: ignore[misc]
-                        names,
-                    )
-                    rows, first = cursor.fetchmany(_FETCH_ROWS), first + max(len(rows), 1)
-        except OrcalikeError:
-            raise
-        except Exception as error:
-            raise DataError(f"The query failed: {type(error).__name__}: {error}") from None
+        failing = reported_as(DataError, "The query failed", Exception)
+        # Closed without a commit: reading must change nothing.
+        with failing, contextlib.closing(self.connect.load()()) as connection:
+            cursor = connection.cursor()
+            cursor.execute(self.query, *([] if self.parameters is None else [self.parameters]))
+            rows = cursor.fetchmany(_FETCH_ROWS)
+            names, first = _column_names(cursor), 1
+            while rows or first == 1:
+                records = [dict(zip(names, row, strict=True)) for row in rows]
+                locate = functools.partial(_locate, first)
+                yield records_to_table(records, self.column_types, locate, names)
+                rows, first = cursor.fetchmany(_FETCH_ROWS), first + max(len(rows), 1)
+
+
+def _locate(first: int, position: int) -> str:
+    return f"Row {first + position} of {_ORIGIN}"
 
 
 def _column_names(cursor: Any) -> list[str]:
     names = [column[0] for column in cursor.description or ()]
     if not names:
-        raise DataError("The query gives no table. It must be a SELECT.")
+        raise DataError("The query returns no table. It must be a SELECT.")
     if repeated := sorted({name for name in names if names.count(name) > 1}):
         raise DataError(f"The query has several columns named {listing(repeated)}. Use AS.")
     return names

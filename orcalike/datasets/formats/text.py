@@ -3,29 +3,30 @@
 import codecs
 import contextlib
 import io
+import re
 from collections.abc import Iterator
 from typing import TextIO
 
 import charset_normalizer
 
-from orcalike.errors import ArgumentError, DataError, OrcalikeError
+from orcalike.errors import ArgumentError, DataError, reported_as
 from orcalike.io.files import File
 from orcalike.utils.checks import format_bytes
 
 # Of one line, or of one quoted field or JSON row that spans lines.
 MAX_CHARACTERS = 64 * 2**20
 _CHUNK_BYTES = 2**20
-_SAMPLE_BYTES = 2**16
+_SAMPLE_BYTES = 4096
+_NOT_ASCII = re.compile(rb"[^\x01-\x7f]")
+_UTF_8_LETTER = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2[\x80\x82]")
+
+# Other code pages cannot be told from these, and a wrong guess would garble text silently.
+_ENCODINGS = ["utf_8", "cp1252"]
+_ENCODINGS_WITH_ZEROS = ["utf_8", "utf_16", "utf_16_be", "utf_16_le", "utf_32"]
 _NOT_TEXT = {
     b"PK\x03\x04": "an Excel workbook or a ZIP archive. Save or unpack it as text",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
     b"PAR1": "a Parquet file. Use `TabularDataset.from_parquet_files`",
-}
-_BY_MARK = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
 }
 
 
@@ -33,38 +34,36 @@ def check_encoding(encoding: str | None) -> str | None:
     try:
         return encoding and codecs.lookup(encoding).name
     except (LookupError, TypeError):
-        raise ArgumentError(f"`encoding` must be such as 'cp1252', got {encoding!r}.") from None
+        raise ArgumentError(
+            f"`encoding` must be a name such as 'cp1252', got {encoding!r}."
+        ) from None
 
 
 def detect_encoding(file: File) -> str:
-    """Judged where the file first leaves ASCII. Other code pages cannot be told apart safely."""
+    sample = _first_text_outside_ascii(file)
+    candidates = _ENCODINGS_WITH_ZEROS if b"\0" in sample else _ENCODINGS
+    match = charset_normalizer.from_bytes(sample, cp_isolation=candidates).best()
+    if match is None or (match.encoding == "cp1252" and _UTF_8_LETTER.search(sample)):
+        raise DataError(
+            f"{file} is not in UTF-8, UTF-16 or Windows-1252, or it mixes them. Name its encoding, "
+            "for example `encoding='cp1251'` for Cyrillic text from Windows."
+        )
+    return codecs.lookup(match.encoding).name
+
+
+def _first_text_outside_ascii(file: File) -> bytes:
+    """A file may be larger than memory, and only this part of it shows its encoding."""
     with _reading(file), file.open_decompressed() as stream:
         chunk = stream.read(_CHUNK_BYTES)
         for mark, advice in _NOT_TEXT.items():
             if chunk.startswith(mark):
                 raise DataError(f"{file} is {advice}.")
-        for mark, encoding in _BY_MARK.items():
-            if chunk.startswith(mark):
-                return encoding
-        if b"\0" in chunk[:4]:
-            return "utf-16-be" if chunk.startswith(b"\0") else "utf-16-le"
-        while chunk and chunk.isascii():
+        while chunk and not (found := _NOT_ASCII.search(chunk)):
             chunk = stream.read(_CHUNK_BYTES)
-        chunk += stream.read(4)  # the rest of a character that the chunk's end has cut
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(chunk)
-    except UnicodeDecodeError as error:
-        before = chunk[: error.start]
-        sample = chunk[max(error.start - 200, 0) :][:_SAMPLE_BYTES]
-        if before.isascii():  # else it is UTF-8 with a bad byte, and reading it names the line
-            if charset_normalizer.from_bytes(sample, cp_isolation=["cp1252"]).best():
-                return "cp1252"
-            guess = charset_normalizer.from_bytes(sample).best()
-            raise DataError(
-                f"{file} is not in UTF-8, UTF-16 or Windows-1252. Name its encoding, for "
-                f"example `encoding={guess.encoding if guess else 'cp1251'!r}`."
-            ) from None
-    return "utf-8"
+        start = max(found.start() // 4 * 4 - 200, 0) if chunk and found else 0
+        text = chunk[start:] + stream.read(_CHUNK_BYTES)
+    ends = range(_SAMPLE_BYTES, len(text), 4)
+    return text[: next((end for end in ends if text[end - 1] < 128), None)]  # in no character
 
 
 @contextlib.contextmanager
@@ -100,14 +99,8 @@ def too_long(file: File, line: int) -> DataError:
     )
 
 
-@contextlib.contextmanager
-def _reading(file: File) -> Iterator[None]:
-    try:
-        yield
-    except OrcalikeError:
-        raise
-    except OSError as error:
-        raise DataError(f"{file} is damaged or cut short ({error}).") from None
+def _reading(file: File) -> contextlib.AbstractContextManager[None]:
+    return reported_as(DataError, f"{file} is damaged or cut short", OSError)
 
 
 def _first_undecodable_line(file: File, codec: str) -> int:

@@ -14,6 +14,8 @@ from orcalike.utils.checks import type_name
 
 
 class Dataset:
+    """XShards of arrays, and the functions to map over their elements."""
+
     def __init__(self, xshards: SparkXShards, maps: tuple[Callable[..., Any], ...] = ()) -> None:
         self._xshards, self._maps = xshards, maps
 

@@ -3,15 +3,14 @@
 import importlib
 import io
 import pickle
-import warnings
 from typing import Any
 
 import numpy as np
 
 from orcalike.checkpoint import format as checkpoint_format
-from orcalike.distributed.messages import TrainingPosition
+from orcalike.distributed.fit_plan import TrainingPosition
 from orcalike.driver.model_store import ModelStore
-from orcalike.errors import ModelError, OrcalikeWarning
+from orcalike.errors import ModelError, reported_as, warn
 from orcalike.model.keras_api import keras_api_of
 
 _NUMPY_NAMES = ("_frombuffer", "_reconstruct", "dtype", "ndarray", "scalar")
@@ -19,15 +18,8 @@ _NUMPY_NAMES = ("_frombuffer", "_reconstruct", "dtype", "ndarray", "scalar")
 
 def to_bytes(store: ModelStore) -> bytes:
     store.built_copy()
-    checkpoint = checkpoint_format.Checkpoint(
-        learned=store.learned,
-        position=TrainingPosition(epoch=0, pass_number=0),
-        seed=store.factory.seed,
-        first_pass=0,
-        layers=store.layer_classes,
-        callbacks=[],
-        data="",
-    )
+    start = TrainingPosition(epoch=0, pass_number=0)
+    checkpoint = store.checkpoint(position=start, first_pass=0, callbacks=[], data="")
     return checkpoint_format.to_bytes(checkpoint)
 
 
@@ -36,42 +28,34 @@ def is_ours(content: bytes) -> bool:
 
 
 def restore(store: ModelStore, content: bytes, name: str) -> None:
+    found = checkpoint_format.from_bytes(content, name)
     try:
-        found = checkpoint_format.from_bytes(content, name)
-    except checkpoint_format.DamagedCheckpoint as error:
-        raise ModelError(f"{name} is damaged ({error}).") from None
-    try:
-        store.become(found.learned, found.seed, found.layers)
+        store.restore(found)
     except ModelError:
         raise ModelError(f"{name} is from a different model or optimizer.") from None
 
 
 def restore_orcas(content: bytes, name: str, model: Any) -> None:
     """Orca wrote a pickle. Only NumPy's arrays are let out of it, so it can run no code."""
-    try:
+    with reported_as(ModelError, f"{name} is not a checkpoint of this model", Exception):
         state = _ArraysOnly(io.BytesIO(content)).load()
         model.set_weights(state["weights"])
-    except Exception as error:
-        raise ModelError(f"{name} is no checkpoint of this model ({error}).") from None
     api, values = keras_api_of(model), state.get("optimizer_weights") or []
     if not api.is_compiled(model):
         return
     api.build_optimizer(optimizer := model.optimizer, model.trainable_variables)
     # Orca's optimizers list all of one slot first; later ones go weight by weight.
-    same_order = hasattr(optimizer, "get_weights") or len(values) <= 1 + len(
-        model.trainable_weights
-    )
+    has_one_slot = len(values) <= 1 + len(model.trainable_weights)
+    same_order = hasattr(optimizer, "get_weights") or has_one_slot
     if same_order and list(map(np.shape, values)) == [v.shape for v in optimizer.variables()]:
         optimizer.set_weights(values)
     else:
-        warnings.warn(
-            f"The optimizer state in {name} does not fit this optimizer, which starts afresh.",
-            OrcalikeWarning,
-            stacklevel=1,
-        )
+        warn(f"The optimizer state in {name} does not fit this optimizer, which starts afresh.")
 
 
 class _ArraysOnly(pickle.Unpickler):
+    """An unpickler that creates NumPy arrays and refuses every other class."""
+
     def find_class(self, module: str, name: str) -> Any:
         homes = ("numpy", "numpy._core.multiarray", "numpy._core.numeric")
         home = module.replace("numpy.core", "numpy._core")

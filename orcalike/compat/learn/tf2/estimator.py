@@ -19,6 +19,8 @@ _DEFAULT_BATCH = 32
 
 
 class Estimator:
+    """Orca's factory of estimators."""
+
     @staticmethod
     def from_keras(
         *,
@@ -53,6 +55,8 @@ class Estimator:
 
 
 class TensorFlow2Estimator:
+    """Orca's estimator for the `ray` and `horovod` back ends."""
+
     def __init__(
         self, creator: Any, compile_args: Any, config: Any, workers: int, model_dir: str | None
     ) -> None:
@@ -115,13 +119,9 @@ class TensorFlow2Estimator:
         """A DataFrame or XShards has each row scored once, whatever `num_steps` says."""
         if sample_weight is not None and not isinstance(sample_weight, str):
             raise ArgumentError("`sample_weight` must be the name of a column that holds them.")
-        logs = self._core.evaluate(
-            **self._prepared(data, batch_size, data_config, feature_cols, label_cols),
-            steps=None if inputs.is_sharded(data) else num_steps,
-            sample_weight_col=sample_weight,
-            verbose=verbose,
-            callbacks=callbacks,
-        )
+        given = self._prepared(data, batch_size, data_config, feature_cols, label_cols)
+        given.update(sample_weight_col=sample_weight, verbose=verbose, callbacks=callbacks)
+        logs = self._core.evaluate(**given, steps=None if inputs.is_sharded(data) else num_steps)
         return self._scores(logs)
 
     def predict(
@@ -165,7 +165,7 @@ class TensorFlow2Estimator:
         signatures: Any = None,
         options: Any = None,
     ) -> None:
-        """One file for `.h5`, `.keras` or `save_format="h5"`; otherwise a SavedModel folder."""
+        """One file for `.h5`, `.keras` or `save_format="h5"`; otherwise a SavedModel directory."""
         given = _set(save_format=save_format, signatures=signatures, options=options)
         given |= {} if include_optimizer else {"include_optimizer": False}
         model = self._core._store.built_copy()
@@ -238,7 +238,7 @@ class TensorFlow2Estimator:
         new = orcalike.Estimator.from_keras(
             creator, config=self.config, num_workers=self.num_workers
         )
-        new._store.snapshot()  # a file that Keras cannot open fails here, and changes nothing
+        new._store.model  # noqa: B018  # a file that Keras cannot open fails here, and changes nothing
         self.shutdown()
         self._estimator, self._waiting = new, []
 
@@ -256,28 +256,22 @@ class TensorFlow2Estimator:
             raise ArgumentError("`batch_size` may be None only where `data` is a function.")
         data, features = inputs.with_map_expanded(data, feature_cols)
         data = inputs.converted(data, "data", batch_size, attach)
-        shared = {
-            "data": data,
-            "batch_size": batch_size or _DEFAULT_BATCH,
-            "data_config": data_config,
-        }
-        shared |= inputs.columns_for(self._core._store, data, features, label_cols)
-        if self._waiting and callable(data):
-            self._core.evaluate(
-                **shared, steps=1, verbose=0
-            )  # only its batches can build the model
+        shared = inputs.columns_for(self._core._store, data, features, label_cols)
+        shared.update(data=data, batch_size=batch_size or _DEFAULT_BATCH, data_config=data_config)
+        if self._waiting and callable(data):  # only its batches can build the model
+            self._core.evaluate(**shared, steps=1, verbose=0)
         self._apply_waiting()
         return shared
 
     def _build_from(self, sample_input: Any) -> None:
         store = self._core._store
-        if sample_input is not None and store.snapshot().learned.inputs is None:
+        if sample_input is not None and store.state.inputs is None:
             store.signature(specs_of(map_leaves(tf.convert_to_tensor, sample_input), ["input"]))
         self._apply_waiting()
 
     def _apply_waiting(self) -> None:
         store = self._core._store
-        while self._waiting and (store.snapshot().learned.state is not None or store.model.built):
+        while self._waiting and (store.state.weights is not None or store.model.built):
             model = store.built_copy()
             self._waiting.pop(0)(model)
             store.adopt(model)
@@ -304,17 +298,8 @@ class SparkTFEstimator(TensorFlow2Estimator):
         feature_cols: inputs.Names = None,
         output_cols: inputs.Names = None,
     ) -> Any:
-        return super().predict(
-            data,
-            batch_size,
-            verbose,
-            steps,
-            callbacks,
-            data_config,
-            feature_cols,
-            None,
-            output_cols,
-        )
+        shared = data, batch_size, verbose, steps, callbacks, data_config, feature_cols
+        return super().predict(*shared, output_cols=output_cols)
 
     def get_model(self, set_weights: bool = True) -> Any:
         return super().get_model() if set_weights else self._core._store.factory.create()

@@ -19,7 +19,7 @@ from orcalike.driver.model_store import ModelStore
 from orcalike.errors import ArgumentError, UserCodeError
 from orcalike.model.lazy_tf import tf
 from orcalike.model.signature import TensorSpecs
-from orcalike.utils.checks import check_parameters, is_instance
+from orcalike.utils.checks import check_function, is_instance
 
 Names = str | Sequence[str] | None
 
@@ -40,7 +40,7 @@ def converted(
         shards = data.get_xshards() if isinstance(data, Dataset) else data
         return ShardSource(shards, argument, attach)
     if callable(data) and not is_instance(data, "tensorflow", "data.Dataset"):
-        check_parameters(data, argument, "config", "batch_size")
+        check_function(data, argument, "config", "batch_size")
         return functools.partial(_whole_dataset, data, batch_size)
     return data
 
@@ -52,11 +52,7 @@ def as_list(names: Names) -> list[str]:
 def with_map_expanded(df: Any, feature_cols: Names) -> tuple[Any, Any]:
     """A map, as the only feature, is a dict of inputs. Returns the columns by key for one."""
     names = as_list(feature_cols)
-    if (
-        not is_spark(df)
-        or len(names) != 1
-        or not dict(df.dtypes).get(names[0], "").startswith("map")
-    ):
+    if not (is_spark(df) and len(names) == 1 and dict(df.dtypes).get(names[0], "")[:3] == "map"):
         return df, feature_cols
     column = df[quoted(names[0])]
     keys = sorted((df.select(column).first() or [{}])[0] or ())
@@ -81,31 +77,26 @@ def columns_for(
         return {"feature_cols": feature_cols or others, "label_cols": labels}
     elif not (features := [[name] for name in as_list(feature_cols)]):
         raise ArgumentError("`feature_cols` must name a column for each input of the model.")
-    if store.snapshot().learned.inputs is None:
+    if store.state.inputs is None:
         _build(store, source, features)
     if source.own_columns is not None:
         return {}
     specs = store.signature().inputs
     if isinstance(specs.layout, Mapping) and isinstance(features, list):
         keys = sorted(specs.layout)  # the order in which Keras flattens a dict
-        features = (
-            dict(zip(keys, features, strict=True)) if len(keys) == len(features) else features
-        )
+        if len(keys) == len(features):
+            features = dict(zip(keys, features, strict=True))
     return {"feature_cols": features, "label_cols": labels}
 
 
 def _build(store: ModelStore, source: TableSource, features: Any) -> None:
     """As in Orca, a scalar column has the shape `(batch,)`, and several columns are a tuple."""
-    specs, groups = infer_inputs(source, features, {})
+    specs, groups = infer_inputs(source.schema, source.head, features, {})
     layout = specs.layout
     if isinstance(layout, list):
         layout = layout[0] if len(layout) == 1 else tuple(layout)
-    items = [
-        dataclasses.replace(spec, shape=())
-        if _is_scalar(source.schema, groups[spec.name])
-        else spec
-        for spec in specs.items
-    ]
+    scalars = {name for name, columns in groups.items() if _is_scalar(source.schema, columns)}
+    items = [dataclasses.replace(x, shape=()) if x.name in scalars else x for x in specs.items]
     try:
         store.signature(TensorSpecs(tuple(items), layout))
     except UserCodeError:  # a Dense layer, for one, needs the trailing axis

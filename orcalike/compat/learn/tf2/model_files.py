@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from orcalike.errors import ModelError, StorageError
+from orcalike.errors import ModelError, StorageError, reported_as
 from orcalike.io import storage
 from orcalike.io.files import list_files
 from orcalike.model.keras_api import keras_apis_in_use
@@ -23,7 +23,7 @@ def write(path: storage.Location, overwrite: bool, save: Callable[[str], None]) 
     if not overwrite and {name, name + _INDEX} & set(storage.names_in(folder)):
         raise StorageError(f"{path} exists. Choose another path, or pass `overwrite=True`.")
     with tempfile.TemporaryDirectory() as draft:
-        with _explaining(f"Keras cannot save {path}"):
+        with reported_as(ModelError, f"Keras cannot save {path}", Exception):
             save(os.path.join(draft, name))
         if (state := Path(draft, "checkpoint")).is_file() and name != state.name:
             state.write_text(state.read_text().replace(draft + os.sep, ""))
@@ -32,7 +32,7 @@ def write(path: storage.Location, overwrite: bool, save: Callable[[str], None]) 
 
 @dataclass(frozen=True)
 class Fetched:
-    """A file, folder or checkpoint prefix in memory, where any worker can have it."""
+    """A file, directory or checkpoint prefix in memory, where any worker can have it."""
 
     name: str
     contents: Mapping[str, bytes]
@@ -57,7 +57,7 @@ class Fetched:
         with tempfile.TemporaryDirectory() as folder:
             for name, content in self.contents.items():
                 storage.write_bytes(os.path.join(folder, name), content)
-            with _explaining(f"Keras cannot load {self.name}"):
+            with reported_as(ModelError, f"Keras cannot load {self.name}", Exception):
                 yield os.path.join(folder, self.name)
 
 
@@ -74,26 +74,14 @@ def load_model(fetched: Fetched, options: Mapping[str, Any], config: object) -> 
 
 def latest_checkpoint(folder: storage.Location) -> str | None:
     root = storage.absolute(folder, "checkpoint_dir")
-    indexes = [
-        file
-        for file in list_files(root)
-        if file.name.endswith(_INDEX) and not file.name.endswith("variables/variables.index")
-    ]
+    indexes = [file for file in list_files(root) if file.name.endswith(_INDEX)]
+    indexes = [file for file in indexes if not file.name.endswith("variables/variables.index")]
     # Of equally old ones, the last in natural order.
     newest = max(reversed(indexes), key=lambda file: file.modified or 0, default=None)
     return None if newest is None else storage.join(root, newest.name.removesuffix(_INDEX))
 
 
 def _split(path: storage.Location) -> tuple[str, str]:
-    location = storage.absolute(path, "filepath")
-    base, mark, query = location.partition("?") if storage.is_uri(location) else (location, "", "")
+    base, query = storage.without_query(storage.absolute(path, "filepath"))
     folder, name = posixpath.split(base.rstrip("/"))
-    return folder + mark + query, name
-
-
-@contextlib.contextmanager
-def _explaining(failure: str) -> Iterator[None]:
-    try:
-        yield
-    except (AssertionError, KeyError, NotImplementedError, OSError, TypeError, ValueError) as error:
-        raise ModelError(f"{failure}: {error}") from error
+    return folder + query, name

@@ -1,0 +1,59 @@
+"""The Ray task that packs one block of a table, and what it reports to the driver."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray
+
+from orcalike.cluster.ray_session import ANYWHERE
+from orcalike.data.columns.checksum import Checksum, checksums_of, joined
+from orcalike.data.columns.mapping import ColumnMapping, merged_mappings
+from orcalike.data.columns.packing import Packed
+
+Packer = Callable[[pa.Table], Packed]
+
+
+@dataclass(frozen=True)
+class PackReport:
+    """What the driver learns of packed blocks without seeing their rows."""
+
+    mappings: list[ColumnMapping] | None  # `None` where there was no row
+    rows: list[int]
+    size: int
+    checksums: list[Checksum]
+
+
+def as_it_is(mappings: list[ColumnMapping], table: pa.Table) -> Packed:
+    return table.take(np.arange(table.num_rows)), mappings  # a slice would be stored with its whole
+
+
+# No retries: rebuilding one block could mix rows of two runs of a query. All is read again.
+@ray.remote(max_retries=0, **ANYWHERE)
+def pack_block(block: Any, packer: Packer, count: int) -> list[Any]:
+    table = as_arrow(block)
+    bounds = [table.num_rows * number // count for number in range(count + 1)]
+    packed = [packer(table[bounds[n] : bounds[n + 1]]) for n in range(count)]
+    return [report_on(packed), *(packed_block for packed_block, _ in packed)]
+
+
+def report_on(packed: Iterable[tuple[pa.Table, list[ColumnMapping] | None]]) -> PackReport:
+    seen, rows, size = None, [], 0
+    checksums: list[Checksum] = []
+    for packed_block, mappings in packed:
+        seen = merged_mappings(seen, mappings) if seen and mappings else seen or mappings
+        rows.append(packed_block.num_rows)
+        size += packed_block.nbytes
+        checksums = joined(checksums, checksums_of(packed_block))
+    return PackReport(seen, rows, size, checksums)
+
+
+def as_arrow(block: Any) -> pa.Table:
+    """Ray Data's blocks are Arrow tables or pandas frames."""
+    if isinstance(block, pa.Table):
+        return block
+    from ray.data.block import BlockAccessor
+
+    return BlockAccessor.for_block(block).to_arrow()

@@ -1,0 +1,78 @@
+"""What a fit has to do, and how far it has come."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from orcalike.errors import ArgumentError
+from orcalike.utils.checks import check_int, check_optional_int
+
+Logs = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitOptions:
+    """The arguments of `fit` that the workers need, checked."""
+
+    epochs: int
+    initial_epoch: int = 0
+    steps_per_epoch: int | None = None
+    validation_steps: int | None = None
+    validation_freq: int | list[int] = 1
+    class_weight: dict[int, float] | None = None
+    commit_seconds: float = 60
+
+    def __post_init__(self) -> None:
+        check_int("epochs", self.epochs, minimum=0)
+        check_int("initial_epoch", self.initial_epoch, minimum=0)
+        check_optional_int("steps_per_epoch", self.steps_per_epoch)
+        check_optional_int("validation_steps", self.validation_steps)
+        frequency = self.validation_freq
+        for value in frequency if isinstance(frequency, list | tuple) else [frequency]:
+            check_int("validation_freq", value)
+        try:
+            weights = (self.class_weight or {}).items()
+            usable = all(int(key) == float(key) and 0 <= value < np.inf for key, value in weights)
+        except (AttributeError, TypeError, ValueError):
+            usable = False
+        if not usable:
+            raise ArgumentError(
+                "`class_weight` must map class numbers to weights, like {0: 1.0, 1: 5.0}, or names "
+                "that are in `classes`; got "
+                f"{self.class_weight!r}."
+            )
+
+    def ends_at(self, at: "TrainingPosition") -> bool:
+        return at.epoch >= self.epochs or at.stopped
+
+    def validates_after(self, epoch: int) -> bool:
+        if isinstance(self.validation_freq, list | tuple):
+            return epoch + 1 in self.validation_freq
+        return (epoch + 1) % self.validation_freq == 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingPosition:
+    """Where a fit stands: with the model's state, all that is needed to go on from there.
+
+    A pass is one reading of the data. It is an epoch, unless `steps_per_epoch` is set.
+    """
+
+    epoch: int
+    pass_number: int
+    step_in_epoch: int = 0
+    step_in_pass: int = 0
+    stopped: bool = False
+    history: tuple[tuple[int, Logs], ...] = ()
+    metrics: list[np.ndarray] | None = None  # inside an epoch
+    callbacks: list[dict[str, Any]] | None = None
+
+    @property
+    def next_pass(self) -> int:
+        return self.pass_number + (self.step_in_pass > 0)
+
+    def describe(self) -> str:
+        if self.step_in_epoch:
+            return f"step {self.step_in_epoch:,} of epoch {self.epoch + 1}"
+        return f"the end of epoch {self.epoch}" if self.history else "the start of this fit"

@@ -1,0 +1,89 @@
+"""What the calls that run on workers have in common."""
+
+import abc
+import functools
+import os
+import uuid
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+
+from orcalike.cluster.ray_session import fetch
+from orcalike.distributed import messages
+from orcalike.distributed.fit_plan import TrainingPosition
+from orcalike.driver.inputs import Inputs
+from orcalike.driver.worker_group import WorkerGroup
+from orcalike.driver.workers import Workers
+from orcalike.errors import warn
+from orcalike.io import storage
+from orcalike.reporting.progress import Display, tell_user
+from orcalike.utils.timeouts import COLLECTIVE_TIMEOUT, timeout
+
+
+@dataclass
+class Call(abc.ABC):
+    """The driver's side of one `fit`, `evaluate`, `predict` or pass of `adapt`.
+
+    The recovery loop calls `prepare_data`, `task`, `on_event` and `finish` in that order. After a
+    loss it starts again from the first.
+
+    Attributes:
+        position: Where a fit stood at its last commit. Other calls start from their beginning.
+    """
+
+    workers: Workers
+    inputs: Inputs
+    display: Display
+    position: TrainingPosition | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        self.store = self.inputs.store
+
+    def prepare_data(self, group: WorkerGroup) -> None:
+        self.inputs.read(group.context)
+
+    @abc.abstractmethod
+    def task(self) -> messages.Task: ...
+
+    def on_event(self, event: messages.Event) -> None:
+        if isinstance(event, messages.Commit):
+            self.store.state = self.store.state.with_variables(event.state)
+            self.position = event.position or self.position
+        elif isinstance(event, messages.Progress):
+            self.display.show(event)
+        elif isinstance(event, messages.WroteFile):
+            storage.write_bytes(event.location, event.content)
+        elif isinstance(event, messages.Output) and event.is_warning:
+            warn(event.text)
+        elif isinstance(event, messages.Output):
+            tell_user(event.text)
+
+    def finish(self, results: list[Any]) -> messages.Task | None:
+        """Takes each worker's result, and returns a task if the same workers have more to do."""
+        self.results = results
+        return None
+
+    def can_resume_after(self, event: messages.Event) -> bool:
+        """Whether the call may stop here, and go on with more workers."""
+        return False
+
+    def command(self, task: messages.Task) -> messages.Command:
+        state = self.store.state
+        return messages.Command(
+            id=uuid.uuid4().hex,
+            task=task,
+            model_id=self.store.model_id,
+            version=state.version,
+            fetch_model=functools.partial(fetch, ray.put((self.store.code, state)), "the model"),
+            working_directory=os.getcwd(),
+            collective_timeout=timeout(COLLECTIVE_TIMEOUT),
+        )
+
+    def trace_ahead(
+        self, group: WorkerGroup, *, training: bool, class_weight: dict[int, float] | None = None
+    ) -> None:
+        """Lets the workers trace their step while the driver reads the data."""
+        if (feed := self.inputs.expected_feed()) is not None:
+            task = messages.WarmUpTrace(feed=feed, training=training, class_weight=class_weight)
+            group.offer(self.command(task))

@@ -1,0 +1,46 @@
+"""An estimator's way to its cluster and to its worker group."""
+
+from orcalike.cluster.budget import WorkerRequest
+from orcalike.cluster.context import init
+from orcalike.driver.pool import WorkerPool, pool_of
+from orcalike.driver.scaling import Scaling
+from orcalike.driver.worker_group import WorkerGroup
+from orcalike.model.keras_api import legacy_keras_chosen
+
+
+class Workers:
+    """The workers that one estimator asks for. Nothing starts before a call needs them.
+
+    Attributes:
+        count: How many the estimator had at its last call, or expects to get.
+        max_failures: How many losses one call survives.
+        commit_seconds: How often they hand their state to the driver inside an epoch.
+    """
+
+    def __init__(self, request: WorkerRequest, max_failures: int, commit_seconds: float) -> None:
+        self.scaling, self.max_failures = Scaling(request), max_failures
+        self.count, self.commit_seconds = request.least, commit_seconds
+        self._legacy_keras = legacy_keras_chosen()
+        self._pool: WorkerPool | None = None
+
+    def connect(self) -> WorkerPool:
+        """Starts Ray if nobody has, and refuses a request that the cluster can never meet."""
+        pool = pool_of(init())
+        if self._pool is None:
+            self.count = self.scaling.expected_workers()
+        self._pool = pool
+        return pool
+
+    def start_early(self) -> None:
+        if self.scaling.plan() is not None:  # or `acquire` would wait for nodes
+            self.acquire()
+
+    def acquire(self) -> WorkerGroup:
+        """Returns a group that fits the nodes that are up. A new one starts in the background."""
+        group = self.connect().acquire(self.scaling.await_plan(), self._legacy_keras, self)
+        self.count = group.plan.count
+        return group
+
+    def release(self) -> None:
+        if self._pool is not None:
+            self._pool.release(self)

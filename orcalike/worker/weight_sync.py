@@ -1,0 +1,118 @@
+"""Keeps the workers' variables equal, and notices when the steps have made them differ."""
+
+import contextlib
+import itertools
+import math
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from orcalike.distributed.communicator import Communicator
+from orcalike.distributed.global_batch import synchronized_layers
+from orcalike.distributed.gradients import accumulators_of
+from orcalike.errors import ModelError, warn
+from orcalike.model.keras_api import keras_api_of
+from orcalike.model.lazy_tf import Model, Variable, tf
+from orcalike.model.state import name_of, optimizer_variables
+
+_WATCHED_VALUES = 2**16  # around each batch hook, where reading a large model would cost too much
+_ROUNDING = 1e-4  # of a weight's largest value; different processors may round that differently
+
+
+class WeightSync:
+    """Averages what each worker fills from its own rows, and makes all else follow rank 0.
+
+    Attributes:
+        rows: The rows that this worker has trained on since the variables were last made equal.
+    """
+
+    def __init__(self, model: Model, communicator: Communicator) -> None:
+        self._model, self._group, self._api = model, communicator, keras_api_of(model)
+        self.rows = 0
+        self._watched: list[Variable] = []
+        self._hook_changes = 0  # a checksum of what batch hooks have changed
+
+    def row_statistics(self) -> list[Variable]:
+        """Returns the variables that a step fills from this worker's rows, like moving means."""
+        model, api = self._model, self._api
+        frozen = [layer for layer in api.layers(model) if not layer.trainable]
+        layers = frozen + synchronized_layers(model)
+        shared = {id(v) for layer in layers for v in api.weights(layer)}
+        shared.update(map(id, model.trainable_variables))
+        return [v for v in api.weights(model) if id(v) not in shared]
+
+    @contextlib.contextmanager
+    def watching_batch_hook(self) -> Iterator[None]:
+        """Notes what the block does to the smallest variables, which include the learning rate."""
+        if not self._watched and self._group.size > 1:
+            by_size = sorted(self._variables(), key=lambda v: math.prod(v.shape))
+            totals = itertools.accumulate(math.prod(v.shape) for v in by_size)
+            self._watched = by_size[: sum(total <= _WATCHED_VALUES for total in totals)]
+        before = list(map(_checksum, self._watched))
+        yield
+        after = enumerate(map(_checksum, self._watched))
+        if changes := [(number, now) for number, now in after if now != before[number]]:
+            self._hook_changes = zlib.crc32(repr(changes).encode(), self._hook_changes)
+
+    def synchronize(self, *, after_steps: bool) -> None:
+        """After steps, trainable weights may differ only if a callback has made them differ."""
+        group, rows, watched = self._group, self.rows, self._watched
+        if group.size == 1:
+            return
+        variables = self._variables()
+        checksums = [self._hook_changes, *map(_checksum, variables)]
+        self.rows, self._hook_changes, self._watched = 0, 0, []
+        hooks_differ, *differs = np.not_equal(*group.min_max(checksums, "compare their weights"))
+        differing = list(itertools.compress(variables, differs))
+        if not differing:
+            return
+        floating = (v for v in self.row_statistics() if tf.as_dtype(v.dtype).is_floating)
+        counts = dict.fromkeys(map(id, floating), rows) if after_steps else {}
+        counts |= dict.fromkeys(map(id, accumulators_of(self._model)), 1)
+        self._average([(v, counts[id(v)]) for v in differing if id(v) in counts])
+        if others := [v for v in differing if id(v) not in counts]:
+            values = group.broadcast([v.numpy() for v in others], "take rank 0's weights")
+            if after_steps and not hooks_differ:
+                self._check_equal(others, values, watched)
+            for variable, value in zip(others, values, strict=True):
+                variable.assign(value)
+
+    def _variables(self) -> list[Variable]:
+        return self._api.weights(self._model) + optimizer_variables(self._model)
+
+    def _average(self, counted: list[tuple[Variable, int]]) -> None:
+        if counted:
+            own = [part for v, count in counted for part in (count * np.float64(v.numpy()), count)]
+            sums = self._group.sum(own, "average their statistics")
+            for (variable, _), total, count in zip(counted, sums[::2], sums[1::2], strict=True):
+                if count:
+                    variable.assign((total / count).astype(variable.numpy().dtype))
+
+    def _check_equal(
+        self, variables: list[Variable], of_rank_0: list[np.ndarray], watched: list[Variable]
+    ) -> None:
+        trainable = set(map(id, self._model.trainable_variables))
+        pairs = [
+            pair for pair in zip(variables, of_rank_0, strict=True) if id(pair[0]) in trainable
+        ]
+        own = [float(np.abs(v.numpy() - value).max()) for v, value in pairs]
+        _, distances = self._group.min_max(own, "measure how their weights differ")
+        for (variable, value), distance in zip(pairs, distances, strict=True):
+            if distance > _ROUNDING * float(np.abs(value).max()):
+                message = (
+                    f"The trainable weight {name_of(variable)!r} differs between the workers by up "
+                    f"to {distance:.3g}. A `train_step`, a layer or an optimizer that changes it "
+                    "from one worker's rows or random numbers has this effect. Change it only "
+                    "through gradients, make it non-trainable, or use `num_workers=1`."
+                )
+                if not watched or any(variable is one for one in watched):
+                    raise ModelError(message)
+                advice = "If a batch hook changed it, all is well: every worker now has rank 0's."
+                warn(f"{message} {advice}")
+
+
+def _checksum(variable: Variable) -> int:
+    value = np.ascontiguousarray(variable.numpy())
+    is_text = value.dtype == object
+    return zlib.crc32(repr(value.tolist()).encode() if is_text else value.view("u1").data)

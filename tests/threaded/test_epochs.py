@@ -1,0 +1,71 @@
+"""An epoch is every row once, whatever the batches and the steps."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import estimator, table, visit_counter, visits
+
+import orcalike
+
+
+@pytest.fixture(scope="module")
+def counter():
+    return estimator(visit_counter, 3, config={"ids": 600})
+
+
+def new_visits(counter, data, **options):
+    before = np.array(visits(counter))
+    counter.fit(data, **{"batch_size": 16, "verbose": 0, **options})
+    return np.round(visits(counter) - before).astype(int)
+
+
+def test_a_batch_smaller_than_the_group(counter):
+    seen = new_visits(counter, (np.arange(9), np.zeros(9)), batch_size=2)
+    np.testing.assert_array_equal(seen, np.arange(600) < 9)
+
+
+def test_a_shuffled_creator_of_unknown_length(counter):
+    def data_creator(config, batch_size):
+        ids = tf.data.Dataset.range(300).filter(lambda i: i % 3 > 0).shuffle(300)
+        return ids.map(lambda i: (i, 0.0)).batch(batch_size)
+
+    seen = new_visits(counter, data_creator, epochs=2)
+    np.testing.assert_array_equal(seen, 2 * ((np.arange(600) < 300) & (np.arange(600) % 3 > 0)))
+
+
+def test_steps_per_epoch_goes_on_where_the_last_epoch_stopped(counter):
+    df = table(id=range(80), label=np.zeros(80))
+    # Four epochs of two steps: one whole pass of five steps, and three steps of the next.
+    seen = new_visits(counter, df, epochs=4, steps_per_epoch=2)
+    assert np.bincount(seen[:80]).tolist() == [0, 32, 48]
+
+
+def test_an_endless_creator_needs_a_step_count(counter):
+    def data_creator(config, batch_size):
+        return tf.data.Dataset.range(48).map(lambda i: (i, 0.0)).repeat().batch(batch_size)
+
+    with pytest.raises(orcalike.DataError, match=r"never ends.*`steps_per_epoch`"):
+        counter.fit(data_creator)
+    seen = new_visits(counter, data_creator, epochs=3, steps_per_epoch=2)
+    np.testing.assert_array_equal(seen, 2 * (np.arange(600) < 48))
+
+
+def test_data_sorted_by_label_trains_as_well_as_mixed_data():
+    def creator(config):
+        model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, "sigmoid")])
+        model.compile(keras.optimizers.SGD(0.3), "binary_crossentropy")
+        return model
+
+    labels = np.repeat([0, 1], 1000)
+    x = np.random.default_rng(0).normal(size=(2000, 2)) + labels[:, None]
+    df = table(features=x, label=labels)
+
+    def loss_after(data, shuffle):
+        est = estimator(creator, 1)
+        est.fit(data, batch_size=50, shuffle=shuffle, verbose=0)
+        return est.evaluate(df, 1000, verbose=0)["loss"]
+
+    mixed = loss_after(df.sample(frac=1, random_state=1), shuffle=False)
+    assert loss_after(df, shuffle=True) < 1.05 * mixed
+    assert loss_after(df, shuffle=False) > 1.15 * mixed

@@ -1,0 +1,120 @@
+"""From 1 to 40 ranks, the communicator and the training give one process's result."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from support import (
+    assert_same_logs,
+    assert_same_weights,
+    classified_rows,
+    embedder,
+    estimator,
+    plain_twin,
+    small_regressor,
+)
+
+import orcalike
+from orcalike.distributed.communicator import Cancelled
+from orcalike.distributed.gradients import weighted_sum
+from orcalike.distributed.threads import ThreadCommunicator
+
+RANKS, SEEDS = st.integers(1, 40), st.integers(0, 2**16)
+
+
+def on_every_rank(size, function):
+    with ThreadPoolExecutor(size) as threads:
+        return list(threads.map(function, ThreadCommunicator.group(size)))
+
+
+@settings(max_examples=4)
+@given(ranks=RANKS, batch_size=st.integers(1, 64), last_batch=st.integers(1, 64), seed=SEEDS)
+@example(ranks=40, batch_size=53, last_batch=7, seed=0)
+def test_an_embedding_model_trains_as_in_plain_keras(ranks, batch_size, last_batch, seed):
+    generator, rows = np.random.default_rng(seed), batch_size + min(last_batch, batch_size)
+    data = generator.integers(32, size=(rows, 2)), generator.normal(size=(rows, 1))
+    options = {"batch_size": batch_size, "shuffle": False, "verbose": 0}
+    config = {"run_eagerly": True}  # tracing takes a second a rank
+    with estimator(embedder, ranks, config=config, seed=seed) as est:
+        plain = plain_twin(est, embedder, config)
+        assert_same_logs(est.fit(data, **options), plain.fit(*data, **options).history)
+        assert_same_weights(est, plain)
+
+
+@settings(max_examples=15)
+@given(RANKS, SEEDS)
+@example(40, 0)
+def test_dense_and_sparse_gradients_are_summed_by_share(ranks, seed):
+    generator = np.random.default_rng(seed)
+    rows = generator.multinomial(32, np.ones(ranks) / ranks)
+    ids = [generator.integers(9, size=max(count, 1)) for count in rows]  # with the dummy rows
+    values = [generator.normal(size=(len(own), 3)).astype("float32") for own in ids]
+
+    def reduce(group):
+        own = tf.constant(values[group.rank])
+        sparse = tf.IndexedSlices(own, tf.constant(ids[group.rank]), tf.constant([9, 3]))
+        return weighted_sum([own[0], None, sparse], rows[group.rank] / 32, group)
+
+    expected = np.zeros((9, 3))
+    for count, own_ids, own_values in zip(rows, ids, values, strict=True):
+        np.add.at(expected, own_ids, own_values * count / 32)
+    for dense, nothing, sparse in on_every_rank(ranks, reduce):
+        assert nothing is None
+        np.testing.assert_allclose(dense, rows @ np.array([v[0] for v in values]) / 32, atol=1e-5)
+        np.testing.assert_allclose(tf.convert_to_tensor(sparse), expected, atol=1e-5)
+
+
+@settings(max_examples=15)
+@given(RANKS, st.integers(0, 9), st.binary(max_size=20))
+def test_values_are_reduced_and_broadcast(ranks, length, content):
+    def exchange(group):
+        own = np.arange(length) - group.rank
+        bounds, (total,) = group.min_max(own, "compare"), group.sum([own], "add")
+        return bounds, total, group.broadcast((group.rank, content), "share")
+
+    whole = np.arange(length) - np.arange(ranks)[:, None]
+    for result in on_every_rank(ranks, exchange):
+        np.testing.assert_equal(result, ((whole.min(0), whole.max(0)), whole.sum(0), (0, content)))
+
+
+def test_a_rank_that_fails_or_disagrees_stops_the_others_and_the_group_stays_usable():
+    def work(group):
+        if group.rank != 1:
+            with pytest.raises(Cancelled):
+                group.sum([np.ones(5)], "add")
+        group.end_command(succeeded=False)
+        with pytest.raises(orcalike.ModelError, match="disagreed on what to exchange"):
+            group.sum([np.ones(group.rank)], "add")
+        group.end_command(succeeded=False)
+        return group.sum([1], "count")
+
+    assert on_every_rank(3, work) == [[3]] * 3
+
+
+def test_a_trainable_weight_that_the_step_changes_from_its_own_rows_is_an_error():
+    class Drifting(keras.layers.Dense):
+        def call(self, x, training=False):
+            if training:
+                self.bias.assign_add(tf.reduce_mean(x) * tf.ones(2))
+            return super().call(x)
+
+    est = estimator(lambda config: small_regressor(Drifting(2, name="drifting")))
+    before = est.get_model()
+    with pytest.raises(orcalike.ModelError, match=r"drifting/bias' differs between the workers"):
+        est.fit(classified_rows(8), verbose=0)
+    assert_same_weights(est, before, 0)
+
+
+def test_a_batch_hook_may_change_a_weight_on_rank_0_alone():
+    class Zero(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            if orcalike.worker_context().rank == 0:
+                self.model.weights[-1].assign([0.0])
+
+    est = estimator(lambda config: small_regressor())
+    est.fit(classified_rows(8), callbacks=[Zero()], verbose=0)
+    assert est.get_model().get_weights()[-1] == 0
