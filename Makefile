@@ -23,13 +23,14 @@ java: $(INSTALLED)
 demo: java
 	$(BIN)/python tutorials/digits.py
 
+SELECT := not slow
 UNIT_TESTS := tests/unit tests/threaded
 
 test-unit: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(UNIT_TESTS) $(ARGS)
 
 test: java test-unit
-	$(BIN)/python -m pytest -m "not slow" $(addprefix --ignore=,$(UNIT_TESTS)) $(ARGS)
+	$(BIN)/python -m pytest -m "$(SELECT)" $(addprefix --ignore=,$(UNIT_TESTS)) $(ARGS)
 
 test-slow: java
 	$(BIN)/python -m pytest -m slow $(ARGS)

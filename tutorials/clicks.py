@@ -1,4 +1,4 @@
-"""Predicts clicks from a raw table with numbers, categories and gaps, and exports the model.
+"""Predicts clicks from a raw table with numbers, categories and nulls, and exports the model.
 
 Usage: python tutorials/clicks.py [FOLDER]
 

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from multiprocessing.pool import ThreadPool
 from typing import TYPE_CHECKING, TypeVar
 
+from ray.util import list_named_actors
+
 from orcalike.cluster import spark
 from orcalike.cluster.failures import cluster_failure, explaining_spark_failures
 from orcalike.errors import ArgumentError
@@ -79,5 +81,15 @@ def run_spark_job(context: "SparkContext", argument: str, job: Callable[[], T]) 
 
 
 def _has_executor(context: "SparkContext") -> bool:
-    """Spark lists the driver among the executors."""
-    return context._jsc.sc().isLocal() or context._jsc.sc().getExecutorMemoryStatus().size() > 1
+    """Also asks for new ones if RayDP has none left.
+
+    RayDP drops its handle on an executor that has been restarted. Ray then ends that executor at
+    some later garbage collection, and nobody replaces it.
+    """
+    driver = context._jsc.sc()
+    if driver.isLocal() or driver.getExecutorMemoryStatus().size() > 1:  # it lists itself too
+        return True
+    if context.master.startswith("ray") and "raydp-executor" not in str(list_named_actors()):
+        wanted = int(context.getConf().get("spark.executor.instances"))
+        driver.requestTotalExecutors(wanted, 0, context._jvm.PythonUtils.toScalaMap({}))
+    return False

@@ -20,6 +20,8 @@ from support import (
 
 import orcalike
 
+pytestmark = pytest.mark.slow  # they need a worker group of their own
+
 X, Y = classified_rows(41)
 PLAIN = {"batch_size": 10, "epochs": 2, "shuffle": False, "verbose": 0}
 
@@ -124,7 +126,6 @@ def test_callbacks_dropout_and_the_meaning_of_tf_keras_on_workers(tmp_path):
     assert 0.3 < np.mean(np.load(tmp_path / "0.npy") != np.load(tmp_path / "1.npy")) < 0.7
 
 
-@pytest.mark.slow
 def test_adapt_recompile_save_and_export(tmp_path):
     est = estimator(lambda config: every_layer(config, tf_keras))
     est.fit(TABLE, 1, 2000, verbose=0)

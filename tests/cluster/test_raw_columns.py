@@ -1,4 +1,4 @@
-"""Class names, gaps and a transform, from `fit` to a served model."""
+"""Class names, missing values and a transform, from `fit` to a served model."""
 
 import io
 import json
@@ -92,7 +92,7 @@ print(json.dumps({name: rows.tolist() for name, rows in results.items()}, defaul
 """
 
 
-def test_gaps_are_filled_alike_in_every_call_and_in_the_served_model(spark, tmp_path):
+def test_nulls_are_filled_alike_in_every_call_and_in_the_served_model(spark, tmp_path):
     schema = "Age long, `page.views` double, pair array<float>, site string, ids array<long>"
     rows = [
         (
@@ -187,7 +187,7 @@ def test_a_transform_runs_as_the_rows_are_read(spark, tmp_path):
     assert any(str(file).endswith("1/saved_model.pb") for file in list_files("memory://served/1"))
 
 
-def test_gaps_are_filled_before_a_transform_that_replaces_the_column():
+def test_nulls_are_filled_before_a_transform_that_replaces_the_column():
     def lengths(batch):
         return {"features": [[len(text)] * 4 for text in batch["features"]]}
 

@@ -57,13 +57,12 @@ def test_a_worker_killed_in_a_step(spark, tmp_path, capsys):
 
 @pytest.mark.slow
 def test_a_killed_controller_frees_its_placement_group_and_is_replaced():
-    calm, disturbed = estimator(regressor, 1), estimator(regressor, 1)
+    calm, disturbed = estimator(regressor), estimator(regressor)
     calm.fit((X, Y), 2, verbose=0)
     disturbed.fit((X, Y), verbose=0)
     groups = ray.util.placement_group_table
-    (reserved,) = [
-        k for k, v in groups().items() if (v["state"], len(v["bundles"])) == ("CREATED", 1)
-    ]
+    reserved = [key for key, group in groups().items() if group["state"] == "CREATED"]
+    assert reserved
     actors = ray._private.state.actors().values()
     controllers = [
         a for a in actors if (a["ActorClassName"], a["State"]) == ("TrainController", "ALIVE")
@@ -72,7 +71,7 @@ def test_a_killed_controller_frees_its_placement_group_and_is_replaced():
         os.kill(controller["Pid"], signal.SIGKILL)
 
     deadline = time.monotonic() + 30
-    while groups()[reserved]["state"] != "REMOVED":
+    while any(groups()[key]["state"] != "REMOVED" for key in reserved):
         assert time.monotonic() < deadline, "the placement group has leaked"
         time.sleep(0.2)
     disturbed.fit((X, Y), verbose=0)

@@ -52,6 +52,13 @@ def test_ctrl_c_during_a_conversion_leaves_the_session_usable(context, tmp_path)
     assert not session.sparkContext._jsc.getPersistentRDDs()
 
 
+def test_an_executor_that_ray_has_ended_for_good_is_replaced(context):
+    est, df = estimator(regressor), rows_of(context.spark)
+    (name,) = [name for name in ray.util.list_named_actors() if name.startswith("raydp-executor")]
+    ray.kill(ray.get_actor(name))
+    assert_trains(est, df)
+
+
 def test_a_killed_master(context, tmp_path):
     def kill_the_master():
         actors = ray._private.state.actors().values()

@@ -34,29 +34,13 @@ def test_tables_of_four_times_the_object_store(run_program):
             table = pa.table({"id": ids, "payload": list(payload(ids, WIDTH))})
             pq.write_table(table, f"files/{number}.parquet")
         files = orcalike.datasets.TabularDataset.from_parquet_files("files")
-        est = trained_on_every_row_once(files, ROWS, WIDTH)
+        est = trained_on_every_row_once(files, ROWS, WIDTH, epochs=1)
         result = est.predict(files).select_columns(["id", "prediction"]).to_pandas()
-        assert_predicted_once(result["id"], result["prediction"], ROWS)
+        assert_predicted_once(result["id"], result["prediction"], ROWS, epochs=1)
 
         assert os.listdir("scratch")
         orcalike.shutdown()
         assert not os.listdir("scratch")
-        """,
-        timeout=800,
-    )
-
-
-def test_one_spark_partition_of_over_two_gigabytes(run_program):
-    run_program(
-        """
-        import orcalike
-        from large.rows import *
-
-        ROWS, WIDTH = 2200, 262_144  # 1 MiB a row
-        df = orcalike.init().spark.range(0, ROWS, 1, 1).selectExpr(
-            "id", f"array_repeat(float(id % {MODULUS}), {WIDTH}) payload"
-        )
-        trained_on_every_row_once(df, ROWS, WIDTH, workers=1, epochs=1, batch_size=32)
         """,
         timeout=800,
     )

@@ -92,9 +92,11 @@ def test_destinations_are_checked_before_training(tmp_path):
     with pytest.raises(orcalike.StorageError, match="`model_dir` is not a directory that can be"):
         estimator(classifier, model_dir=tmp_path / "file" / "run").fit((X, Y))
     saver = keras.callbacks.ModelCheckpoint(tmp_path / "file" / "{epoch}" / "m.keras")
-    with pytest.raises(orcalike.StorageError, match=r"`callbacks\[0\]\.filepath` is not a folder"):
+    with pytest.raises(
+        orcalike.StorageError, match=r"`callbacks\[0\]\.filepath` is not a directory"
+    ):
         estimator(classifier).fit((X, Y), callbacks=[saver])
-    with pytest.raises(orcalike.ArgumentError, match="Pass `model_dir`"):
+    with pytest.raises(orcalike.ArgumentError, match="needs a `model_dir`"):
         estimator(classifier).fit((X, Y), resume=True)
 
 

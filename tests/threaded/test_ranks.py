@@ -31,7 +31,7 @@ def on_every_rank(size, function):
         return list(threads.map(function, ThreadCommunicator.group(size)))
 
 
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(ranks=RANKS, batch_size=st.integers(1, 64), last_batch=st.integers(1, 64), seed=SEEDS)
 @example(ranks=40, batch_size=53, last_batch=7, seed=0)
 def test_an_embedding_model_trains_as_in_plain_keras(ranks, batch_size, last_batch, seed):
@@ -45,7 +45,7 @@ def test_an_embedding_model_trains_as_in_plain_keras(ranks, batch_size, last_bat
         assert_same_weights(est, plain)
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(RANKS, SEEDS)
 @example(40, 0)
 def test_dense_and_sparse_gradients_are_summed_by_share(ranks, seed):

@@ -177,6 +177,6 @@ def test_take_keep_and_drop(numbers, tmp_path):
     assert len(ids(numbers.take(800))) == 800
 
 
-def test_pandas_gets_integers_with_gaps_exactly(tmp_path):
+def test_pandas_gets_integers_with_nulls_exactly(tmp_path):
     (tmp_path / "ids.csv").write_text(f"id,name\n{2**62 + 1},a\n,b\n")
     assert TabularDataset.from_delimited_files(tmp_path).to_pandas()["id"][0] == 2**62 + 1
