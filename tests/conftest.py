@@ -15,6 +15,10 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+def pytest_configure():
+    gc.set_threshold(100_000)  # importing TensorFlow and tracing graphs make millions of objects
+
+
 def pytest_collection_finish():
     gc.freeze()  # so that collections need not go through all of TensorFlow
 

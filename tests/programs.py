@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,17 @@ from pathlib import Path
 
 import psutil
 import pytest
+
+_FEWER_COLLECTIONS = "import gc; gc.set_threshold(100_000)\n"  # as in conftest.py
+
+# A command prefix that gives a program a network, mounts and processes of its own.
+NAMESPACES = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+
+
+def succeeds(*command):
+    if shutil.which(command[0]) is None:
+        return False
+    return subprocess.run(command, capture_output=True, timeout=30).returncode == 0
 
 
 def processes_marked(mark):
@@ -28,7 +40,7 @@ def run_program(tmp_path):
 
     def run(source, timeout=280, wrapper=(), **environment):
         script = tmp_path / "program.py"
-        script.write_text(textwrap.dedent(source))
+        script.write_text(_FEWER_COLLECTIONS + textwrap.dedent(source))
         environment = {
             **os.environ,
             "ORCALIKE_TEST_MARK": mark,

@@ -1,30 +1,63 @@
-"""Tables larger than memory, and disks smaller than tables."""
-
-import subprocess
+"""Disks smaller than tables, and tables larger than memory."""
 
 import pytest
+from programs import succeeds
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+MOUNT = 'mkdir scratch && mount -t tmpfs -o size=100m none scratch && exec "$@"'
+OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
 
 
-def test_tables_of_four_times_the_object_store(run_program):
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_small_scratch_disk_and_then_tables_of_four_times_the_object_store(run_program):
+    if not succeeds(*OWN_MOUNTS, "true"):
+        pytest.skip("mounting a small disk needs root or user namespaces")
     run_program(
         """
-        import os
-        import numpy as np, pyarrow as pa, pyarrow.parquet as pq
+        import io, os, subprocess
+        import numpy as np, pyarrow as pa, pyarrow.parquet as pq, pytest
         import orcalike
         from large.rows import *
         from quick_spark import QUICK_SPARK
 
-        ROWS, WIDTH = 84_000, 1000  # 320 MiB
         context = orcalike.init(
             object_store_memory="80m", shuffle_memory="16m", scratch_dir="scratch",
             spark_conf=QUICK_SPARK,
         )
-        # Each partition is too large for the object store, and has to be split.
-        df = context.spark.range(0, ROWS, 1, 6).selectExpr(
-            "id", f"array_repeat(float(id % {MODULUS}), {WIDTH}) payload"
-        )
+
+        def dataframe(rows, width, partitions):
+            column = f"array_repeat(float(id % {MODULUS}), {width}) payload"
+            return context.spark.range(0, rows, 1, partitions).selectExpr("id", column)
+
+        # Files are streamed, so they need no room on the disk.
+        ROWS, WIDTH = 2000, 32_768  # 250 MiB
+        os.mkdir("arrays")
+        for first in range(0, ROWS, 4):
+            np.save(f"arrays/{first}.npy", payload(range(first, first + 4), WIDTH))
+
+        def decode(path, content):
+            first = int(os.path.basename(path).removesuffix(".npy"))
+            rows = np.load(io.BytesIO(content))
+            return [{"id": first + n, "payload": row} for n, row in enumerate(rows)]
+
+        files = orcalike.datasets.FileDataset.from_files("arrays", decode)
+        with pytest.raises(orcalike.StorageError, match="take 250.1 MiB.*Nothing was written"):
+            files.download("scratch/copy")
+        assert not os.path.exists("scratch/copy")
+        est = trained_on_every_row_once(files, ROWS, WIDTH, batch_size=32)
+
+        # What has to be stored does not fit, in Ray's spilling directory or in Spark's.
+        full = rf"scratch directory {os.getcwd()}/scratch has no room.*scratch_dir="
+        df = dataframe(ROWS, WIDTH, 20)
+        for data in (files.to_ray(), df):
+            with pytest.raises(orcalike.StorageError, match=full):
+                est.fit(data)
+        assert est.evaluate(df.where("id < 50"), verbose=0)["loss"] < 0
+
+        # On a larger disk it spills. Each partition is too large for the store, and is split.
+        subprocess.run(["mount", "-o", "remount,size=4g", "scratch"], check=True)
+        ROWS, WIDTH = 84_000, 1000  # 320 MiB
+        df = dataframe(ROWS, WIDTH, 6)
         est = trained_on_every_row_once(df, ROWS, WIDTH)
         result = est.predict(df).select("id", "prediction").toPandas()
         assert_predicted_once(result["id"], result["prediction"], ROWS)
@@ -43,54 +76,5 @@ def test_tables_of_four_times_the_object_store(run_program):
         assert not os.listdir("scratch")
         """,
         timeout=800,
-    )
-
-
-def test_a_small_scratch_disk(run_program, tmp_path):
-    (tmp_path / "small").mkdir()
-    mount = 'mount -t tmpfs -o size=100m none "$0" && exec "$@"'
-    wrapper = ["unshare", "--mount", "sh", "-c", mount, str(tmp_path / "small")]
-    if subprocess.run([*wrapper, "true"], capture_output=True, timeout=30).returncode:
-        pytest.skip("mounting a small disk needs root")
-    run_program(
-        """
-        import io, os
-        import numpy as np, pytest
-        import orcalike
-        from large.rows import *
-        from quick_spark import QUICK_SPARK
-
-        ROWS, WIDTH = 2000, 32_768  # 250 MiB
-        os.mkdir("files")
-        for first in range(0, ROWS, 4):
-            np.save(f"files/{first}.npy", payload(range(first, first + 4), WIDTH))
-
-        def decode(path, content):
-            first = int(os.path.basename(path).removesuffix(".npy"))
-            rows = np.load(io.BytesIO(content))
-            return [{"id": first + n, "payload": row} for n, row in enumerate(rows)]
-
-        context = orcalike.init(
-            object_store_memory="80m", shuffle_memory="16m", scratch_dir="small",
-            spark_conf=QUICK_SPARK,
-        )
-        files = orcalike.datasets.FileDataset.from_files("files", decode)
-        with pytest.raises(orcalike.StorageError, match="take 250.1 MiB.*Nothing was written"):
-            files.download("small/copy")
-        assert not os.path.exists("small/copy")
-        est = trained_on_every_row_once(files, ROWS, WIDTH, batch_size=32)
-
-        # What has to be stored does not fit: in Ray's spilling folder, or in Spark's.
-        full = rf"scratch directory {os.getcwd()}/small has no room.*scratch_dir="
-        with pytest.raises(orcalike.StorageError, match=full):
-            est.fit(files.to_ray())
-        df = context.spark.range(0, ROWS, 1, 20).selectExpr(
-            "id", f"array_repeat(float(id % {MODULUS}), {WIDTH}) payload"
-        )
-        with pytest.raises(orcalike.StorageError, match=full):
-            est.fit(df)
-        assert est.evaluate(df.where("id < 50"), verbose=0)["loss"] < 0
-        """,
-        timeout=800,
-        wrapper=wrapper,
+        wrapper=[*OWN_MOUNTS, "sh", "-c", MOUNT, "sh"],
     )

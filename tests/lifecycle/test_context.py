@@ -1,4 +1,15 @@
 import pytest
+from programs import NAMESPACES, succeeds
+
+WITH_A_LAN_ADDRESS = """
+    ip link set lo up
+    ip link add lan type bridge
+    ip address add 10.78.0.1/24 dev lan
+    ip link set lan up
+    ip route add default dev lan
+    unset SPARK_LOCAL_IP
+    "$@"
+"""
 
 
 def test_importing_loading_exporting_and_predicting_a_pandas_frame_start_nothing(run_program):
@@ -27,10 +38,12 @@ def test_importing_loading_exporting_and_predicting_a_pandas_frame_start_nothing
 
 
 @pytest.mark.slow
-def test_quiet_start_restart_and_exit_in_an_environment_that_is_not_activated(run_program):
+def test_a_local_run_is_quiet_restarts_and_exposes_only_tensorflows_port(run_program):
+    """It runs in an environment that is not activated, and on a network where we may make one."""
+    network = [*NAMESPACES, "sh", "-ec", WITH_A_LAN_ADDRESS, "sh"]
     result = run_program(
         """
-        import os, psutil, orcalike
+        import ipaddress, os, psutil, orcalike
         from quick_spark import QUICK_SPARK
 
         def creator(config):
@@ -44,7 +57,7 @@ def test_quiet_start_restart_and_exit_in_an_environment_that_is_not_activated(ru
         with orcalike.init(cores=1, spark_conf=QUICK_SPARK) as first:
             assert orcalike.init() is first
             assert first.spark.range(5).count() == 5
-            est = orcalike.Estimator.from_keras(creator)
+            est = orcalike.Estimator.from_keras(creator, num_workers=2)
         assert not psutil.Process().children(recursive=True)
         assert os.environ["PATH"] == path
 
@@ -54,8 +67,19 @@ def test_quiet_start_restart_and_exit_in_an_environment_that_is_not_activated(ru
         model = est.get_model()
         print(type(model).__module__.partition(".")[0], int(model.optimizer.iterations))
         print("RayDPSparkMaster" in second.log_path.read_text())
+
+        def is_loopback(socket):
+            address = ipaddress.ip_address(socket.laddr.ip)
+            return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+        ours = {p.pid: p for p in [psutil.Process(), *psutil.Process().children(recursive=True)]}
+        listening = [s for s in psutil.net_connections() if s.status == "LISTEN" and s.pid in ours]
+        exposed = [ours[s.pid].cmdline()[0] for s in listening if not is_loopback(s)]
+        assert len(listening) > 20
+        assert exposed == ["ray::RayTrainWorker"] * 2, exposed
         """,
-        PATH="/usr/bin:/bin",
+        wrapper=network if succeeds(*NAMESPACES, "true") else (),
+        PATH="/usr/bin:/bin:/usr/sbin",
         JAVA_HOME="/nowhere",
         TF_USE_LEGACY_KERAS="1",
     )

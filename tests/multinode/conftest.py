@@ -1,12 +1,9 @@
-import subprocess
-
 import pytest
+from programs import NAMESPACES, succeeds
 
 
 @pytest.fixture
 def namespaces():
-    """A command prefix that gives a program a network, mounts and processes of its own."""
-    prefix = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
-    if subprocess.run([*prefix, "true"], capture_output=True, timeout=30).returncode:
+    if not succeeds(*NAMESPACES, "true"):
         pytest.skip("creating namespaces needs root")
-    return prefix
+    return NAMESPACES

@@ -18,7 +18,7 @@ def test_every_call_across_nodes_and_the_loss_of_one(run_program, namespaces):
         context = orcalike.init("10.77.0.1:6379", spark_conf=QUICK_SPARK)
         while len(ray.nodes()) < 3:
             time.sleep(0.5)
-        est = orcalike.Estimator.from_keras(classifier, seed=1, max_failures=6)
+        est = estimator(classifier, (1, 2), cores_per_worker=2, max_failures=6)
         plain = plain_twin(est, classifier)
         X, Y = classified_rows(40_000)
         df = frame(context.spark, features=X, label=Y)
@@ -65,3 +65,4 @@ def test_every_call_across_nodes_and_the_loss_of_one(run_program, namespaces):
     )
     assert "shares a disk: False" in result.stdout
     assert "; resuming from " in result.stdout
+    assert "Going on with 1 worker" in result.stdout
