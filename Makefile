@@ -24,13 +24,13 @@ demo: java
 	$(BIN)/python tutorials/digits.py
 
 SELECT := not slow
-UNIT_TESTS := tests/unit tests/threaded
+ENGINE_TESTS := $(addprefix tests/,cluster jobs lifecycle large)
 
 test-unit: $(INSTALLED)
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(UNIT_TESTS) $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal tests/unit tests/threaded $(ARGS)
 
 test: java test-unit
-	$(BIN)/python -m pytest -m "$(SELECT)" $(addprefix --ignore=,$(UNIT_TESTS)) $(ARGS)
+	$(BIN)/python -m pytest -m "$(SELECT)" $(ENGINE_TESTS) $(ARGS)
 
 test-slow: java
 	$(BIN)/python -m pytest -m slow $(ARGS)

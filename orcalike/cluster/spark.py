@@ -31,6 +31,9 @@ _JAVA_OPTIONS = " ".join(
     ["-XX:+IgnoreUnrecognizedVMOptions"]
     + [f"--add-opens=java.base/{package}=ALL-UNNAMED" for package in _OPENED_PACKAGES]
 )
+# The master does next to nothing, so the quick compiler is all it needs. It also counts each
+# restart against the number of executors and would refuse to replace one; 0 lifts that limit.
+_MASTER_OPTIONS = "-XX:TieredStopAtLevel=1 -Dspark.executor.instances=0"
 _MASTER_ACTOR = "RAY_APP_MASTER"
 _MASTER = "spark.ray.raydp_spark_master"
 _JVMS = ("driver", "executor", "ray.raydp_app_master")
@@ -56,8 +59,7 @@ def spark_settings(user_conf: Mapping[str, Any]) -> dict[str, str]:
         settings[key] = str(value).lower() if isinstance(value, bool) else str(value)
     for key in _JAVA_OPTION_KEYS:
         settings[key] = f"{_JAVA_OPTIONS} {settings.get(key, '')}".strip()
-    # The master does next to nothing, so the quick compiler is all it needs.
-    settings[_JAVA_OPTION_KEYS[-1]] = f"-XX:TieredStopAtLevel=1 {settings[_JAVA_OPTION_KEYS[-1]]}"
+    settings[_JAVA_OPTION_KEYS[-1]] = f"{_MASTER_OPTIONS} {settings[_JAVA_OPTION_KEYS[-1]]}"
     return settings
 
 

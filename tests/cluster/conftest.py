@@ -1,14 +1,22 @@
-"""One Ray, one Spark and warm workers serve every test in this folder."""
+"""One Ray, one Spark and warm workers serve every test in this directory."""
+
+from pathlib import Path
 
 import pytest
 from quick_spark import QUICK_SPARK
 
 import orcalike
 
+WARM_DAEMON = {
+    "spark.python.daemon.module": "warm_daemon",
+    # A directory of its own, so that the tests' modules still have to be serialized.
+    "spark.executorEnv.PYTHONPATH": Path(__file__).parents[1] / "spark_daemon",
+}
+
 
 @pytest.fixture(scope="package", autouse=True)
 def context():
-    with orcalike.init(spark_conf=QUICK_SPARK) as context:
+    with orcalike.init(spark_conf=QUICK_SPARK | WARM_DAEMON) as context:
         yield context
 
 

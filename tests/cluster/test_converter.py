@@ -20,6 +20,7 @@ def files_in(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
 
 
+@pytest.mark.slow
 def test_batches_are_named_tuples_that_plain_fit_accepts(df):
     converter = make_spark_converter(df)
     est = estimator(regressor)

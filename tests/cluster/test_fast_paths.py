@@ -85,6 +85,7 @@ def test_the_step_is_traced_while_spark_works_and_never_again(spark, tmp_path):
     assert so_far.count("True") == 2
 
 
+@pytest.mark.slow
 def test_a_slow_input_shows_in_the_history_and_is_named_once():
     def slow_creator(config, batch_size):
         for start in range(0, 40, batch_size):

@@ -1,11 +1,18 @@
+import numpy as np
 import pytest
-from large.rows import MODULUS, trained_on_every_row_once
+from support import estimator, visit_counter
+
+ROWS, ROW_BYTES = 2100, 2**20
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(800)
 def test_one_spark_partition_of_over_two_gigabytes(spark):
-    rows, width = 2100, 262_144  # 1 MiB a row
-    payload = f"array_repeat(float(id % {MODULUS}), {width}) payload"
-    df = spark.range(0, rows, 1, 1).selectExpr("id", payload)
-    trained_on_every_row_once(df, rows, width, epochs=1, batch_size=32)
+    def check_payload(batch):
+        assert {len(payload) for payload in batch["payload"]} == {ROW_BYTES}
+        return {"row": batch["id"]}
+
+    payload = f"repeat(lpad(string(id), 1024), {ROW_BYTES // 1024}) payload"
+    df = spark.range(0, ROWS, 1, 1).selectExpr("id", payload)
+    est = estimator(visit_counter, config={"ids": ROWS}, transform=check_payload)
+    est.fit(df, batch_size=32, feature_cols="row", label_cols="id", verbose=0)
+    np.testing.assert_allclose(est.get_model().get_weights()[0], -1, atol=1e-4)

@@ -27,7 +27,7 @@ from orcalike.compat.data.transformer import (
 from orcalike.compat.data.utils import spark_df_to_pd_sparkxshards
 from orcalike.compat.ray import OrcaRayContext
 
-pytestmark = pytest.mark.usefixtures("spark")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spark")]
 
 TABLE = pd.DataFrame(
     {"id": [3, 1, 2, 1, 5], "city": ["b", "a", None, "b", "c"], "size": [1.5, 2, 4, np.nan, 8]}

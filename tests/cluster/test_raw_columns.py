@@ -92,6 +92,7 @@ print(json.dumps({name: rows.tolist() for name, rows in results.items()}, defaul
 """
 
 
+@pytest.mark.slow
 def test_nulls_are_filled_alike_in_every_call_and_in_the_served_model(spark, tmp_path):
     schema = "Age long, `page.views` double, pair array<float>, site string, ids array<long>"
     rows = [

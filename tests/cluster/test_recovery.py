@@ -97,7 +97,7 @@ def test_a_frozen_worker_is_replaced_and_a_slow_one_waited_for(tmp_path, capsys,
 
 
 @pytest.mark.slow
-def test_an_executor_lost_while_it_computes_and_before_it_hands_over(
+def test_an_executor_lost_while_it_computes_before_it_hands_over_and_for_good(
     spark, tmp_path, capsys, monkeypatch
 ):
     noted, struck = tmp_path / "executor", tmp_path / "struck"
@@ -124,3 +124,9 @@ def test_an_executor_lost_while_it_computes_and_before_it_hands_over(
     assert re.fullmatch(r"Lost .*Spark's.*; retrying \(failure 1 of 3\)\n", capsys.readouterr().out)
     assert_same_weights(disturbed, calm, 0)
     assert_same_logs(history, expected)
+
+    # Ray itself does this to a restarted executor, at a time that no test can choose.
+    monkeypatch.setenv("ORCALIKE_START_TIMEOUT_S", "90")
+    (name,) = [name for name in ray.util.list_named_actors() if name.startswith("raydp-executor")]
+    ray.kill(ray.get_actor(name))
+    assert_same_logs(disturbed.evaluate(df, verbose=0), calm.evaluate((X, Y), verbose=0))

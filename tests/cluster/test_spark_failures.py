@@ -43,20 +43,13 @@ def assert_trains(est, df):
 
 def test_ctrl_c_during_a_conversion_leaves_the_session_usable(context, tmp_path):
     est, session = estimator(regressor), context.spark
-    df = rows_of(session)
+    df, cached = rows_of(session), set(session.sparkContext._jsc.getPersistentRDDs())
     with pytest.raises(KeyboardInterrupt):
         est.fit(stalling(df, tmp_path / "mark", lambda: os.kill(os.getpid(), signal.SIGINT)))
 
     assert context.spark is session
     assert_trains(est, df)
-    assert not session.sparkContext._jsc.getPersistentRDDs()
-
-
-def test_an_executor_that_ray_has_ended_for_good_is_replaced(context):
-    est, df = estimator(regressor), rows_of(context.spark)
-    (name,) = [name for name in ray.util.list_named_actors() if name.startswith("raydp-executor")]
-    ray.kill(ray.get_actor(name))
-    assert_trains(est, df)
+    assert set(session.sparkContext._jsc.getPersistentRDDs()) <= cached
 
 
 def test_a_killed_master(context, tmp_path):

@@ -16,21 +16,25 @@ def test_digits_reach_95_percent(tmp_path, capsys):
     assert "Plain Keras opens it, and reads the first image as 0" in output
 
 
+@pytest.mark.slow
 def test_spam_reaches_97_percent_both_ways(sms_spam_csv):
     main = runpy.run_path(str(TUTORIALS / "spam.py"))["main"]
     assert min(main(sms_spam_csv)) >= 0.97
 
 
+@pytest.mark.slow
 def test_clicks_from_a_raw_table_to_a_served_model(tmp_path, capsys):
     main = runpy.run_path(str(TUTORIALS / "clicks.py"))["main"]
     assert main(str(tmp_path / "1")) >= 0.85
     assert capsys.readouterr().out.endswith("The exported model says: click\n")
 
 
+@pytest.mark.slow
 def test_regression_on_a_wide_table():
     assert runpy.run_path(str(TUTORIALS / "wide_table.py"))["main"](20_000) < 0.3
 
 
+@pytest.mark.slow
 def test_a_folder_of_json(tmp_path):
     assert runpy.run_path(str(TUTORIALS / "json_folder.py"))["main"](str(tmp_path)) >= 0.97
 

@@ -5,6 +5,7 @@ import os
 
 import keras
 import psutil
+import pytest
 import ray
 from support import await_free_slots, batches_of, classified_rows, estimator, regressor
 
@@ -23,6 +24,7 @@ def worker_pid(est):
     return callback.pid
 
 
+@pytest.mark.slow
 def test_estimators_share_warm_workers_until_the_last_shuts_down():
     first, second = estimator(regressor, 1), estimator(regressor, 1)
     pid = worker_pid(first)

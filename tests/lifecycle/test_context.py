@@ -86,6 +86,7 @@ def test_a_local_run_is_quiet_restarts_and_exposes_only_tensorflows_port(run_pro
     assert (result.stdout, result.stderr) == ("tf_keras 2\nTrue\n", "")
 
 
+@pytest.mark.slow
 def test_a_running_ray_is_reused_or_joined_and_left_running(run_program):
     run_program(
         """
