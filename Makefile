@@ -27,7 +27,7 @@ SELECT := not slow
 ENGINE_TESTS := $(addprefix tests/,cluster jobs lifecycle large)
 
 test-unit: $(INSTALLED)
-	$(BIN)/python -m pytest -n 2 --dist worksteal tests/unit tests/threaded $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "$(SELECT)" tests/unit tests/threaded $(ARGS)
 
 test: java test-unit
 	$(BIN)/python -m pytest -m "$(SELECT)" $(ENGINE_TESTS) $(ARGS)

@@ -18,8 +18,8 @@ def test_every_call_across_nodes_and_the_loss_of_one(run_program, namespaces):
         context = orcalike.init("10.77.0.1:6379", spark_conf=QUICK_SPARK)
         while len(ray.nodes()) < 3:
             time.sleep(0.5)
-        est = estimator(classifier, (1, 2), cores_per_worker=2, max_failures=6)
-        plain = plain_twin(est, classifier)
+        est = estimator(smooth_regressor, (1, 2), cores_per_worker=2, max_failures=6)
+        plain = plain_twin(est, smooth_regressor)  # among so many rows, a class could be a tie
         X, Y = classified_rows(40_000)
         df = frame(context.spark, features=X, label=Y)
         actors = ray._private.state.actors().values()
@@ -39,7 +39,7 @@ def test_every_call_across_nodes_and_the_loss_of_one(run_program, namespaces):
         assert_same_logs(history, plain.fit(X, Y, **options).history)
         assert_same_weights(est, plain)
         assert_same_logs(est.evaluate(df), plain.evaluate(X, Y, 4001, 0, return_dict=True))
-        np.testing.assert_allclose(predictions(est.predict(df, 4001)), plain(X), atol=1e-5)
+        np.testing.assert_allclose(predictions(est.predict(df, 4001)), plain(X)[:, 0], atol=1e-5)
         est.save("model.keras")
         for path in ("model.keras", "best/2.keras"):
             assert_same_weights(keras.models.load_model(path), plain)

@@ -46,7 +46,11 @@ def shuffled_creator(config, batch_size):
     return batches_of(X, Y)(config, 1).unbatch().shuffle(60).batch(batch_size)
 
 
-@pytest.mark.parametrize("data", [(X, Y), shuffled_creator], ids=["table", "creator"])
+@pytest.mark.parametrize(
+    "data",
+    [(X, Y), pytest.param(shuffled_creator, marks=pytest.mark.slow)],
+    ids=["table", "creator"],
+)
 def test_resuming_inside_an_epoch_changes_no_result(tmp_path, capsys, data):
     options = {"epochs": 5, "batch_size": 10, "validation_data": (X, Y)}
     calm = estimator(with_dropout)

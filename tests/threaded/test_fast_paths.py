@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pytest
 from support import (
     assert_same_weights,
     classified_rows,
@@ -26,6 +27,7 @@ def accumulating(config):
     return smooth_classifier({"gradient_accumulation_steps": 4, "global_clipnorm": 0.5})
 
 
+@pytest.mark.slow
 def test_accumulation_across_epochs_fits_and_timed_commits():
     est, plain, *_ = assert_trains_like_keras(accumulating, (X, Y), 3, 10)  # 14 steps, so 2 wait
     pairs = zip(est.get_model().optimizer.variables, plain.optimizer.variables, strict=True)

@@ -29,6 +29,7 @@ def base_of(est):
     return est.get_model().get_layer("base").get_weights()[0]
 
 
+@pytest.mark.slow
 def test_the_base_changes_only_after_recompile_and_a_rerun_resumes_each_stage(tmp_path):
     est = estimator(frozen_base, model_dir=tmp_path)
     plain, first = plain_twin(est, frozen_base), base_of(est)
