@@ -18,6 +18,7 @@ from support import (
     frame,
     plain_twin,
     regressor,
+    small_regressor,
 )
 
 import orcalike
@@ -158,12 +159,18 @@ def test_an_exception_on_one_worker_has_its_traceback_and_is_not_retried(est, tm
     assert (tmp_path / "attempts").read_text() == "x"
 
 
-def test_after_a_creator_raises_on_rank_0_alone_the_next_model_trains(tmp_path, monkeypatch):
+def test_after_a_creator_raises_on_rank_0_alone_the_next_model_trains(
+    shared, tmp_path, monkeypatch
+):
     def fails_on_rank_0(config):
         if os.getpid() != config["driver"] and orcalike.worker_context().rank == 0:
             raise ValueError("only here")
-        return regressor(config)
+        return small_regressor(keras.layers.Dense(11))
 
+    def next_creator(config):  # its gradient has another length, and so another collective
+        return small_regressor(keras.layers.Dense(13))
+
+    shared.evaluate(DATA, verbose=0)  # so that the workers are up, and trace ahead at once
     monkeypatch.setenv("ORCALIKE_COLLECTIVE_TIMEOUT_S", "30")
     x, y = classified_rows(8)
     pq.write_table(pa.table({"features": list(x), "label": y}), path := tmp_path / "rows.parquet")
@@ -171,8 +178,8 @@ def test_after_a_creator_raises_on_rank_0_alone_the_next_model_trains(tmp_path, 
     with pytest.raises(orcalike.UserCodeError, match="only here"):
         estimator(fails_on_rank_0, config={"driver": os.getpid()}).fit(files, verbose=0)
 
-    est = estimator(regressor)
-    plain = plain_twin(est, regressor)
+    est = estimator(next_creator)
+    plain = plain_twin(est, next_creator)
     est.fit(files, shuffle=False, verbose=0)
     plain.fit(x, y, shuffle=False, verbose=0)
     assert_same_weights(est, plain)
