@@ -44,13 +44,15 @@ class StrategyCommunicator(Communicator):
             self._row_of_rank = np.argsort(self._gather(tf.constant([rank], tf.int64))[:, 0])
 
     def all_reduce(self, tensor: Tensor, operation: Operation = "sum") -> Tensor:
+        merge = {"sum": "Add", "max": "Max"}[operation]
+        reduce = functools.partial(tf.raw_ops.CollectiveReduceV2, merge_op=merge, final_op="Id")
+        if tf.executing_eagerly() and tensor.ndim == 1:  # reshaping it would add half the time
+            return self._run(reduce, operation, tf.convert_to_tensor(tensor))
         vector = tf.reshape(tensor, [-1])
         is_small = is_gathered(vector.shape[0] or _MAX_GATHERED, self.size)
         if operation == "sum" and is_small and self.device == _CPU and not tf.executing_eagerly():
             total = tf.add_n(tf.unstack(self.all_gather(vector)))
         else:
-            merge = {"sum": "Add", "max": "Max"}[operation]
-            reduce = functools.partial(tf.raw_ops.CollectiveReduceV2, merge_op=merge, final_op="Id")
             total = self._run(reduce, operation, vector)
         return tf.ensure_shape(tf.reshape(total, tf.shape(tensor)), tensor.shape)
 

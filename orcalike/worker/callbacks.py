@@ -43,6 +43,8 @@ class WorkerCallbacks:
         self._steps_per_execution = replica.api.steps_per_execution(model)
         self._watching = replica.sync.watching_batch_hook
         self._has_batch_hook = any(_has_own_batch_hook(one, "train") for one in self.all)
+        idle, hooks = keras.callbacks.Callback.on_epoch_begin, (c.on_epoch_begin for c in self.all)
+        self.has_epoch_begin_hook = any(getattr(h, "__func__", h) is not idle for h in hooks)
         own = [one for one in self.all if rank == 0 or not _writes(one)]
         own.append(keras.callbacks.LambdaCallback(on_epoch_end=self._record))
         self._hooks = keras.callbacks.CallbackList(

@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pytest
 from support import (
     assert_same_weights,
     batches_of,
@@ -61,14 +62,15 @@ def test_a_stop_on_one_worker_stops_all_at_that_step():
     assert int(est.get_model().optimizer.iterations) == 3
 
 
-def test_what_a_callback_changes_on_rank_zero_alone_reaches_all_workers():
-    class HalveOnRankZero(keras.callbacks.Callback):
-        def on_epoch_end(self, epoch, logs=None):
-            if orcalike.worker_context().rank == 0:
-                self.model.optimizer.learning_rate = self.model.optimizer.learning_rate / 2
+@pytest.mark.parametrize("hook", ["on_train_begin", "on_epoch_begin", "on_epoch_end"])
+def test_what_a_callback_changes_on_rank_zero_alone_reaches_all_workers(hook):
+    def halve_on_rank_zero(self, *arguments, logs=None):
+        if orcalike.worker_context().rank == 0:
+            self.model.optimizer.learning_rate = self.model.optimizer.learning_rate / 2
 
+    Halve = type("Halve", (keras.callbacks.Callback,), {hook: halve_on_rank_zero})
     est = estimator(regressor)
     plain = plain_twin(est, regressor)
-    est.fit(DATA, 3, 10, callbacks=[HalveOnRankZero()], verbose=0)
-    plain.fit(X, TARGET, 10, 3, 0, [HalveOnRankZero()], shuffle=False)
+    est.fit(DATA, 3, 10, callbacks=[Halve()], verbose=0)
+    plain.fit(X, TARGET, 10, 3, 0, [Halve()], shuffle=False)
     assert_same_weights(est, plain)
