@@ -65,6 +65,7 @@ class FitLoop:
         self._committing_s = 0.0
         self._model.reset_metrics()
         callbacks.call("on_epoch_begin", epoch)
+        # Checksums read every weight, so only after this hook, or `on_train_begin`, has run.
         if callbacks.has_epoch_begin_hook or (callbacks.all and epoch == self._task.start.epoch):
             replica.sync.synchronize(after_steps=False)
         step_loop.begin(epoch, self._steps, self._at.step_in_epoch)
