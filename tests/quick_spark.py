@@ -1,7 +1,10 @@
 """Spark settings for tests."""
 
-# Short-lived JVMs start much sooner without the optimising compiler.
-QUICK_SPARK = {
-    f"spark.{role}.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
-    for role in ("driver", "executor")
-} | {"spark.sql.shuffle.partitions": 4}
+# Short-lived JVMs start much sooner without the optimising compiler and the bytecode verifier.
+QUICK_JVM = (
+    "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC "
+    "-XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
+)
+QUICK_SPARK = {f"spark.{role}.extraJavaOptions": QUICK_JVM for role in ("driver", "executor")} | {
+    "spark.sql.shuffle.partitions": 4
+}

@@ -26,7 +26,7 @@ _RESERVING_MODULE = "ray.train.v2._internal.execution.worker_group.worker_group"
 
 
 def run_workers(name: str, coordinator: ActorHandle, plan: WorkerPlan, directory: str) -> None:
-    DataParallelTrainer(
+    _Trainer(
         _worker_main,
         train_loop_config={"coordinator": coordinator, "plan": plan},
         backend_config=_TfClusterConfig(),
@@ -49,6 +49,20 @@ def run_workers(name: str, coordinator: ActorHandle, plan: WorkerPlan, directory
 def _worker_main(config: dict[str, Any]) -> None:
     """The entry point of a worker process. No other process imports the worker's code."""
     importlib.import_module("orcalike.worker.main").serve(**config)
+
+
+class _Trainer(DataParallelTrainer):
+    """Leaves out the helper actors that would do nothing. Each takes seconds to start.
+
+    The workers read no Ray Dataset shards, and Ray's cleaner cannot work without a dashboard.
+    """
+
+    def _create_default_callbacks(self) -> list[Any]:
+        idle = {"DatasetsCallback"}
+        if not ray._private.services.get_webui_url_from_internal_kv():
+            idle.add("PlacementGroupCleanerCallback")
+        callbacks = super()._create_default_callbacks()
+        return [one for one in callbacks if type(one).__name__ not in idle]
 
 
 class _RevealController(ControllerCallback):

@@ -38,3 +38,10 @@ def test_estimators_share_warm_workers_until_the_last_shuts_down():
     psutil.Process(pid).wait(timeout=60)
     await_free_slots(free + 1)
     assert second.get_model().built
+
+
+def test_a_worker_group_starts_no_helper_that_would_do_nothing():
+    worker_pid(estimator(regressor))
+    started = {actor["ActorClassName"] for actor in ray._private.state.actors().values()}
+    assert "TrainController" in started
+    assert not started & {"DatasetManager", "PlacementGroupCleaner"}

@@ -12,10 +12,11 @@ def test_a_dataframe_of_a_session_that_raydp_did_not_start(run_program):
         from orcalike.cluster.context import engine_environment
         from pyspark.ml.functions import array_to_vector
         from pyspark.sql import SparkSession
+        from quick_spark import QUICK_SPARK
 
         os.environ.update(engine_environment(), SPARK_LOCAL_IP="127.0.0.1")
         builder = SparkSession.builder.master("local[2]").config("spark.ui.enabled", False)
-        spark = builder.getOrCreate()
+        spark = builder.config(map=QUICK_SPARK).getOrCreate()
         df = spark.range(0, 300, 1, 12).selectExpr("id", f"array_repeat(id % {MODULUS}, 3) payload")
         df = df.withColumn("payload", array_to_vector("payload"))
         context = orcalike.init(staging_dir="my staging")
