@@ -120,7 +120,7 @@ class Estimator:
         refuse_unserializable(model_creator, "model_creator")
         checks.check_function(model_creator, "model_creator", "config")
         checks.check_mapping("config", config)
-        experiment = check_experiment(experiment)
+        check_experiment(experiment)
         if not isinstance(checkpoint_seconds, int | float) or not checkpoint_seconds > 0:
             raise ArgumentError(
                 f"`checkpoint_seconds` must be positive, got {checkpoint_seconds!r}."
@@ -129,9 +129,8 @@ class Estimator:
         sizes = {"cores_per_worker": cores_per_worker, "memory_per_worker": memory_per_worker}
         request = WorkerRequest.checked(num_workers=num_workers, use_gpu=use_gpu, **sizes)
         rules = Rules.checked(classes, fill_nulls, transform)
-        workers = Workers(
-            request, checks.check_int("max_failures", max_failures, 0), checkpoint_seconds
-        )
+        max_failures = checks.check_int("max_failures", max_failures, minimum=0)
+        workers = Workers(request, max_failures, checkpoint_seconds)
         factory = ModelFactory(model_creator, copy.copy(config) or {}, seed % 2**32)
         directory = None if model_dir is None else absolute(model_dir, "model_dir")
         if starts := not isinstance(model_creator, ArchiveCreator):  # which may only ever predict
@@ -224,11 +223,9 @@ class Estimator:
             class_weight=weights_by_number(class_weight, self._store.rules.classes),
             commit_seconds=self._workers.commit_seconds,
         )
-        batch_size, experiment = (
-            checks.check_int("batch_size", batch_size),
-            check_experiment(experiment),
-        )
-        if resume and self._checkpointing is None:
+        batch_size = checks.check_int("batch_size", batch_size)
+        check_experiment(experiment)
+        if (checkpointing := self._checkpointing) is None and resume:
             raise ArgumentError("`resume=True` needs a `model_dir`. Pass one to `from_keras`.")
         columns = feature_cols, label_cols, sample_weight_col
         inputs = Inputs(self._store, batch_size, *columns, data_config)
@@ -238,12 +235,10 @@ class Estimator:
             inputs.add(validation_data, "validation_data")
         self._warm_up()
         display, hooks = Display(verbose, epochs), SerializedCallbacks(callbacks)
-        call = FitCall(
-            self._workers, inputs, display, options, hooks, self._checkpointing, on_epoch
-        )
+        call = FitCall(self._workers, inputs, display, options, hooks, checkpointing, on_epoch)
         with self._store.changed_by("fit"):
-            if self._checkpointing is not None:
-                self._checkpointing.begin(resume=resume)
+            if checkpointing is not None:
+                checkpointing.begin(resume=resume)
             factory, origins = self._store.factory, origins_of(data, validation_data)
             settings = {"epochs": epochs, "batch_size": batch_size, "seed": factory.seed}
             settings["num_workers"] = self._workers.count
@@ -487,9 +482,8 @@ class Estimator:
             TrackingError: There is no such registered model.
         """
         creator, notes, origins = saving.open_model(path, custom_objects, safe_mode)
-        estimator = cls.from_keras(
-            creator, **saving.options_from(notes, from_keras_options, creator.name)
-        )
+        options = saving.options_from(notes, from_keras_options, creator.name)
+        estimator = cls.from_keras(creator, **options)
         saving.apply_notes(estimator._store, notes)
         estimator._provenance.origins = origins
         return estimator

@@ -99,9 +99,7 @@ def _cluster(address: str | None) -> str:
             )
         return f"a job server of Ray {theirs}. For its nodes, run `doctor --address auto` on one."
     with init(address):
-        nodes = {
-            node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]
-        }
+        nodes = {one["NodeID"]: one["NodeManagerAddress"] for one in ray.nodes() if one["Alive"]}
         problems = [f"{host} {text}" for node, host in nodes.items() for text in _differences(node)]
     if problems:
         raise ClusterError(

@@ -133,14 +133,10 @@ def _workers_that_fit(request: WorkerRequest, node: Resources) -> int:
 
 
 def refusal(request: WorkerRequest, nodes: list[Resources]) -> str:
-    limit = room_for(request, nodes)
-    asked = [
-        f"num_workers={(request.min_count, request.count) if request.min_count else request.least}"
-    ]
-    has = [
-        checks.counted(len(nodes), "node"),
-        checks.counted(sum(map(usable_cores, nodes)), "core"),
-    ]
+    limit, cores = room_for(request, nodes), sum(map(usable_cores, nodes))
+    workers = (request.min_count, request.count) if request.min_count else request.least
+    asked = [f"num_workers={workers}"]
+    has = [checks.counted(len(nodes), "node"), checks.counted(cores, "core")]
     if request.cores:
         asked.append(f"cores_per_worker={request.cores}")
     if request.memory:

@@ -90,8 +90,7 @@ class Context:
                 self._spark = None
             if self._spark is None and (running := spark.running_session()) is not None:
                 return running
-            if self._spark is None:
-                self._spark = self._start_spark()
+            self._spark = self._spark or self._start_spark()
             return self._spark
 
     def check_open(self) -> None:
@@ -181,9 +180,8 @@ class Context:
                 return spark.start_spark(executors, cores, memory, {**ours, **given}, log)
         except Exception as error:
             spark.end_driver_jvm()
-            raise ClusterError(
-                f"Spark did not start: {error} Its log is in {self.log_path}."
-            ) from error
+            hint = f"Its log is in {self.log_path}."
+            raise ClusterError(f"Spark did not start: {error} {hint}") from error
 
     @staticmethod
     def _attempt(close: Callable[[], None]) -> None:
@@ -239,6 +237,7 @@ def init(
         raise ArgumentError(f"`address` must be 'auto' or 'host:port', got {address!r}.")
     sizes = {"memory": memory, "shuffle_memory": shuffle_memory}
     sizes["object_store_memory"] = object_store_memory
+    given = {name: size for name, size in sizes.items() if size is not None}
     settings = Settings(
         address=address,
         cores=checks.check_optional_int("cores", cores),
@@ -247,9 +246,7 @@ def init(
         ray_options=checks.check_mapping("ray_options", ray_options) or None,
         scratch_dir=None if scratch_dir is None else absolute(scratch_dir, "scratch_dir"),
         staging_dir=None if staging_dir is None else absolute(staging_dir, "staging_dir"),
-        **{
-            name: checks.check_bytes(name, size) for name, size in sizes.items() if size is not None
-        },
+        **{name: checks.check_bytes(name, size) for name, size in given.items()},
     )
     with _lock:
         if _current is not None and not ray.is_initialized():

@@ -16,8 +16,6 @@ from orcalike.utils.redaction import redacted
 
 _ENGINE_LOGGERS = ("ray", "ray.data", "ray.train", "raydp", "py4j")
 _ENGINE_ACTORS = ("RayTrainWorker", "TrainController", "RayDP", "PlacementGroupCleaner")
-# Ray Train says this every few seconds on a cluster without a dashboard, and it is harmless.
-_NO_DASHBOARD = "Failed to query Ray Train Controller actor state"
 
 
 def log_handler(log: "EngineLog | None") -> logging.Handler:
@@ -86,8 +84,7 @@ class EngineLog:
                 self.write("".join(f"{x}\n" for x in data["lines"] if ":event_summary:" in x))
             else:
                 prefix = f"({source} pid={data.get('pid')} ip={data.get('ip')})"
-                lines = (line for line in data["lines"] if _NO_DASHBOARD not in line)
-                self.write("".join(f"{prefix} {line}\n" for line in lines))
+                self.write("".join(f"{prefix} {line}\n" for line in data["lines"]))
 
         self._undo.enter_context(patch.object(worker, "print_worker_logs", write))
 

@@ -160,6 +160,7 @@ def make_spark_converter(
         raise ArgumentError(f"`df` must be a Spark DataFrame, got a {type_name(df)}.")
 
     run = functools.partial(run_spark_job, df.sparkSession.sparkContext, "df")
+    lasting = folder is not None
     if folder is None:
         context = init()
         folder = storage.join(staging_root(df, context), f"converter-{uuid.uuid4().hex}")
@@ -171,9 +172,7 @@ def make_spark_converter(
     ):
         return SparkConverter(folder, earlier, dtype)
     storage.check_writable(folder, "path")
-    manifest = run(
-        lambda: _convert(df, folder, row_group_bytes, compression_codec, path is not None)
-    )
+    manifest = run(lambda: _convert(df, folder, row_group_bytes, compression_codec, lasting))
     # The manifest changes last, so that a crash leaves the earlier conversion whole.
     storage.write_bytes(storage.join(folder, _MANIFEST), json.dumps(manifest).encode())
     if earlier is not None:
@@ -234,8 +233,6 @@ def _read_manifest(folder: str) -> dict[str, Any] | None:
     except (AttributeError, KeyError, TypeError, ValueError):
         ours = newer = False
     if newer or not ours:
-        problem = (
-            "is from a later orcalike; upgrade" if newer else "is damaged; delete the directory"
-        )
-        raise StorageError(f"{redacted(location)} {problem}, or choose another `path`.")
+        problem = "from a later orcalike; upgrade" if newer else "damaged; delete the directory"
+        raise StorageError(f"{redacted(location)} is {problem}, or choose another `path`.")
     return manifest

@@ -11,7 +11,7 @@ import pyarrow as pa
 import ray
 
 from orcalike.cluster.serialization import SerializedCode, serialize
-from orcalike.data.columns.types import to_arrow_array
+from orcalike.data.columns.types import CONVERSION_ERRORS, to_arrow_array
 from orcalike.data.sources.base import LazyBlocks, ProvidesSource, TableSource
 from orcalike.datasets.lazy_table import LazyTable, LazyTableSource, ReadTask, conform, widened
 from orcalike.datasets.lineage import describe_origin
@@ -172,9 +172,8 @@ class FileDataset(ProvidesSource):
 
     def _source(self) -> "_FileSource":
         code = serialize(self._decode, {"decode": self._decode}) if self._decode else None
-        schema, raw, decoded = pa.schema([]), 0, 0
+        schema, raw, decoded, sampled = pa.schema([]), 0, 0, 0
         stride = max(len(self._files) // _FILES_TO_LEARN_TYPES, 1)
-        sampled = 0
         # Directories often differ, so the sample is spread out. It grows until it has a row.
         for file in (file for start in range(stride) for file in self._files[start::stride]):
             table = _read_file(file, self._decode)
@@ -219,8 +218,7 @@ def _read_group(code: Code, files: list[File], schema: pa.Schema) -> Iterator[pa
 
 
 def _read_file(file: File, decode: Decoder | None) -> pa.Table:
-    with file.open() as stream:
-        content = stream.read()
+    content = file.read()
     if decode is None:
         return pa.table({"path": [str(file)], "content": pa.array([content], pa.large_binary())})
     with blaming_user_code(f"`decode`, on {file},"):
@@ -233,7 +231,7 @@ def _read_file(file: File, decode: Decoder | None) -> pa.Table:
         rows = [] if rows is None else [rows] if isinstance(rows, Mapping) else list(rows)
         names = dict.fromkeys(name for row in rows for name in row.keys())  # noqa: SIM118
         return pa.table({name: to_arrow_array([row.get(name) for row in rows]) for name in names})
-    except (pa.ArrowException, AttributeError, OverflowError, TypeError, ValueError) as error:
+    except (*CONVERSION_ERRORS, AttributeError) as error:
         raise DataError(
             f"For {file}, `decode` returned a {type_name(rows)} that is not a row ({error}). "
             "Return a dict of numbers, strings and NumPy arrays, or a list of such dicts."

@@ -49,10 +49,8 @@ class LazyTable:
             yield from task.read(self.schema)
 
     def first(self, rows: int) -> "LazyTable":
-        size = sum(task.size for task in self.tasks)
-        return LazyTable(
-            self.schema, (ReadTask(functools.partial(_first, self.tasks, rows), size),)
-        )
+        read, size = functools.partial(_first, self.tasks, rows), sum(t.size for t in self.tasks)
+        return LazyTable(self.schema, (ReadTask(read, size),))
 
     def to_arrow(self) -> pa.Table:
         return pa.concat_tables([self.schema.empty_table(), *self.tables()])

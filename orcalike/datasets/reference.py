@@ -93,8 +93,7 @@ def fingerprint(files: list[File]) -> str:
     for file in files:
         digest.update(json.dumps([file.name, file.size, is_small or file.modified]).encode())
         if is_small:
-            with file.open() as stream:
-                digest.update(stream.read())
+            digest.update(file.read())
     return digest.hexdigest()[:16]
 
 

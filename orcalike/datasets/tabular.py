@@ -1,6 +1,5 @@
 """A lazy table in files or in a database."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
@@ -49,13 +48,9 @@ class TabularDataset(ProvidesSource):
     """
 
     def __init__(
-        self,
-        scan: Callable[[], LazyTable],
-        description: str,
-        reference: Reference | None = None,
+        self, scan: Callable[[], LazyTable], description: str, reference: Reference | None = None
     ) -> None:
-        self._scan, self._description = scan, description
-        self.reference = reference
+        self._scan, self._description, self.reference = scan, description, reference
 
     @classmethod
     def from_delimited_files(
@@ -115,8 +110,8 @@ class TabularDataset(ProvidesSource):
             bad_rows=bad_rows,
             column_types=parse_column_types(column_types),
         )
-        given = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
-        reference = Reference.to_files("delimited", paths, (".csv", ".tsv", ".tab", ".psv"), given)
+        suffixes = (".csv", ".tsv", ".tab", ".psv")
+        reference = Reference.to_files("delimited", paths, suffixes, vars(options))
         lazy_table = functools.partial(scan_delimited, reference.files, options)
         return cls(lazy_table, counted(len(reference.files), "delimited file"), reference)
 

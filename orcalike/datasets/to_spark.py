@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from orcalike.cluster.context import init
+from orcalike.data.columns.types import is_list
 from orcalike.datasets.lazy_table import LazyTable
 from orcalike.utils.grouping import grouped_by_size
 
@@ -50,7 +51,7 @@ def _for_spark(kind: pa.DataType) -> pa.DataType:
         return _for_spark(kind.storage_type)
     if pa.types.is_map(kind):
         return pa.map_(_for_spark(kind.key_type), _for_spark(kind.item_type))
-    if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+    if is_list(kind):
         return pa.list_(_for_spark(kind.value_type))
     if pa.types.is_struct(kind):
         return pa.struct({field.name: _for_spark(field.type) for field in kind})

@@ -10,16 +10,16 @@ from orcalike.distributed.gradients import GradientReducer
 from orcalike.errors import ModelError
 from orcalike.model.inspection import compiled_losses
 from orcalike.model.keras_api import keras_api_of, overriding
-from orcalike.model.lazy_tf import Tensor, Variable, tf
+from orcalike.model.lazy_tf import Model, Tensor, Variable, tf
 from orcalike.model.signature import leaves
 
 
-def plain_means(model: Any) -> list[Any]:
+def plain_means(model: Model) -> list[Any]:
     mean = keras_api_of(model).keras.metrics.Mean
     return [metric for metric in model.metrics if type(metric) is mean]
 
 
-def synchronized_layers(model: Any) -> list[Any]:
+def synchronized_layers(model: Model) -> list[Any]:
     api = keras_api_of(model)
     kind = api.keras.layers.BatchNormalization
     return [x for x in api.layers(model) if isinstance(x, kind) and x.synchronized]
@@ -27,7 +27,7 @@ def synchronized_layers(model: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def as_share_of_batch(
-    model: Any, communicator: Communicator, share: Tensor, rows: Tensor, *, training: bool
+    model: Model, communicator: Communicator, share: Tensor, rows: Tensor, *, training: bool
 ) -> Iterator[None]:
     """Lasts while a step is traced. `share` is `rows` over the rows of the whole batch."""
     api = keras_api_of(model)

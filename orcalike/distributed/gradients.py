@@ -58,9 +58,8 @@ class GradientReducer:
         self, gradients: list[Tensor], accumulators: list[Variable]
     ) -> list[Tensor]:
         workers = self.communicator.size
-        own = [
-            tf.math.multiply_no_nan(g, tf.cast(self.share * workers, g.dtype)) for g in gradients
-        ]
+        scale = self.share * workers
+        own = [tf.math.multiply_no_nan(g, tf.cast(scale, g.dtype)) for g in gradients]
 
         def all_so_far() -> list[Tensor]:
             sums = [gradient + held for gradient, held in zip(own, accumulators, strict=True)]

@@ -16,6 +16,7 @@ from orcalike.driver.worker_group import WorkerGroup
 from orcalike.driver.workers import Workers
 from orcalike.errors import DataError, ModelError
 from orcalike.model import preprocessing
+from orcalike.model.preprocessing import Adaptable, adaptable_layers
 from orcalike.model.probing import IndexLimit
 from orcalike.model.state import restore_variables
 from orcalike.model.statistics import most_frequent
@@ -27,7 +28,7 @@ _BYTES_A_TERM = 64  # while it is counted
 
 def adapt(
     workers: Workers, inputs: Inputs, max_rows: int | None, *, only_empty: bool
-) -> list[preprocessing.Adaptable]:
+) -> list[Adaptable]:
     """Returns the layers that it adapted. After an error, the model is as it was."""
     store = inputs.store
     if only_empty and not empty_layers(store):
@@ -38,15 +39,11 @@ def adapt(
         call.run([])
         store.signature()
     model, before, adapted = store.model, store.state, []
-    targets = (
-        empty_layers(store)
-        if only_empty
-        else list(range(len(preprocessing.adaptable_layers(model))))
-    )
+    targets = empty_layers(store) if only_empty else list(range(len(adaptable_layers(model))))
     restore_variables(model, before)
     try:
         while targets:
-            layers, results = preprocessing.adaptable_layers(model), call.run(targets)
+            layers, results = adaptable_layers(model), call.run(targets)
             for number, limit in results[0].index_limits.items():
                 if layers[number].kind == "terms":
                     tables = [table for best in call.results for table in best[number]]
@@ -57,11 +54,7 @@ def adapt(
             store.adopt(model)
             # A frozen layer is no longer listed once it has a state, which shifts the numbers.
             waiting = {id(layers[number].layer) for number in results[0].waiting}
-            targets = [
-                n
-                for n, x in enumerate(preprocessing.adaptable_layers(model))
-                if id(x.layer) in waiting
-            ]
+            targets = [n for n, x in enumerate(adaptable_layers(model)) if id(x.layer) in waiting]
     except BaseException:
         store.replace(store.factory, before)
         raise
@@ -73,10 +66,7 @@ def empty_layers(store: ModelStore) -> list[int]:
 
     Weights that were trained behind an empty Normalization expect it to stay empty.
     """
-    layers, optimizer = (
-        preprocessing.adaptable_layers(store.model),
-        getattr(store.model, "optimizer", None),
-    )
+    layers, optimizer = adaptable_layers(store.model), getattr(store.model, "optimizer", None)
     empty = [number for number, layer in enumerate(layers) if layer.is_empty]
     if empty and (store.remembered.passes or int(getattr(optimizer, "iterations", 0))):
         return [number for number in empty if layers[number].kind != "moments"]
@@ -84,7 +74,7 @@ def empty_layers(store: ModelStore) -> list[int]:
 
 
 def check_adapted(store: ModelStore) -> None:
-    for layer in preprocessing.adaptable_layers(store.model):
+    for layer in adaptable_layers(store.model):
         if layer.is_empty and layer.kind != "moments" and layer.shown.built:
             raise ModelError(f"The {layer.title} is still empty. Call `adapt` or `fit` first.")
 
@@ -124,7 +114,7 @@ class AdaptCall(Call):
         return MergeTerms(terms) if terms else None
 
 
-def _apply_statistics(target: preprocessing.Adaptable, summaries: list[Any]) -> None:
+def _apply_statistics(target: Adaptable, summaries: list[Any]) -> None:
     total, *others = summaries
     for other in others:
         total.merge(other)
@@ -137,7 +127,7 @@ def _apply_statistics(target: preprocessing.Adaptable, summaries: list[Any]) -> 
 
 
 def _apply_terms(
-    target: preprocessing.Adaptable, tables: list[pa.Table], rows: int, limit: IndexLimit | None
+    target: Adaptable, tables: list[pa.Table], rows: int, limit: IndexLimit | None
 ) -> None:
     layer, special = target.layer, target.special_terms
     if not sum(map(len, tables)):
@@ -173,7 +163,7 @@ def _apply_terms(
         ) from None
 
 
-def _saw_nothing(target: preprocessing.Adaptable) -> DataError:
+def _saw_nothing(target: Adaptable) -> DataError:
     return DataError(
         f"The {target.title} got no value to learn from: the data has no rows, or only empty ones."
     )

@@ -40,9 +40,8 @@ class SerializedCallbacks:
 def _with_content(one: Destination) -> Destination:
     if one.attribute != "filename" or one.rest not in storage.names_in(one.directory):
         return one
-    return dataclasses.replace(
-        one, content=storage.read_bytes(storage.join(one.directory, one.rest))
-    )
+    content = storage.read_bytes(storage.join(one.directory, one.rest))
+    return dataclasses.replace(one, content=content)
 
 
 def _writable_destinations(callbacks: list[Callback]) -> Iterator[Destination]:

@@ -149,25 +149,22 @@ class Inputs:
         signature = self.store.signature(inputs)
         if not self.labelled:
             return columns.bind_features(source.schema, signature.inputs, features, fills)
-        labels, weight_col = self._labels, self.weight_col
+        labels, weight = self._labels, self.weight_col
         if own is not None:
             if own.labels is None and signature.needs_labels:
                 raise ArgumentError(f"`{argument}` has no labels. Pass a tuple, `(x, y)`.")
-            labels, weight_col = own.labels or [], own.weight
-        elif argument != "data" and weight_col not in source.schema.names:
-            weight_col = None
+            labels, weight = own.labels or [], own.weight
+        elif argument != "data" and weight not in source.schema.names:
+            weight = None
         classes = classes_by_output(rules.classes, signature)
         try:
-            binding = columns.bind_all(
-                schema, signature, features, labels, weight_col, fills, classes
-            )
+            binding = columns.bind_all(schema, signature, features, labels, weight, fills, classes)
         except columns.TextLabels as error:
             values = source.head([error.column], _ROWS_TO_LIST_LABELS)[error.column]
             if not len(values) or values.type.num_fields:
                 raise DataError(str(error)) from None
-            raise DataError(
-                f"{error} Its first {counted(len(values), 'row')} hold {describe_values(values)}."
-            ) from None
+            seen = f"Its first {counted(len(values), 'row')} hold {describe_values(values)}."
+            raise DataError(f"{error} {seen}") from None
         if own is None:  # validation data uses the columns that the training data got
             self._features = binding.columns_by_tensor("input")
             self._labels = binding.columns_by_tensor("label")

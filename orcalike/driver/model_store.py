@@ -146,9 +146,8 @@ class ModelStore:
         self.replace(dataclasses.replace(self.factory, seed=checkpoint.seed), checkpoint.state)
 
     def _create(self) -> Model:
-        factory = dataclasses.replace(
-            self.factory, dtype_policy=keras_apis_in_use()[0].dtype_policy
-        )
+        policy = keras_apis_in_use()[0].dtype_policy
+        factory = dataclasses.replace(self.factory, dtype_policy=policy)
         # Serialized again, so that the workers see the variables that this call sees.
         self.code = _serialized(factory)
         with self.as_rank_0():

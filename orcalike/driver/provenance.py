@@ -21,12 +21,11 @@ _UNTRACKED = "registered-models"  # the experiment that holds models of no recor
 _runs_with_a_fit: set[str] = set()
 
 
-def check_experiment(experiment: str | None) -> str | None:
+def check_experiment(experiment: str | None) -> None:
     if experiment is not None:
         if not isinstance(experiment, str) or not experiment.strip():
             raise ArgumentError(f"`experiment` must be a name, got {experiment!r}.")
         store.load_mlflow()
-    return experiment
 
 
 class Provenance:

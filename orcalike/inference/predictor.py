@@ -59,9 +59,8 @@ class Predictor:
     def joined(self, tables: Iterable[pa.Table]) -> Any:
         if (transform := self.transform) is not None:
             rows = transform.rows_at_once
-            tables = (
-                transform.apply(t.slice(n, rows)) for t in tables for n in range(0, len(t), rows)
-            )
+            slices = (table.slice(n, rows) for table in tables for n in range(0, len(table), rows))
+            tables = map(transform.apply, slices)
         return join_predictions([self._arrays(table) for table in tables])
 
     def _arrays(self, table: pa.Table) -> Any:

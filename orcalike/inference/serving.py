@@ -12,7 +12,7 @@ from orcalike.errors import ModelError
 from orcalike.inference.output_columns import is_one_value, output_names
 from orcalike.model.classes import Classes
 from orcalike.model.keras_api import keras_api_of
-from orcalike.model.lazy_tf import tf
+from orcalike.model.lazy_tf import Model, tf
 from orcalike.model.prediction import as_plain_tensor
 from orcalike.model.signature import Shape, Signature, TensorSpec, leaves
 from orcalike.utils.checks import listing
@@ -22,7 +22,7 @@ from orcalike.utils.checks import listing
 class Serving:
     """A model with all that its serving signature needs to know about the columns."""
 
-    model: Any
+    model: Model
     signature: Signature
     columns: Mapping[str, list[str]]  # of each input
     column_shapes: Mapping[str, Shape]  # of one row, as far as they have been seen
@@ -48,9 +48,8 @@ class Serving:
         for spec in self.signature.inputs.items:
             for name in self.columns[spec.name]:
                 # Clients have no half precision, and TensorFlow Serving's JSON has none either.
-                dtypes.setdefault(name, set()).add(
-                    "float32" if "float16" in spec.dtype else spec.dtype
-                )
+                dtype = "float32" if "float16" in spec.dtype else spec.dtype
+                dtypes.setdefault(name, set()).add(dtype)
                 shapes.setdefault(name, self._shape_of(name, spec))
         common = {name: own.pop() if len(own) == 1 else "float64" for name, own in dtypes.items()}
         return {name: tf.TensorSpec((None, *shapes[name]), common[name], name) for name in shapes}
@@ -102,9 +101,8 @@ class Serving:
     def _filled(self, name: str, column: Any) -> Any:
         if isinstance(self.fills.get(name, ""), str) or not column.dtype.is_floating:
             return column
-        return tf.where(
-            tf.math.is_nan(column), tf.constant(float(self.fills[name]), column.dtype), column
-        )
+        fill = tf.constant(float(self.fills[name]), column.dtype)
+        return tf.where(tf.math.is_nan(column), fill, column)
 
 
 def _reshaped(tensor: Any, rows: Any, shape: Shape) -> Any:

@@ -40,17 +40,18 @@ class File:
     def __str__(self) -> str:
         return redacted(self.path if "://" in self.path else self.scheme + self.path)
 
-    @contextlib.contextmanager
-    def open(self) -> Iterator[Any]:
+    def open(self) -> pa.NativeFile:
         try:
-            stream = self.filesystem.open_input_file(self.path)
+            return self.filesystem.open_input_file(self.path)
         except OSError as error:
             raise StorageError(
                 f"Cannot read {self} ({error}). "
-                + "A dataset's files must stay in place, and every node must be able to reach them."
+                "A dataset's files must stay in place, and every node must be able to reach them."
             ) from None
-        with stream:
-            yield stream
+
+    def read(self) -> bytes:
+        with self.open() as stream:
+            return stream.read()
 
     @property
     def is_local(self) -> bool:

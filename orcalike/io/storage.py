@@ -147,10 +147,8 @@ def replace_folder(folder: str, source: Path, *, last: str) -> None:
     if not isinstance(filesystem, pafs.LocalFileSystem):  # only a disk renames in one move
         return copy_into(folder, source, last=(last,))
     draft, old = _draft_of(path), _draft_of(path)
-    with (
-        reported_as(StorageError, f"Cannot write {folder}", OSError),
-        contextlib.ExitStack() as end,
-    ):
+    failing = reported_as(StorageError, f"Cannot write {folder}", OSError)
+    with failing, contextlib.ExitStack() as end:
         end.callback(delete_folder, draft)
         copy_into(draft, source, last=(last,))
         if os.path.exists(path):

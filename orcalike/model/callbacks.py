@@ -2,11 +2,10 @@
 
 from typing import Any
 
+from orcalike.model.lazy_tf import Callback
 from orcalike.utils.checks import is_instance
 
 PATH_ATTRIBUTES = {"ModelCheckpoint": "filepath", "CSVLogger": "filename", "TensorBoard": "log_dir"}
-
-
 KERAS_PACKAGES = ("keras", "tf_keras")
 
 
@@ -14,7 +13,7 @@ def is_callback(value: object, name: str = "Callback") -> bool:
     return any(is_instance(value, package, f"callbacks.{name}") for package in KERAS_PACKAGES)
 
 
-def restore_attributes(callbacks: list[Any], states: list[dict[str, Any]]) -> None:
+def restore_attributes(callbacks: list[Callback], states: list[dict[str, Any]]) -> None:
     for callback, attributes in zip(callbacks, states, strict=True):
         for name, value in attributes.items():
             current = vars(callback).get(name)

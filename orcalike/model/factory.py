@@ -10,6 +10,7 @@ from orcalike.errors import ModelError, blaming_user_code
 from orcalike.model import preprocessing
 from orcalike.model.inspection import declared_inputs, trace_signature
 from orcalike.model.keras_api import keras_api_of, keras_apis_in_use
+from orcalike.model.lazy_tf import Model
 from orcalike.model.seeding import derive_seed, seeded
 from orcalike.model.signature import Signature, TensorSpecs
 from orcalike.model.state import ModelState, restore_variables
@@ -25,7 +26,7 @@ class ModelFactory:
     dtype_policy: str = "float32"
     changes: tuple[Callable[[Any, Any], Any], ...] = ()  # from `recompile`, in their order
 
-    def create(self) -> Any:
+    def create(self) -> Model:
         apis = keras_apis_in_use()
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._as_everywhere(self.seed))
@@ -37,7 +38,7 @@ class ModelFactory:
         # A creator that imported the other Keras has run without our settings for it.
         return model if keras_api_of(model) in apis else self.create()
 
-    def change(self, model: Any, number: int) -> None:
+    def change(self, model: Model, number: int) -> None:
         with self._as_everywhere(derive_seed(self.seed, number)):
             with blaming_user_code("The function passed to `recompile`"):
                 result = self.changes[number](model, copy.deepcopy(self.config))
@@ -48,11 +49,11 @@ class ModelFactory:
                 "one that it is given."
             )
 
-    def build(self, model: Any, inputs: TensorSpecs) -> Signature:
+    def build(self, model: Model, inputs: TensorSpecs) -> Signature:
         with seeded(self.seed):
             return trace_signature(model, inputs)
 
-    def recreate(self, state: ModelState, rank: int = 0) -> Any:
+    def recreate(self, state: ModelState, rank: int = 0) -> Model:
         model = self.create()
         vocabularies = state.vocabularies
         # Before building if they can be, since a vocabulary may decide the shape of a weight.

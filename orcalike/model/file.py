@@ -12,6 +12,7 @@ from typing import Any
 
 from orcalike.errors import ModelError
 from orcalike.model.keras_api import KERAS_2, KERAS_3, KerasApi
+from orcalike.model.lazy_tf import Model
 from orcalike.model.preprocessing import finish_loading, move_fragile_vocabularies_to_config
 from orcalike.utils.checks import too_new
 
@@ -21,7 +22,7 @@ _LEARNED_IN_CONFIG = "learned_vocabularies_in_config"
 WEIGHTS_SUFFIX = ".weights.h5"
 
 
-def model_to_bytes(model: Any, notes: Mapping[str, Any]) -> bytes:
+def model_to_bytes(model: Model, notes: Mapping[str, Any]) -> bytes:
     """Takes a copy that nobody else uses."""
     notes = {**notes, _LEARNED_IN_CONFIG: move_fragile_vocabularies_to_config(model)}
     with _temporary_file(".keras") as path:
@@ -36,13 +37,13 @@ def model_to_bytes(model: Any, notes: Mapping[str, Any]) -> bytes:
         return path.read_bytes()
 
 
-def weights_to_bytes(model: Any) -> bytes:
+def weights_to_bytes(model: Model) -> bytes:
     with _temporary_file(WEIGHTS_SUFFIX) as path:
         model.save_weights(str(path))
         return path.read_bytes()
 
 
-def weights_from_bytes(model: Any, content: bytes, name: str) -> None:
+def weights_from_bytes(model: Model, content: bytes, name: str) -> None:
     suffix = next((s for s in (WEIGHTS_SUFFIX, ".keras", ".h5") if name.endswith(s)), "")
     with _temporary_file(suffix or WEIGHTS_SUFFIX, content) as path:
         try:

@@ -7,7 +7,7 @@ from typing import Any
 from orcalike.errors import ModelError, blaming_user_code
 from orcalike.model import signature
 from orcalike.model.keras_api import keras_api_of
-from orcalike.model.lazy_tf import tf
+from orcalike.model.lazy_tf import Model, tf
 from orcalike.model.preprocessing import check_sized, lookup_layers, with_dummy_state
 
 # An odd prime, so that no layer's own size is mistaken for the batch.
@@ -42,7 +42,7 @@ def specs_of(structure: Any, names: list[str]) -> signature.TensorSpecs:
     return signature.TensorSpecs(tuple(specs), signature.layout_of(structure))
 
 
-def declared_inputs(model: Any) -> signature.TensorSpecs | None:
+def declared_inputs(model: Model) -> signature.TensorSpecs | None:
     """`None` for a model that learns its inputs from data: subclassed, or without an `Input`."""
     if not getattr(model, "inputs", None):
         return None
@@ -53,7 +53,7 @@ def declared_inputs(model: Any) -> signature.TensorSpecs | None:
     return specs_of(structure, [api.input_name(tensor) for tensor in signature.leaves(structure)])
 
 
-def check_compiled(model: Any) -> None:
+def check_compiled(model: Model) -> None:
     if not keras_api_of(model).is_compiled(model):
         raise ModelError(
             "The model is not compiled. In `model_creator`, call "
@@ -61,22 +61,21 @@ def check_compiled(model: Any) -> None:
         )
 
 
-def has_own(model: Any, method: str) -> bool:
+def has_own(model: Model, method: str) -> bool:
     return getattr(type(model), method) is not getattr(keras_api_of(model).keras.Model, method)
 
 
-def only_trains(model: Any) -> bool:
+def only_trains(model: Model) -> bool:
     """Such as a GAN, which has no forward pass of its own."""
-    return _has_custom_step(model) and not (
-        has_own(model, "call") or has_own(model, "predict_step")
-    )
+    predicts = has_own(model, "call") or has_own(model, "predict_step")
+    return _has_custom_step(model) and not predicts
 
 
-def _has_custom_step(model: Any) -> bool:
+def _has_custom_step(model: Model) -> bool:
     return has_own(model, "train_step") or has_own(model, "compute_loss")
 
 
-def trace_signature(model: Any, inputs: signature.TensorSpecs) -> signature.Signature:
+def trace_signature(model: Model, inputs: signature.TensorSpecs) -> signature.Signature:
     """Calls the model on symbolic rows, which also builds it."""
     if only_trains(model):
         return signature.Signature(inputs, signature.TensorSpecs((), None), needs_labels=False)
@@ -85,11 +84,8 @@ def trace_signature(model: Any, inputs: signature.TensorSpecs) -> signature.Sign
     probe = inputs.arrange([tf_spec(spec, _PROBE_ROWS) for spec in inputs.items])
     function = tf.function(lambda x: model.predict_step((x,)), autograph=api.autograph)
     check_sized(lookup_layers(model))
-    with (
-        blaming_user_code(f"The model, called on {inputs.describe()},"),
-        api.creating(),
-        with_dummy_state(model),
-    ):
+    subject = f"The model, called on {inputs.describe()},"
+    with blaming_user_code(subject), api.creating(), with_dummy_state(model):
         results = function.get_concrete_function(probe).structured_outputs
 
     count = len(signature.leaves(results))
@@ -103,17 +99,12 @@ def trace_signature(model: Any, inputs: signature.TensorSpecs) -> signature.Sign
         if result.shape.rank is not None:
             check_row_per_row(spec.name, tuple(result.shape), _PROBE_ROWS)
     losses = _loss_of_each(model, outputs, custom_step)
-    kinds = list(map(_label_kind, losses))
-    scored = zip(outputs.items, signature.leaves(results), losses, strict=True)
+    scored = list(zip(outputs.items, signature.leaves(results), losses, strict=True))
     logits = tuple(spec.name for spec, result, loss in scored if _is_logit(result, loss))
-    labelled = [
-        dataclasses.replace(spec, labels=kind)
-        for spec, kind in zip(outputs.items, kinds, strict=True)
-    ]
+    labelled = [dataclasses.replace(spec, labels=_label_kind(loss)) for spec, _, loss in scored]
+    outputs = signature.TensorSpecs(tuple(labelled), outputs.layout)
     needs_labels = not custom_step and compiled_losses(model) is not None
-    return signature.Signature(
-        inputs, signature.TensorSpecs(tuple(labelled), outputs.layout), needs_labels, logits
-    )
+    return signature.Signature(inputs, outputs, needs_labels, logits)
 
 
 def check_row_per_row(name: str, shape: tuple[int | None, ...], rows: int) -> None:
@@ -125,12 +116,12 @@ def check_row_per_row(name: str, shape: tuple[int | None, ...], rows: int) -> No
         )
 
 
-def compiled_losses(model: Any) -> Any:
+def compiled_losses(model: Model) -> Any:
     loss = getattr(model, "loss", None)
     return None if isinstance(loss, Mapping) and not loss else loss
 
 
-def _loss_of_each(model: Any, outputs: signature.TensorSpecs, custom_step: bool) -> list[Any]:
+def _loss_of_each(model: Model, outputs: signature.TensorSpecs, custom_step: bool) -> list[Any]:
     count = len(outputs.items)
     loss = compiled_losses(model)
     if loss is None or custom_step:

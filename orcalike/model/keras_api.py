@@ -13,7 +13,7 @@ from typing import Any
 from unittest.mock import patch
 
 from orcalike.errors import ModelError, missing_extra
-from orcalike.model.lazy_tf import tf, without_collections
+from orcalike.model.lazy_tf import Model, Variable, tf, without_collections
 from orcalike.model.signature import leaves
 from orcalike.utils.checks import type_name
 
@@ -86,7 +86,7 @@ class Keras3:
                 raise
             raise ModelError(*missing_extra("Keras 2", "`tf_keras`", "keras2").args) from error
 
-    def is_compiled(self, model: Any) -> bool:
+    def is_compiled(self, model: Model) -> bool:
         return bool(model.compiled)
 
     def traceable(self, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -100,7 +100,7 @@ class Keras3:
     def is_optimizer(self, value: object) -> bool:
         return isinstance(value, self.keras.optimizers.Optimizer)
 
-    def layers(self, model: Any) -> list[Any]:
+    def layers(self, model: Model) -> list[Any]:
         return list(model._flatten_layers())
 
     def weights(self, layer: Any) -> list[Any]:
@@ -109,18 +109,18 @@ class Keras3:
     def input_name(self, tensor: Any) -> str:
         return tensor._keras_history[0].name
 
-    def steps_per_execution(self, model: Any) -> int:
+    def steps_per_execution(self, model: Model) -> int:
         return int(model.steps_per_execution)
 
-    def leaves_jit_open(self, model: Any) -> bool:
+    def leaves_jit_open(self, model: Model) -> bool:
         return model in _JIT_LEFT_OPEN and not model.jit_compile
 
-    def optimizers(self, model: Any) -> list[Any]:
+    def optimizers(self, model: Model) -> list[Any]:
         """The compiled optimizer, and any other that the model holds, as a GAN does."""
         held = [leaf for _, value in sorted(vars(model).items()) for leaf in leaves(value)]
         return list({id(value): value for value in held if self.is_optimizer(value)}.values())
 
-    def build_optimizer(self, optimizer: Any, variables: list[Any]) -> None:
+    def build_optimizer(self, optimizer: Any, variables: list[Variable]) -> None:
         if not optimizer.built:
             optimizer.build(variables)
 
@@ -144,23 +144,23 @@ class Keras3:
         clips = optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue
         return type(optimizer) is self.keras.optimizers.SGD and not clips
 
-    def finish_training(self, model: Any) -> None:
+    def finish_training(self, model: Model) -> None:
         if hasattr(model.optimizer, "finalize_variable_values"):
             model.optimizer.finalize_variable_values(model.trainable_variables)
 
-    def random_states(self, model: Any) -> list[Any]:
+    def random_states(self, model: Model) -> list[Any]:
         layers = self.layers(model)
         return [generator.state for layer in layers for generator in layer._seed_generators]
 
-    def metric_variables(self, model: Any) -> list[Any]:
+    def metric_variables(self, model: Model) -> list[Any]:
         found = {id(v): v for metric in model.metrics for v in metric.variables}
         return list(found.values())
 
-    def per_output_loss_metrics(self, model: Any) -> list[Any]:
+    def per_output_loss_metrics(self, model: Model) -> list[Any]:
         """Metrics that Keras weights by a batch size which it only knows when it is static."""
         return list(model._compile_loss.metrics) if model._compile_loss else []
 
-    def refresh_after_restore(self, model: Any) -> bool:
+    def refresh_after_restore(self, model: Model) -> bool:
         """Normalization computes with constants copied from its weights. True if there is one."""
         layers = [x for x in self.layers(model) if isinstance(x, self.keras.layers.Normalization)]
         for layer in layers:
@@ -187,7 +187,7 @@ class Keras3:
         )
 
     @contextlib.contextmanager
-    def reading_tables_in_place(self, model: Any) -> Iterator[None]:
+    def reading_tables_in_place(self, model: Model) -> Iterator[None]:
         """Keras 3's Embedding reads its whole table, which after a sparse update is a copy."""
         with contextlib.ExitStack() as stack:
             for layer in self.layers(model):
@@ -221,7 +221,7 @@ class Keras3:
         compile_ = trainer.compile
 
         @functools.wraps(compile_)
-        def noting(model: Any, *args: Any, **kwargs: Any) -> None:
+        def noting(model: Model, *args: Any, **kwargs: Any) -> None:
             """Keras forgets that `jit_compile` was "auto"."""
             compile_(model, *args, **kwargs)
             given = inspect.signature(compile_).bind(model, *args, **kwargs).arguments
@@ -255,7 +255,7 @@ class Keras2(Keras3):
     package = "tf_keras"
     autograph = True
 
-    def is_compiled(self, model: Any) -> bool:
+    def is_compiled(self, model: Model) -> bool:
         return bool(model._is_compiled)
 
     def is_optimizer(self, value: object) -> bool:
@@ -273,13 +273,13 @@ class Keras2(Keras3):
         }
         return list(found.values())
 
-    def steps_per_execution(self, model: Any) -> int:
+    def steps_per_execution(self, model: Model) -> int:
         return int(model._steps_per_execution or 1)
 
-    def leaves_jit_open(self, model: Any) -> bool:
+    def leaves_jit_open(self, model: Model) -> bool:
         return model._jit_compile is None
 
-    def reading_tables_in_place(self, model: Any) -> Any:
+    def reading_tables_in_place(self, model: Model) -> Any:
         return contextlib.nullcontext()
 
     def accumulators(self, optimizer: Any) -> dict[int, Any]:
@@ -288,7 +288,7 @@ class Keras2(Keras3):
     def updates_linearly(self, optimizer: Any) -> bool:
         return False
 
-    def build_optimizer(self, optimizer: Any, variables: list[Any]) -> None:
+    def build_optimizer(self, optimizer: Any, variables: list[Variable]) -> None:
         if isinstance(optimizer, self.keras.optimizers.legacy.Optimizer):
             optimizer._create_all_weights(variables)
         else:
@@ -302,7 +302,7 @@ class Keras2(Keras3):
             rate = inner._hyper.get("learning_rate")
         return [*inner.variables(), *([rate] if isinstance(rate, tf.Variable) else [])]
 
-    def random_states(self, model: Any) -> list[Any]:
+    def random_states(self, model: Model) -> list[Any]:
         states = []
         for layer in self.layers(model):
             if (source := getattr(layer, "_random_generator", None)) is not None:
@@ -311,7 +311,7 @@ class Keras2(Keras3):
                     states.append(source._generator.state)
         return states
 
-    def per_output_loss_metrics(self, model: Any) -> list[Any]:
+    def per_output_loss_metrics(self, model: Model) -> list[Any]:
         return []
 
     def reducing(self, optimizer: Any, reduce: Reducer) -> contextlib.AbstractContextManager[Any]:

@@ -8,7 +8,7 @@ import numpy as np
 from orcalike.errors import ModelError
 from orcalike.model.inspection import check_row_per_row
 from orcalike.model.keras_api import keras_api_of
-from orcalike.model.lazy_tf import tf
+from orcalike.model.lazy_tf import Model, tf
 from orcalike.model.signature import TensorSpecs, map_leaves, named_leaves
 
 
@@ -18,7 +18,7 @@ def check_has_outputs(outputs: TensorSpecs) -> None:
 
 
 def prediction_function(
-    model: Any, input_spec: Any, outputs: TensorSpecs
+    model: Model, input_spec: Any, outputs: TensorSpecs
 ) -> Callable[[Any, int], Any]:
     """Takes a batch and its number of rows, and gives NumPy arrays in the model's arrangement."""
     check_has_outputs(outputs)

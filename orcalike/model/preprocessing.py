@@ -11,10 +11,11 @@ import numpy as np
 
 from orcalike.errors import ModelError, UserCodeError
 from orcalike.model import keras_api
-from orcalike.model.lazy_tf import tf
+from orcalike.model.lazy_tf import Model, tf
 
 # A layer's terms, and their TF-IDF weights if it has any.
 Vocabulary = tuple[list[Any], list[float] | None]
+LARGEST_VOCABULARY = 5_000_000
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,7 @@ class Adaptable:
             return not layer.bin_boundaries
         if not hasattr(layer, "adapt_mean"):
             return True
-        return not layer.adapt_mean.numpy().any() and bool(
-            (layer.adapt_variance.numpy() == 1).all()
-        )
+        return not (layer.adapt_mean.numpy().any() or (layer.adapt_variance.numpy() != 1).any())
 
     @property
     def reduced_axes(self) -> tuple[int, ...]:
@@ -61,7 +60,7 @@ class Adaptable:
         self.layer.finalize_state()
 
 
-def adaptable_layers(model: Any) -> list[Adaptable]:
+def adaptable_layers(model: Model) -> list[Adaptable]:
     """Not those that were given their state as an argument, nor frozen ones that have some."""
     api = keras_api.keras_api_of(model)
     layers, found = api.keras.layers, {}
@@ -72,20 +71,16 @@ def adaptable_layers(model: Any) -> list[Adaptable]:
                 found[id(layer)] = Adaptable("moments", layer, shown)
         elif isinstance(layer, layers.Discretization) and layer.num_bins is not None:
             found[id(layer)] = Adaptable("quantiles", layer, shown)
-        elif (
-            _is_lookup(layer, api)
-            and not keras_api.was_given_vocabulary(layer)
-            and not layer.invert
-        ):
+        elif _is_lookup(layer, api) and not (layer.invert or keras_api.was_given_vocabulary(layer)):
             found.setdefault(id(layer), Adaptable("terms", layer, shown))
     return [one for one in found.values() if one.shown.trainable or one.is_empty]
 
 
-def capture_vocabularies(model: Any) -> list[Vocabulary]:
+def capture_vocabularies(model: Model) -> list[Vocabulary]:
     return [_vocabulary(layer) for layer in lookup_layers(model)]
 
 
-def restore_vocabularies(model: Any, vocabularies: list[Vocabulary]) -> None:
+def restore_vocabularies(model: Model, vocabularies: list[Vocabulary]) -> None:
     """Also where the creator sets them: terms from a `set` have another order in each process."""
     for layer, (terms, weights) in zip(lookup_layers(model), vocabularies, strict=True):
         weights = weights and weights[: len(terms)]
@@ -99,11 +94,11 @@ def set_vocabulary(layer: Any, terms: list[Any], weights: list[float] | None) ->
     layer.set_vocabulary(given, idf_weights=weights)
 
 
-def capture_boundaries(model: Any) -> list[list[float]]:
+def capture_boundaries(model: Model) -> list[list[float]]:
     return [list(map(float, layer.bin_boundaries or ())) for layer in _bucket_layers(model)]
 
 
-def restore_boundaries(model: Any, boundaries: list[list[float]]) -> None:
+def restore_boundaries(model: Model, boundaries: list[list[float]]) -> None:
     for layer, own in zip(_bucket_layers(model), boundaries, strict=False):
         if own:
             set_boundaries(layer, own)
@@ -115,14 +110,14 @@ def set_boundaries(layer: Any, boundaries: list[float]) -> None:
         layer.summary.assign([[*boundaries, boundaries[-1]], [1.0] * (len(boundaries) + 1)])
 
 
-def lookup_layers(model: Any) -> list[Any]:
+def lookup_layers(model: Model) -> list[Any]:
     api = keras_api.keras_api_of(model)
     inner = map(keras_api.inner_layer, api.layers(model))
     return list({id(layer): layer for layer in inner if _is_lookup(layer, api)}.values())
 
 
 @contextlib.contextmanager
-def with_dummy_state(model: Any) -> Iterator[None]:
+def with_dummy_state(model: Model) -> Iterator[None]:
     """Lets a model be traced, for its shapes, before its layers have been adapted."""
     with contextlib.ExitStack() as stack:
         for one in adaptable_layers(model):
@@ -135,15 +130,12 @@ def with_dummy_state(model: Any) -> Iterator[None]:
                     ones = tf.ones(layer.max_tokens or 1)
                 stack.enter_context(patch.dict(vars(layer), idf_weights_const=ones))  # not yet set
             elif one.kind == "moments" and not layer.built:
-                stack.enter_context(
-                    keras_api.overriding(layer, "build", _outside_the_graph(layer.build))
-                )
+                # Normalization keeps tensors from its `build`, which no later graph could use.
+                stack.enter_context(keras_api.overriding(layer, "build", _eager(layer.build)))
         yield
 
 
-def _outside_the_graph(build: Callable[[Any], None]) -> Callable[[Any], None]:
-    """Normalization keeps tensors from its `build`, which no later graph could use."""
-
+def _eager(build: Callable[[Any], None]) -> Callable[[Any], None]:
     @functools.wraps(build)
     def eagerly(input_shape: Any) -> None:
         with tf.init_scope():
@@ -182,7 +174,7 @@ def explaining_unsized_lookups(api: keras_api.KerasApi) -> Iterator[None]:
         raise
 
 
-def move_fragile_vocabularies_to_config(model: Any) -> list[int]:
+def move_fragile_vocabularies_to_config(model: Model) -> list[int]:
     """Before saving. Returns their numbers, for `finish_loading`.
 
     Keras saves a learned vocabulary as lines of text. That splits a term with a line break, drops
@@ -200,7 +192,7 @@ def move_fragile_vocabularies_to_config(model: Any) -> list[int]:
     return moved
 
 
-def finish_loading(model: Any, moved_vocabularies: list[int]) -> None:
+def finish_loading(model: Model, moved_vocabularies: list[int]) -> None:
     for layer in _bucket_layers(model):  # Keras 2 loads a summary, and leaves it at that
         if isinstance(getattr(layer, "summary", None), tf.Variable):
             values, weights = layer.summary.numpy()
@@ -223,7 +215,7 @@ def _has_no_terms(layer: Any) -> bool:
         return int(layer.lookup_table.size()) == 0
 
 
-def _bucket_layers(model: Any) -> list[Any]:
+def _bucket_layers(model: Model) -> list[Any]:
     api = keras_api.keras_api_of(model)
     kind = api.keras.layers.Discretization
     return [x for x in api.layers(model) if isinstance(x, kind) and x.num_bins is not None]
@@ -234,9 +226,8 @@ def holds_text(layer: Any) -> bool:
 
 
 def _special_terms(layer: Any) -> list[Any]:
-    return [layer.mask_token] * keras_api.mask_token_count(layer) + [
-        layer.oov_token
-    ] * layer.num_oov_indices
+    masks = [layer.mask_token] * keras_api.mask_token_count(layer)
+    return masks + [layer.oov_token] * layer.num_oov_indices
 
 
 def _terms(layer: Any) -> list[Any]:
@@ -251,9 +242,6 @@ def _vocabulary(layer: Any) -> Vocabulary:
     if layer.output_mode != "tf_idf" or _has_no_terms(layer):
         return terms, None
     return terms, layer.idf_weights.numpy().tolist()[: len(terms)]
-
-
-LARGEST_VOCABULARY = 5_000_000
 
 
 def check_vocabulary_size(terms: int, target: Adaptable) -> None:

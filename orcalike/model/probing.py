@@ -7,7 +7,7 @@ from typing import Any
 
 from orcalike.errors import ModelError
 from orcalike.model.keras_api import keras_api_of, overriding
-from orcalike.model.lazy_tf import tf
+from orcalike.model.lazy_tf import Model, tf
 from orcalike.model.preprocessing import Adaptable, with_dummy_state
 from orcalike.model.signature import layout_of, leaves, map_leaves
 
@@ -32,7 +32,7 @@ class Probe:
         waiting: The others that the model calls.
     """
 
-    def __init__(self, model: Any, spec: Any, targets: Mapping[int, Adaptable]) -> None:
+    def __init__(self, model: Model, spec: Any, targets: Mapping[int, Adaptable]) -> None:
         self._targets = targets
         self._taps: dict[int, list[Any]] = {}
         self._makers: dict[Any, int] = {}
@@ -83,18 +83,14 @@ class Probe:
             return lambda _: []
         taps = [self._taps[number] for number in numbers]
         sources = _upstream(taps)
-        needed = [
-            n for n, one in enumerate(self._inputs) if any(p.op in sources for p in _parts(one))
-        ]
+        needed = [n for n, x in enumerate(self._inputs) if any(p.op in sources for p in _parts(x))]
         pruned = self._traced.prune(_parts([self._inputs[n] for n in needed]), taps)
         return lambda get: pruned(*_parts([get(n) for n in needed]))
 
     def index_limit_after(self, number: int) -> IndexLimit | None:
         own = {operation for operation, maker in self._makers.items() if maker == number}
-        index_limits = [
-            limit for seen, limit in self._takers if _upstream(seen, _KEEPING_VALUES, own) & own
-        ]
-        return min(index_limits, key=lambda limit: limit.size, default=None)
+        limits = [limit for x, limit in self._takers if _upstream(x, _KEEPING_VALUES, own) & own]
+        return min(limits, key=lambda limit: limit.size, default=None)
 
     def _tapped(self, number: int) -> Callable[..., Any]:
         call = self._targets[number].layer.call
@@ -114,9 +110,8 @@ class Probe:
     def _watched(self, layer: Any) -> Callable[..., Any]:
         call = layer.call
         argument = "input_dim" if hasattr(layer, "input_dim") else "num_tokens"
-        limit = IndexLimit(
-            getattr(layer, argument), f"{type(layer).__name__} {layer.name!r}", argument
-        )
+        title = f"{type(layer).__name__} {layer.name!r}"
+        limit = IndexLimit(getattr(layer, argument), title, argument)
 
         @tf.autograph.experimental.do_not_convert
         def watched(inputs: Any, *args: Any, **kwargs: Any) -> Any:

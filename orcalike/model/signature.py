@@ -41,10 +41,8 @@ class TensorSpecs:
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "TensorSpecs":
-        items = tuple(
-            TensorSpec(**{**spec, "shape": tuple(spec["shape"])}) for spec in saved["items"]
-        )
-        return cls(items, saved["layout"])
+        items = (TensorSpec(**spec | {"shape": tuple(spec["shape"])}) for spec in saved["items"])
+        return cls(tuple(items), saved["layout"])
 
 
 @dataclass(frozen=True)

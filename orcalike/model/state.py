@@ -52,16 +52,16 @@ def name_of(variable: Variable) -> str:
     return getattr(variable, "path", variable.name)
 
 
-def read(variables: list[Any]) -> list[np.ndarray]:
+def read(variables: list[Variable]) -> list[np.ndarray]:
     return [np.asarray(variable.numpy()) for variable in variables]
 
 
-def assign(variables: list[Any], values: list[np.ndarray]) -> None:
+def assign(variables: list[Variable], values: list[np.ndarray]) -> None:
     for variable, value in zip(variables, values, strict=True):
         variable.assign(value)
 
 
-def optimizer_variables(model: Any) -> list[Any]:
+def optimizer_variables(model: Model) -> list[Any]:
     """Builds the optimizers now, so that their state has the same layout everywhere."""
     api = keras_api_of(model)
     variables = []
@@ -71,7 +71,7 @@ def optimizer_variables(model: Any) -> list[Any]:
     return variables
 
 
-def capture_variables(model: Any) -> ModelState:
+def capture_variables(model: Model) -> ModelState:
     api = keras_api_of(model)
     return ModelState(
         weights=read(api.weights(model)),
@@ -80,7 +80,7 @@ def capture_variables(model: Any) -> ModelState:
     )
 
 
-def restore_variables(model: Any, state: ModelState, rank: int = 0) -> bool:
+def restore_variables(model: Model, state: ModelState, rank: int = 0) -> bool:
     """Returns whether functions traced from the model are now out of date."""
     api = keras_api_of(model)
     variables = api.weights(model) + optimizer_variables(model)

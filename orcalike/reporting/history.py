@@ -79,9 +79,7 @@ class History(dict[str, list[Any]]):
             raise missing_extra("`History.plot`", "Matplotlib", "plot") from None
 
         curves = [name for name, values in self.items() if isinstance(values[0], float)]
-        names = sorted(
-            {name.removeprefix("val_") for name in curves}, key=lambda n: (n != "loss", n)
-        )
+        names = sorted({n.removeprefix("val_") for n in curves}, key=lambda n: (n != "loss", n))
         panels = max(len(names), 1)
         figure, axes = pyplot.subplots(
             1, panels, figsize=(4.5 * panels, 3.2), squeeze=False, layout="constrained"

@@ -68,9 +68,8 @@ class Display:
 
     def state_plan(self, rows: int | None, workers: int, steps: int | None, batch: int) -> None:
         data = "a creator's data" if rows is None else counted(rows, "row")
-        pace = "steps an epoch unknown until one ends" if steps is None else (
-            f"{counted(steps, 'step')} an epoch"
-        )  # fmt: skip
+        unknown = "steps an epoch unknown until one ends"
+        pace = unknown if steps is None else f"{counted(steps, 'step')} an epoch"
         self.say(f"Training on {data} with {counted(workers, 'worker')}: batch {batch:,}, {pace}")
 
     def show(self, progress: Progress) -> None:
@@ -125,9 +124,7 @@ class Display:
 
 def _format_logs(logs: Logs) -> str:
     names = sorted(logs, key=lambda name: (name.startswith("val_"), not name.endswith("loss")))
-    return " - ".join(
-        f"{name}: {logs[name]:.4g}" for name in names if isinstance(logs[name], float)
-    )
+    return " - ".join(f"{n}: {logs[n]:.4g}" for n in names if isinstance(logs[n], float))
 
 
 def _duration(seconds: float) -> str:

@@ -24,7 +24,7 @@ MODEL_FILE = "model.keras"
 _RETRY_EVERY_S = 5
 _UPLOAD_TIMEOUT_S = 3600
 _PASSING = (408, 429, *range(500, 600))
-_PARAMS_A_CALL, _LONGEST_PARAM = 100, 500
+_LONGEST_PARAM = 500
 
 
 class Recording:
@@ -47,12 +47,8 @@ class Recording:
 
     def settings(self, values: Mapping[str, Any]) -> None:
         make = store.load_mlflow().entities.Param
-        params = [
-            make(_key(name), redacted_setting(name, value)[:_LONGEST_PARAM])
-            for name, value in values.items()
-        ]
-        for first in range(0, len(params), _PARAMS_A_CALL):
-            self._call("log_batch", params=params[first : first + _PARAMS_A_CALL])
+        params = [make(_key(n), redacted_setting(n, x)[:_LONGEST_PARAM]) for n, x in values.items()]
+        self._call("log_batch", params=params)
 
     def datasets(self, origins: list[Origin]) -> None:
         entities = store.load_mlflow().entities

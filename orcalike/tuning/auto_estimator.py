@@ -80,9 +80,8 @@ class AutoEstimator:
         options = {"num_workers": 1, **from_keras_options}
         _check_arguments(Estimator.from_keras, model_creator, **options)
         folder = None if search_dir is None else storage.absolute(search_dir, "search_dir")
-        return cls(
-            model_creator, checks.check_mapping("search_space", search_space), folder, options
-        )
+        space = checks.check_mapping("search_space", search_space)
+        return cls(model_creator, space, folder, options)
 
     def fit(
         self,
@@ -181,9 +180,8 @@ class AutoEstimator:
                 "scratch_dir": context.scratch.path,
             },
         )
-        display.say(
-            f"Searching with {checks.counted(search.at_once, 'trial')} at a time in {search.folder}"
-        )
+        at_once = checks.counted(search.at_once, "trial")
+        display.say(f"Searching with {at_once} at a time in {search.folder}")
         if (plan := scaling.plan()) is not None:
             # Trials run in other processes, which cannot close this one's idle workers.
             pool_of(context).make_room(plan, search.at_once)
@@ -234,10 +232,8 @@ class AutoEstimator:
             ModelError: `fit` has not been called.
             UserCodeError: No trial gave a score.
         """
-        best = self._best()
-        estimator = trial.estimator_for(
-            self._creator, self._options | from_keras_options, best.config
-        )
+        best, options = self._best(), self._options | from_keras_options
+        estimator = trial.estimator_for(self._creator, options, best.config)
         with self._best_epoch(best)[0].as_directory() as folder:
             trial.restore(estimator, folder)
         estimator._provenance.origins = self._origins

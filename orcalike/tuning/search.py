@@ -47,23 +47,20 @@ class Search:
 
     def run(self, spec: TrialSpec, display: Display) -> Any:
         """Returns Tune's ResultGrid."""
+        from ray import tune
+
         name, here = f"orcalike-search-{uuid.uuid4().hex}", {ray_session.this_node(): 0.001}
         holder = ray.remote(num_cpus=0, resources=here)(OrcalikeTrialSpecHolder)
         holder = holder.options(name=name).remote(spec)
         try:
-            from ray import tune
-
             # A trial only directs its workers. Beside the driver, it needs no shared storage.
             trial = tune.with_resources(trainable(name), here)
-            with (
-                ray_session.environment(**_TUNE_ENVIRONMENT),
-                watching(self.metric, display) as watcher,
-            ):
+            environment = ray_session.environment(**_TUNE_ENVIRONMENT)
+            with environment, watching(self.metric, display) as watcher:
                 grid = self._tuner(trial, watcher).fit()
             if watcher.interrupted:
-                raise KeyboardInterrupt(
-                    f"To continue, pass resume=True and search_dir={self.folder!r}"
-                )
+                advice = f"To continue, pass resume=True and search_dir={self.folder!r}"
+                raise KeyboardInterrupt(advice)
             return grid
         finally:
             ray.kill(holder)

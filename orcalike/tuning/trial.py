@@ -78,9 +78,8 @@ def restore(estimator: Estimator, folder: str) -> None:
     found = CheckpointManager(folder).newest()
     assert found is not None
     estimator._store.restore(found[0])
-    estimator._store.remembered = RememberedArguments(
-        **json.loads(Path(folder, _REMEMBERED_FILE).read_text())["habits"]
-    )
+    notes = json.loads(Path(folder, _REMEMBERED_FILE).read_text())
+    estimator._store.remembered = RememberedArguments(**notes["habits"])
 
 
 def _run(spec: TrialSpec, config: dict[str, Any]) -> None:

@@ -55,10 +55,8 @@ def check_bytes(name: str, value: object) -> int:
 def check_function(function: Any, argument: str, *parameters: str) -> None:
     """Checks that it can be called with these positional arguments."""
     if not callable(function):
-        form = f"{argument}({', '.join(parameters)})"
-        raise ArgumentError(
-            f"`{argument}` must be a function `{form}`, got a {type_name(function)}."
-        )
+        form, kind = f"{argument}({', '.join(parameters)})", type_name(function)
+        raise ArgumentError(f"`{argument}` must be a function `{form}`, got a {kind}.")
     try:
         with contextlib.suppress(ValueError):  # some built-ins have no signature
             (signature := inspect.signature(function)).bind(*parameters)

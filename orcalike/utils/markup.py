@@ -13,9 +13,8 @@ def card(title: str, facts: Mapping[str, object]) -> str:
 def table(header: Sequence[object], rows: Iterable[Iterable[object]]) -> str:
     import pandas as pd
 
-    frame = pd.DataFrame(
-        [[*map(_text, row)] for row in rows], columns=list(map(_text, header)) or None
-    )
+    cells = [list(map(_text, row)) for row in rows]
+    frame = pd.DataFrame(cells, columns=list(map(_text, header)) or None)
     # Jupyter typesets what stands between two dollar signs in one piece of text.
     return frame.to_html(header=bool(header), index=False, border=0).replace("$", "<span>$</span>")
 

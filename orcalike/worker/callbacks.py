@@ -11,6 +11,7 @@ from orcalike.distributed.fit_plan import Logs, TrainingPosition
 from orcalike.distributed.messages import Evaluate, Fit, plain_value
 from orcalike.model import callbacks
 from orcalike.model.keras_api import overriding
+from orcalike.model.lazy_tf import Callback
 from orcalike.utils.phases import phase
 from orcalike.worker.callback_files import FileRelay, drop_rows_from
 from orcalike.worker.replica import Replica
@@ -18,15 +19,10 @@ from orcalike.worker.replica import Replica
 Mode = Literal["train", "test"]
 
 _RANK_0_ONLY = ("ModelCheckpoint", "CSVLogger", "TensorBoard", "RemoteMonitor", "ProgbarLogger")
+_PATHS = (*callbacks.PATH_ATTRIBUTES.values(), "_log_write_dir", "_train_dir", "_val_dir")
 # Keras flips the sign of `min_delta` when it first sets up a monitor, and would flip it again.
 # Paths are left out because a worker may have changed them.
-_NOT_STATE = (
-    "min_delta",
-    *callbacks.PATH_ATTRIBUTES.values(),
-    "_log_write_dir",
-    "_train_dir",
-    "_val_dir",
-)
+_NOT_STATE = ("min_delta", *_PATHS)
 
 
 class WorkerCallbacks:
@@ -67,26 +63,20 @@ class WorkerCallbacks:
             self.call("on_train_begin")
             return
         with contextlib.ExitStack() as stack:
-            for logger in (
-                c for c in self._hooks.callbacks if callbacks.is_callback(c, "CSVLogger")
-            ):
+            for logger in filter(_is_csv_logger, self._hooks.callbacks):
                 if at.history or not logger.append:  # else the last rows are an earlier fit's
                     drop_rows_from(at.epoch, logger.filename, logger.sep)
                 stack.enter_context(overriding(logger, "append", True))
             self.call("on_train_begin")
             # A logger works out afresh from its file whether a header is due.
-            kept = [
-                {} if callbacks.is_callback(callback, "CSVLogger") else state
-                for callback, state in zip(self.all, earlier_states, strict=True)
-            ]
+            pairs = zip(self.all, earlier_states, strict=True)
+            kept = [{} if _is_csv_logger(callback) else state for callback, state in pairs]
             callbacks.restore_attributes(self.all, kept)
 
     def states(self) -> list[dict[str, Any]]:
         """Returns the attributes that are plain data, such as EarlyStopping's `best` and `wait`."""
-        attributes = (vars(callback).items() for callback in self.all)
-        return [
-            {k: v for k, v in own if k not in _NOT_STATE and _is_plain(v)} for own in attributes
-        ]
+        items = (vars(callback).items() for callback in self.all)
+        return [{k: v for k, v in own if k not in _NOT_STATE and _is_plain(v)} for own in items]
 
     def steps_until_hook(self, mode: Mode, in_epoch: int, in_all: int) -> int | None:
         """How many steps may run before a batch hook is due, after so many steps."""
@@ -100,15 +90,17 @@ class WorkerCallbacks:
         return min(limits, default=None)
 
 
-def _writes(callback: Any) -> bool:
+def _is_csv_logger(callback: Callback) -> bool:
+    return callbacks.is_callback(callback, "CSVLogger")
+
+
+def _writes(callback: Callback) -> bool:
     return any(callbacks.is_callback(callback, name) for name in _RANK_0_ONLY)
 
 
-def _has_own_batch_hook(callback: Any, mode: Mode) -> bool:
+def _has_own_batch_hook(callback: Callback, mode: Mode) -> bool:
     prefixes = ["on_train_batch", "on_batch"] if mode == "train" else ["on_test_batch"]
-    hooks = [
-        getattr(callback, f"{prefix}_{end}") for prefix in prefixes for end in ("begin", "end")
-    ]
+    hooks = [getattr(callback, f"{start}_{end}") for start in prefixes for end in ("begin", "end")]
     modules = [getattr(hook, "__module__", None) or "" for hook in hooks]
     return any(module.partition(".")[0] not in callbacks.KERAS_PACKAGES for module in modules)
 

@@ -131,9 +131,8 @@ class FitLoop:
         if isinstance(loss, float) and not math.isfinite(loss):
             steps = f"step {last}" if first == last else f"one of steps {first} to {last}"
             found = "NaN" if math.isnan(loss) else "infinite"
-            raise NonFiniteLossError(
-                f"The loss became {found} in epoch {self._at.epoch + 1}, at {steps}."
-            )
+            epoch = self._at.epoch + 1
+            raise NonFiniteLossError(f"The loss became {found} in epoch {epoch}, at {steps}.")
 
     def _check_weights(self) -> None:
         self._replica.sync.synchronize(after_steps=True)

@@ -46,13 +46,12 @@ class StepFunction:
 
     def __call__(self, block: StepBlock) -> Logs:
         share, rows = block.own_rows / block.batch_rows, float(block.own_rows)
+        first, stop = block.first, block.first + block.count
         if self._loops:
             loop = self._loops.get(block.own_rows, self._loops[None])
-            return loop(
-                block.data, block.first, block.first + block.count, block.stride, share, rows
-            )
+            return loop(block.data, first, stop, block.stride, share, rows)
         logs = {}
-        for step in range(block.first, block.first + block.count):
+        for step in range(first, stop):
             batch = slice_rows(block.data, step * block.stride, (step + 1) * block.stride)
             logs = self._one_step(batch, tf.constant(share), tf.constant(rows))
         return logs

@@ -93,9 +93,7 @@ class WeightSync:
         self, variables: list[Variable], of_rank_0: list[np.ndarray], watched: list[Variable]
     ) -> None:
         trainable = set(map(id, self._model.trainable_variables))
-        pairs = [
-            pair for pair in zip(variables, of_rank_0, strict=True) if id(pair[0]) in trainable
-        ]
+        pairs = [(v, x) for v, x in zip(variables, of_rank_0, strict=True) if id(v) in trainable]
         own = [float(np.abs(v.numpy() - value).max()) for v, value in pairs]
         _, distances = self._group.min_max(own, "measure how their weights differ")
         for (variable, value), distance in zip(pairs, distances, strict=True):

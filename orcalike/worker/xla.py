@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from orcalike.model.keras_api import keras_api_of
-from orcalike.model.lazy_tf import tf
+from orcalike.model.lazy_tf import Model, tf
 from orcalike.model.signature import leaves, map_leaves
 
 _MAX_MULTIPLICATIONS = 16_000_000  # a step and worker: its rows times the model's weights
@@ -38,7 +38,7 @@ _SAFE_OPERATIONS = frozenset(
 )
 
 
-def is_worth_trying(model: Any, spec: Any, rows: int, steps: int) -> bool:
+def is_worth_trying(model: Model, spec: Any, rows: int, steps: int) -> bool:
     for part in leaves(spec):
         if not isinstance(part, tf.TensorSpec) or part.dtype == tf.string or None in part.shape[1:]:
             return False

@@ -115,10 +115,8 @@ class FrameMethods(abc.ABC):
         """Shards `{"x": (rows, features), "y": (rows, labels)}`."""
         x = self.check_columns(featureCols, "featureCols")
         y = self.check_columns(labelCols, "labelCols")
-        filled = self.rdd.filter(len)
-        return self._like(
-            filled.map(lambda f: {"x": bridge.matrix(f, x), "y": bridge.matrix(f, y)})
-        )
+        frames, matrix = self.rdd.filter(len), bridge.matrix
+        return self._like(frames.map(lambda frame: {"x": matrix(frame, x), "y": matrix(frame, y)}))
 
     def to_spark_df(self) -> Any:
         """A lazy DataFrame, without the index. NaN becomes null."""

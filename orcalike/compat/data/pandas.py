@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from orcalike.cluster.failures import explaining_spark_failures
 from orcalike.cluster.spark import quoted
@@ -20,7 +19,7 @@ from orcalike.compat.data.utils import finished_shards
 from orcalike.data.columns.binding import check_exists
 from orcalike.data.sources.staging import spark_path
 from orcalike.datasets import TabularDataset
-from orcalike.datasets.lazy_table import LazyTable, ReadTask
+from orcalike.datasets.lazy_table import LazyTable
 from orcalike.errors import ArgumentError
 from orcalike.io.files import File, Paths, absolute_paths, find_files
 from orcalike.utils.checks import listing
@@ -57,9 +56,8 @@ def read_json(file_path: Paths, **kwargs: Any) -> SparkXShards:
     """Like `read_csv`, for JSON Lines. As in Spark, the columns are sorted by name."""
     if OrcaContext.pandas_read_backend == "pandas":
         return _by_pandas(pd.read_json, file_path, kwargs)
-    return _read(
-        "json", file_path, **{k: v for k, v in kwargs.items() if k not in ("lines", "orient")}
-    )
+    options = {name: value for name, value in kwargs.items() if name not in ("lines", "orient")}
+    return _read("json", file_path, **options)
 
 
 def read_parquet(
@@ -151,16 +149,11 @@ def _our_reader(
         retyped = dict.fromkeys(as_text, "string")
         lazy_table = (make(paths, **given, column_types=retyped) if retyped else table)._lazy_table
         schema = lazy_table.select(columns).schema
-        tasks = OrcaContext.get_spark_context().parallelize(
-            range(len(lazy_table.tasks)), len(lazy_table.tasks)
-        )
-        return tasks.map(lambda number: _frame_of(lazy_table.tasks[number], schema))
+        parts = [LazyTable(schema, (task,)) for task in lazy_table.tasks]
+        numbers = OrcaContext.get_spark_context().parallelize(range(len(parts)), len(parts))
+        return numbers.map(lambda number: bridge.to_frame(parts[number].to_arrow()))
 
     return (sorted if kind == "json" else list)(table.schema.names), read
-
-
-def _frame_of(task: ReadTask, schema: pa.Schema) -> pd.DataFrame:
-    return bridge.to_frame(LazyTable(schema, (task,)).to_arrow())
 
 
 def _spark_reader(
@@ -177,11 +170,9 @@ def _by_spark(kind: str, paths: Paths, schema: Any, options: Mapping[str, Any]) 
     # Spark's own defaults turn a bad row into nulls, and misread the "" of a quoted field.
     strict = {"mode": "FAILFAST", "inferSchema": True, "escape": '"'} if kind != "parquet" else {}
     given = {_SPARK_NAMES.get(name, name): value for name, value in options.items()}
-    reader = OrcaContext.get_spark_session().read
+    reader, locations = OrcaContext.get_spark_session().read, absolute_paths(paths)
     with explaining_spark_failures("file_path"):
-        return reader.load(
-            list(map(spark_path, absolute_paths(paths))), kind, schema, **strict | given
-        )
+        return reader.load(list(map(spark_path, locations)), kind, schema, **strict | given)
 
 
 def _by_pandas(read: Any, paths: Paths, options: dict[str, Any]) -> SparkXShards:

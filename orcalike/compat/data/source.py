@@ -59,9 +59,7 @@ class ShardSource(TableSource):
         tables = self._rdd.map(lambda shard: _in_memory(shard, argument).table(columns))
         pieces = SparkSource(bridge.as_pieces(tables), argument)
         with pieces.partitions(["piece"], context) as readers:
-            yield blocks_from(
-                [(functools.partial(_unpacked, read), size) for read, size in readers]
-            )
+            yield blocks_from([(functools.partial(_unpacked, one), size) for one, size in readers])
 
     def with_columns(self, new: NewColumns) -> SparkXShards:
         attach, argument = self._attach, self._argument

@@ -36,9 +36,7 @@ class StringIndex:
 
     def __init__(self, df: Any, col_name: str) -> None:
         self.col_name = col_name
-        self._ids = (
-            dict(df) if isinstance(df, Mapping) else dict(df.select(col_name, "id").collect())
-        )
+        self._ids = dict(df if isinstance(df, Mapping) else df.select(col_name, "id").collect())
 
     @classmethod
     def from_dict(cls, indices: Mapping[Any, int], col_name: str) -> Self:

@@ -49,9 +49,8 @@ def finished_shards(
                 cast = frame[name].astype(kind)
                 frame[name] = cast.mask(frame[name].isna()) if cast.dtype == object else cast
         if index_col is not None and index_col is not False:
-            frame = frame.set_index(
-                frame.columns[index_col] if type(index_col) is int else index_col
-            )
+            index = frame.columns[index_col] if type(index_col) is int else index_col
+            frame = frame.set_index(index)
         return frame.iloc[:, 0] if squeeze and frame.shape[1] == 1 else frame
 
     return SparkXShards(frames.map(finish))

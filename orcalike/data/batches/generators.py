@@ -103,9 +103,7 @@ def _common_spec(*values: Any) -> Any:
         shape = (None, *first.shape[1:])
         return tf.RaggedTensorSpec(shape, first.dtype, first.ragged_rank, first.row_splits.dtype)
     sizes = zip(*(value.shape for value in values), strict=False)
-    shape = tuple(
-        size[0] if axis and len(set(size)) == 1 else None for axis, size in enumerate(sizes)
-    )
+    shape = tuple(s[0] if axis and len(set(s)) == 1 else None for axis, s in enumerate(sizes))
     if isinstance(first, tf.SparseTensor):
         return tf.SparseTensorSpec(shape, first.dtype)
     is_text = isinstance(first, np.ndarray) and first.dtype.kind in "OSU"

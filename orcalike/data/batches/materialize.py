@@ -179,7 +179,6 @@ def _reread(lazy_blocks: LazyBlocks, packer: Packer, number: int) -> pa.Table:
 def _with_label_shape(mapping: ColumnMapping) -> ColumnMapping:
     if mapping.role != "label":
         return mapping
-    shape = label_shape(
-        mapping.subject, mapping.shape, mapping.spec, integer=mapping.dtype == "int64"
-    )
+    is_integer = mapping.dtype == "int64"
+    shape = label_shape(mapping.subject, mapping.shape, mapping.spec, integer=is_integer)
     return mapping.shaped(tuple(size or 0 for size in shape))

@@ -55,9 +55,8 @@ def to_tensor(packed: pa.Array, mapping: ColumnMapping) -> Any:
         assert positions is not None
         rows = np.repeat(np.arange(len(packed)), counts)
         indices = np.stack([rows, *np.unravel_index(positions, mapping.shape)], axis=1)
-        return tf.SparseTensor(
-            indices, tf.constant(values, mapping.dtype), (len(packed), *mapping.shape)
-        )
+        shape = (len(packed), *mapping.shape)
+        return tf.SparseTensor(indices, tf.constant(values, mapping.dtype), shape)
     if mapping.spec.ragged and mapping.varies:
         values, counts, _ = _parts(packed)
         lengths = counts // max(math.prod(mapping.shape[1:]), 1)

@@ -12,7 +12,7 @@ from orcalike.data.columns.missing_values import Fill, filled_schema
 from orcalike.data.columns.types import Kind, conversion_hint, declared_type, kind_of
 from orcalike.errors import ArgumentError, DataError
 from orcalike.model.classes import Classes
-from orcalike.model.signature import Signature, TensorSpec, TensorSpecs, layout_of
+from orcalike.model.signature import Signature, TensorSpec, TensorSpecs, layout_of, leaves
 from orcalike.utils.checks import counted, listing, suggestion
 
 # A name; a list of names, or of lists of names; or either of those by input name.
@@ -160,9 +160,8 @@ def _match(
             f"model has {counted(len(names), noun)} ({listing(names)}). Give one column for "
             f"each, or a dict from each {noun}'s name to its columns."
         )
-    for columns in groups:
-        for name in columns:
-            _kind(schema, name, argument)
+    for name in leaves(groups):
+        _kind(schema, name, argument)
     return groups
 
 

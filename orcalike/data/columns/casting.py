@@ -33,9 +33,8 @@ def cast_numbers(flat: FlatValues, mapping: ColumnMapping) -> np.ndarray:
                 "rounded, cast the column to double first."
             )
     if changed.any():
-        target = (
-            f"the model's input {mapping.spec.name!r}" if mapping.role == "input" else mapping.role
-        )
+        is_input = mapping.role == "input"
+        target = f"the model's input {mapping.spec.name!r}" if is_input else mapping.role
         raise DataError(
             f"Column {flat.name!r} has the value {values[changed][0]}, which {mapping.dtype} "
             f"(the dtype of {target}) would change to {cast[changed][0].item()}. {remedy}"

@@ -113,6 +113,5 @@ def _read_vectors(name: str, array: pa.StructArray, fill: Fill | None) -> FlatVa
     if not dense.all():
         positions = positions_within(counts)
         positions[np.repeat(~dense, counts)] = indices.filter(~dense).flatten().to_numpy()
-    return FlatValues(
-        name, _plain(name, values.flatten(), fill), (int(widths[0]),), counts, positions
-    )
+    numbers = _plain(name, values.flatten(), fill)
+    return FlatValues(name, numbers, (int(widths[0]),), counts, positions)

@@ -166,9 +166,8 @@ def _fetch(partition: _Partition) -> Iterator[pa.Table]:
         except (ValueError, ray.exceptions.RayActorError):
             raise DataLost(f"Spark's executor-{partition.executor}") from None
         except ray.exceptions.CrossLanguageError as error:  # which Ray cannot unpickle
-            raise DataLost(
-                f"a partition of Spark's ({str(error).partition('Caused by: ')[2][:200]})"
-            ) from None
+            cause = str(error).partition("Caused by: ")[2][:200]
+            raise DataLost(f"a partition of Spark's ({cause})") from None
         del reply
     batches = pa.ipc.open_stream(stream)
     for group in grouped_by_size(batches, _MERGED_BYTES, lambda batch: batch.nbytes):

@@ -61,9 +61,8 @@ class Profile:
             return
         self.values += len(cells)
         if self.with_mark is None:
-            self.with_mark = _first(
-                pc.match_substring_regex(cells, "[.,]").to_numpy(), cells, lines
-            )
+            has_mark = pc.match_substring_regex(cells, "[.,]").to_numpy()
+            self.with_mark = _first(has_mark, cells, lines)
 
         # The cheap case first: plain whole numbers fit every numeric reading.
         if _matches(cells, f"-?{_DIGITS}").all():

@@ -14,6 +14,7 @@ from orcalike.datasets.formats import text
 from orcalike.datasets.formats.records import ArrowTypes, records_to_table
 from orcalike.errors import DataError
 from orcalike.io.files import File
+from orcalike.utils.grouping import grouped_by_size
 
 MAX_NESTING = 50
 _READ_CHARACTERS = 2**20
@@ -44,22 +45,12 @@ class _JsonFile:
                 yield line, size, value
 
     def tables(self, only: list[str] | None = None) -> Iterator[tuple[str, pa.Table]]:
-        batch: list[dict[str, Any]] = []
-        lines: list[int] = []
-        total = 0
-
-        def locate(position: int) -> str:
-            return f"{self.file}, line {lines[position]}"
-
-        for line, size, row in self.rows():
-            batch.append(row)
-            lines.append(line)
-            total += size
-            if total > _BATCH_CHARACTERS:
-                yield locate(0), records_to_table(batch, self.column_types, locate, only)
-                batch, lines, total = [], [], 0
-        if batch:
-            yield locate(0), records_to_table(batch, self.column_types, locate, only)
+        """Each table comes with the place of its first row."""
+        place = f"{self.file}, line "
+        for group in grouped_by_size(self.rows(), _BATCH_CHARACTERS, lambda row: row[1]):
+            lines, _, rows = zip(*group, strict=True)
+            table = records_to_table(rows, self.column_types, only, place, lines)
+            yield f"{place}{lines[0]}", table
 
     def read(self, schema: pa.Schema) -> Iterator[pa.Table]:
         for place, table in self.tables(schema.names):
@@ -191,10 +182,8 @@ class _Stream:
         held = len(self._buffer) - self._position
         if held > text.MAX_CHARACTERS:
             raise text.too_long(self._file, self._line)
-        more = self._stream.read(
-            min(max(_READ_CHARACTERS, 3 * held), text.MAX_CHARACTERS + 1 - held)
-        )
-        if more:
+        wanted = min(max(_READ_CHARACTERS, 3 * held), text.MAX_CHARACTERS + 1 - held)
+        if more := self._stream.read(wanted):
             self._buffer, self._position = self._buffer[self._position :] + more, 0
         return bool(more)
 

@@ -59,7 +59,6 @@ def _read(
     for table in task.read(schema.names):
         for name, value in partition.items():
             if name not in table.column_names:
-                table = table.append_column(
-                    name, pa.repeat(pa.scalar(value, pa.string()), table.num_rows)
-                )
+                column = pa.repeat(pa.scalar(value, pa.string()), table.num_rows)
+                table = table.append_column(name, column)
         yield conform(table, schema, task.file)

@@ -2,7 +2,7 @@
 
 import bisect
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -14,9 +14,9 @@ ArrowTypes = Mapping[str, pa.DataType]
 
 
 def records_to_table(
-    records: list[Any], types: ArrowTypes, locate: Callable[[int], str], only: list[str] | None
+    records: Sequence[Any], types: ArrowTypes, only: list[str] | None, place: str, at: Sequence[int]
 ) -> pa.Table:
-    """`locate` says where a record stands, for errors."""
+    """An error starts with `place` and the record's number in `at`, such as its line."""
     names = dict.fromkeys(name for record in records for name in record) if only is None else only
     columns = {}
     for name in names:
@@ -33,7 +33,7 @@ def records_to_table(
             if kind is None and earlier is not None:
                 wanted = f"the type of the values before it, such as {repr(earlier)[:100]}"
             raise DataError(
-                f"{locate(position)}: column {name!r} has the value "
+                f"{place}{at[position]}: column {name!r} has the value "
                 f"{repr(values[position])[:100]}, which does not have {wanted}. To read the "
                 f"column as text, pass `column_types={{{name!r}: 'string'}}`."
             ) from None

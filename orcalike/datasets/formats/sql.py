@@ -1,7 +1,6 @@
 """The result of a SQL query, through any DB-API driver."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -15,7 +14,7 @@ from orcalike.errors import ArgumentError, DataError, reported_as
 from orcalike.utils.checks import listing, type_name
 
 _FETCH_ROWS = 4096
-_ORIGIN = "the query's result"
+_ORIGIN, _PLACE = "the query's result", "The query's result, row "
 
 
 @dataclass(frozen=True)
@@ -58,13 +57,9 @@ class SqlQuery:
             names, first = _column_names(cursor), 1
             while rows or first == 1:
                 records = [dict(zip(names, row, strict=True)) for row in rows]
-                locate = functools.partial(_locate, first)
-                yield records_to_table(records, self.column_types, locate, names)
+                numbers = range(first, first + len(rows))
+                yield records_to_table(records, self.column_types, names, _PLACE, numbers)
                 rows, first = cursor.fetchmany(_FETCH_ROWS), first + max(len(rows), 1)
-
-
-def _locate(first: int, position: int) -> str:
-    return f"Row {first + position} of {_ORIGIN}"
 
 
 def _column_names(cursor: Any) -> list[str]:

@@ -34,9 +34,7 @@ def check_encoding(encoding: str | None) -> str | None:
     try:
         return encoding and codecs.lookup(encoding).name
     except (LookupError, TypeError):
-        raise ArgumentError(
-            f"`encoding` must be a name such as 'cp1252', got {encoding!r}."
-        ) from None
+        raise ArgumentError(f"`encoding` must be a name like 'cp1252', got {encoding!r}.") from None
 
 
 def detect_encoding(file: File) -> str:

@@ -176,9 +176,8 @@ class TensorFlow2Estimator:
     ) -> None:
         """Replaces the model by the one in the file, with its optimizer's state."""
         given = {"compile": compile, **_set(custom_objects=custom_objects, options=options)}
-        self._adopt(
-            functools.partial(model_files.load_model, model_files.Fetched.of(filepath), given)
-        )
+        fetched = model_files.Fetched.of(filepath)
+        self._adopt(functools.partial(model_files.load_model, fetched, given))
 
     def save_weights(
         self,
@@ -235,9 +234,8 @@ class TensorFlow2Estimator:
     def _adopt(self, creator: Any) -> None:
         if self._compile_args is not None:
             creator = functools.partial(_compiled, creator, self._compile_args)
-        new = orcalike.Estimator.from_keras(
-            creator, config=self.config, num_workers=self.num_workers
-        )
+        options = {"config": self.config, "num_workers": self.num_workers}
+        new = orcalike.Estimator.from_keras(creator, **options)
         new._store.model  # noqa: B018  # a file that Keras cannot open fails here, and changes nothing
         self.shutdown()
         self._estimator, self._waiting = new, []

@@ -40,14 +40,12 @@ class Fetched:
     @classmethod
     def of(cls, path: storage.Location) -> Self:
         folder, name = _split(path)
-        contents = {}
+        contents: dict[str, bytes] = {}
         for entry in storage.names_in(folder):
             if entry in (name, name + _INDEX) or entry.startswith(f"{name}.data-"):
                 location = storage.join(folder, entry)
                 prefix = f"{entry}/" if storage.is_folder(location) else ""
-                for file in list_files(location):
-                    with file.open() as stream:
-                        contents[prefix + file.name] = stream.read()
+                contents |= {prefix + file.name: file.read() for file in list_files(location)}
         if not contents:
             raise StorageError(f"There is no model or checkpoint at {path}.")
         return cls(name, contents)
