@@ -6,20 +6,19 @@ from types import SimpleNamespace
 
 import keras
 import numpy as np
-import pandas as pd
 import pytest
 import ray
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
-from support import await_free_slots, classified_rows, estimator, regressor
+from released import TABLE
+from support import await_free_slots, estimator, regressor
 
 from orcalike import ArgumentError, AutoEstimator, OrcalikeWarning, StorageError
 from orcalike.cluster.budget import WORKER_SLOT, WorkerPlan
 from orcalike.driver.pool import pool_of
 from orcalike.tuning.search import scheduler_for
 
-X = classified_rows(200)[0]
-TABLE = pd.DataFrame({"features": list(X), "label": X.sum(axis=1)})
+X = np.stack(TABLE["features"])
 
 
 class Doubling(keras.layers.Layer):
@@ -122,6 +121,16 @@ def test_an_interrupted_search_goes_on_and_returns_the_best_epoch(context, monke
     alone = estimator(regressor, config={"rate": 0.02}, seed=1)
     history = alone.fit(TABLE, 3, validation_data=TABLE, verbose=0)
     assert score == pytest.approx(history["val_loss"][-1], rel=1e-5)
+
+
+def test_a_search_that_a_released_version_stored_still_opens(released_home):
+    space = {"rate": tune.grid_search([0.01, 0.02])}
+    auto = AutoEstimator.from_keras(regressor, space, search_dir=released_home / "search")
+    trials = auto.fit(TABLE, 2, validation_data=TABLE, resume=True, verbose=0)
+    assert trials.index.tolist() == ["6b815_00001", "6b815_00000"]
+    assert trials["val_loss"].tolist() == pytest.approx([1.370250, 2.446039])
+    score = auto.get_best_estimator(num_workers=2).evaluate(TABLE, verbose=0)["loss"]
+    assert score == pytest.approx(1.370250, rel=1e-5)
 
 
 def test_a_scheduler_chosen_by_name_lets_a_good_trial_run_all_its_epochs():
