@@ -225,7 +225,8 @@ class Estimator:
         )
         batch_size = checks.check_int("batch_size", batch_size)
         check_experiment(experiment)
-        if (checkpointing := self._checkpointing) is None and resume:
+        checkpointing = self._checkpointing
+        if resume and checkpointing is None:
             raise ArgumentError("`resume=True` needs a `model_dir`. Pass one to `from_keras`.")
         columns = feature_cols, label_cols, sample_weight_col
         inputs = Inputs(self._store, batch_size, *columns, data_config)

@@ -111,7 +111,7 @@ class TabularDataset(ProvidesSource):
             column_types=parse_column_types(column_types),
         )
         suffixes = (".csv", ".tsv", ".tab", ".psv")
-        reference = Reference.to_files("delimited", paths, suffixes, vars(options))
+        reference = Reference.to_files("delimited", paths, suffixes, dict(vars(options)))
         lazy_table = functools.partial(scan_delimited, reference.files, options)
         return cls(lazy_table, counted(len(reference.files), "delimited file"), reference)
 

@@ -180,3 +180,11 @@ def test_take_keep_and_drop(numbers, tmp_path):
 def test_pandas_gets_integers_with_nulls_exactly(tmp_path):
     (tmp_path / "ids.csv").write_text(f"id,name\n{2**62 + 1},a\n,b\n")
     assert TabularDataset.from_delimited_files(tmp_path).to_pandas()["id"][0] == 2**62 + 1
+
+
+def test_a_parquet_file_that_has_gone_is_a_data_error(tmp_path):
+    pq.write_table(pa.table({"a": [1]}), path := tmp_path / "rows.parquet")
+    dataset = TabularDataset.from_parquet_files(path)
+    path.unlink()
+    with pytest.raises(DataError, match=r"rows\.parquet.*must stay in place"):
+        dataset.to_arrow()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from orcalike.errors import DataError, reported_as
+from orcalike.errors import DataError
 from orcalike.io.files import File
 from orcalike.utils.grouping import grouped_by_size
 
@@ -67,6 +67,8 @@ def _decoded_size(group: pq.RowGroupMetaData) -> int:
 
 @contextlib.contextmanager
 def _opened(file: File) -> Iterator[pa.NativeFile]:
-    failure = f"{file} cannot be read as Parquet"
-    with reported_as(DataError, failure, pa.ArrowException, OSError), file.open() as stream:
-        yield stream
+    try:
+        with file.open() as stream:
+            yield stream
+    except (pa.ArrowException, OSError) as error:
+        raise DataError(f"{file} cannot be read as Parquet ({error}).") from None
