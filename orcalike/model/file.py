@@ -12,6 +12,7 @@ from typing import Any
 
 from orcalike.errors import ModelError
 from orcalike.model.keras_api import KERAS_2, KERAS_3, KerasApi
+from orcalike.model.later_keras import for_installed_keras, is_from_later_keras, keras_version_of
 from orcalike.model.lazy_tf import Model
 from orcalike.model.preprocessing import finish_loading, move_fragile_vocabularies_to_config
 from orcalike.utils.checks import too_new
@@ -81,17 +82,19 @@ class ArchiveCreator:
     safe_mode: bool
 
     def __call__(self, config: object) -> Any:
-        with _temporary_file(".keras", self.content) as path:
-            try:
+        try:
+            with _temporary_file(".keras", for_installed_keras(self.content)) as path:
                 model = self.api().keras.models.load_model(
                     str(path), custom_objects=self.custom_objects, safe_mode=self.safe_mode
                 )
-            except (OSError, TypeError, ValueError, zipfile.BadZipFile) as error:
-                raise ModelError(
-                    f"Keras cannot open {self.name}. If the model has classes or functions of "
-                    "your own, pass them as `custom_objects={'Name': Name}`; a Lambda layer needs "
-                    f"`safe_mode=False`. Keras says: {_root_cause(error)}"
-                ) from error
+        except (OSError, TypeError, ValueError, zipfile.BadZipFile) as error:
+            later = f" It may need Keras {keras_version_of(self.content)}, which saved it."
+            raise ModelError(
+                f"Keras cannot open {self.name}.{later * is_from_later_keras(self.content)} If the "
+                "model has classes or functions of your own, pass them as "
+                "`custom_objects={'Name': Name}`; a Lambda layer needs `safe_mode=False`. "
+                f"Keras says: {_root_cause(error)}"
+            ) from error
         finish_loading(model, read_notes(self.content, self.name).get(_LEARNED_IN_CONFIG, []))
         return model
 
@@ -103,8 +106,7 @@ class ArchiveCreator:
         return replace(self, custom_objects={**used, **self.custom_objects})
 
     def api(self) -> KerasApi:
-        metadata = json.loads(zipfile.Path(io.BytesIO(self.content), "metadata.json").read_bytes())
-        return KERAS_2 if metadata["keras_version"].startswith("2.") else KERAS_3
+        return KERAS_2 if keras_version_of(self.content).startswith("2.") else KERAS_3
 
 
 @contextlib.contextmanager
