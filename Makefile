@@ -1,16 +1,21 @@
-PYTHON ?= python3.11
+IS_SUPPORTED := import ensurepip, sys; assert (3, 11) <= sys.version_info < (3, 14)
+ifndef PYTHON
+PYTHON := $(shell for name in python3.11 python3.12 python3.13 python3 python; do \
+	$$name -c '$(IS_SUPPORTED)' 2>/dev/null && echo $$name && break; done)
+endif
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install java seaweedfs demo test-unit test test-slow test-cluster test-install lint docs bench constraints
+.PHONY: install java seaweedfs kubernetes demo test-unit test test-slow test-cluster test-install \
+	test-versions lint docs bench constraints
 
 install: $(INSTALLED)
 
 # TensorFlow imports twice as slowly without bytecode, and every worker imports it.
 $(INSTALLED): pyproject.toml constraints.txt
-	@command -v $(PYTHON) >/dev/null || \
-		{ echo "orcalike needs Python 3.11. Install it, or run: make PYTHON=/path/to/python"; exit 1; }
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@test -x $(BIN)/python || $(or $(PYTHON),false) -c '$(IS_SUPPORTED)' 2>/dev/null || { echo \
+		"orcalike needs Python 3.11 to 3.13 with venv. Install one, or run: make PYTHON=/path/to/python"; exit 1; }
+	test -x $(BIN)/python || $(or $(PYTHON),false) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 		--constraint constraints.txt --editable ".[dev]"
@@ -40,11 +45,19 @@ seaweedfs: $(INSTALLED)
 	test -x .venv/seaweedfs/bin/weed || ! command -v micromamba >/dev/null || \
 		micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/seaweedfs" -c conda-forge seaweedfs
 
-test-cluster: java seaweedfs
+# The same for a Kubernetes API server.
+kubernetes: $(INSTALLED)
+	test -x .venv/kubernetes/bin/kube-apiserver || ! command -v micromamba >/dev/null || micromamba \
+		create --quiet --yes --prefix "$(CURDIR)/.venv/kubernetes" -c conda-forge kubernetes-server etcd
+
+test-cluster: java seaweedfs kubernetes
 	$(BIN)/python -m pytest tests/multinode $(ARGS)
 
 test-install: java
 	tests/installed.sh
+
+test-versions: $(INSTALLED)
+	tests/versions/run.sh $(ARGS)
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/build_api.py > docs/api.md

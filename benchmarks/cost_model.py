@@ -110,4 +110,4 @@ if __name__ == "__main__":
     elif subprocess.run([*NAMESPACES, "true"], capture_output=True).returncode:
         print("Skipped the cost model: creating namespaces needs root.")
     else:
-        report(run_script(Path(__file__).resolve(), wrapper=[*NAMESPACES, CLUSTER]))
+        report(run_script(Path(__file__).resolve(), wrapper=[*NAMESPACES, CLUSTER, "ray"]))

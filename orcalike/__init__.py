@@ -1,9 +1,10 @@
 """Train Keras models on Spark DataFrames across a Ray cluster."""
 
-from orcalike import cluster, datasets, tracking  # noqa: F401  (`cluster` before Ray)
-from orcalike.cluster.context import Context, init, shutdown
-from orcalike.cluster.worker_context import WorkerContext, worker_context
-from orcalike.datasets.converter import SparkConverter, make_spark_converter
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+from orcalike import cluster  # noqa: F401  (before Ray)
 from orcalike.errors import (
     ArgumentError,
     ClusterError,
@@ -17,9 +18,15 @@ from orcalike.errors import (
     TrackingError,
     UserCodeError,
 )
-from orcalike.estimator import Estimator
-from orcalike.reporting.history import History
-from orcalike.tuning import AutoEstimator
+
+if TYPE_CHECKING:
+    from orcalike import datasets, tracking
+    from orcalike.cluster.context import Context, init, shutdown
+    from orcalike.cluster.worker_context import WorkerContext, worker_context
+    from orcalike.datasets.converter import SparkConverter, make_spark_converter
+    from orcalike.estimator import Estimator
+    from orcalike.reporting.history import History
+    from orcalike.tuning import AutoEstimator
 
 __version__ = "0.1.0"
 
@@ -48,3 +55,32 @@ __all__ = [
     "tracking",
     "worker_context",
 ]
+
+# Imported at first use, since every Spark and Ray process imports this file and needs few of them.
+_HOMES = {
+    "AutoEstimator": "tuning",
+    "Context": "cluster.context",
+    "Estimator": "estimator",
+    "History": "reporting.history",
+    "SparkConverter": "datasets.converter",
+    "WorkerContext": "cluster.worker_context",
+    "init": "cluster.context",
+    "make_spark_converter": "datasets.converter",
+    "shutdown": "cluster.context",
+    "worker_context": "cluster.worker_context",
+}
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> Any:
+        if name in _HOMES:
+            globals()[name] = getattr(importlib.import_module(f"orcalike.{_HOMES[name]}"), name)
+            return globals()[name]
+        if name.isidentifier() and name[0] != "_" and importlib.util.find_spec(f"orcalike.{name}"):
+            return importlib.import_module(f"orcalike.{name}")
+        raise AttributeError(f"module 'orcalike' has no attribute {name!r}")

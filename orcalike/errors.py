@@ -102,7 +102,7 @@ def reported_as(
 def missing_extra(feature: str, package: str, extra: str) -> OrcalikeError:
     return OrcalikeError(
         f"{feature} needs {package}. Install orcalike with its `{extra}` extra; in a clone, "
-        f'`pip install ".[{extra}]"`.'
+        f'`pip install ".[{extra}]"`, or `"./slim[{extra}]"` for the slim package.'
     )
 
 

@@ -147,3 +147,10 @@ def await_free_slots(count):
     while (free := ray.available_resources().get(WORKER_SLOT, 0)) != count:
         assert time.monotonic() < deadline, f"{free} are free"
         time.sleep(0.2)
+
+
+def hosts_of(kind):
+    """Where the live actors run whose class or name contains this text."""
+    actors = [one for one in ray._private.state.actors().values() if one["State"] == "ALIVE"]
+    chosen = [one for one in actors if kind in one["ActorClassName"] + one["Name"]]
+    return sorted(one["Address"]["IPAddress"] for one in chosen)

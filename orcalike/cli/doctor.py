@@ -1,17 +1,15 @@
 """`doctor` checks what a job needs, and says how to fix what is missing."""
 
 import functools
-import importlib.metadata
-import platform
 import shutil
 import tempfile
 from argparse import Namespace
 from collections.abc import Callable
 
 import ray
-from packaging.requirements import Requirement
 
-from orcalike.cluster import java
+from orcalike.cli import installation
+from orcalike.cluster import java, raydp_session
 from orcalike.cluster.context import init
 from orcalike.cluster.scratch import Scratch
 from orcalike.errors import ClusterError, OrcalikeError, StorageError
@@ -21,14 +19,15 @@ from orcalike.utils.checks import counted, format_bytes
 _LEAST_DISK = 2 * 2**30
 _LEAST_SHARED_MEMORY = 0.1  # of all memory
 _NODE_TIMEOUT_S = 120
-_MUST_MATCH = ("orcalike", "ray", "pyspark", "tensorflow", "keras", "pyarrow")
 
 
 def doctor(options: Namespace) -> int:
-    """Checks Java, versions, disk, shared memory and the cluster."""
+    """Checks Java, versions, Spark, GPUs, disk, shared memory and the cluster."""
     checks: dict[str, Callable[[], str]] = {
-        "Java": _java,
-        "Versions": _versions,
+        "Java": installation.check_java,
+        "Versions": installation.check_versions,
+        "Spark": installation.check_spark,
+        "GPUs": installation.check_gpus,
         "Disk": _disk,
         "Shared memory": _shared_memory,
         "Cluster": functools.partial(_cluster, options.address),
@@ -41,35 +40,6 @@ def doctor(options: Namespace) -> int:
             print(f"PROBLEM  {name}: {error}", flush=True)
             problems += 1
     return int(problems > 0)
-
-
-def _java() -> str:
-    home = java.find_java_home()
-    return f"{java.java_version(home / 'bin' / 'java')} in {home}"
-
-
-def _installed(name: str) -> str | None:
-    try:
-        return importlib.metadata.version(name)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
-def _versions() -> str:
-    wrong = {}
-    for needed in map(Requirement, importlib.metadata.requires("orcalike") or ()):
-        found = _installed(needed.name)
-        if found is None and needed.marker is not None:
-            continue  # an extra
-        if found is None or not needed.specifier.contains(found, prereleases=True):
-            wrong[f"'{needed.name}{needed.specifier}'"] = f"{needed.name} is {found or 'missing'}"
-    if wrong:
-        raise ClusterError(f"{', '.join(wrong.values())}. Run: pip install {' '.join(wrong)}")
-    return ", ".join(f"{name} {version}" for name, version in _stack().items())
-
-
-def _stack() -> dict[str, str | None]:
-    return {"Python": platform.python_version(), **{name: _installed(name) for name in _MUST_MATCH}}
 
 
 def _disk() -> str:
@@ -102,9 +72,10 @@ def _cluster(address: str | None) -> str:
         nodes = {one["NodeID"]: one["NodeManagerAddress"] for one in ray.nodes() if one["Alive"]}
         problems = [f"{host} {text}" for node, host in nodes.items() for text in _differences(node)]
     if problems:
+        with_java = f", and {java.wanted()} first on the PATH of `ray start`"
         raise ClusterError(
-            f"{'; '.join(problems)}. Give every node this Python environment, and Java 8, 11 or 17 "
-            "first on the PATH of `ray start`."
+            f"{'; '.join(problems)}. Give every node this Python environment"
+            f"{with_java * raydp_session.is_usable()}."
         )
     return f"{counted(len(nodes), 'node')} at {address}" if address else "a local Ray starts"
 
@@ -116,10 +87,11 @@ def _differences(node: str) -> list[str]:
         stack, java_version = ray.get(probe.remote(), timeout=_NODE_TIMEOUT_S)
     except ray.exceptions.RayError as error:
         return [f"cannot run orcalike ({str(error).strip().splitlines()[-1]})"]
-    found = [f"has {x} {stack[x]}, not {ours}" for x, ours in _stack().items() if stack[x] != ours]
-    is_usable = java_version in java.SUPPORTED_VERSIONS
+    here = installation.stack()
+    found = [f"has {x} {stack[x]}, not {ours}" for x, ours in here.items() if stack[x] != ours]
+    is_usable = java_version in java.supported_versions() or not raydp_session.is_usable()
     return found + ([] if is_usable else [f"has Java {java_version or 'nowhere'} on its PATH"])
 
 
 def _node_facts() -> tuple[dict[str, str | None], int | None]:
-    return _stack(), java.java_version()
+    return installation.stack(), java.java_version()

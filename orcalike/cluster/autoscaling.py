@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 import ray
 
-from orcalike.cluster.budget import WORKER_SLOT, Resources
+from orcalike.cluster.budget import FIXED_SIZE, WORKER_SLOT, Resources
 
 _HEAD = "node:__internal_head__"
 _PROBE_TIMEOUT_S = 120
@@ -16,7 +16,7 @@ REQUEST_LASTS_S = 180
 
 
 def autoscaler_present() -> bool:
-    if WORKER_SLOT in ray.cluster_resources():
+    if {WORKER_SLOT, FIXED_SIZE} & set(ray.cluster_resources()):
         return False
     runtime = ray.get_runtime_context()
     return _can_grow(runtime.gcs_address, runtime.get_node_id())

@@ -14,6 +14,8 @@ from orcalike.utils import checks
 
 # A cluster that we start counts workers in this resource, so that they may outnumber the cores.
 WORKER_SLOT = "orcalike_worker"
+# Marks a head whose autoscaler only replaces lost nodes.
+FIXED_SIZE = "orcalike_fixed_size"
 _MIN_LOCAL_SLOTS = 8
 _TOKEN_MEMORY = 2**27
 _CPUS_FOR_TASKS = 1

@@ -8,6 +8,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from orcalike.cluster.spark import DATAFRAME_MODULES, SESSION_MODULES
 from orcalike.errors import ShippingError
 from orcalike.utils.checks import is_instance
 
@@ -51,10 +52,10 @@ _UNSERIALIZABLE = (
         for name, what in (("Model", "a Keras model"), ("optimizers.Optimizer", "an optimizer"))
     ),
     ("keras", "Variable", "a tensor", _TENSOR),
-    ("pyspark.sql", "SparkSession", "a SparkSession", _SPARK),
-    ("pyspark.sql", "DataFrame", "a Spark DataFrame", _SPARK),
+    *((module, "SparkSession", "a SparkSession", _SPARK) for module in SESSION_MODULES),
+    *((module, "DataFrame", "a Spark DataFrame", _SPARK) for module in DATAFRAME_MODULES),
     ("pyspark", "SparkContext", "a SparkContext", _SPARK),
-    ("orcalike", "Context", "the orcalike context, with its SparkSession,", _SPARK),
+    ("orcalike.cluster.context", "Context", "the orcalike context, with its SparkSession,", _SPARK),
 )
 _MAX_VISITED = 200_000
 

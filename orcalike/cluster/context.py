@@ -2,19 +2,20 @@
 
 import atexit
 import contextlib
+import functools
 import importlib.util
 import logging
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import IO, TYPE_CHECKING, Any, Self
 
 import ray
 
-from orcalike.cluster import budget, java, ray_session, spark
+from orcalike.cluster import budget, java, ray_on_spark, ray_session, raydp_session, spark, versions
 from orcalike.cluster.logs import EngineLog
 from orcalike.cluster.scratch import Scratch
 from orcalike.errors import ArgumentError, ClusterError, warn
@@ -37,6 +38,7 @@ class Settings:
     """The arguments of `init`, checked."""
 
     address: str | None = None
+    spark: "SparkSession | None" = None
     cores: int | None = None
     memory: int | None = None
     num_executors: int | None = None
@@ -49,19 +51,23 @@ class Settings:
 
 
 class Context:
-    """A Ray cluster with Spark on it. Get it from `orcalike.init()`.
+    """A Ray cluster, and the Spark session that goes with it. Get it from `orcalike.init()`.
 
     Attributes:
         log_path: The file that holds the output of Ray, Spark and the workers.
     """
 
     def __init__(self, settings: Settings) -> None:
+        versions.check_ray()
         self.settings = settings
         self.closed = False
         self._log = EngineLog()
         self.log_path: Path = self._log.path
         self._spark: SparkSession | None = None
-        self.started_ray = False
+        self.started_ray = False  # on this machine alone
+        self.is_on_executors = settings.spark is not None and not ray_on_spark.is_local(
+            settings.spark
+        )
         with contextlib.ExitStack() as undo:
             undo.callback(self._log.close)
             self.scratch = undo.enter_context(Scratch(settings.scratch_dir))
@@ -69,7 +75,9 @@ class Context:
             reused = ray.is_initialized()
             self._log.capture_ray_output(engines_only=reused)
             self._log.capture_loggers()
-            if not reused:
+            if self.is_on_executors:
+                undo.enter_context(self._ray_on_executors())
+            elif not reused:
                 undo.enter_context(self._ray())
             self._undo = undo.pop_all()
 
@@ -77,17 +85,19 @@ class Context:
     def spark(self) -> "SparkSession":
         """The Spark session, which starts at first use and starts again if it has died.
 
-        A session that is already running in this process is reused.
+        A session that is already running in this process is reused. A new one runs on Ray, through
+        RayDP. Without RayDP, it is the session that the installed PySpark starts by itself.
 
         Raises:
-            ClusterError: Spark did not start, no supported Java was found, or the context has been
-                shut down.
+            ClusterError: Spark is not installed or did not start, no supported Java was found, or
+                the context has been shut down.
         """
         with _lock:
             self.check_open()
-            if self._spark is not None and spark.needs_restart(self._spark.sparkContext):
-                spark.stop_spark()  # RayDP still counts it as running
-                self._spark = None
+            if self.settings.spark is not None and not spark.is_stopped(self.settings.spark):
+                return self.settings.spark
+            if self._spark is not None and _has_ended(self._spark):
+                self._stop_spark()  # RayDP still counts it as running
             if self._spark is None and (running := spark.running_session()) is not None:
                 return running
             self._spark = self._spark or self._start_spark()
@@ -128,6 +138,7 @@ class Context:
             return markup.card("orcalike.Context", {"State": "shut down"})
         nodes, session = ray_session.live_nodes(), spark.running_session()
         total, kind = budget.capacity(nodes), "local" if self.started_ray else "joined"
+        kind = "on Spark's executors" if self.is_on_executors else kind
         facts = {
             "Ray": f"{kind}, {checks.counted(len(nodes), 'node')}",
             "Cores": sum(map(budget.usable_cores, nodes)),
@@ -141,7 +152,7 @@ class Context:
     def _ray(self) -> contextlib.AbstractContextManager[None]:
         address = self.settings.address or os.environ.get("RAY_ADDRESS") or "local"
         given = dict(self.settings.ray_options or {})
-        if address != "local":
+        if address != "local" and self.settings.spark is None:
             return ray_session.joined_ray(address, log=self._log.file, **given)
         self.started_ray = True
         memory, store = self.settings.memory, self.settings.object_store_memory
@@ -150,10 +161,63 @@ class Context:
             "object_spilling_directory": str(self.scratch.new_folder("spill")),
         }
         cores = self.settings.cores or max(int(ray._private.utils.get_num_cpus()), 1)
-        return ray_session.local_ray(cores=cores, log=self._log.file, **ours | given)
+        # Another Spark may belong to a cluster, whose executors must reach this machine.
+        private = {"SPARK_LOCAL_IP": "127.0.0.1"} if raydp_session.is_usable() else {}
+        return ray_session.local_ray(cores, self._log.file, private, **ours | given)
+
+    @contextlib.contextmanager
+    def _ray_on_executors(self) -> Iterator[None]:
+        settings = self.settings
+        options: dict[str, Any] = {
+            "memory_worker_node": settings.memory,
+            "object_store_memory_worker_node": settings.object_store_memory,
+            "ray_temp_root_dir": settings.scratch_dir,
+        }
+        cluster = ray_on_spark.ray_on_executors(
+            settings.spark, settings.num_executors, settings.cores, self._log, **options
+        )
+        with (
+            cluster as (address, wanted),
+            ray_session.joined_ray(address, log=self._log.file, **(settings.ray_options or {})),
+        ):
+            if (nodes := len(ray_session.live_nodes()) - 1) < wanted:
+                warn(f"Ray has started on only {nodes} of {wanted} executors; see {self.log_path}.")
+            yield
 
     def _start_spark(self) -> "SparkSession":
-        java.find_java_home()
+        if spark.installed_version() is None:
+            raise ClusterError(
+                "`context.spark` needs Spark, which is not installed. Run `pip install raydp` for "
+                "a Spark that runs on Ray, or `pip install pyspark`. Tables from pandas, Arrow, "
+                "Ray and files need neither."
+            )
+        versions.check_spark()
+        given = self.settings.spark_conf or {}
+        is_remote = "spark.remote" in given or "SPARK_REMOTE" in os.environ
+        if not is_remote:
+            java.find_java_home()
+        if raydp_session.is_usable() and not is_remote:
+            start = self._prepare_raydp(given)
+        else:
+            start = functools.partial(spark.start_plain, given)
+        self._log.capture_loggers()
+        self.on_shutdown(self._stop_spark)
+        try:
+            with self._log.pipe() as log:
+                return start(log)
+        except Exception as error:
+            spark.end_driver_jvm()
+            hint = f"Its log is in {self.log_path}."
+            raise ClusterError(f"Spark did not start: {error} {hint}") from error
+
+    def _stop_spark(self) -> None:
+        session, self._spark = self._spark, None
+        if session is not None and raydp_session.has_started(session):
+            raydp_session.stop_spark()
+        elif session is not None:
+            spark.stop_plain(session)
+
+    def _prepare_raydp(self, given: Mapping[str, Any]) -> Callable[[IO[str]], "SparkSession"]:
         if not self.started_ray:
             _check_cluster_java()
         nodes = [node for node in ray_session.live_nodes() if node.get("CPU")] or [{}]
@@ -164,24 +228,17 @@ class Context:
         node_memory = self.settings.memory or min(node.get("memory", 4 * _GIB) for node in nodes)
         memory = max(int(node_memory * _MEMORY_SHARE) // per_node, _MIN_EXECUTOR_MEMORY)
 
-        given = self.settings.spark_conf or {}
-        ours = {} if self.started_ray else spark.master_beside_driver(given)
+        ours = {} if self.started_ray else raydp_session.master_beside_driver(given)
         if self.started_ray:
             ours["spark.local.dir"] = str(self.scratch.new_folder("spark"))
 
         import raydp  # noqa: F401  (its exit hook must not run ahead of ours)
 
-        self._log.capture_loggers()
         atexit.unregister(self.shutdown)
         atexit.register(self.shutdown)
-        self.on_shutdown(spark.stop_spark)
-        try:
-            with self._log.pipe() as log:
-                return spark.start_spark(executors, cores, memory, {**ours, **given}, log)
-        except Exception as error:
-            spark.end_driver_jvm()
-            hint = f"Its log is in {self.log_path}."
-            raise ClusterError(f"Spark did not start: {error} {hint}") from error
+        return functools.partial(
+            raydp_session.start_spark, executors, cores, memory, ours | {**given}
+        )
 
     @staticmethod
     def _attempt(close: Callable[[], None]) -> None:
@@ -194,6 +251,7 @@ class Context:
 def init(
     address: str | None = None,
     *,
+    spark: "SparkSession | None" = None,
     cores: int | None = None,
     memory: int | str | None = None,
     num_executors: int | None = None,
@@ -204,20 +262,24 @@ def init(
     staging_dir: Location | None = None,
     ray_options: Mapping[str, Any] | None = None,
 ) -> Context:
-    """Starts a local Ray, joins a cluster, or reuses the Ray that this process already has.
+    """Starts Ray on this machine or on Spark's executors, or joins a Ray that is running.
 
     Args:
         address: `"auto"` or the head node's `"host:port"`. The default is `RAY_ADDRESS` if it is
             set, and otherwise a new local cluster.
-        cores: The number of cores to use on each node. The default is all of them.
+        spark: A session on a standalone or YARN cluster, on whose executors Ray is started. It
+            keeps running after `shutdown`. With a local session, Ray starts on this machine.
+        cores: The number of cores to use on each node. The default is all of them. With `spark`,
+            the default leaves Spark a quarter of each executor's cores.
         memory: The memory to use on each node, such as `"16g"`. Spark's executors get 30% of it,
-            and so does the object store of a local cluster.
-        num_executors: The number of Spark executors. The default is one for each node.
-        spark_conf: Spark settings, which override orcalike's own.
+            and so does the object store of a local cluster. With `spark`, it is all for Ray.
+        num_executors: The number of Spark executors. The default is one for each node. With
+            `spark`, it is the number of executors that get a Ray node.
+        spark_conf: Settings for a Spark session that orcalike starts, which override its own.
         shuffle_memory: How much of a table is shuffled at a time. The default is 256 MiB. It limits
             a worker's memory for data, and the order of the rows depends on it.
-        object_store_memory: The memory in which a local cluster keeps tables. What does not fit
-            spills to disk.
+        object_store_memory: The memory in which each node that `init` starts keeps tables. What
+            does not fit spills to disk.
         scratch_dir: A local directory for spilled data and for Spark's own files. The default is
             the system's temporary directory.
         staging_dir: A directory or URI that both Spark and Ray can reach. A DataFrame of a Spark
@@ -235,11 +297,19 @@ def init(
     global _current
     if address is not None and not isinstance(address, str):
         raise ArgumentError(f"`address` must be 'auto' or 'host:port', got {address!r}.")
+    if spark is not None:
+        ray_on_spark.check_session(spark)
+        if address is not None or spark_conf:
+            raise ArgumentError(
+                "`spark` starts Ray on a session that is already running, so it goes with neither "
+                "`address` nor `spark_conf`. Leave out one of them."
+            )
     sizes = {"memory": memory, "shuffle_memory": shuffle_memory}
     sizes["object_store_memory"] = object_store_memory
     given = {name: size for name, size in sizes.items() if size is not None}
     settings = Settings(
         address=address,
+        spark=spark,
         cores=checks.check_optional_int("cores", cores),
         num_executors=checks.check_optional_int("num_executors", num_executors),
         spark_conf=checks.check_mapping("spark_conf", spark_conf) or None,
@@ -297,13 +367,19 @@ def engine_environment() -> dict[str, str]:
     return variables
 
 
+def _has_ended(session: "SparkSession") -> bool:
+    if spark.is_connect(session):
+        return session.is_stopped
+    return raydp_session.needs_restart(session.sparkContext)
+
+
 def _check_cluster_java() -> None:
     """Ray launches executors with the `java` on its own PATH, which we cannot change."""
     probe = ray.remote(num_cpus=0)(java.java_version).options(name="orcalike.java_version")
     version = ray.get(probe.remote(), timeout=120)
-    if version not in java.SUPPORTED_VERSIONS:
+    if version not in java.supported_versions():
         raise ClusterError(
             f"Ray was started with {f'Java {version}' if version else 'no Java'} on its PATH, and "
-            f"Spark needs Java 8, 11 or 17 there. {java.INSTALL_HINT} Then start Ray again with "
+            f"Spark needs {java.wanted()} there. {java.INSTALL_HINT} Then start Ray again with "
             "that Java first on PATH, or let `orcalike.init()` start it."
         )

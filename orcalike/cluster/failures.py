@@ -9,9 +9,11 @@ from ray.exceptions import NodeDiedError, ObjectLostError, RayActorError, Worker
 
 from orcalike import errors
 from orcalike.cluster.context import running_context
+from orcalike.utils.checks import is_instance
 from orcalike.utils.redaction import redacted
 
 _DISK_FULL = "No space left on device"
+_SPARK_ERRORS = (("py4j.protocol", "Py4JJavaError"), ("pyspark.errors", "PySparkException"))
 _LOSSES = (NodeDiedError, ObjectLostError, RayActorError, WorkerCrashedError)
 
 
@@ -25,12 +27,11 @@ def explaining_ray_failures(doing: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def explaining_spark_failures(argument: str) -> Iterator[None]:
-    from py4j.protocol import Py4JJavaError
-    from pyspark.errors import PySparkException
-
     try:
         yield
-    except (Py4JJavaError, PySparkException) as error:
+    except Exception as error:
+        if not any(is_instance(error, *kind) for kind in _SPARK_ERRORS):
+            raise
         if _DISK_FULL in str(error):
             raise _full_disk(f"Spark's copy of `{argument}`") from None
         if "RayActorException" in str(error):  # RayDP's own calls are not retried, as tasks are

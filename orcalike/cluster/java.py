@@ -1,4 +1,4 @@
-"""Finds a Java that Spark 3.5 runs on."""
+"""Finds a Java that the installed Spark runs on."""
 
 import glob
 import os
@@ -9,9 +9,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from orcalike.cluster.spark import installed_version
 from orcalike.errors import ClusterError
 
-SUPPORTED_VERSIONS = (17, 11, 8)
+# By the first Spark that takes them.
+_JAVAS = {(3, 5): (8, 11, 17), (4, 0): (17, 21), (4, 2): (17, 21, 25)}
 INSTALL_HINT = (
     "Install Java 17 (Debian, Ubuntu: `apt-get install openjdk-17-jre-headless`; "
     "macOS: `brew install openjdk@17`; conda: `conda install -c conda-forge openjdk=17`), "
@@ -27,17 +29,28 @@ _USUAL_HOMES = (
 )
 
 
+def supported_versions() -> tuple[int, ...]:
+    spark = installed_version()
+    reached = [first for first in _JAVAS if spark is not None and spark.release >= first]
+    return _JAVAS[max(reached, default=min(_JAVAS))]
+
+
+def wanted() -> str:
+    *others, last = supported_versions()
+    return f"Java {', '.join(map(str, others))} or {last}"
+
+
 def find_java_home() -> Path:
     """The first supported Java in JAVA_HOME, on PATH, beside Python or in the usual directories."""
     unsupported = {}
     for home in _candidate_homes():
         version = java_version(home / "bin" / "java")
-        if version in SUPPORTED_VERSIONS:
+        if version in supported_versions():
             return home
         if version is not None:
             unsupported[home.resolve()] = version
     found = ", ".join(f"Java {version} in {home}" for home, version in unsupported.items())
-    raise ClusterError(f"Spark needs Java 8, 11 or 17; found {found or 'no Java'}. {INSTALL_HINT}")
+    raise ClusterError(f"Spark needs {wanted()}; found {found or 'no Java'}. {INSTALL_HINT}")
 
 
 def require_java() -> None:

@@ -38,13 +38,15 @@ def environment(**variables: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def local_ray(*, cores: int, log: IO[str], **options: Any) -> Iterator[None]:
+def local_ray(
+    cores: int, log: IO[str], variables: dict[str, str], **options: Any
+) -> Iterator[None]:
     """A one-node cluster that listens on loopback only and leaves no process behind."""
     resources = local_resources(cores)
     with (
         # Without this switch, which Ray reads at import, it swaps loopback for the LAN address.
         environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0"),
-        environment(SPARK_LOCAL_IP="127.0.0.1"),
+        environment(**variables),
         patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False),
     ):
         ours: dict[str, Any] = {"num_cpus": int(resources.pop("CPU")), "include_dashboard": False}
@@ -56,12 +58,14 @@ def local_ray(*, cores: int, log: IO[str], **options: Any) -> Iterator[None]:
         }
         _connect("local", log, **ours | options)
         node = ray._private.worker._global_node
-        roots = [psutil.Process(info.process.pid) for infos in node.all_processes.values()
-                 for info in infos]  # fmt: skip
+        roots = [info.process.pid for infos in node.all_processes.values() for info in infos]
+        processes = list(map(psutil.Process, roots))
         try:
             yield
         finally:
-            _shut_down_with(roots)
+            # Ray ends its own children, but not theirs: RayDP's JVM and Spark's Python workers.
+            with ending_descendants_of(processes):
+                ray.shutdown()
 
 
 @contextlib.contextmanager
@@ -97,6 +101,12 @@ def this_node() -> str:
     return f"node:{ray.util.get_node_ip_address()}"
 
 
+def nodes_with_cpus() -> dict[str, str]:
+    """A label selector. Ray would put what holds no CPU on a head that offers none."""
+    closed = [n["NodeID"] for n in ray.nodes() if n["Alive"] and not n["Resources"].get("CPU")]
+    return {"ray.io/node-id": f"!in({','.join(closed)})"} if closed else {}
+
+
 def live_node_ids() -> set[str]:
     return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
 
@@ -124,13 +134,17 @@ def check_reachable(address: str) -> None:
         ) from None
 
 
-def _shut_down_with(processes: list[psutil.Process]) -> None:
-    """Ray ends its own children, but not theirs: RayDP's JVM and Spark's Python workers."""
-    for process in processes.copy():
+@contextlib.contextmanager
+def ending_descendants_of(roots: list[psutil.Process], grace_s: float = 0) -> Iterator[None]:
+    """Kills those of these processes, and of their descendants, that outlive the block."""
+    processes = roots.copy()
+    for root in roots:
         with contextlib.suppress(psutil.NoSuchProcess):
-            processes += process.children(recursive=True)
-    ray.shutdown()
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(processes, timeout=_EXIT_TIMEOUT_S)
+            processes += root.children(recursive=True)
+    try:
+        yield
+    finally:
+        for process in psutil.wait_procs(processes, timeout=grace_s)[1]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(processes, timeout=_EXIT_TIMEOUT_S)

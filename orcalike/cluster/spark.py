@@ -1,47 +1,27 @@
-"""Starts and stops a Spark session whose executors are Ray actors, through RayDP."""
+"""What is common to all Spark sessions: RayDP's, a platform's own, and those of Spark Connect."""
 
 import contextlib
 import functools
+import importlib.util
 import signal
 import subprocess
 import sys
-import uuid
-import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import IO, TYPE_CHECKING, Any
 from unittest.mock import patch
 
-import ray
+from packaging.version import Version
 
-from orcalike.cluster.ray_session import this_node
+from orcalike.utils.checks import is_instance
 
 if TYPE_CHECKING:
-    from pyspark import SparkContext
     from pyspark.sql import DataFrame, SparkSession
 
-# Java 17 hides these packages from Spark and Arrow. spark-submit opens them for its own JVM,
-# but RayDP launches the master and the executors itself, and they crash at the first conversion.
-_OPENED_PACKAGES = (
-    *(f"java.{name}" for name in ("io", "math", "net", "nio", "text")),
-    *(f"java.lang{name}" for name in ("", ".invoke", ".reflect")),
-    *(f"java.util{name}" for name in ("", ".concurrent", ".concurrent.atomic")),
-    *(f"sun.{name}" for name in ("nio.ch", "nio.cs", "security.action", "util.calendar")),
-)
-_JAVA_OPTIONS = " ".join(
-    ["-XX:+IgnoreUnrecognizedVMOptions"]
-    + [f"--add-opens=java.base/{package}=ALL-UNNAMED" for package in _OPENED_PACKAGES]
-)
-# The master does next to nothing, so the quick compiler is all it needs. It also counts each
-# restart against the number of executors and would refuse to replace one; 0 lifts that limit.
-_MASTER_OPTIONS = "-XX:TieredStopAtLevel=1 -Dspark.executor.instances=0"
-_MASTER_ACTOR = "RAY_APP_MASTER"
-_MASTER = "spark.ray.raydp_spark_master"
-_JVMS = ("driver", "executor", "ray.raydp_app_master")
-_JAVA_OPTION_KEYS = [f"spark.{jvm}.extraJavaOptions" for jvm in _JVMS]
+# Connect has classes of its own, which in Spark 3.5 share no base with the classic ones.
+SESSION_MODULES = ("pyspark.sql", "pyspark.sql.connect.session")
+DATAFRAME_MODULES = ("pyspark.sql", "pyspark.sql.connect.dataframe")
+
 _DEFAULTS = {
-    "spark.ray.raydp_spark_executor.actor.resource.cpu": "0",  # see `budget`
-    # PySpark turns this on, and a partition's size on disk would say nothing of its real size.
-    "spark.rdd.compress": "false",
     "spark.sql.execution.arrow.pyspark.enabled": "true",
     # Spark's 10,000 rows a batch pass Arrow's 2 GB with rows as small as a photograph.
     "spark.sql.execution.arrow.maxRecordsPerBatch": "1000",
@@ -49,68 +29,80 @@ _DEFAULTS = {
     "spark.ui.showConsoleProgress": "false",
 }
 
-given_up: "weakref.WeakSet[SparkContext]" = weakref.WeakSet()  # for lack of executors
+
+def installed_version() -> Version | None:
+    """A platform's PySpark is often just a directory on the path, with no package metadata."""
+    if importlib.util.find_spec("pyspark") is None:
+        return None
+    import pyspark
+
+    return Version(pyspark.__version__)
 
 
-def spark_settings(user_conf: Mapping[str, Any]) -> dict[str, str]:
-    """Our defaults under the user's settings. Java options are added to, not replaced."""
-    settings = dict(_DEFAULTS)
-    for key, value in user_conf.items():
-        settings[key] = str(value).lower() if isinstance(value, bool) else str(value)
-    for key in _JAVA_OPTION_KEYS:
-        settings[key] = f"{_JAVA_OPTIONS} {settings.get(key, '')}".strip()
-    settings[_JAVA_OPTION_KEYS[-1]] = f"{_MASTER_OPTIONS} {settings[_JAVA_OPTION_KEYS[-1]]}"
-    return settings
+def is_dataframe(value: object) -> bool:
+    return any(is_instance(value, module, "DataFrame") for module in DATAFRAME_MODULES)
 
 
-def master_beside_driver(user_conf: Mapping[str, Any]) -> dict[str, str]:
-    """RayDP puts its master on any node, and Spark waits for ever once that node is lost."""
-    if any(key.startswith(_MASTER) and ".resource." in key for key in user_conf):
-        return {}
-    needs = {this_node(): "0.001", "CPU": "0"}
-    return {f"{_MASTER}.actor.resource.{name}": amount for name, amount in needs.items()}
+def is_session(value: object) -> bool:
+    return any(is_instance(value, module, "SparkSession") for module in SESSION_MODULES)
 
 
-def start_spark(
-    executors: int, cores: int, memory: int, conf: Mapping[str, Any], log: IO[str]
-) -> "SparkSession":
-    import pyspark.context
-    import raydp
+def is_connect(session: "SparkSession") -> bool:
+    """A Connect session has no SparkContext, no RDDs and no JVM in this process."""
+    return is_instance(session, SESSION_MODULES[1], "SparkSession")
 
-    settings = spark_settings(conf)
-    # PySpark lets its JVM write to our terminal, and a session builder has no way to say no.
-    launch = functools.partial(
-        pyspark.context.launch_gateway, popen_kwargs={"stdout": log, "stderr": log}
-    )
-    with patch.object(pyspark.context, "launch_gateway", launch):
-        return raydp.init_spark(
-            # RayDP names an actor after the app, and a stopped one lingers for a moment.
-            app_name=f"orcalike-{uuid.uuid4().hex[:8]}",
-            num_executors=int(settings.get("spark.executor.instances", executors)),
-            executor_cores=int(settings.get("spark.executor.cores", cores)),
-            executor_memory=settings.get("spark.executor.memory", f"{memory // 2**20}m"),
-            configs=settings,
-        )
+
+def is_stopped(session: "SparkSession") -> bool:
+    return session.is_stopped if is_connect(session) else session.sparkContext._jsc is None
 
 
 def running_session() -> "SparkSession | None":
     """The Spark session of this process, whoever started it."""
-    if "pyspark" not in sys.modules:
+    if (connect := sys.modules.get(SESSION_MODULES[1])) is not None:
+        session = connect.SparkSession.getActiveSession() or connect.SparkSession._default_session
+        if session is not None and not session.is_stopped:
+            return session
+    # Connect's own client package has no such class.
+    kind = getattr(sys.modules.get("pyspark"), "SparkContext", None)
+    if kind is None or (context := kind._active_spark_context) is None:
         return None
-    from pyspark import SparkContext
     from pyspark.sql import SparkSession
 
-    if (context := SparkContext._active_spark_context) is None:
-        return None
     return SparkSession._instantiatedSession or SparkSession(context)
 
 
-def runs_on_raydp(session: "SparkSession") -> bool:
-    """Whether RayDP can convert this session's DataFrames without crashing."""
-    conf = session.sparkContext.getConf()
-    return conf.get("spark.master").startswith("ray") and all(
-        _JAVA_OPTIONS in conf.get(key, "") for key in _JAVA_OPTION_KEYS
-    )
+def with_defaults(conf: Mapping[str, Any]) -> dict[str, str]:
+    as_text = {key: str(x).lower() if isinstance(x, bool) else str(x) for key, x in conf.items()}
+    return _DEFAULTS | as_text
+
+
+def start_plain(conf: Mapping[str, Any], log: IO[str]) -> "SparkSession":
+    """Starts the session that PySpark itself would: on the platform's master, or else locally."""
+    from pyspark.sql import SparkSession
+
+    with jvm_output_to(log):
+        return SparkSession.Builder().config(map=with_defaults(conf)).getOrCreate()
+
+
+def stop_plain(session: "SparkSession") -> None:
+    if is_connect(session):
+        session.stop()
+    elif running_session() in (session, None):  # or the JVM is a later session's
+        try:
+            session.stop()
+        finally:
+            end_driver_jvm()
+
+
+@contextlib.contextmanager
+def jvm_output_to(log: IO[str]) -> Iterator[None]:
+    """PySpark lets its JVM write to our terminal, and a session builder has no way to say no."""
+    if (module := _context_module()) is None:
+        yield
+        return
+    launch = functools.partial(module.launch_gateway, popen_kwargs={"stdout": log, "stderr": log})
+    with patch.object(module, "launch_gateway", launch):
+        yield
 
 
 def with_plain_names(df: "DataFrame") -> "DataFrame":
@@ -122,52 +114,18 @@ def quoted(name: str) -> str:
     return f"`{name.replace('`', '``')}`"
 
 
-def loss_of(context: "SparkContext") -> str | None:
-    """Says why a session can run no more jobs, or returns `None` if it can."""
-    process = context._gateway and context._gateway.proc
-    if process is not None and process.poll() is not None:
-        return "its Java process has ended"
-    actors = ray.util.list_named_actors if ray.is_initialized() else list
-    if context.master.startswith("ray") and _MASTER_ACTOR not in actors():
-        return "RayDP's master has died"
-    return None
-
-
-def needs_restart(context: "SparkContext") -> bool:
-    return context._jsc is None or context in given_up or loss_of(context) is not None
-
-
-def stop_spark() -> None:
-    import raydp
-    from pyspark import SparkContext
-
-    context = SparkContext._active_spark_context
-    if context is None or not needs_restart(context):
-        try:
-            raydp.stop_spark()
-        finally:
-            end_driver_jvm()
-        return
-    end_driver_jvm()  # first, or stopping would wait for the parts that have died
-    context._jsc = None  # by which its DataFrames know that it has been stopped
-    with contextlib.suppress(Exception):
-        raydp.stop_spark()
-    for name in ray.util.list_named_actors():  # the next session needs these names
-        if name.startswith((context.appName, _MASTER_ACTOR, "raydp-executor")):
-            with contextlib.suppress(ValueError):
-                ray.kill(ray.get_actor(name))
-
-
 def end_driver_jvm() -> None:
-    """PySpark keeps its JVM for the next session, but this one is tied to a Ray that has gone."""
-    from pyspark import SparkContext
+    """PySpark keeps its JVM for the next session, but it may be tied to a Ray that has gone."""
     from pyspark.sql import SparkSession
 
-    if getattr(signal.getsignal(signal.SIGINT), "__module__", "") == "pyspark.context":
+    if (module := _context_module()) is None:
+        return
+    if getattr(signal.getsignal(signal.SIGINT), "__module__", "") == module.__name__:
         with contextlib.suppress(ValueError):  # outside the main thread
             signal.signal(signal.SIGINT, signal.default_int_handler)  # PySpark's needs the JVM
-    gateway = SparkContext._gateway
-    SparkContext._gateway = SparkContext._jvm = SparkContext._active_spark_context = None
+    context = module.SparkContext
+    gateway = context._gateway
+    context._gateway = context._jvm = context._active_spark_context = None
     SparkSession._instantiatedSession = SparkSession._activeSession = None
     if gateway is None or gateway.proc is None:
         return
@@ -179,3 +137,12 @@ def end_driver_jvm() -> None:
     except subprocess.TimeoutExpired:
         gateway.proc.kill()
         gateway.proc.wait()
+
+
+def _context_module() -> Any:
+    """Spark 4 has moved it, and Connect's own client package has none."""
+    import pyspark
+
+    return (
+        sys.modules[pyspark.SparkContext.__module__] if hasattr(pyspark, "SparkContext") else None
+    )

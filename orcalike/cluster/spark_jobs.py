@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from ray.util import list_named_actors
 
-from orcalike.cluster import spark
+from orcalike.cluster import ray_on_spark, raydp_session, spark
 from orcalike.cluster.failures import cluster_failure, explaining_spark_failures
 from orcalike.errors import ArgumentError
 from orcalike.utils.phases import phase
@@ -18,43 +18,72 @@ from orcalike.utils.timeouts import CALL_TIMEOUT_S, START_TIMEOUT, timeout
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
+    from pyspark.sql import SparkSession
 
 T = TypeVar("T")
 
 _CHECK_EVERY_S = 1
 _CANCEL_ATTEMPTS = 10
+_WAITING = "waiting for Spark to compute `{}`"
 _REMEDY = "Make it again from `orcalike.init().spark`, which gives a working session."
 
 
-def check_session(context: "SparkContext", argument: str) -> None:
+def check_session(session: "SparkSession", argument: str) -> None:
+    if not spark.is_connect(session):
+        _check_context(session.sparkContext, argument)
+    elif session.is_stopped:
+        raise _stopped(argument)
+
+
+def _check_context(context: "SparkContext", argument: str) -> None:
     if context._jsc is None:
-        raise ArgumentError(
-            f"`{argument}` belongs to a Spark session that has been stopped. {_REMEDY}"
-        )
-    if (loss := spark.loss_of(context)) is not None:
+        raise _stopped(argument)
+    if (loss := raydp_session.loss_of(context)) is not None:
         raise cluster_failure(
             f"Spark cannot compute `{argument}`, because {loss}. {_REMEDY}"
         ) from None
 
 
-def run_spark_job(context: "SparkContext", argument: str, job: Callable[[], T]) -> T:
-    """Calls `job`, and cancels its work if Spark cannot finish it or the user interrupts.
+def _stopped(argument: str) -> ArgumentError:
+    return ArgumentError(
+        f"`{argument}` belongs to a Spark session that has been stopped. {_REMEDY}"
+    )
+
+
+def run_spark_job(session: "SparkSession", argument: str, job: Callable[[], T]) -> T:
+    """Calls `job`, and cancels its work if Spark cannot finish it or the user interrupts."""
+    if not spark.is_connect(session):
+        return run_in_context(session.sparkContext, argument, job)
+    check_session(session, argument)
+    session.addTag(tag := f"orcalike-{uuid.uuid4().hex}")
+    try:
+        with phase(_WAITING.format(argument)), explaining_spark_failures(argument):
+            return job()  # Connect's client gives up by itself on a server that has gone
+    except KeyboardInterrupt:
+        session.interruptTag(tag)
+        raise
+    finally:
+        session.removeTag(tag)
+
+
+def run_in_context(context: "SparkContext", argument: str, job: Callable[[], T]) -> T:
+    """The same for a classic session or an RDD.
 
     Only other threads talk to Java here. On Ctrl-C, PySpark calls Java from the main thread, and
     that would break a connection on which the main thread was waiting for an answer.
     """
-    from pyspark import inheritable_thread_target
-
+    _check_context(context, argument)
     tag = f"orcalike-{uuid.uuid4().hex}"
+    properties = context._jsc.sc().getLocalProperties().clone()  # such as the user's job group
 
     def tagged() -> T:
+        context._jsc.sc().setLocalProperties(properties)
         context.addJobTag(tag)
         with explaining_spark_failures(argument):
             return job()
 
-    check_session(context, argument)
-    with ThreadPool(2) as pool, phase(f"waiting for Spark to compute `{argument}`"):
-        result, had_executor = pool.apply_async(inheritable_thread_target(tagged)), time.monotonic()
+    with ThreadPool(2) as pool, phase(_WAITING.format(argument)):
+        result, had_executor = pool.apply_async(tagged), time.monotonic()
         try:
             while True:
                 with contextlib.suppress(multiprocessing.TimeoutError):
@@ -62,16 +91,16 @@ def run_spark_job(context: "SparkContext", argument: str, job: Callable[[], T]) 
                 if pool.apply_async(_has_executor, [context]).get(CALL_TIMEOUT_S):
                     had_executor = time.monotonic()
                 elif (waited := time.monotonic() - had_executor) > timeout(START_TIMEOUT):
-                    spark.given_up.add(context)
+                    raydp_session.given_up.add(context)
                     raise cluster_failure(
                         f"Spark has had no executor to compute `{argument}` for {waited:.0f} s. "
                         f"Free resources for one, or set {START_TIMEOUT} to wait longer. {_REMEDY}"
                     )
-                check_session(context, argument)
+                _check_context(context, argument)
         except Exception:
             with contextlib.suppress(Exception):  # a dying JVM closes its sockets before it exits
                 context._gateway.proc.wait(0.2)
-            check_session(context, argument)
+            _check_context(context, argument)
             raise
         finally:
             for _ in range(_CANCEL_ATTEMPTS):  # its next job may not have been submitted yet
@@ -87,8 +116,10 @@ def _has_executor(context: "SparkContext") -> bool:
     some later garbage collection, and nobody replaces it.
     """
     driver = context._jsc.sc()
-    if driver.isLocal() or driver.getExecutorMemoryStatus().size() > 1:  # it lists itself too
+    if driver.isLocal():
         return True
+    if driver.getExecutorMemoryStatus().size() > 1:  # it lists itself too
+        return not ray_on_spark.holds_every_core(context)
     if context.master.startswith("ray") and "raydp-executor" not in str(list_named_actors()):
         wanted = int(context.getConf().get("spark.executor.instances"))
         driver.requestTotalExecutors(wanted, 0, context._jvm.PythonUtils.toScalaMap({}))

@@ -5,8 +5,10 @@ import sys
 import warnings
 from typing import TYPE_CHECKING, Any
 
+import ray
+
 import orcalike
-from orcalike.cluster import budget, context, ray_session, spark
+from orcalike.cluster import budget, context, ray_on_spark, ray_session, spark
 from orcalike.errors import ArgumentError, ClusterError
 from orcalike.utils.checks import check_bytes, check_int
 
@@ -15,10 +17,15 @@ if TYPE_CHECKING:
     from pyspark.sql import SparkSession, SQLContext
 
 _SUBMITTED = ("spark-submit", "bigdl-submit")
+_STANDALONE_KEYS = {
+    "master": "spark.master",
+    "driver_memory": "spark.driver.memory",
+    "extra_python_lib": "spark.submit.pyFiles",
+    "jars": "spark.jars",
+}
 _ELSEWHERE = {
     "yarn": "Start the program with `spark-submit --master yarn` and cluster_mode='spark-submit'",
     "k8s": "Start a Ray cluster with KubeRay, and send the program with `orcalike submit`",
-    "standalone": "Start the program with `spark-submit` and cluster_mode='spark-submit'",
 }
 
 
@@ -103,7 +110,7 @@ def init_orca_context(
     init_executor_gateway: bool = True,
     **kwargs: Any,
 ) -> Any:
-    """Starts Ray and Spark on it, or reuses those that are running or that a job was given.
+    """Starts Ray and Spark, or reuses those that are running or that a job was given.
 
     Returns the SparkContext, or for `runtime="ray"` an `OrcaRayContext`.
     """
@@ -121,18 +128,23 @@ def init_orca_context(
         orcalike.init(address, cores=count, object_store_memory=store, ray_options=kwargs)
         return OrcaRayContext()
 
-    is_active = spark.running_session() is not None
-    if not is_active and mode not in ("local", *_SUBMITTED):
-        raise _not_offered(mode)
     conf = {"spark.executor.memory": f"{check_bytes('memory', memory) // 2**20}m"}
+    given = kwargs.get("conf") or {}
+    session = spark.running_session()
+    if session is None and mode == "standalone":
+        session = _platforms_session(_standalone_conf(count or 2, num_nodes, kwargs) | conf | given)
+    elif session is None and mode in _SUBMITTED:
+        session = _platforms_session({})
+    elif session is None and mode != "local":
+        raise _not_offered(mode)
     if context.running_context() is None:
-        orcalike.init(
-            cores=count, object_store_memory=store, spark_conf=conf | (kwargs.get("conf") or {})
-        )
-    if not is_active and mode in _SUBMITTED:
-        from pyspark.sql import SparkSession
-
-        SparkSession.builder.getOrCreate()
+        if session is not None and mode in ("standalone", *_SUBMITTED) and _needs_ray(session):
+            nodes, node_cores = kwargs.get("num_ray_nodes"), kwargs.get("ray_node_cpu_cores")
+            orcalike.init(
+                spark=session, num_executors=nodes, cores=node_cores, object_store_memory=store
+            )
+        else:
+            orcalike.init(cores=count, object_store_memory=store, spark_conf=conf | given)
     orcalike.init().spark  # noqa: B018  (starts it)
     return OrcaContext.get_spark_context()
 
@@ -145,10 +157,36 @@ def stop_orca_context() -> None:
         spark.end_driver_jvm()
 
 
+def _standalone_conf(cores: int, nodes: int, given: dict[str, Any]) -> dict[str, Any]:
+    if not str(given.get("master")).startswith("spark://"):
+        raise ArgumentError(
+            "cluster_mode='standalone' needs master='spark://HOST:7077', because orcalike does not "
+            "launch Spark's own cluster. On one machine, use cluster_mode='local'."
+        )
+    total = cores * check_int("num_nodes", nodes)
+    conf = {"spark.executor.cores": cores, "spark.cores.max": total}
+    return conf | {key: given[name] for name, key in _STANDALONE_KEYS.items() if given.get(name)}
+
+
+def _platforms_session(conf: dict[str, Any]) -> "SparkSession":
+    from pyspark.sql import SparkSession
+
+    with ray_session.environment(**context.engine_environment()):
+        return SparkSession.Builder().config(map=conf).getOrCreate()
+
+
+def _needs_ray(session: "SparkSession") -> bool:
+    """A Ray cluster that the user has provided comes before one on Spark's executors."""
+    has_ray = ray.is_initialized() or os.environ.get("RAY_ADDRESS")
+    return not has_ray and ray_on_spark.can_host_ray(session)
+
+
 def _not_offered(mode: str) -> ArgumentError:
     advice = next((text for name, text in _ELSEWHERE.items() if mode.startswith(name)), None)
     if advice is None:
-        return ArgumentError(f"`cluster_mode` must be 'local' or 'spark-submit', got {mode!r}.")
+        return ArgumentError(
+            f"`cluster_mode` must be 'local', 'standalone' or 'spark-submit', got {mode!r}."
+        )
     return ArgumentError(
         f"orcalike does not launch clusters, so it has no cluster_mode={mode!r}. {advice}. Any Ray "
         "cluster is joined by setting RAY_ADDRESS, with cluster_mode='local'."

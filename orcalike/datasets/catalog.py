@@ -5,10 +5,14 @@ import dataclasses
 import datetime
 import json
 import os
-import sqlite3
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+# On conda's Python, it does not import after pyarrow, which has then loaded the system's libstdc++.
+# Spark's executors import pyarrow first, and have no use for a catalog.
+with contextlib.suppress(ImportError):
+    import sqlite3
 
 from orcalike.datasets.reference import fingerprint
 from orcalike.datasets.upload import uploaded
@@ -148,10 +152,12 @@ class Catalog:
         return table(*versions_table(self.versions()))
 
     @contextlib.contextmanager
-    def _transaction(self, *, writing: bool) -> Iterator[sqlite3.Connection]:
+    def _transaction(self, *, writing: bool) -> Iterator["sqlite3.Connection"]:
+        import sqlite3  # raises if it could not be imported above
+
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            database = sqlite3.connect(self.path, _LOCK_TIMEOUT_S, isolation_level=None)
+            database = sqlite3.connect(self.path, timeout=_LOCK_TIMEOUT_S, isolation_level=None)
             with contextlib.closing(database), database:
                 # At once, so that two writers cannot choose the same version.
                 database.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
@@ -205,11 +211,11 @@ def versions_table(versions: list[DatasetVersion]) -> tuple[list[str], list[list
     return ["Dataset", "Version", "Created", "Kind", "Files", "Tags", "Description"], rows
 
 
-def _format_of(database: sqlite3.Connection) -> int:
+def _format_of(database: "sqlite3.Connection") -> int:
     return database.execute("PRAGMA user_version").fetchone()[0]
 
 
-def _select(database: sqlite3.Connection, name: str | None) -> list[DatasetVersion]:
+def _select(database: "sqlite3.Connection", name: str | None) -> list[DatasetVersion]:
     query = "SELECT * FROM datasets WHERE name = coalesce(?, name) ORDER BY name, version"
     rows = database.execute(query, [name]) if _format_of(database) else ()
     return [_version(*row) for row in rows]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from orcalike.cluster.context import init
-from orcalike.cluster.spark import with_plain_names
+from orcalike.cluster.spark import is_dataframe, with_plain_names
 from orcalike.cluster.spark_jobs import run_spark_job
 from orcalike.data.sources.base import ProvidesSource, TableSource
 from orcalike.data.sources.parquet import inspect_parquet
@@ -20,7 +20,7 @@ from orcalike.datasets.tf_batches import tf_batches
 from orcalike.errors import ArgumentError, DataError, StorageError
 from orcalike.io import storage
 from orcalike.io.files import File, list_files
-from orcalike.utils.checks import check_int, check_optional_int, counted, is_instance, type_name
+from orcalike.utils.checks import check_int, check_optional_int, counted, type_name
 from orcalike.utils.redaction import redacted
 
 if TYPE_CHECKING:
@@ -156,10 +156,10 @@ def make_spark_converter(
         if earlier is None:
             raise StorageError(f"There is no converter in {redacted(folder)}.")
         return SparkConverter(folder, earlier, dtype)
-    if df is None or not is_instance(df, "pyspark.sql", "DataFrame"):
+    if df is None or not is_dataframe(df):
         raise ArgumentError(f"`df` must be a Spark DataFrame, got a {type_name(df)}.")
 
-    run = functools.partial(run_spark_job, df.sparkSession.sparkContext, "df")
+    run = functools.partial(run_spark_job, df.sparkSession, "df")
     lasting = folder is not None
     if folder is None:
         context = init()

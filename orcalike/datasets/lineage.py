@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from orcalike.cluster.spark import is_connect, is_dataframe
 from orcalike.data.sources.stored import StoredSource
 from orcalike.datasets.reference import Origin, Reference
 from orcalike.utils.checks import is_instance
@@ -45,7 +46,9 @@ def _origins(data: Any) -> list[Origin]:
         return data.origins
     if is_instance(data, "pandas", "DataFrame"):
         text = str(data.attrs.get(_MARK))
-    elif is_instance(data, "pyspark.sql", "DataFrame"):
+    elif is_dataframe(data) and is_connect(data.sparkSession):
+        text = data._explain_string(extended=True)  # which `explain` would print
+    elif is_dataframe(data):
         text = data._jdf.queryExecution().analyzed().toString()
     else:
         reference = getattr(data, "reference", None)

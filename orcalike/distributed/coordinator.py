@@ -13,7 +13,9 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orcalike.cluster.budget import WorkerPlan
+from orcalike.cluster.versions import check_ray_libraries
 from orcalike.distributed.messages import Commit, Event, RunEnded
+from orcalike.errors import OrcalikeError
 from orcalike.utils.timeouts import CALL_TIMEOUT_S
 
 _LONG_POLL_S = 30
@@ -51,11 +53,13 @@ class OrcalikeCoordinator:
 
         def run() -> None:
             try:
+                check_ray_libraries()
                 from orcalike.distributed.launcher import run_workers  # takes seconds to import
 
                 run_workers(name, me, plan, directory)
-            except BaseException:
-                ended = RunEnded(traceback.format_exc())
+            except BaseException as error:
+                is_ours = isinstance(error, OrcalikeError)
+                ended = RunEnded(str(error) if is_ours else traceback.format_exc())
                 asyncio.run_coroutine_threadsafe(self.post(None, ended), loop)
                 remove_placement_groups(name)
 

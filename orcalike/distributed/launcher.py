@@ -21,6 +21,7 @@ from ray.train.v2._internal.execution.callback import ControllerCallback
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from orcalike.cluster.budget import WorkerPlan
+from orcalike.cluster.ray_session import nodes_with_cpus
 
 _RESERVING_MODULE = "ray.train.v2._internal.execution.worker_group.worker_group"
 
@@ -35,6 +36,7 @@ def run_workers(name: str, coordinator: ActorHandle, plan: WorkerPlan, directory
             use_gpu="GPU" in plan.resources,
             resources_per_worker=plan.resources,
             placement_strategy="SPREAD",
+            label_selector=nodes_with_cpus() or None,
         ),
         # Ray Train never resets its count of failures, so the driver counts them, call by call.
         run_config=RunConfig(

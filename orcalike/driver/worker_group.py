@@ -185,7 +185,8 @@ class WorkerGroup:
         if "GPU" in self.plan.resources and not member.has_gpu:
             warn(
                 f"`use_gpu=True`, but TensorFlow finds no GPU on {member.node}, so every worker "
-                "uses the CPU. Install `tensorflow[and-cuda]` and NVIDIA's driver there."
+                "uses the CPU. Install orcalike's `gpu` extra and NVIDIA's driver there; "
+                "`orcalike doctor` shows TensorFlow's reason."
             )
 
     def _start_failure(self, reason: str) -> ClusterError:

@@ -19,6 +19,11 @@ from orcalike.errors import ClusterError, OrcalikeError
 
 _POLL_S = 0.5
 _STOP_TIMEOUT_S = 90
+_WHERE = " A job server is the head's dashboard, such as http://HOST:8265."
+_HOW_TO_PASS_A_TOKEN = (
+    " Put it in RAY_AUTH_TOKEN, and set RAY_AUTH_MODE to `token`. `ray get-auth-token` prints it "
+    "on the head."
+)
 
 
 def default_address() -> str | None:
@@ -108,7 +113,7 @@ class JobServer:
             raise
         except Exception as error:
             reason = (str(error).strip().splitlines() or [type(error).__name__])[-1][:600]
-            hint = " A job server is the head's dashboard, such as http://HOST:8265."
-            raise ClusterError(
-                f"{doing} at {self.address} failed: {reason}{hint * (doing == 'Connecting')}"
-            ) from None
+            hint = _WHERE * (doing == "Connecting")
+            if isinstance(error, ray.exceptions.AuthenticationError):
+                reason, hint = "the job server wants the cluster's token.", _HOW_TO_PASS_A_TOKEN
+            raise ClusterError(f"{doing} at {self.address} failed: {reason}{hint}") from None

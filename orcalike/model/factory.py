@@ -28,6 +28,8 @@ class ModelFactory:
 
     def create(self) -> Model:
         apis = keras_apis_in_use()
+        for api in apis:
+            api.check_version()
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._as_everywhere(self.seed))
             for api in apis:
@@ -35,6 +37,7 @@ class ModelFactory:
             with blaming_user_code("`model_creator`"):
                 model = self.creator(copy.deepcopy(self.config))
             keras_api_of(model).random_states(model)  # Keras 2 makes them lazily, and unseeded
+        keras_api_of(model).warn_of_lost_masks(model)
         # A creator that imported the other Keras has run without our settings for it.
         return model if keras_api_of(model) in apis else self.create()
 

@@ -186,7 +186,6 @@ def move_fragile_vocabularies_to_config(model: Model) -> list[int]:
             terms, weights = _vocabulary(layer)
             text = "\n".join(map(str, terms))
             if weights or not text.isascii() or text.splitlines() != list(map(str, terms)):
-                keras_api.check_has(layer, "input_vocabulary", "input_idf_weights")
                 vars(layer).update(input_vocabulary=terms, input_idf_weights=weights)
                 moved.append(number)
     return moved

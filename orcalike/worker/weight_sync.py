@@ -83,7 +83,7 @@ class WeightSync:
 
     def _average(self, counted: list[tuple[Variable, int]]) -> None:
         if counted:
-            own = [part for v, count in counted for part in (count * np.float64(v.numpy()), count)]
+            own = [part for v, n in counted for part in (n * v.numpy().astype(np.float64), n)]
             sums = self._group.sum(own, "average their statistics")
             for (variable, _), total, count in zip(counted, sums[::2], sums[1::2], strict=True):
                 if count:

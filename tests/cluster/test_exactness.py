@@ -118,3 +118,21 @@ def test_a_vocabulary_in_hash_order_is_the_drivers_on_every_worker():
     est.fit(batches_of(texts, TARGET), **PLAIN)
     plain.fit(tf.constant(texts), TARGET, **PLAIN)
     assert_same_weights(est, plain)
+
+
+def test_a_kerashub_model_builds_in_a_creator_and_trains_as_in_keras():
+    def creator(config):
+        import keras_hub
+
+        backbone = keras_hub.models.DistilBertBackbone(20, 1, 2, 4, 8, 0.0, max_sequence_length=4)
+        model = keras_hub.models.DistilBertTextClassifier(backbone, 3, None, dropout=0.0)
+        model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        return model
+
+    tokens = np.random.default_rng(0).integers(20, size=(9, 4))
+    x, y = {"token_ids": tokens, "padding_mask": np.ones_like(tokens)}, tokens[:, 0] % 3
+    est = estimator(creator)
+    plain = plain_twin(est, creator)
+    est.fit((x, y), 1, 5, shuffle=False, verbose=0)
+    plain.fit(x, y, 5, shuffle=False, verbose=0)
+    assert_same_weights(est, plain)

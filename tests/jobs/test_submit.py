@@ -92,6 +92,14 @@ class TestOnAServer:
         assert run.status == "KILLED"
         assert (run.download_outputs(tmp_path) / "early").exists()
 
+    def test_a_client_on_another_machine_needs_the_token(self, address, shell, tmp_path):
+        token = shell("ray", "get-auth-token").strip()
+        elsewhere = ["env", f"HOME={tmp_path}", "RAY_AUTH_MODE=token"]
+        asking = ["sh", "-c", 'orcalike status absent --address "$0" 2>&1', address]
+        for given in ([], ["RAY_AUTH_TOKEN=wrong"]):
+            assert "Put it in RAY_AUTH_TOKEN" in shell(*elsewhere, *given, *asking, status=1)
+        assert "does not exist" in shell(*elsewhere, f"RAY_AUTH_TOKEN={token}", *asking, status=1)
+
     def test_doctor_finds_nothing_wrong_with_it(self, address, shell):
         for where in (address, ray.get_runtime_context().gcs_address):
             shown = shell("sh", "-c", 'orcalike doctor --address "$0" || true', where)

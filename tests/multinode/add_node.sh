@@ -1,8 +1,8 @@
 #!/bin/sh
 # Usage, inside cluster.sh: add_node.sh N
-# Starts a node at 10.77.0.N, and prints the process id whose end takes the whole node away.
+# Runs NODE_COMMAND at 10.77.0.N, and prints the process id whose end takes the whole node away.
 set -eu
-unshare --net --mount --pid --fork --kill-child --mount-proc sh -ec "
+NODE_IP=10.77.0.$1 unshare --net --mount --pid --fork --kill-child --mount-proc sh -ec "
   cd /
   mount -t tmpfs none /mnt
   until ip link show eth$1 >/dev/null 2>&1; do sleep 0.1; done
@@ -10,8 +10,7 @@ unshare --net --mount --pid --fork --kill-child --mount-proc sh -ec "
   ip address add 10.77.0.$1/24 dev eth$1
   ip link set eth$1 up
   ip route add default via 10.77.0.1
-  exec ray start --address 10.77.0.1:6379 --node-ip-address 10.77.0.$1 --num-cpus 2 \
-    $NODE_MEMORY --block" >&2 &
+  exec $NODE_COMMAND" >&2 &
 until [ "$(readlink /proc/$!/ns/net)" != "$(readlink /proc/self/ns/net)" ]; do sleep 0.1; done
 ip link add "port$1" type veth peer name "eth$1" netns $!
 ip link set "port$1" master hub up

@@ -22,9 +22,7 @@ def test_every_call_across_nodes_and_the_loss_of_one(run_program, namespaces):
         plain = plain_twin(est, smooth_regressor)  # among so many rows, a class could be a tie
         X, Y = classified_rows(40_000)
         df = frame(context.spark, features=X, label=Y)
-        actors = ray._private.state.actors().values()
-        masters = [a["Address"]["IPAddress"] for a in actors if a["Name"].endswith("_MASTER")]
-        assert masters == ["10.77.0.1"] * 2, [(a["Name"], a["Address"]) for a in actors]
+        assert hosts_of("_MASTER") == ["10.77.0.1"] * 2
         options = {"batch_size": 4001, "epochs": 2, "shuffle": False, "verbose": 0}
 
         callbacks = [
@@ -38,6 +36,7 @@ def test_every_call_across_nodes_and_the_loss_of_one(run_program, namespaces):
         history = est.fit(df, callbacks=callbacks, **options)
         assert_same_logs(history, plain.fit(X, Y, **options).history)
         assert_same_weights(est, plain)
+        assert hosts_of("raydp-executor") == ["10.77.0.2", "10.77.0.3"]
         assert_same_logs(est.evaluate(df), plain.evaluate(X, Y, 4001, 0, return_dict=True))
         np.testing.assert_allclose(predictions(est.predict(df, 4001)), plain(X)[:, 0], atol=1e-5)
         est.save("model.keras")
@@ -61,7 +60,7 @@ def test_every_call_across_nodes_and_the_loss_of_one(run_program, namespaces):
         assert_same_weights(est, plain)
         """,
         timeout=850,
-        wrapper=[*namespaces, str(Path(__file__).with_name("cluster.sh"))],
+        wrapper=[*namespaces, str(Path(__file__).with_name("cluster.sh")), "ray"],
     )
     assert "shares a disk: False" in result.stdout
     assert "; resuming from " in result.stdout

@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from packaging.version import Version
 
-from orcalike.cli import doctor
+from orcalike.cli import installation
 from orcalike.cli.main import main
 from orcalike.datasets import Catalog, FileDataset
 from orcalike.jobs.request import JobRequest
@@ -48,12 +49,23 @@ def test_listings_show_text_as_text(capsys):
 
 
 def test_doctor_says_how_to_mend_each_problem(monkeypatch, capsys):
-    installed = doctor._installed
-    monkeypatch.setattr(doctor, "_installed", lambda n: "3.0.1" if n == "pandas" else installed(n))
-    monkeypatch.setattr(doctor.java, "java_version", lambda path: 25)
+    real, wrong = installation.installed, {"keras": "3.16.0"}
+    monkeypatch.setattr(installation, "installed", lambda name: wrong.get(name) or real(name))
+    monkeypatch.setattr(installation.spark, "installed_version", lambda: Version("3.4.1"))
+    monkeypatch.setattr(installation.java, "java_version", lambda path: 25)
+    # Its only lines on a machine whose driver works, but which lacks CUDA's libraries.
+    program = "import sys; print('W0 gpu.cc:1] Cannot dlopen a library', file=sys.stderr); print(0)"
+    monkeypatch.setattr(installation, "_LIST_GPUS", program)
+    monkeypatch.setattr(shutil, "which", lambda name: f"/usr/bin/{name}")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=2**30, free=2**26))
     assert main(["doctor", "--address", "127.0.0.1:1"]) == 1
-    remedies = ["openjdk-17", "pip install 'pandas<3", "scratch_dir", "--shm-size", "ray start"]
+    remedies = [
+        "openjdk-17",
+        "keras is 3.16.0. Run: pip install 'keras",
+        "pip install 'pyspark>=3.5",
+        "says: Cannot dlopen a library Install orcalike with its `gpu` extra",
+        *("scratch_dir", "--shm-size", "ray start"),
+    ]
     for line, remedy in zip(capsys.readouterr().out.splitlines(), remedies, strict=True):
         assert line.startswith("PROBLEM")
         assert remedy in line

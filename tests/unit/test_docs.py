@@ -26,7 +26,7 @@ def test_every_link_leads_to_a_page_and_a_heading():
 
 def public_functions():
     for module in (orcalike, orcalike.datasets, orcalike.tracking):
-        for value in map(vars(module).get, module.__all__):
+        for value in (getattr(module, name) for name in module.__all__):
             names = vars(value) if inspect.isclass(value) else ()
             members = [getattr(value, name) for name in names if not name.startswith("_")]
             yield from filter(inspect.isroutine, [value, *members])

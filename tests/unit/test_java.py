@@ -1,13 +1,16 @@
 import pytest
+from packaging.version import Version
 
 from orcalike import ClusterError
 from orcalike.cluster import java
-from orcalike.cluster.spark import spark_settings
+from orcalike.cluster.raydp_session import spark_settings
 
 
 @pytest.fixture
 def install(tmp_path, monkeypatch):
     monkeypatch.setattr(java, "_USUAL_HOMES", (str(tmp_path / "*"),))
+    monkeypatch.setattr(java, "installed_version", lambda: Version("3.5.0"))
+    monkeypatch.setattr("sys.prefix", str(tmp_path))
     monkeypatch.setenv("PATH", "")
 
     def install(version):
@@ -26,6 +29,14 @@ def test_an_unsupported_java_home_is_passed_over(install, monkeypatch):
         java.find_java_home()
     supported = install("1.8.0_402")
     assert java.find_java_home() == supported
+
+
+@pytest.mark.parametrize(("spark", "chosen"), [("3.5.7", 11), ("4.0.0.dev1", 21), ("4.3.0", 25)])
+def test_the_java_follows_the_installed_spark(install, monkeypatch, spark, chosen):
+    monkeypatch.setattr(java, "installed_version", lambda: Version(spark))
+    monkeypatch.setenv("JAVA_HOME", str(install("25.0.1")))
+    install("11.0.2"), install("21.0.2")
+    assert java.find_java_home().name.startswith(str(chosen))
 
 
 def test_the_users_java_options_are_added_to_ours():

@@ -5,7 +5,6 @@ import pytest
 import tensorflow as tf
 from support import classified_rows, smooth_classifier, smooth_regressor, with_dropout
 
-from orcalike import ModelError
 from orcalike.data.batches.steps import StepBlock
 from orcalike.distributed.communicator import SingleProcessCommunicator
 from orcalike.model.factory import ModelFactory
@@ -85,11 +84,3 @@ def test_accumulation_communicates_once_an_update():
     step = StepFunction(model, collectives, SPEC, training=True)
     step(StepBlock(data=data, count=20, batch_rows=4, own_rows=2, size=0))
     assert int(calls) == 2
-
-
-def test_a_patch_of_a_name_that_keras_lacks_is_an_error(monkeypatch):
-    layer = keras.layers.BatchNormalization(synchronized=True)
-    monkeypatch.delattr(type(layer), "_moments")
-    message = r"`BatchNormalization\._moments`, which this version"
-    with pytest.raises(ModelError, match=message), KERAS_3.with_moments(layer, None):
-        pass

@@ -35,7 +35,7 @@ def main(name, epochs, lr):
     table = named_input(name)
     features = [column for column in table.schema.names if column != "label"]
     labels = table.keep_columns("label").to_pandas()["label"]
-    classes = sorted(set(labels)) if labels.dtype == object else None
+    classes = sorted(set(labels)) if isinstance(labels[0], str) else None
 
     config = {"features": len(features), "classes": classes, "lr": lr}
     est = orcalike.Estimator.from_keras(model_creator, config=config, classes=classes, seed=0)

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from orcalike.cluster.failures import explaining_spark_failures
-from orcalike.cluster.spark_jobs import run_spark_job
+from orcalike.cluster.spark_jobs import run_in_context
 from orcalike.compat.context import OrcaContext, OrcaRayContext
 from orcalike.compat.data import rows
 from orcalike.compat.data.frame_methods import FrameMethods
@@ -176,4 +176,4 @@ class SparkXShards(XShards, FrameMethods):
         return self._run(self.rdd.mapPartitions(lambda shards: [sum(1 for _ in shards)]).collect)
 
     def _run(self, action: Callable[..., Any], *arguments: Any) -> Any:
-        return run_spark_job(self.rdd.context, "XShards", lambda: action(*arguments))
+        return run_in_context(self.rdd.context, "XShards", lambda: action(*arguments))

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from orcalike.cluster.captures import refuse_unserializable
+from orcalike.cluster.spark import is_dataframe
 from orcalike.data.sources.arrays import ArraySource
 from orcalike.data.sources.base import ProvidesSource, TableSource
 from orcalike.data.sources.in_memory import ArrowSource, PandasSource
@@ -31,7 +32,7 @@ def as_source(data: Any, argument: str) -> Source:
         return data
     if isinstance(data, ProvidesSource):
         return data.as_source()
-    if is_instance(data, "pyspark.sql", "DataFrame"):
+    if is_dataframe(data):
         return SparkSource(data, argument)
     if is_instance(data, "ray.data", "Dataset"):
         return RayDatasetSource(data, argument)

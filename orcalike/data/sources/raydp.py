@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import ray
 
-from orcalike.cluster.spark import needs_restart, with_plain_names
+from orcalike.cluster.raydp_session import needs_restart
+from orcalike.cluster.spark import with_plain_names
 from orcalike.data.sources.ray_data import ReadFunction, object_store_bytes
 from orcalike.errors import DataLost
 from orcalike.utils.grouping import grouped_by_size

@@ -2,16 +2,20 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from orcalike.cluster.context import Context
-from orcalike.cluster.spark import runs_on_raydp, with_plain_names
+from orcalike.cluster.raydp_session import runs_on_raydp
+from orcalike.cluster.spark import is_connect, with_plain_names
 from orcalike.cluster.spark_jobs import check_session, run_spark_job
+from orcalike.cluster.versions import check_spark
 from orcalike.data.columns.types import DECLARED_TYPE
 from orcalike.data.sources.base import Block, NewColumns, TableSource, blocks_from
+from orcalike.data.sources.flight import sent_to_ray
 from orcalike.data.sources.ray_data import ReadFunction
 from orcalike.data.sources.raydp import spark_to_ray
 from orcalike.data.sources.staging import staged
@@ -25,17 +29,18 @@ _PREDICTED_BYTES = 8 * 2**20  # at a time; Spark's own batches are too small to 
 
 
 class SparkSource(TableSource):
-    """A Spark DataFrame, which reaches Ray through RayDP or through Parquet files."""
+    """A Spark DataFrame, which reaches Ray through RayDP, Arrow Flight or Parquet files."""
 
     def __init__(self, df: "DataFrame", argument: str) -> None:
-        check_session(df.sparkSession.sparkContext, argument)
+        check_spark()
+        check_session(df.sparkSession, argument)
         if df.isStreaming:
             raise ArgumentError(
                 f"`{argument}` is a streaming DataFrame, which has no end. Use `spark.read`, or "
                 "call the estimator inside `foreachBatch`."
             )
         self._df, self._argument = df, argument
-        self._run = functools.partial(run_spark_job, df.sparkSession.sparkContext, argument)
+        self._run = functools.partial(run_spark_job, df.sparkSession, argument)
 
     @functools.cached_property
     def schema(self) -> pa.Schema:
@@ -45,7 +50,7 @@ class SparkSource(TableSource):
         return SparkSource(self._df.limit(min(rows, 2**31 - 1)), self._argument)
 
     def head(self, columns: Sequence[str], rows: int) -> pa.Table:
-        batches = self._run(lambda: self._select(columns).limit(rows)._collect_as_arrow())
+        batches = self._run(lambda: _collect(self._select(columns).limit(rows)))
         return pa.Table.from_batches(batches) if batches else self.schema.empty_table()
 
     @contextlib.contextmanager
@@ -61,8 +66,10 @@ class SparkSource(TableSource):
 
         def convert() -> list[tuple[ReadFunction, int]]:
             df = self._select(columns)
-            direct = runs_on_raydp(df.sparkSession)
-            return stack.enter_context(spark_to_ray(df) if direct else staged(df, context))
+            if runs_on_raydp(df.sparkSession):
+                return stack.enter_context(spark_to_ray(df))
+            is_beside_ray = context.is_on_executors and not is_connect(df.sparkSession)
+            return stack.enter_context(sent_to_ray(df) if is_beside_ray else staged(df, context))
 
         with contextlib.ExitStack() as stack:
             yield self._run(convert)
@@ -94,11 +101,22 @@ class SparkSource(TableSource):
         return aliased.select(*chosen).toDF(*columns)
 
 
+def _collect(df: "DataFrame") -> list[pa.RecordBatch]:
+    if hasattr(type(df), "toArrow"):  # from Spark 4
+        return df.toArrow().to_batches()
+    if is_connect(df.sparkSession):
+        client = df.sparkSession.client
+        return client.to_table(df._plan.to_proto(client))[0].to_batches()
+    return df._collect_as_arrow()
+
+
 def _arrow_field(field: Any) -> pa.Field:
     from pyspark.sql.pandas.types import to_arrow_type
 
+    # Spark 4.2 must be told the zone that earlier versions assume.
+    zone = {"timezone": "UTC"} if "timezone" in inspect.signature(to_arrow_type).parameters else {}
     try:
-        arrow_type = to_arrow_type(field.dataType)
+        arrow_type = to_arrow_type(field.dataType, **zone)
     except TypeError:
         arrow_type = pa.null()  # unusable as a feature, which the binding says by its Spark name
     return pa.field(field.name, arrow_type, metadata={DECLARED_TYPE: field.dataType.simpleString()})

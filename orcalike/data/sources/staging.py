@@ -9,16 +9,21 @@ from typing import TYPE_CHECKING
 
 from orcalike.cluster import ray_session
 from orcalike.cluster.context import Context
+from orcalike.cluster.spark import is_connect
 from orcalike.data.sources.parquet import inspect_parquet
 from orcalike.data.sources.ray_data import ReadFunction
-from orcalike.errors import ArgumentError
+from orcalike.errors import ArgumentError, StorageError
 from orcalike.io import storage
 from orcalike.io.files import File, list_files
 
 if TYPE_CHECKING:
-    from pyspark.sql import DataFrame
+    from pyspark.sql import DataFrame, SparkSession
 
 ROW_GROUP_BYTES = 32 * 2**20
+_SHARED_PLACE = (
+    "in a place that every Spark and Ray node can reach. Name one with "
+    "`orcalike.init(staging_dir='s3://bucket/tmp')`, or use a shared mount."
+)
 
 
 def staging_root(df: "DataFrame", context: Context) -> str:
@@ -27,14 +32,20 @@ def staging_root(df: "DataFrame", context: Context) -> str:
     if root is not None:
         storage.check_writable(root, "staging_dir")
         return root
-    master = df.sparkSession.sparkContext.master
-    if not master.startswith(("local", "ray")) or len(ray_session.live_nodes()) > 1:
-        raise ArgumentError(
-            f"This DataFrame (Spark master {master!r}) must pass through Parquet files, in a place "
-            "that every Spark and Ray node can reach. Name one with "
-            "`orcalike.init(staging_dir='s3://bucket/tmp')`, or use a shared mount."
-        )
+    if not _is_on_this_machine(df.sparkSession) or len(ray_session.live_nodes()) > 1:
+        raise ArgumentError(f"This DataFrame must pass through Parquet files, {_SHARED_PLACE}")
     return str(context.scratch.path)
+
+
+def _is_on_this_machine(session: "SparkSession") -> bool:
+    if not is_connect(session):
+        return session.sparkContext.master.startswith(("local", "ray"))
+    from pyspark.errors import PySparkException
+
+    with contextlib.suppress(PySparkException):  # a server need not tell
+        is_near = session.client.host in ("localhost", "127.0.0.1", "::1")
+        return is_near and session.conf.get("spark.master").startswith("local")
+    return False
 
 
 def spark_path(folder: str) -> str:
@@ -53,7 +64,12 @@ def write_parquet(
         "compression": codec,
     }
     df.write.options(**options).parquet(spark_path(folder))
-    return list_files(folder)
+    if not (files := list_files(folder)):  # Spark writes one even if there are no rows
+        raise StorageError(
+            f"Spark wrote to {folder}, but this machine finds nothing there. The files must be "
+            f"{_SHARED_PLACE}"
+        )
+    return files
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import orcalike
+from orcalike.cluster.spark import is_dataframe
 from orcalike.compat.context import OrcaRayContext
 from orcalike.compat.learn.tf2 import checkpoints, inputs, model_files, predictions
 from orcalike.errors import ArgumentError, ModelError
@@ -147,7 +148,7 @@ class TensorFlow2Estimator:
         outputs = self._core._store.signature().outputs
         names = predictions.checked_names(outputs, names)
         result = self._core.predict(**arguments, output_cols=predictions.temporary_names(outputs))
-        if inputs.is_spark(data):
+        if is_dataframe(data):
             return predictions.in_orcas_types(result, outputs, names, data.columns)
         return result
 

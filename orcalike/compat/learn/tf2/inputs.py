@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from orcalike.cluster.spark import quoted
+from orcalike.cluster.spark import is_dataframe, quoted
 from orcalike.cluster.worker_context import worker_context
 from orcalike.compat.data.shard import SparkXShards
 from orcalike.compat.data.source import ShardSource
@@ -24,13 +24,9 @@ from orcalike.utils.checks import check_function, is_instance
 Names = str | Sequence[str] | None
 
 
-def is_spark(data: Any) -> bool:
-    return is_instance(data, "pyspark.sql", "DataFrame")
-
-
 def is_sharded(data: Any) -> bool:
     """These are the kinds for which Orca demands step counts."""
-    return is_spark(data) or isinstance(data, SparkXShards | Dataset)
+    return is_dataframe(data) or isinstance(data, SparkXShards | Dataset)
 
 
 def converted(
@@ -52,7 +48,9 @@ def as_list(names: Names) -> list[str]:
 def with_map_expanded(df: Any, feature_cols: Names) -> tuple[Any, Any]:
     """A map, as the only feature, is a dict of inputs. Returns the columns by key for one."""
     names = as_list(feature_cols)
-    if not (is_spark(df) and len(names) == 1 and dict(df.dtypes).get(names[0], "")[:3] == "map"):
+    if not (
+        is_dataframe(df) and len(names) == 1 and dict(df.dtypes).get(names[0], "")[:3] == "map"
+    ):
         return df, feature_cols
     column = df[quoted(names[0])]
     keys = sorted((df.select(column).first() or [{}])[0] or ())

@@ -1,0 +1,251 @@
+"""Starts Ray on the executors of a Spark session, through `ray.util.spark`."""
+
+import contextlib
+import os
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from multiprocessing.pool import ThreadPool
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
+
+import psutil
+import ray
+
+from orcalike.cluster import spark, versions
+from orcalike.cluster.budget import FIXED_SIZE
+from orcalike.cluster.executor_share import ExecutorShare, share_executors
+from orcalike.cluster.logs import EngineLog
+from orcalike.cluster.ray_session import ending_descendants_of, environment
+from orcalike.errors import ArgumentError, ClusterError
+from orcalike.utils.checks import type_name
+from orcalike.utils.phases import phase
+from orcalike.utils.timeouts import START_TIMEOUT, timeout
+
+if TYPE_CHECKING:
+    from pyspark import SparkContext
+    from pyspark.sql import SparkSession
+
+_MASTERS = ("spark://", "yarn", "local-cluster[")
+_POLL_S = 0.25
+_SETTLED_S = 5  # without a new executor, since Spark does not always say how many will come
+_LATE_S = 60  # the same, while some are known to be missing
+_EXIT_S = 10
+
+
+def check_session(session: object) -> None:
+    """For the `spark` argument of `init`."""
+    if not spark.is_session(session):
+        raise ArgumentError(f"`spark` must be a SparkSession, got a {type_name(session)}.")
+    if spark.is_stopped(session):
+        raise ArgumentError("`spark` is a session that has been stopped. Start a new one.")
+    if spark.is_connect(session):
+        raise ArgumentError(
+            "Ray cannot start on the executors of a Spark Connect session. Leave out `spark`, and "
+            "pass a `staging_dir` that both Spark and Ray can reach."
+        )
+    if not (can_host_ray(session) or is_local(session)):
+        raise ArgumentError(
+            "Ray starts on Spark's executors only on a standalone cluster or on YARN. On "
+            "Kubernetes, start Ray with KubeRay, and pass its `address` and a `staging_dir`."
+        )
+
+
+def can_host_ray(session: "SparkSession") -> bool:
+    return not spark.is_connect(session) and session.sparkContext.master.startswith(_MASTERS)
+
+
+def is_local(session: "SparkSession") -> bool:
+    """Then this machine is the only executor, and a local Ray does the same with less."""
+    return session.sparkContext.master.partition("[")[0] == "local"
+
+
+def holds_every_core(context: "SparkContext") -> bool:
+    """That happens if Ray replaces a lost node in the room that was left for Spark's tasks."""
+    resources = ray.cluster_resources() if ray.is_initialized() else {}
+    return FIXED_SIZE in resources and resources.get("CPU", 0) >= sum(_cores_of_executors(context))
+
+
+@contextlib.contextmanager
+def ray_on_executors(
+    session: "SparkSession", nodes: int | None, cores: int | None, log: EngineLog, **options: Any
+) -> Iterator[tuple[str, int]]:
+    """Gives the head's address and the number of nodes asked for. `options` are Ray's own."""
+    if ray.is_initialized():
+        raise ClusterError(
+            "This process is already connected to a Ray cluster. Call `ray.shutdown()` first, or "
+            "leave out `spark` to use that cluster."
+        )
+    versions.check_spark()
+    versions.check_ray_on_spark()
+    from ray.util.spark import cluster_init, utils
+
+    context, conf = session.sparkContext, session.sparkContext.getConf()
+    if float(conf.get("spark.task.resource.gpu.amount", "0")):
+        raise ArgumentError(
+            "Each of Spark's tasks needs a GPU, and Ray would hold them all. Start the session "
+            "with `spark.task.resource.gpu.amount` set to 0."
+        )
+    executors = _await_executors(context, nodes)
+    task_cores = int(conf.get("spark.task.cpus", "1"))
+    share = share_executors(len(executors), min(executors), task_cores, nodes, cores)
+    options |= {
+        "max_worker_nodes": share.nodes,
+        "num_cpus_worker_node": share.cores,
+        "num_gpus_worker_node": int(conf.get("spark.executor.resource.gpu.amount", "0")),
+        # The dashboard would listen on every interface.
+        "head_node_options": {"include_dashboard": False, "resources": {FIXED_SIZE: 1}},
+    }
+    hook = cluster_init._create_hook_entry(is_global=False)
+    variables = hook.custom_environment_variables() | _node_variables(context)
+    with (
+        environment(RAY_ADDRESS="auto"),  # which Ray sets and then removes, whatever it was
+        patch.object(utils, "sys", SimpleNamespace(stdout=log)),  # where the head's output goes
+        patch.object(cluster_init, "get_spark_session", lambda: session),  # not the thread's own
+        patch.object(type(hook), "custom_environment_variables", lambda _: variables),
+    ):
+        try:
+            with _one_node_an_executor(context, share, len(executors)):
+                address = _set_up(lambda: cluster_init.setup_ray_cluster(**options)[0], log)
+            yield address, share.nodes
+        finally:
+            _shut_down(context)
+
+
+def _await_executors(context: "SparkContext", wanted: int | None) -> list[int]:
+    """Returns the cores of each. A new session has none yet."""
+    wanted = max(wanted or 1, _promised_executors(context))
+    cores: list[int] = []
+    began = changed = time.monotonic()
+    # Under dynamic allocation, only waiting tasks bring executors.
+    with phase("waiting for Spark's executors"), _idle_tasks(context, 1):
+        while True:
+            now = _cores_of_executors(context)
+            changed, cores = changed if now == cores else time.monotonic(), now
+            patience = _SETTLED_S if len(cores) >= wanted else _LATE_S
+            if cores and time.monotonic() - changed > patience:
+                return cores
+            if time.monotonic() - began > timeout(START_TIMEOUT):
+                raise ClusterError(
+                    f"Spark has had no executor for {timeout(START_TIMEOUT):.0f} s. Free resources "
+                    f"for one, or set {START_TIMEOUT} to wait longer."
+                )
+            time.sleep(_POLL_S)
+
+
+def _cores_of_executors(context: "SparkContext") -> list[int]:
+    listed = context._jsc.sc().statusStore().executorList(True)
+    found = map(listed.apply, range(listed.size()))
+    return [one.totalCores() for one in found if one.id() != "driver"]
+
+
+def _promised_executors(context: "SparkContext") -> int:
+    conf = context.getConf()
+    if conf.get("spark.dynamicAllocation.enabled", "false").lower() == "true":
+        return 0
+    if context.master == "yarn":
+        return int(conf.get("spark.executor.instances", "2"))
+    total, each = conf.get("spark.cores.max"), conf.get("spark.executor.cores")
+    return int(total) // int(each) if total and each else 0
+
+
+@contextlib.contextmanager
+def _one_node_an_executor(
+    context: "SparkContext", share: ExecutorShare, executors: int
+) -> Iterator[None]:
+    """Spark would put two nodes on one executor if they fit, so this fills the room between them.
+
+    Spark deals the tasks of one job evenly to its executors, if these have nothing else to do.
+    """
+    _await_running_tasks(context, 0)
+    with _idle_tasks(context, tasks := share.tasks_beside * executors):
+        _await_running_tasks(context, tasks)
+        yield
+
+
+@contextlib.contextmanager
+def _idle_tasks(context: "SparkContext", count: int) -> Iterator[None]:
+    tag, limit = f"orcalike-{uuid.uuid4().hex}", timeout(START_TIMEOUT)
+
+    def run() -> None:
+        context.addJobTag(tag)
+        context.parallelize(range(count), max(count, 1)).foreach(lambda _: time.sleep(limit))
+
+    with ThreadPool(1) as pool:
+        job = pool.apply_async(run)
+        try:
+            yield
+        finally:
+            while not job.ready():  # it may not have been submitted yet
+                context.cancelJobsWithTag(tag)
+                job.wait(_POLL_S)
+
+
+def _await_running_tasks(context: "SparkContext", count: int) -> None:
+    """Only for a while, since the user may have jobs of their own."""
+    tracker, deadline = context._jsc.sc().statusTracker(), time.monotonic() + _EXIT_S
+    while sum(one.numRunningTasks() for one in tracker.getExecutorInfos()) != count:
+        if time.monotonic() > deadline:
+            return
+        time.sleep(_POLL_S)
+
+
+def _node_variables(context: "SparkContext") -> dict[str, str]:
+    """Ray expects its command on each executor's PATH, and its token on each one's disk."""
+    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+    def inspect(_: int) -> tuple[str, str, list[str]]:
+        from importlib.util import find_spec
+
+        missing = [name for name in ("orcalike", "ray") if find_spec(name) is None]
+        return sys.executable, os.environ.get("PATH", os.defpath), missing
+
+    python, path, missing = context.parallelize([0], 1).map(inspect).collect()[0]
+    if missing:
+        raise ClusterError(
+            f"Spark's executors run {python}, which has no {' and no '.join(missing)}. Install "
+            "orcalike there, or set PYSPARK_PYTHON to a Python that has it."
+        )
+    folders = [os.path.dirname(one) for one in (context.pythonExec, python)]
+    variables = {
+        "PATH": os.pathsep.join(filter(None, [*folders, path, os.environ["PATH"]])),
+        "RAY_USAGE_STATS_ENABLED": os.environ.get("RAY_USAGE_STATS_ENABLED", "0"),
+        "RAY_AUTH_MODE": "disabled",
+    }
+    ensure_token_if_auth_enabled(create_token_if_missing=True)
+    if token := AuthenticationTokenLoader.instance().get_raw_token():
+        variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
+    return variables
+
+
+def _set_up(start: Callable[[], str], log: EngineLog) -> str:
+    """In a daemon thread, or the threads that Ray starts would keep Python from exiting."""
+    try:
+        with ThreadPool(1) as pool, phase("waiting for Ray to start on Spark's executors"):
+            return pool.apply_async(start).get(timeout(START_TIMEOUT))
+    except Exception as error:
+        reason = str(error.__cause__ or error)[-1500:] or f"Set {START_TIMEOUT} to wait longer."
+        raise ClusterError(
+            f"Ray did not start on Spark's executors: {reason} The log is in {log.path}."
+        ) from error
+    finally:
+        log.capture_loggers()
+
+
+def _shut_down(context: "SparkContext") -> None:
+    """Ray only signals its processes, and leaves its head running if Spark has stopped first."""
+    from ray.util.spark import cluster_init
+
+    if (cluster := cluster_init._active_ray_cluster) is None:
+        return
+    head = cluster.head_proc
+    with ending_descendants_of([psutil.Process(head.pid)] if head.poll() is None else [], _EXIT_S):
+        with contextlib.suppress(AttributeError):  # of a stopped SparkContext
+            cluster_init.shutdown_ray_cluster()
+        cluster_init._active_ray_cluster = None
+        head.terminate()
+        if context._jsc is not None:
+            _await_running_tasks(context, 0)

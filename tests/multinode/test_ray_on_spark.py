@@ -1,0 +1,116 @@
+"""A standalone Spark cluster with two workers, which share no disk and run no Ray."""
+
+from pathlib import Path
+
+import pytest
+
+CLUSTER = [str(Path(__file__).with_name("cluster.sh")), "spark"]
+COMMON = """
+        import os, signal, time, psutil, pytest, ray
+        import orcalike
+        from quick_spark import QUICK_SPARK
+
+        MASTER = "spark://10.77.0.1:7077"
+        CONF = QUICK_SPARK | {"spark.ui.enabled": False, "spark.ui.showConsoleProgress": False}
+        CONF["spark.sql.execution.arrow.pyspark.enabled"] = True
+
+        def rays_processes():
+            lines = (" ".join(p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"]))
+            return [line for line in lines if "ray::" in line or "/ray" in line or " ray." in line]
+
+        def assert_ray_ends():
+            deadline = time.monotonic() + 60
+            while rays_processes():
+                assert time.monotonic() < deadline, rays_processes()
+                time.sleep(0.5)
+
+        def live_hosts():
+            return [n["NodeManagerAddress"] for n in ray.nodes() if n["Alive"]]
+
+        def cores_by_host():
+            return {n["NodeManagerAddress"]: n["Resources"].get("CPU", 0) for n in ray.nodes()}
+"""
+
+
+@pytest.mark.timeout(900)
+def test_ray_starts_on_both_executors_trains_and_leaves_nothing(run_program, namespaces):
+    run_program(
+        COMMON
+        + """
+        from pyspark.sql import SparkSession
+        from support import *
+
+        spark = SparkSession.builder.master(MASTER).config(map=CONF).getOrCreate()
+        assert not rays_processes()
+        with pytest.raises(orcalike.ArgumentError, match="no room for its own tasks"):
+            orcalike.init(spark=spark, cores=2, num_executors=2)
+        context = orcalike.init(spark=spark, object_store_memory="300m", scratch_dir="/mnt")
+        assert context.spark is spark and orcalike.init() is context and rays_processes()
+        assert cores_by_host() == {"10.77.0.1": 0, "10.77.0.2": 1, "10.77.0.3": 1}
+        with pytest.raises(orcalike.ClusterError, match="at most 2 such workers"):
+            estimator(regressor, 3)
+
+        est = estimator(smooth_regressor, None)
+        plain = plain_twin(est, smooth_regressor)
+        X, Y = classified_rows(4000)
+        df = frame(spark, **{"a.b": X, "label": Y})
+        columns = {"feature_cols": "a.b", "label_cols": "label"}
+        options = {"batch_size": 401, "epochs": 2, "shuffle": False, "verbose": 0}
+        history = est.fit(df, **columns, **options)
+        assert hosts_of("RayTrainWorker") == ["10.77.0.2", "10.77.0.3"]
+        assert_same_logs(history, plain.fit(X, Y, **options).history)
+        assert_same_weights(est, plain)
+        np.testing.assert_allclose(predictions(est.predict(df)), plain(X)[:, 0], atol=1e-5)
+
+        def fail_once_at_the_end(batches):
+            from pyspark import TaskContext
+
+            yield from batches
+            assert TaskContext.get().attemptNumber()
+
+        flaky = df.toDF("x", "label").mapInArrow(fail_once_at_the_end, df.toDF("x", "label").schema)
+        scores = est.evaluate(flaky, feature_cols="x")
+        assert_same_logs(scores, plain.evaluate(X, Y, 4000, 0, return_dict=True))
+
+        # Ray replaces a lost node, and here it has only Spark's last core for that.
+        os.kill(int(os.environ["NODE_3_PID"]), signal.SIGKILL)
+        while sorted(live_hosts()) != ["10.77.0.1", "10.77.0.2", "10.77.0.2"]:
+            time.sleep(1)
+        os.environ["ORCALIKE_START_TIMEOUT_S"] = "3"
+        with pytest.raises(orcalike.ClusterError, match="Spark has had no executor"):
+            orcalike.make_spark_converter(df, "/mnt/converted")
+
+        orcalike.shutdown()
+        assert_ray_ends()
+        assert "RAY_ADDRESS" not in os.environ
+        assert spark.range(5).count() == 5
+        """,
+        timeout=850,
+        wrapper=[*namespaces, *CLUSTER],
+    )
+
+
+@pytest.mark.timeout(600)
+def test_orcas_standalone_mode_in_a_program_that_never_stops_it(run_program, namespaces):
+    run_program(
+        COMMON
+        + """
+        import subprocess, sys
+
+        program = '''
+        from orcalike.compat import OrcaContext, init_orca_context
+
+        context = init_orca_context(
+            "standalone", master={!r}, cores=2, num_nodes=2, memory="1g", conf={!r},
+            object_store_memory="300m",
+        )
+        cluster = OrcaContext.get_ray_context()
+        print(cluster.num_ray_nodes, cluster.ray_node_cpu_cores, context.range(5).sum())
+        '''.format(MASTER, CONF)
+        shown = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=400)
+        assert shown.split() == ["2", "1", "10"], shown
+        assert_ray_ends()
+        """,
+        timeout=550,
+        wrapper=[*namespaces, *CLUSTER],
+    )
