@@ -82,11 +82,13 @@ def check_gpus() -> str:
     if found := int(run.stdout.split()[-1]):
         return f"TensorFlow finds {counted(found, 'GPU')}"
     lines = (line.partition("] ")[2] for line in run.stderr.splitlines())
-    reasons = dict.fromkeys(line.partition(";")[0] for line in lines if _ABOUT_GPUS.search(line))
-    said = f"TensorFlow finds none, and says: {' '.join(list(reasons)[-3:]) or 'nothing'}"
+    reasons = dict.fromkeys(
+        line.partition(";")[0].rstrip(". ") for line in lines if _ABOUT_GPUS.search(line)
+    )
+    said = f"TensorFlow finds none, and says: {'; '.join(list(reasons)[-3:]) or 'nothing'}"
     if shutil.which("nvidia-smi") is not None:
         raise ClusterError(
-            f"This machine has NVIDIA's driver, but {said} Install orcalike with its `gpu` extra."
+            f"This machine has NVIDIA's driver, but {said}. Install orcalike with its `gpu` extra."
         )
     return said
 

@@ -2,22 +2,22 @@
 
 import atexit
 import contextlib
-import functools
 import importlib.util
 import logging
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import ray
 
 from orcalike.cluster import budget, java, ray_on_spark, ray_session, raydp_session, spark, versions
 from orcalike.cluster.logs import EngineLog
 from orcalike.cluster.scratch import Scratch
+from orcalike.cluster.settings import MEMORY_SHARE, Settings
+from orcalike.cluster.spark_launcher import SparkLauncher
 from orcalike.errors import ArgumentError, ClusterError, warn
 from orcalike.io.storage import Location, absolute
 from orcalike.utils import checks, markup
@@ -25,29 +25,8 @@ from orcalike.utils import checks, markup
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
-_GIB = 2**30
-_MIN_EXECUTOR_MEMORY = _GIB // 2
-_MEMORY_SHARE = 0.3  # of a node, for each of Spark and Ray's object store
-
 _lock = threading.RLock()
 _current: "Context | None" = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """The arguments of `init`, checked."""
-
-    address: str | None = None
-    spark: "SparkSession | None" = None
-    cores: int | None = None
-    memory: int | None = None
-    num_executors: int | None = None
-    spark_conf: Mapping[str, Any] | None = None
-    shuffle_memory: int = 256 * 2**20
-    object_store_memory: int | None = None
-    scratch_dir: str | None = None
-    staging_dir: str | None = None
-    ray_options: Mapping[str, Any] | None = None
 
 
 class Context:
@@ -63,11 +42,8 @@ class Context:
         self.closed = False
         self._log = EngineLog()
         self.log_path: Path = self._log.path
-        self._spark: SparkSession | None = None
         self.started_ray = False  # on this machine alone
-        self.is_on_executors = settings.spark is not None and not ray_on_spark.is_local(
-            settings.spark
-        )
+        self.is_on_executors = bool(settings.spark and ray_on_spark.can_host_ray(settings.spark))
         with contextlib.ExitStack() as undo:
             undo.callback(self._log.close)
             self.scratch = undo.enter_context(Scratch(settings.scratch_dir))
@@ -80,6 +56,7 @@ class Context:
             elif not reused:
                 undo.enter_context(self._ray())
             self._undo = undo.pop_all()
+        self._spark = SparkLauncher(settings, self._log, self.scratch if self.started_ray else None)
 
     @property
     def spark(self) -> "SparkSession":
@@ -94,14 +71,7 @@ class Context:
         """
         with _lock:
             self.check_open()
-            if self.settings.spark is not None and not spark.is_stopped(self.settings.spark):
-                return self.settings.spark
-            if self._spark is not None and _has_ended(self._spark):
-                self._stop_spark()  # RayDP still counts it as running
-            if self._spark is None and (running := spark.running_session()) is not None:
-                return running
-            self._spark = self._spark or self._start_spark()
-            return self._spark
+            return self._spark.session(self._before_spark_starts)
 
     def check_open(self) -> None:
         """Raises a `ClusterError` if the context has been shut down."""
@@ -157,7 +127,7 @@ class Context:
         self.started_ray = True
         memory, store = self.settings.memory, self.settings.object_store_memory
         ours = {
-            "object_store_memory": store or (memory and int(memory * _MEMORY_SHARE)),
+            "object_store_memory": store or (memory and int(memory * MEMORY_SHARE)),
             "object_spilling_directory": str(self.scratch.new_folder("spill")),
         }
         cores = self.settings.cores or max(int(ray._private.utils.get_num_cpus()), 1)
@@ -184,61 +154,10 @@ class Context:
                 warn(f"Ray has started on only {nodes} of {wanted} executors; see {self.log_path}.")
             yield
 
-    def _start_spark(self) -> "SparkSession":
-        if spark.installed_version() is None:
-            raise ClusterError(
-                "`context.spark` needs Spark, which is not installed. Run `pip install raydp` for "
-                "a Spark that runs on Ray, or `pip install pyspark`. Tables from pandas, Arrow, "
-                "Ray and files need neither."
-            )
-        versions.check_spark()
-        given = self.settings.spark_conf or {}
-        is_remote = "spark.remote" in given or "SPARK_REMOTE" in os.environ
-        if not is_remote:
-            java.find_java_home()
-        if raydp_session.is_usable() and not is_remote:
-            start = self._prepare_raydp(given)
-        else:
-            start = functools.partial(spark.start_plain, given)
-        self._log.capture_loggers()
-        self.on_shutdown(self._stop_spark)
-        try:
-            with self._log.pipe() as log:
-                return start(log)
-        except Exception as error:
-            spark.end_driver_jvm()
-            hint = f"Its log is in {self.log_path}."
-            raise ClusterError(f"Spark did not start: {error} {hint}") from error
-
-    def _stop_spark(self) -> None:
-        session, self._spark = self._spark, None
-        if session is not None and raydp_session.has_started(session):
-            raydp_session.stop_spark()
-        elif session is not None:
-            spark.stop_plain(session)
-
-    def _prepare_raydp(self, given: Mapping[str, Any]) -> Callable[[IO[str]], "SparkSession"]:
-        if not self.started_ray:
-            _check_cluster_java()
-        nodes = [node for node in ray_session.live_nodes() if node.get("CPU")] or [{}]
-        executors = self.settings.num_executors or len(nodes)
-        per_node = -(-executors // len(nodes))
-        cores = self.settings.cores or min(map(budget.usable_cores, nodes))
-        cores = max(cores // per_node, 1)
-        node_memory = self.settings.memory or min(node.get("memory", 4 * _GIB) for node in nodes)
-        memory = max(int(node_memory * _MEMORY_SHARE) // per_node, _MIN_EXECUTOR_MEMORY)
-
-        ours = {} if self.started_ray else raydp_session.master_beside_driver(given)
-        if self.started_ray:
-            ours["spark.local.dir"] = str(self.scratch.new_folder("spark"))
-
-        import raydp  # noqa: F401  (its exit hook must not run ahead of ours)
-
-        atexit.unregister(self.shutdown)
+    def _before_spark_starts(self) -> None:
+        self.on_shutdown(self._spark.stop)
+        atexit.unregister(self.shutdown)  # so that it runs ahead of RayDP's exit hook
         atexit.register(self.shutdown)
-        return functools.partial(
-            raydp_session.start_spark, executors, cores, memory, ours | {**given}
-        )
 
     @staticmethod
     def _attempt(close: Callable[[], None]) -> None:
@@ -365,21 +284,3 @@ def engine_environment() -> dict[str, str]:
         variables["SPARK_HOME"] = os.path.dirname(pyspark.origin)
     variables["PATH"] = os.pathsep.join([*folders, os.environ.get("PATH", os.defpath)])
     return variables
-
-
-def _has_ended(session: "SparkSession") -> bool:
-    if spark.is_connect(session):
-        return session.is_stopped
-    return raydp_session.needs_restart(session.sparkContext)
-
-
-def _check_cluster_java() -> None:
-    """Ray launches executors with the `java` on its own PATH, which we cannot change."""
-    probe = ray.remote(num_cpus=0)(java.java_version).options(name="orcalike.java_version")
-    version = ray.get(probe.remote(), timeout=120)
-    if version not in java.supported_versions():
-        raise ClusterError(
-            f"Ray was started with {f'Java {version}' if version else 'no Java'} on its PATH, and "
-            f"Spark needs {java.wanted()} there. {java.INSTALL_HINT} Then start Ray again with "
-            "that Java first on PATH, or let `orcalike.init()` start it."
-        )

@@ -46,7 +46,7 @@ def check_session(session: object) -> None:
             "Ray cannot start on the executors of a Spark Connect session. Leave out `spark`, and "
             "pass a `staging_dir` that both Spark and Ray can reach."
         )
-    if not (can_host_ray(session) or is_local(session)):
+    if not (can_host_ray(session) or _is_local(session)):
         raise ArgumentError(
             "Ray starts on Spark's executors only on a standalone cluster or on YARN. On "
             "Kubernetes, start Ray with KubeRay, and pass its `address` and a `staging_dir`."
@@ -57,7 +57,7 @@ def can_host_ray(session: "SparkSession") -> bool:
     return not spark.is_connect(session) and session.sparkContext.master.startswith(_MASTERS)
 
 
-def is_local(session: "SparkSession") -> bool:
+def _is_local(session: "SparkSession") -> bool:
     """Then this machine is the only executor, and a local Ray does the same with less."""
     return session.sparkContext.master.partition("[")[0] == "local"
 
@@ -88,9 +88,7 @@ def ray_on_executors(
             "Each of Spark's tasks needs a GPU, and Ray would hold them all. Start the session "
             "with `spark.task.resource.gpu.amount` set to 0."
         )
-    executors = _await_executors(context, nodes)
-    task_cores = int(conf.get("spark.task.cpus", "1"))
-    share = share_executors(len(executors), min(executors), task_cores, nodes, cores)
+    share, idle_tasks = _plan(context, nodes, cores)
     options |= {
         "max_worker_nodes": share.nodes,
         "num_cpus_worker_node": share.cores,
@@ -107,16 +105,31 @@ def ray_on_executors(
         patch.object(type(hook), "custom_environment_variables", lambda _: variables),
     ):
         try:
-            with _one_node_an_executor(context, share, len(executors)):
+            with _keeping_sparks_room(context, idle_tasks):
                 address = _set_up(lambda: cluster_init.setup_ray_cluster(**options)[0], log)
             yield address, share.nodes
         finally:
             _shut_down(context)
 
 
-def _await_executors(context: "SparkContext", wanted: int | None) -> list[int]:
+def _plan(
+    context: "SparkContext", nodes: int | None, cores: int | None
+) -> tuple[ExecutorShare, int]:
+    """Returns Ray's share, and the number of tasks that fill the room which Spark keeps."""
+    conf = context.getConf()
+    task_cores = int(conf.get("spark.task.cpus", "1"))
+    if conf.get("spark.dynamicAllocation.enabled", "false").lower() == "true":
+        # Spark then starts further executors for Ray, and runs no task of its own on them.
+        found = _await_executors(context, 1)
+        nodes = nodes or max(len(found), int(conf.get("spark.executor.instances", "1")))
+        return share_executors(nodes + 1, min(found), task_cores, nodes, cores or min(found)), 1
+    found = _await_executors(context, max(nodes or 1, _promised_executors(context)))
+    share = share_executors(len(found), min(found), task_cores, nodes, cores)
+    return share, share.tasks_beside * len(found)
+
+
+def _await_executors(context: "SparkContext", wanted: int) -> list[int]:
     """Returns the cores of each. A new session has none yet."""
-    wanted = max(wanted or 1, _promised_executors(context))
     cores: list[int] = []
     began = changed = time.monotonic()
     # Under dynamic allocation, only waiting tasks bring executors.
@@ -143,8 +156,6 @@ def _cores_of_executors(context: "SparkContext") -> list[int]:
 
 def _promised_executors(context: "SparkContext") -> int:
     conf = context.getConf()
-    if conf.get("spark.dynamicAllocation.enabled", "false").lower() == "true":
-        return 0
     if context.master == "yarn":
         return int(conf.get("spark.executor.instances", "2"))
     total, each = conf.get("spark.cores.max"), conf.get("spark.executor.cores")
@@ -152,15 +163,13 @@ def _promised_executors(context: "SparkContext") -> int:
 
 
 @contextlib.contextmanager
-def _one_node_an_executor(
-    context: "SparkContext", share: ExecutorShare, executors: int
-) -> Iterator[None]:
-    """Spark would put two nodes on one executor if they fit, so this fills the room between them.
+def _keeping_sparks_room(context: "SparkContext", tasks: int) -> Iterator[None]:
+    """Fills that room while Ray starts, or Spark might put two nodes on one executor.
 
     Spark deals the tasks of one job evenly to its executors, if these have nothing else to do.
     """
     _await_running_tasks(context, 0)
-    with _idle_tasks(context, tasks := share.tasks_beside * executors):
+    with _idle_tasks(context, tasks):
         _await_running_tasks(context, tasks)
         yield
 
@@ -239,8 +248,9 @@ def _shut_down(context: "SparkContext") -> None:
     """Ray only signals its processes, and leaves its head running if Spark has stopped first."""
     from ray.util.spark import cluster_init
 
-    if (cluster := cluster_init._active_ray_cluster) is None:
-        return
+    with cluster_init._active_ray_cluster_rwlock:  # which a start that was interrupted still holds
+        if (cluster := cluster_init._active_ray_cluster) is None:
+            return
     head = cluster.head_proc
     with ending_descendants_of([psutil.Process(head.pid)] if head.poll() is None else [], _EXIT_S):
         with contextlib.suppress(AttributeError):  # of a stopped SparkContext

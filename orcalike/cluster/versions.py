@@ -35,7 +35,9 @@ _RAY_LIBRARIES = {
 _RAY_ON_SPARK = {
     "ray._private.authentication.authentication_token_setup": "ensure_token_if_auth_enabled",
     "ray._raylet:AuthenticationTokenLoader": "get_raw_token",
-    "ray.util.spark.cluster_init": "_active_ray_cluster _create_hook_entry get_spark_session",
+    "ray.util.spark.cluster_init": (
+        "_active_ray_cluster _active_ray_cluster_rwlock _create_hook_entry get_spark_session"
+    ),
     "ray.util.spark.cluster_init:RayClusterOnSpark": "head_proc",
     "ray.util.spark.start_hook_base:RayOnSparkStartHook": "custom_environment_variables",
     "ray.util.spark.utils": "sys",

@@ -9,7 +9,7 @@ import ray
 
 import orcalike
 from orcalike.cluster import budget, context, ray_on_spark, ray_session, spark
-from orcalike.errors import ArgumentError, ClusterError
+from orcalike.errors import ArgumentError, ClusterError, warn
 from orcalike.utils.checks import check_bytes, check_int
 
 if TYPE_CHECKING:
@@ -137,14 +137,18 @@ def init_orca_context(
         session = _platforms_session({})
     elif session is None and mode != "local":
         raise _not_offered(mode)
-    if context.running_context() is None:
-        if session is not None and mode in ("standalone", *_SUBMITTED) and _needs_ray(session):
-            nodes, node_cores = kwargs.get("num_ray_nodes"), kwargs.get("ray_node_cpu_cores")
+    if session is not None and mode in ("standalone", *_SUBMITTED) and _needs_ray(session):
+        nodes, node_cores = kwargs.get("num_ray_nodes"), kwargs.get("ray_node_cpu_cores")
+        try:
             orcalike.init(
                 spark=session, num_executors=nodes, cores=node_cores, object_store_memory=store
             )
-        else:
-            orcalike.init(cores=count, object_store_memory=store, spark_conf=conf | given)
+        except (ArgumentError, ClusterError) as error:
+            if mode == "standalone":
+                raise
+            warn(f"{error} Until then, Ray runs on this machine alone.")  # as a program may expect
+    if context.running_context() is None:
+        orcalike.init(cores=count, object_store_memory=store, spark_conf=conf | given)
     orcalike.init().spark  # noqa: B018  (starts it)
     return OrcaContext.get_spark_context()
 

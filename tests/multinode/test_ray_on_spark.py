@@ -90,8 +90,8 @@ def test_ray_starts_on_both_executors_trains_and_leaves_nothing(run_program, nam
     )
 
 
-@pytest.mark.timeout(600)
-def test_orcas_standalone_mode_in_a_program_that_never_stops_it(run_program, namespaces):
+@pytest.mark.timeout(900)
+def test_orcas_cluster_modes_in_programs_that_never_stop_them(run_program, namespaces):
     run_program(
         COMMON
         + """
@@ -110,7 +110,16 @@ def test_orcas_standalone_mode_in_a_program_that_never_stops_it(run_program, nam
         shown = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=400)
         assert shown.split() == ["2", "1", "10"], shown
         assert_ray_ends()
+
+        # One of the two workers goes to Ray, and the other stays with Spark.
+        open("submitted.py", "w").write(program.replace('"standalone"', '"spark-submit"'))
+        conf = CONF | {"spark.dynamicAllocation.enabled": True, "spark.master": MASTER}
+        command = [f"{os.environ['SPARK_HOME']}/bin/spark-submit"]
+        command += [*(f"--conf={key}={value}" for key, value in conf.items()), "submitted.py"]
+        shown = subprocess.check_output(command, text=True, timeout=400)
+        assert "1 2 10" in shown.splitlines(), shown
+        assert_ray_ends()
         """,
-        timeout=550,
+        timeout=850,
         wrapper=[*namespaces, *CLUSTER],
     )

@@ -63,7 +63,7 @@ def test_doctor_says_how_to_mend_each_problem(monkeypatch, capsys):
         "openjdk-17",
         "keras is 3.16.0. Run: pip install 'keras",
         "pip install 'pyspark>=3.5",
-        "says: Cannot dlopen a library Install orcalike with its `gpu` extra",
+        "says: Cannot dlopen a library. Install orcalike with its `gpu` extra",
         *("scratch_dir", "--shm-size", "ray start"),
     ]
     for line, remedy in zip(capsys.readouterr().out.splitlines(), remedies, strict=True):

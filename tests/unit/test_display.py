@@ -32,6 +32,7 @@ def test_plain_lines_without_a_terminal(capsys):
 
 def test_a_bar_on_a_terminal(capsys, monkeypatch):
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "120")
     show_an_epoch(Display("auto", epochs=3))
     frames = capsys.readouterr().out.split("\r")
     assert any("20/40, 1.0 s left - loss: 0.5 - mae: 2 - 2,000 rows/s" in f for f in frames)

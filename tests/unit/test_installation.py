@@ -38,7 +38,7 @@ def test_importing_orcalike_imports_no_engine_and_still_offers_every_name():
         assert not engines & set(sys.modules)
         assert set(orcalike.__all__) <= set(dir(orcalike)) and not hasattr(orcalike, "absent")
         assert orcalike.tuning.AutoEstimator is orcalike.AutoEstimator
-        assert orcalike.datasets.Catalog().versions() == []
+        assert orcalike.datasets.Catalog().versions("absent") == []
         from orcalike import *
         """,
     )
