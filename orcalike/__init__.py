@@ -1,5 +1,6 @@
 """Train Keras models on Spark DataFrames across a Ray cluster."""
 
+import contextlib
 import importlib
 import importlib.util
 from typing import TYPE_CHECKING, Any
@@ -27,6 +28,11 @@ if TYPE_CHECKING:
     from orcalike.estimator import Estimator
     from orcalike.reporting.history import History
     from orcalike.tuning import AutoEstimator
+
+# On conda's Python it must come before pyarrow, which would load the system's older libstdc++.
+# On Spark's executors that has already happened, but they have no use for it.
+with contextlib.suppress(ImportError):
+    import sqlite3  # noqa: F401
 
 __version__ = "0.1.0"
 

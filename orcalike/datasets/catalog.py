@@ -7,12 +7,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
-
-# On conda's Python, it does not import after pyarrow, which has then loaded the system's libstdc++.
-# Spark's executors import pyarrow first, and have no use for a catalog.
-with contextlib.suppress(ImportError):
-    import sqlite3
+from typing import TYPE_CHECKING, Any
 
 from orcalike.datasets.reference import fingerprint
 from orcalike.datasets.upload import uploaded
@@ -21,6 +16,9 @@ from orcalike.errors import ArgumentError, StorageError
 from orcalike.io import storage
 from orcalike.utils.checks import check_name, check_tags, listing, too_new, type_name
 from orcalike.utils.markup import pairs, table
+
+if TYPE_CHECKING:
+    import sqlite3
 
 FORMAT_VERSION = 1
 INPUTS_VARIABLE = "ORCALIKE_INPUTS"
@@ -153,7 +151,7 @@ class Catalog:
 
     @contextlib.contextmanager
     def _transaction(self, *, writing: bool) -> Iterator["sqlite3.Connection"]:
-        import sqlite3  # raises if it could not be imported above
+        import sqlite3  # which Spark's executors may be unable to import; see `orcalike/__init__`
 
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)

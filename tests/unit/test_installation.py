@@ -34,9 +34,10 @@ def test_importing_orcalike_imports_no_engine_and_still_offers_every_name():
         """
         import orcalike
 
-        engines = {"keras", "numpy", "pandas", "pyarrow", "ray", "sqlite3", "tensorflow"}
+        engines = {"keras", "numpy", "pandas", "pyarrow", "ray", "tensorflow"}
         assert not engines & set(sys.modules)
         assert set(orcalike.__all__) <= set(dir(orcalike)) and not hasattr(orcalike, "absent")
+        assert orcalike.estimator.Estimator is orcalike.Estimator
         assert orcalike.tuning.AutoEstimator is orcalike.AutoEstimator
         assert orcalike.datasets.Catalog().versions("absent") == []
         from orcalike import *
