@@ -14,6 +14,9 @@ from orcalike.utils.redaction import redacted
 
 _DISK_FULL = "No space left on device"
 _SPARK_ERRORS = (("py4j.protocol", "Py4JJavaError"), ("pyspark.errors", "PySparkException"))
+_PYTHON_TRACEBACK = re.compile(
+    r"Traceback \(most recent.*?(?=\n\tat |\nJVM stacktrace|\Z)", re.DOTALL
+)
 _LOSSES = (NodeDiedError, ObjectLostError, RayActorError, WorkerCrashedError)
 
 
@@ -52,9 +55,8 @@ def _log_hint() -> str:
 
 def _gist(report: str) -> str:
     """The start of a Java error, or the end of a Python one, without the engine's own frames."""
-    if "PythonException" in report:
-        traceback = report.partition("PythonException")[2].partition("\n\tat ")[0]
-        frames = re.split(r"\n(?=  File )", traceback.strip(": \n"))
+    if traceback := _PYTHON_TRACEBACK.search(report):
+        frames = re.split(r"\n(?=  File )", traceback[0].strip())
         own = [frame for frame in frames[:-1] if "/pyspark/" not in frame]
         return "\n".join([*own[:1], *own[1:][-5:], frames[-1]])
     lines = [x for x in report.splitlines() if not x.startswith(("\tat ", "\t..."))]

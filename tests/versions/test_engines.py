@@ -154,6 +154,13 @@ def test_a_model_without_an_input_a_datasets_origin_and_sparks_own_errors(spark,
     failing = df.selectExpr("features", "if(label > 0, raise_error('no good'), label) label")
     with pytest.raises(orcalike.DataError, match=r"(?s)Spark failed while computing.*no good"):
         est.fit(failing)
+
+    def deeply(batches, depth=30):
+        yield from deeply(batches, depth - 1) if depth else [1 / 0]
+
+    with pytest.raises(orcalike.DataError, match=r"(?s)in deeply.*ZeroDivisionError") as raised:
+        est.fit(df.mapInArrow(deeply, df.schema))
+    assert "/pyspark/" not in str(raised.value)
     with pytest.raises(orcalike.ShippingError, match="a Spark DataFrame"):
         estimator(lambda config: df.count())
 
