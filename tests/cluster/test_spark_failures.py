@@ -1,6 +1,5 @@
 """A Spark that cannot finish gives our own error, and `context.spark` then works again."""
 
-import dataclasses
 import os
 import signal
 import threading
@@ -81,7 +80,7 @@ def test_a_killed_jvm_and_then_a_session_that_gets_no_executor(context, tmp_path
         "spark.scheduler.maxRegisteredResourcesWaitingTime": "1s",
     }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(context, "settings", dataclasses.replace(context.settings, spark_conf=greedy))
+        patch.setattr(context._spark, "_conf", greedy)
         df = rows_of(context.spark)
         patch.setenv("ORCALIKE_START_TIMEOUT_S", "2")
         with pytest.raises(ClusterError, match="has had no executor to compute `data`"):

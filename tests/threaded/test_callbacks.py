@@ -74,3 +74,14 @@ def test_what_a_callback_changes_on_rank_zero_alone_reaches_all_workers(hook):
     est.fit(DATA, 3, 10, callbacks=[Halve()], verbose=0)
     plain.fit(X, TARGET, 10, 3, 0, [Halve()], shuffle=False)
     assert_same_weights(est, plain)
+
+
+def test_a_model_checkpoint_counts_steps_as_in_keras(tmp_path):
+    def saver(folder):
+        path = str(tmp_path / folder / "{epoch}-{batch}.weights.h5")
+        return [keras.callbacks.ModelCheckpoint(path, save_weights_only=True, save_freq=3)]
+
+    estimator(regressor).fit(DATA, 2, 10, callbacks=saver("ours"), verbose=0)
+    regressor({}).fit(X, TARGET, 10, 2, callbacks=saver("plain"), verbose=0)
+    for folder in ("ours", "plain"):
+        assert sorted(path.name[:3] for path in (tmp_path / folder).iterdir()) == ["1-3", "2-2"]
