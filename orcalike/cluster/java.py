@@ -76,6 +76,6 @@ def _candidate_homes() -> Iterator[Path]:
         yield Path(home)
     if on_path := shutil.which("java"):
         yield Path(on_path).resolve().parent.parent
-    yield Path(sys.prefix, "lib", "jvm")  # where conda puts it
+    yield from (Path(sys.prefix, "lib", "jvm"), Path(sys.prefix))  # conda's, and its Java 8
     for pattern in _USUAL_HOMES:
         yield from map(Path, sorted(glob.glob(os.path.expanduser(pattern))))

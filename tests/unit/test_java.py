@@ -39,6 +39,16 @@ def test_the_java_follows_the_installed_spark(install, monkeypatch, spark, chose
     assert java.find_java_home().name.startswith(str(chosen))
 
 
+@pytest.mark.parametrize("place", ["lib/jvm", "."])
+def test_condas_java_is_found_in_an_environment_that_is_not_active(install, monkeypatch, place):
+    prefix = install("25.0.1") / "env"
+    (prefix / place).mkdir(parents=True)
+    (install("1.8.0_402") / "bin").rename(prefix / place / "bin")
+    monkeypatch.setattr("sys.prefix", str(prefix))
+    monkeypatch.delenv("JAVA_HOME", raising=False)
+    assert java.find_java_home() == prefix / place
+
+
 def test_the_users_java_options_are_added_to_ours():
     settings = spark_settings({"spark.executor.extraJavaOptions": "-Dmine=1", "spark.flag": True})
     assert settings["spark.executor.extraJavaOptions"].endswith("=ALL-UNNAMED -Dmine=1")

@@ -11,7 +11,8 @@ extras="[keras2,plot,tracking]"
 create() {
   rm -rf "$env" build slim/build
   micromamba create --quiet --yes --prefix "$env" -c conda-forge pip "$@"
-  export JAVA_HOME="$env/lib/jvm"
+  JAVA_HOME=$(realpath -m "$env/bin/java/../..")
+  export JAVA_HOME
 }
 install() { .venv/bin/uv pip install --quiet --python "$env/bin/python" --compile-bytecode "$@"; }
 pip() { "$env/bin/python" -m pip --quiet "$@"; }
@@ -20,13 +21,13 @@ stack() {
   echo "$pip_list" | grep -i -E '^(keras|mlflow|numpy|pandas|psutil|pyarrow|pyspark|ray|raydp|tensorflow)=='
 }
 
-# In a network of its own where we may make one. The mount hides the machine's own Javas.
+# In a network of its own where we may make one. Without a Java, the mount hides the machine's too.
 run_tests() {
   install hypothesis pillow pytest pytest-timeout pytest-xdist scikit-learn tensorboard
   set -- "$env/bin/pytest" --quiet --disable-warnings "$@"
   if unshare --net --mount true 2>/dev/null; then
     set -- unshare --net --mount sh -ec 'ip link set lo up
-      test -d "$JAVA_HOME" || ! test -d /usr/lib/jvm || mount -t tmpfs none /usr/lib/jvm
+      test -x "$JAVA_HOME/bin/java" || ! test -d /usr/lib/jvm || mount -t tmpfs none /usr/lib/jvm
       exec "$@"' sh "$@"
   fi
   SPARK_LOCAL_IP=127.0.0.1 timeout 1800 "$@"
@@ -84,5 +85,6 @@ for name; do
   env="$PWD/.venvs/$name"
   echo "== $name"
   "$name"
-  echo "== $name passed:" "$("$env/bin/python" --version)" $(stack)
+  echo "== $name passed:" "$("$env/bin/python" --version)" $(stack) \
+    "$("$JAVA_HOME/bin/java" -version 2>&1 | grep version || echo "no Java")"
 done
