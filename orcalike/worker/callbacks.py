@@ -85,8 +85,8 @@ class WorkerCallbacks:
             if _has_own_batch_hook(callback, mode):
                 limits.append(self._steps_per_execution - in_epoch % self._steps_per_execution)
             elif mode == "train":  # ModelCheckpoint and TensorBoard count across epochs
-                periods = [getattr(callback, n, None) for n in ("save_freq", "update_freq")]
-                periods = [n for n in periods if isinstance(n, int) and n > 0]
+                given = (getattr(callback, n, None) for n in ("save_freq", "update_freq"))
+                periods = [n for n in given if isinstance(n, int) and n > 0]
                 # ModelCheckpoint of Keras 2 and 3.13 is one short unless it sees the first step.
                 limits += [n - in_all % n if in_all else 1 for n in periods]
         return min(limits, default=None)
