@@ -123,3 +123,37 @@ def test_orcas_cluster_modes_in_programs_that_never_stop_them(run_program, names
         timeout=850,
         wrapper=[*namespaces, *CLUSTER],
     )
+
+
+def test_a_directory_that_only_some_executors_share_is_refused(run_program, namespaces):
+    run_program(
+        COMMON
+        + """
+        import subprocess
+        from pyspark.sql import SparkSession
+
+        os.kill(int(os.environ["NODE_3_PID"]), signal.SIGKILL)
+        beside_the_driver = os.environ | {"NODE_IP": "10.77.0.1"}
+        subprocess.Popen(
+            os.environ["NODE_COMMAND"] + " >/mnt/worker.log 2>&1", shell=True, env=beside_the_driver
+        )
+        spark = SparkSession.builder.master(MASTER).config(map=CONF).getOrCreate()
+
+        def await_executors(count):
+            while spark.sparkContext._jsc.sc().getExecutorMemoryStatus().size() != 1 + count:
+                time.sleep(0.5)
+
+        await_executors(2)
+        orcalike.init(staging_dir="/mnt/t", object_store_memory="100m")
+        df = spark.range(1000, numPartitions=8)
+        with pytest.raises(orcalike.StorageError, match="not find all that Spark writes to /mnt/t"):
+            print(orcalike.make_spark_converter(df))
+        assert not any(files for _, _, files in os.walk("/mnt/t"))
+
+        os.kill(int(os.environ["NODE_2_PID"]), signal.SIGKILL)
+        await_executors(1)
+        assert len(orcalike.make_spark_converter(df)) == 1000
+        """,
+        timeout=280,
+        wrapper=[*namespaces, *CLUSTER],
+    )

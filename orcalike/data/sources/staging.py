@@ -2,10 +2,13 @@
 
 import contextlib
 import functools
+import os
 import re
 import uuid
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
+
+import ray
 
 from orcalike.cluster import ray_session
 from orcalike.cluster.context import Context
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
 ROW_GROUP_BYTES = 32 * 2**20
+_PROBE_TASKS = 32  # which Spark deals to as many executors as it can
 _SHARED_PLACE = (
     "in a place that every Spark and Ray node can reach. Name one with "
     "`orcalike.init(staging_dir='s3://bucket/tmp')`, or use a shared mount."
@@ -32,12 +36,15 @@ def staging_root(df: "DataFrame", context: Context) -> str:
     if root is not None:
         storage.check_writable(root, "staging_dir")
         return root
-    if not _is_on_this_machine(df.sparkSession) or len(ray_session.live_nodes()) > 1:
+    if not _is_on_this_machine(df.sparkSession):
         raise ArgumentError(f"This DataFrame must pass through Parquet files, {_SHARED_PLACE}")
     return str(context.scratch.path)
 
 
 def _is_on_this_machine(session: "SparkSession") -> bool:
+    """Whether all of Spark is, and all of Ray too."""
+    if ray.is_initialized() and len(ray_session.live_nodes()) > 1:
+        return False
     if not is_connect(session):
         return session.sparkContext.master.startswith(("local", "ray"))
     from pyspark.errors import PySparkException
@@ -57,6 +64,8 @@ def write_parquet(
     df: "DataFrame", folder: str, row_group_bytes: int = ROW_GROUP_BYTES, codec: str = "snappy"
 ) -> list[File]:
     """Returns the files in the order of the DataFrame's rows."""
+    if spark_path(folder).startswith("file:") and not _is_on_this_machine(df.sparkSession):
+        _check_shared(df.sparkSession, f"{folder}-probe")
     options = {
         "parquet.block.size": row_group_bytes,
         # By default it first looks at the size after 100 rows, which may be gigabytes.
@@ -65,11 +74,25 @@ def write_parquet(
     }
     df.write.options(**options).parquet(spark_path(folder))
     if not (files := list_files(folder)):  # Spark writes one even if there are no rows
-        raise StorageError(
-            f"Spark wrote to {folder}, but this machine finds nothing there. The files must be "
-            f"{_SHARED_PLACE}"
-        )
+        raise _not_shared(folder)
     return files
+
+
+def _check_shared(session: "SparkSession", folder: str) -> None:
+    """Spark reports success though it has lost what other machines wrote to their own disks."""
+    try:
+        session.range(0, _PROBE_TASKS, 1, _PROBE_TASKS).write.parquet(spark_path(folder))
+        if len(list_files(folder)) < _PROBE_TASKS:
+            raise _not_shared(folder)
+    finally:
+        storage.delete_folder(folder)
+
+
+def _not_shared(folder: str) -> StorageError:
+    return StorageError(
+        f"This machine does not find all that Spark writes to {os.path.dirname(folder)}. "
+        f"The files must be {_SHARED_PLACE}"
+    )
 
 
 @contextlib.contextmanager
