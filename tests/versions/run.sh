@@ -86,5 +86,5 @@ for name; do
   echo "== $name"
   "$name"
   echo "== $name passed:" "$("$env/bin/python" --version)" $(stack) \
-    "$("$JAVA_HOME/bin/java" -version 2>&1 | grep version || echo "no Java")"
+    "$("$JAVA_HOME/bin/java" -version 2>&1 | grep 'version "' || echo "no Java")"
 done
