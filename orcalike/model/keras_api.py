@@ -1,4 +1,4 @@
-"""Every difference between Keras 3 and Keras 2 (`tf_keras`), and every private name of either."""
+"""Every difference between Keras 3 and Keras 2 (`tf_keras`), and each use of a private name."""
 
 import collections
 import contextlib
@@ -13,10 +13,10 @@ from typing import Any
 from unittest.mock import patch
 
 from orcalike.errors import ModelError, missing_extra, warn
+from orcalike.model.keras_names import check_keras_names
 from orcalike.model.lazy_tf import Model, Variable, tf, without_collections
 from orcalike.model.signature import leaves
 from orcalike.utils.checks import type_name
-from orcalike.utils.private_names import check_private_names
 
 # Takes gradients and their weights, gives the gradients to apply.
 Reducer = Callable[[list[Any], list[Any]], list[Any]]
@@ -25,40 +25,6 @@ MomentsFunction = Callable[[Any, list[int], Any], tuple[Any, Any]]
 
 _JIT_LEFT_OPEN: weakref.WeakSet[Any] = weakref.WeakSet()
 _DROPS_MASKS = "3.16.0"
-
-_LOOKUPS = {
-    ":layers.Normalization": "_reduce_axis",
-    ":layers.StringLookup": "_has_input_vocabulary _oov_start_index input_idf_weights",
-    ":layers.IntegerLookup": "input_vocabulary",
-    ":layers.TextVectorization": "_has_input_vocabulary _lookup_layer",
-    ":callbacks.TensorBoard": "_log_write_dir _train_dir _val_dir",
-}
-# By package, and then by their module or class in it.
-PRIVATE_NAMES = {
-    "keras": {
-        **_LOOKUPS,
-        ":Model": "_compile_loss _flatten_layers _seed_generators",
-        ":layers.BatchNormalization": "_moments _reduction_axes",
-        ":layers.Embedding": "lora_enabled quantization_mode",
-        ":optimizers.Optimizer": "_accumulated_gradients _iterations _trainable_variables apply",
-        ".src.backend.common.global_state": "get_global_attribute set_global_attribute",
-        ".src.ops.node:Node": "_keras_history",
-        ".src.saving.object_registration": "GLOBAL_CUSTOM_NAMES GLOBAL_CUSTOM_OBJECTS",
-    },
-    "tf_keras": {
-        **_LOOKUPS,
-        ":Model": "_flatten_layers _is_compiled _jit_compile _steps_per_execution",
-        ":layers.BatchNormalization": "_calculate_mean_and_var",
-        ":layers.Dropout": "_non_trainable_weights _random_generator _trainable_weights",
-        ":optimizers.Optimizer": "_learning_rate apply_gradients",
-        ":optimizers.legacy.Optimizer": "_create_all_weights _hyper",
-        ".src.backend": "PER_GRAPH_OBJECT_NAME_UIDS _USE_GENERATOR_FOR_RNG",
-        ".src.backend:RandomGenerator": "_generator _maybe_init",
-        ".src.engine.node:Node": "_keras_history",
-        ".src.saving.object_registration": "_GLOBAL_CUSTOM_NAMES _GLOBAL_CUSTOM_OBJECTS",
-    },
-}
-_TENSORFLOW_NAMES = {"tensorflow.python.eager.context:Context": "abort_collective_ops"}
 
 
 def legacy_keras_chosen() -> bool:
@@ -113,7 +79,7 @@ class Keras3:
             raise ModelError(*missing_extra("Keras 2", "`tf_keras`", "keras2").args) from error
 
     def check_version(self) -> None:
-        _check_private_names(self.keras.__name__)
+        check_keras_names(self.keras.__name__)
 
     def warn_of_lost_masks(self, model: Model) -> None:
         """The package's requirements exclude that version, but a later upgrade may bring it."""
@@ -273,12 +239,6 @@ class Keras3:
                 yield
         finally:
             state.set_global_attribute("object_name_uids", before)
-
-
-@functools.cache
-def _check_private_names(package: str) -> None:
-    own = {package + home: names for home, names in PRIVATE_NAMES[package].items()}
-    check_private_names(own | _TENSORFLOW_NAMES, ModelError)
 
 
 def _gathering(layer: Any) -> Callable[[Any], Any]:

@@ -10,7 +10,7 @@ import pytest
 from support import estimator, regressor
 
 import orcalike
-from orcalike.model import keras_api
+from orcalike.model import keras_api, keras_names
 from orcalike.model.file import ArchiveCreator
 from orcalike.model.later_keras import without_later_defaults
 
@@ -92,8 +92,8 @@ def test_a_model_that_needs_a_later_keras_says_so(monkeypatch):
 
 
 def test_a_private_name_that_has_gone_is_named_before_training(monkeypatch):
-    keras_api._check_private_names.cache_clear()
-    monkeypatch.setitem(keras_api.PRIVATE_NAMES["keras"], ":layers.Dense", "_kernel _gone")
+    keras_names.check_keras_names.cache_clear()
+    monkeypatch.setitem(keras_names.PRIVATE_NAMES["keras"], ":layers.Dense", "_kernel _gone")
     with pytest.raises(orcalike.ModelError, match=r"`keras\.layers\.Dense\._gone`, which keras 3"):
         estimator(regressor).fit((np.ones((2, 4)), np.ones(2)))
 
@@ -101,6 +101,6 @@ def test_a_private_name_that_has_gone_is_named_before_training(monkeypatch):
 def test_every_private_name_of_keras_that_is_used_is_checked():
     source = Path(keras_api.__file__).read_text()
     used = set(re.findall(r"""(?:\w\.|, ")(_[a-zA-Z]\w+)""", source))
-    tables = keras_api.PRIVATE_NAMES.values()
+    tables = keras_names.PRIVATE_NAMES.values()
     assert "_flatten_layers" in used
     assert used <= {name for table in tables for names in table.values() for name in names.split()}
