@@ -92,8 +92,12 @@ def fetch(reference: ray.ObjectRef, what: str) -> Any:
         raise DataLost(f"{what} ({type(error).__name__})") from None
 
 
+def live_nodes_by_id() -> dict[str, Resources]:
+    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+
+
 def live_nodes() -> list[Resources]:
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return list(live_nodes_by_id().values())
 
 
 def this_node() -> str:
@@ -103,12 +107,12 @@ def this_node() -> str:
 
 def nodes_with_cpus() -> dict[str, str]:
     """A label selector. Ray would put what holds no CPU on a head that offers none."""
-    closed = [n["NodeID"] for n in ray.nodes() if n["Alive"] and not n["Resources"].get("CPU")]
+    closed = [node for node, resources in live_nodes_by_id().items() if not resources.get("CPU")]
     return {"ray.io/node-id": f"!in({','.join(closed)})"} if closed else {}
 
 
 def live_node_ids() -> set[str]:
-    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+    return set(live_nodes_by_id())
 
 
 def _connect(address: str, log: IO[str], **options: Any) -> None:

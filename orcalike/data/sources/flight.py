@@ -18,7 +18,7 @@ import ray
 from ray._common.network_utils import build_address
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from orcalike.cluster.ray_session import fetch
+from orcalike.cluster.ray_session import fetch, live_nodes_by_id
 from orcalike.cluster.spark import with_plain_names
 from orcalike.data.sources.ray_data import ReadFunction
 from orcalike.errors import DataLost
@@ -34,7 +34,7 @@ _RECEIVER = "a node that received Spark's rows"
 @contextlib.contextmanager
 def sent_to_ray(df: "DataFrame") -> Iterator[list[tuple[ReadFunction, int]]]:
     """Computes `df` once, and gives a reader and a size for each block, in their order."""
-    nodes = [one["NodeID"] for one in ray.nodes() if one["Alive"] and one["Resources"].get("CPU")]
+    nodes = [node for node, resources in live_nodes_by_id().items() if resources.get("CPU")]
     if not nodes:
         raise DataLost("every Ray node on Spark's executors")
     secret, actor = secrets.token_hex(), ray.remote(num_cpus=0)(OrcalikeReceiver)
