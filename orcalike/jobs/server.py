@@ -22,7 +22,7 @@ _STOP_TIMEOUT_S = 90
 _WHERE = " A job server is the head's dashboard, such as http://HOST:8265."
 _HOW_TO_PASS_A_TOKEN = (
     " Put it in RAY_AUTH_TOKEN, and set RAY_AUTH_MODE to `token`. `ray get-auth-token` prints it "
-    "on the head."
+    "on the head. For a cluster that has no token, set RAY_AUTH_MODE to `disabled`."
 )
 
 
@@ -115,5 +115,6 @@ class JobServer:
             reason = (str(error).strip().splitlines() or [type(error).__name__])[-1][:600]
             hint = _WHERE * (doing == "Connecting")
             if isinstance(error, ray.exceptions.AuthenticationError):
-                reason, hint = "the job server wants the cluster's token.", _HOW_TO_PASS_A_TOKEN
+                # Ray also raises this before it connects, where this machine has no token.
+                reason, hint = "Ray wants the cluster's token.", _HOW_TO_PASS_A_TOKEN
             raise ClusterError(f"{doing} at {self.address} failed: {reason}{hint}") from None

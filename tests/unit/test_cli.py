@@ -1,6 +1,9 @@
 import json
+import os
 import shlex
 import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -29,7 +32,6 @@ def test_arguments_stay_text(arguments):
         (["submit", __file__, "--input", "a=absent"], "no dataset 'absent'"),
         (["submit", __file__, "--folder", "/dev"], "not inside"),
         (["submit", __file__, "--no-wait"], "needs `--address`"),
-        (["submit", __file__, "--address", "http://127.0.0.1:1"], "the head's dashboard"),
         (["status", "unknown"], "Pass its cluster's `--address`"),
         (["logs", "../up"], "`job` must be"),
     ],
@@ -38,6 +40,21 @@ def test_mistakes_are_one_line_and_start_nothing(arguments, message, capsys):
     assert main(arguments) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_an_absent_job_server_is_one_line(tmp_path):
+    # In a process of its own, because Ray reads the mode once and the token from the home folder.
+    command = [sys.executable, "-m", "orcalike", "submit", __file__]
+    ended = subprocess.run(
+        [*command, "--address", "http://127.0.0.1:1"],
+        env=os.environ | {"HOME": str(tmp_path), "RAY_AUTH_MODE": "disabled"},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert ended.returncode == 1
+    (line,) = ended.stderr.splitlines()
+    assert "the head's dashboard" in line
 
 
 def test_listings_show_text_as_text(capsys):
