@@ -6,7 +6,7 @@ endif
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install java seaweedfs kubernetes demo test-unit test test-slow test-cluster test-install \
+.PHONY: install java seaweedfs kubernetes pretrained demo test-unit test test-slow test-cluster test-install \
 	test-versions lint docs bench constraints
 
 install: $(INSTALLED)
@@ -36,6 +36,10 @@ test-unit: $(INSTALLED)
 
 test: java test-unit
 	$(BIN)/python -m pytest -m "$(SELECT)" $(ENGINE_TESTS) $(ARGS)
+
+# The slow tests skip those that need a model which is neither cached nor within reach.
+pretrained: $(INSTALLED)
+	$(BIN)/python tests/pretrained.py
 
 test-slow: java
 	$(BIN)/python -m pytest -m slow $(ARGS)
@@ -69,7 +73,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports --no-cache
 
 bench: java
-	for name in training cold_job inference adapt recovery cost_model scaling coordinator; do \
+	for name in training cold_job inference adapt recovery cost_model scaling coordinator self_check; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; done
 
 constraints:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -11,9 +12,10 @@ from orcalike.cluster.captures import refuse_unserializable
 from orcalike.data.columns.binding import ColumnChoice
 from orcalike.data.columns.labels import weights_by_number
 from orcalike.data.columns.missing_values import Fill
+from orcalike.data.sources.arrays import refuse_labels_as
 from orcalike.data.sources.rules import Rules
 from orcalike.datasets.lineage import origins_of
-from orcalike.distributed.fit_plan import FitOptions
+from orcalike.distributed.fit_plan import CheckMode, FitOptions
 from orcalike.driver import saving
 from orcalike.driver.adapt import adapt, check_adapted
 from orcalike.driver.callbacks import SerializedCallbacks
@@ -23,7 +25,7 @@ from orcalike.driver.export import export_model
 from orcalike.driver.fit import FitCall
 from orcalike.driver.inputs import Inputs
 from orcalike.driver.model_store import ModelStore
-from orcalike.driver.predict import PredictCall
+from orcalike.driver.predict import PredictCall, store_of_part
 from orcalike.driver.provenance import Provenance, check_experiment
 from orcalike.driver.recompile import recompile
 from orcalike.driver.workers import Workers
@@ -55,8 +57,15 @@ class Estimator:
     """
 
     def __init__(
-        self, store: ModelStore, workers: Workers, model_dir: str | None, experiment: str | None
+        self,
+        store: ModelStore,
+        workers: Workers,
+        model_dir: str | None,
+        experiment: str | None,
+        config: Any = None,
+        seed: int | None = None,
     ) -> None:
+        self._given_config, self._given_seed = config, seed
         self._store, self._workers, self._model_dir = store, workers, model_dir
         self._checkpointing = self._new_checkpointing()
         self._provenance = Provenance(experiment, functools.partial(saving.model_file, store))
@@ -79,6 +88,7 @@ class Estimator:
         fill_nulls: Mapping[str, Fill] | None = None,
         transform: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
         experiment: str | None = None,
+        check: CheckMode = "warn",
     ) -> Self:
         """Creates an estimator and starts its workers, calling `orcalike.init()` if necessary.
 
@@ -108,6 +118,8 @@ class Estimator:
                 `fill_nulls`.
             experiment: The MLflow experiment in which each fit is recorded. See
                 `orcalike.tracking`.
+            check: What to do if a few rows give another result on several workers than in one
+                process: `"warn"` once, or `"raise"` a `ModelError`. `"off"` skips this self-check.
 
         Returns:
             The estimator. Its workers start in the background.
@@ -125,20 +137,23 @@ class Estimator:
             raise ArgumentError(
                 f"`checkpoint_seconds` must be positive, got {checkpoint_seconds!r}."
             )
-        seed = new_seed() if seed is None else checks.check_int("seed", seed, minimum=0)
+        if check not in ("warn", "raise", "off"):
+            raise ArgumentError(f'`check` must be "warn", "raise" or "off", got {check!r}.')
+        seed = checks.check_optional_int("seed", seed, minimum=0)
+        own_seed = new_seed() if seed is None else seed % 2**32
         sizes = {"cores_per_worker": cores_per_worker, "memory_per_worker": memory_per_worker}
         request = WorkerRequest.checked(num_workers=num_workers, use_gpu=use_gpu, **sizes)
         rules = Rules.checked(classes, fill_nulls, transform)
         max_failures = checks.check_int("max_failures", max_failures, minimum=0)
-        workers = Workers(request, max_failures, checkpoint_seconds)
-        factory = ModelFactory(model_creator, copy.copy(config) or {}, seed % 2**32)
+        workers = Workers(request, max_failures, checkpoint_seconds, check)
+        factory = ModelFactory(model_creator, copy.copy(config) or {}, own_seed, use_gpu=use_gpu)
         directory = None if model_dir is None else absolute(model_dir, "model_dir")
         if starts := not isinstance(model_creator, ArchiveCreator):  # which may only ever predict
             workers.connect()
         store = ModelStore(factory, rules, workers.count)
         if starts:
             workers.start_early()
-        return cls(store, workers, directory, experiment)
+        return cls(store, workers, directory, experiment, config, seed)
 
     def fit(
         self,
@@ -194,7 +209,8 @@ class Estimator:
                 shuffling.
             callbacks: Keras callbacks. Afterwards they hold the state that they had on rank 0.
             data_config: Entries that a data creator gets in addition to `config`.
-            resume: Whether to continue from the newest checkpoint in `model_dir`, if there is one.
+            resume: Whether to continue from this run's newest checkpoint in `model_dir`, if there
+                is one. If that fit is finished and the data is new, a new fit starts from it.
             verbose: 0 prints nothing, 2 prints plain lines, and 1 or `"auto"` shows a progress bar
                 where that is possible.
             experiment: The MLflow experiment for this fit, instead of the estimator's.
@@ -208,12 +224,13 @@ class Estimator:
         Raises:
             ArgumentError: An argument has a value or a type that cannot be used.
             DataError: A column is missing, or its type, shape or values do not fit the model.
-            ModelError: The model is not compiled, or its weights came to differ between the
-                workers.
+            ModelError: The model is not compiled, does not give one process's result on these
+                workers, or is not the checkpoint's.
             NonFiniteLossError: The loss became NaN or infinite. The last good weights are kept.
             UserCodeError: Your own code raised an exception.
             ClusterError: The workers or Spark did not start, or were lost too often.
         """
+        refuse_labels_as("epochs", epochs, "fit")
         options = FitOptions(
             epochs=epochs,
             initial_epoch=initial_epoch,
@@ -235,11 +252,11 @@ class Estimator:
         if validation_data is not None:
             inputs.add(validation_data, "validation_data")
         self._warm_up()
-        display, hooks = Display(verbose, epochs), SerializedCallbacks(callbacks)
+        display, hooks = Display(verbose, epochs), self._serialized(callbacks)
         call = FitCall(self._workers, inputs, display, options, hooks, checkpointing, on_epoch)
         with self._store.changed_by("fit"):
             if checkpointing is not None:
-                checkpointing.begin(resume=resume)
+                checkpointing.begin(resume=resume, data_config=data_config)
             factory, origins = self._store.factory, origins_of(data, validation_data)
             settings = {"epochs": epochs, "batch_size": batch_size, "seed": factory.seed}
             settings["num_workers"] = self._workers.count
@@ -287,13 +304,14 @@ class Estimator:
             UserCodeError: Your own code raised an exception.
             ClusterError: The workers or Spark did not start, or were lost too often.
         """
+        refuse_labels_as("batch_size", batch_size, "evaluate")
         steps, batch_size = checks.check_optional_int("steps", steps), self._batch_size(batch_size)
         columns = feature_cols, label_cols, sample_weight_col
         inputs = Inputs(self._store, batch_size, *columns, data_config)
         inputs.add(data, "data")
         self._warm_up()
         check_adapted(self._store)
-        hooks = SerializedCallbacks(callbacks)
+        hooks = self._serialized(callbacks)
         return EvaluateCall(self._workers, inputs, Display(verbose), steps, hooks).run()
 
     def predict(
@@ -303,6 +321,7 @@ class Estimator:
         *,
         feature_cols: ColumnChoice | None = None,
         output_cols: str | Sequence[str] | None = None,
+        using: Callable[[Any], Any] | None = None,
         data_config: Mapping[str, Any] | None = None,
         verbose: int | str = "auto",
     ) -> Any:
@@ -316,6 +335,8 @@ class Estimator:
             output_cols: Names for the new columns. By default a single output is called
                 `prediction`, and several outputs keep their own names. With `classes` there is also
                 `predicted_label`.
+            using: A function `using(model)` that returns the part of the model to run, such as one
+                tower. It is a model, a layer or a function, and `feature_cols` are its inputs.
             data_config: Entries that a data creator gets in addition to `config`.
             verbose: 0 prints nothing, 2 prints plain lines, and 1 or `"auto"` shows a progress bar
                 where that is possible.
@@ -333,6 +354,10 @@ class Estimator:
                 empty.
         """
         inputs = self._features(batch_size, feature_cols, data_config)
+        if using is not None:
+            checks.check_function(using, "using", "model")
+            part = store_of_part(self._store, using, self._workers.count)
+            inputs = dataclasses.replace(inputs, store=part)
         return PredictCall(self._workers, inputs, Display(verbose), output_cols).run(data)
 
     def adapt(
@@ -459,9 +484,10 @@ class Estimator:
         *,
         custom_objects: Mapping[str, Any] | None = None,
         safe_mode: bool = True,
+        compile: bool = True,
         **from_keras_options: Any,
     ) -> Self:
-        """Opens a `.keras` file that `save` or plain Keras wrote. It starts no cluster.
+        """Opens a `.keras` or `.h5` file that `save` or plain Keras wrote. It starts no cluster.
 
         Args:
             path: A local path or a URI. For a registered model, `"models:/NAME/VERSION"`, or
@@ -469,6 +495,8 @@ class Estimator:
             custom_objects: A dict of the model's own classes and functions, by name.
             safe_mode: Whether Keras refuses code that is stored in the file, such as a Lambda
                 layer's. Turn it off only for a file that you trust.
+            compile: Whether to restore the optimizer, the loss and the metrics. Without them the
+                model can predict, and can train after `recompile`.
             **from_keras_options: Arguments of `from_keras`, such as `num_workers`. If the model was
                 trained with a `transform`, pass that too.
 
@@ -482,10 +510,10 @@ class Estimator:
             StorageError: The file cannot be read.
             TrackingError: There is no such registered model.
         """
-        creator, notes, origins = saving.open_model(path, custom_objects, safe_mode)
+        creator, notes, origins = saving.open_model(path, custom_objects, safe_mode, compile)
         options = saving.options_from(notes, from_keras_options, creator.name)
         estimator = cls.from_keras(creator, **options)
-        saving.apply_notes(estimator._store, notes)
+        saving.apply_notes(estimator._store, notes, creator.content)
         estimator._provenance.origins = origins
         return estimator
 
@@ -548,7 +576,13 @@ class Estimator:
         return Inputs(self._store, batch_size, columns, data_config=config, labelled=False)
 
     def _new_checkpointing(self) -> Checkpointing | None:
-        return None if self._model_dir is None else Checkpointing(self._model_dir, self._store)
+        directory = self._model_dir
+        return (
+            None if directory is None else Checkpointing(directory, self._store, self._given_seed)
+        )
+
+    def _serialized(self, callbacks: Sequence[Any] | None) -> SerializedCallbacks:
+        return SerializedCallbacks(callbacks, self._store.model, self._given_config)
 
     def _batch_size(self, given: int | None) -> int:
         return checks.check_optional_int("batch_size", given) or self._store.remembered.batch_size

@@ -1,14 +1,17 @@
 """Data, models and comparisons that several test modules share."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
 import pandas as pd
 import ray
+import tensorflow as tf
 
 from orcalike import Estimator
 from orcalike.cluster.budget import WORKER_SLOT
+from orcalike.distributed.threads import ThreadCommunicator
 
 SEED = 7
 
@@ -31,8 +34,6 @@ def batches_of(*arrays):
     """A data creator over these arrays, in their order."""
 
     def data_creator(config, batch_size):
-        import tensorflow as tf
-
         return tf.data.Dataset.from_tensor_slices(arrays).batch(batch_size)
 
     return data_creator
@@ -136,6 +137,32 @@ def assert_same_logs(actual, expected):
     assert set(actual) == set(expected)
     for name in expected:
         np.testing.assert_allclose(actual[name], expected[name], atol=1e-5, rtol=1e-5, err_msg=name)
+
+
+def assert_like_keras(creator, data, workers, batch_size=8, **options):
+    """Fits and evaluates both ways from the same weights, and returns both models."""
+    est = estimator(creator, workers, **options)
+    est.fit(data, 0, batch_size, verbose=0)
+    plain = plain_twin(est, creator)
+    arguments = {"batch_size": batch_size, "epochs": 2, "shuffle": False, "verbose": 0}
+    assert_same_logs(est.fit(data, **arguments), plain.fit(*data, **arguments).history)
+    assert_same_weights(est, plain)
+    expected = plain.evaluate(*data, batch_size=batch_size, verbose=0, return_dict=True)
+    assert_same_logs(est.evaluate(data, verbose=0), expected)
+    return est, plain
+
+
+def on_every_rank(size, function):
+    with ThreadPoolExecutor(size) as threads:
+        return list(threads.map(function, ThreadCommunicator.group(size)))
+
+
+def logged_steps(folder, tag):
+    """What TensorBoard has under this tag, by step."""
+    files = map(str, folder.glob("*/events*"))
+    events = (event for file in files for event in tf.compat.v1.train.summary_iterator(file))
+    values = [(e.step, v.tensor) for e in events for v in e.summary.value if v.tag == tag]
+    return {step: float(tf.make_ndarray(tensor)) for step, tensor in values}
 
 
 def predictions(df, column="prediction"):

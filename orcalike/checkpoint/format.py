@@ -6,7 +6,7 @@ ZIP keeps a CRC-32 of every entry, which is the checksum.
 import io
 import json
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,12 +17,30 @@ from orcalike.model.signature import TensorSpecs
 from orcalike.model.state import ModelState
 from orcalike.utils.checks import too_new
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _INDEX = "index.json"
+_VARIABLES = ("weights", "optimizer", "others", "random")
 
 
 class DamagedCheckpoint(ModelError):
     """The bytes are cut short or altered, or are no checkpoint."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lineage:
+    """Whose checkpoint it is. A run is one estimator's training, over all of its restarts.
+
+    Attributes:
+        run: An id that a resumed estimator takes over.
+        hyperparameters: The settings of the optimizer, the losses and the layers, and a given seed.
+        config: A digest of each entry of `config` and `data_config`, which may hold secrets.
+        earlier_fits: The `data`, `epochs` and `history` of each resumable fit before this one.
+    """
+
+    run: str
+    hyperparameters: dict[str, Any]
+    config: dict[str, str]
+    earlier_fits: list[dict[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,17 +54,19 @@ class Checkpoint:
     layers: list[str]  # their classes, by which another model is recognised
     callbacks: list[str]  # the classes that the states in `position` belong to
     data: str  # a fingerprint
+    lineage: Lineage | None = None  # versions 1 and 2 have none
 
 
 def to_bytes(checkpoint: Checkpoint) -> bytes:
     fields = dict(vars(checkpoint))
     state, position = fields.pop("state"), fields.pop("position")
+    fields["lineage"] = checkpoint.lineage and vars(checkpoint.lineage)
     fields["bookmark"] = vars(position)
     fields["learned"] = {
         "inputs": state.inputs.to_json(),
         "vocabularies": state.vocabularies,
         "boundaries": state.boundaries,
-        "state": {"weights": state.weights, "optimizer": state.optimizer, "random": state.random},
+        "state": {name: getattr(state, name) for name in _VARIABLES},
     }
     arrays: list[np.ndarray] = []
     index = {"format_version": FORMAT_VERSION, "checkpoint": _encoded(fields, arrays)}
@@ -75,6 +95,9 @@ def from_bytes(content: bytes, name: str) -> Checkpoint:
             **learned["state"],
         )
         position = TrainingPosition(**fields.pop("bookmark"))
+        if index["format_version"] < 3 and position.step_in_pass:
+            position = replace(position, order_version=1)
+        fields["lineage"] = fields.get("lineage") and Lineage(**fields["lineage"])
         return Checkpoint(state=state, position=position, **fields)
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import re
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from orcalike.checkpoint.format import Checkpoint, DamagedCheckpoint, from_bytes, to_bytes
@@ -22,26 +23,31 @@ class CheckpointManager:
         self._writer = ThreadPoolExecutor(1, "orcalike-checkpoints")
         self._waiting: collections.deque[Checkpoint] = collections.deque(maxlen=1)
         self._failure: StorageError | None = None
+        self._written: int | None = None
+        self._is_shared = self._has_said_so = False
 
     def numbers(self) -> list[int]:
         matches = map(_NAME.fullmatch, storage.names_in(self.directory))
         return sorted(int(match[1]) for match in matches if match)
 
     def newest(self) -> tuple[Checkpoint, str] | None:
-        """The newest that is whole, and its name."""
-        numbers = self.numbers()
+        return next(self.newest_first(), None)
+
+    def newest_first(self) -> Iterator[tuple[Checkpoint, str]]:
+        """Those that are whole, with their names."""
+        numbers, damaged = self.numbers(), 0
         for number in reversed(numbers):
             name = redacted(self._location(number))
             try:
-                return from_bytes(storage.read_bytes(self._location(number)), name), name
+                yield from_bytes(storage.read_bytes(self._location(number)), name), name
             except DamagedCheckpoint as error:
+                damaged += 1
                 warn(f"Skipped a checkpoint: {error}")
-        if numbers:
+        if numbers and damaged == len(numbers):
             raise StorageError(
                 f"Every checkpoint in {redacted(self.directory)} is damaged. To start "
                 "afresh, leave out `resume=True`."
             )
-        return None
 
     def add(self, checkpoint: Checkpoint) -> None:
         self._warn_of_failure()
@@ -57,13 +63,22 @@ class CheckpointManager:
         failure, self._failure = self._failure, None
         if failure is not None:
             warn(f"A checkpoint was not saved. {failure}")
+        if self._is_shared and not self._has_said_so:
+            self._has_said_so = True
+            warn(
+                f"Another run also writes to {redacted(self.directory)}, so each replaces the "
+                "other's checkpoints. Give each run a `model_dir` of its own."
+            )
 
     def _write_waiting(self) -> None:
         if not self._waiting:
             return
         try:
             checkpoint, earlier = self._waiting.pop(), self.numbers()
-            storage.write_bytes(self._location(max(earlier, default=0) + 1), to_bytes(checkpoint))
+            newest = max(earlier, default=0)
+            self._is_shared |= self._written is not None and newest > self._written
+            storage.write_bytes(self._location(newest + 1), to_bytes(checkpoint))
+            self._written = newest + 1
             for number in earlier[: 1 - KEPT]:
                 storage.delete_file(self._location(number))
             # A driver that was killed leaves a draft behind.

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from orcalike.cluster.spark import DATAFRAME_MODULES, SESSION_MODULES
@@ -31,6 +31,9 @@ _MODEL_CREATOR = """Build it on the workers, inside the creator (in a callback, 
 
 _TENSOR = f"Keep a NumPy array instead (`.numpy()`), or make the tensor later. {_DATA_CREATOR}"
 
+_VARIABLE = """Create it inside `model_creator`, and keep it in an attribute of the model, such as
+`model.beta`. A callback then reaches it as `self.model.beta`, and its value lasts."""
+
 _SPARK = """Spark works on the driver only. Pass the DataFrame itself, `est.fit(df)`, and collect
 what else is needed into plain values first; or read files in a creator, without Spark:
 
@@ -44,14 +47,15 @@ _UNSERIALIZABLE = (
     ("tensorflow", "data.Iterator", "a tf.data iterator", _DATA_CREATOR),
     *(
         ("tensorflow", name, "a tensor", _TENSOR)
-        for name in ("Tensor", "Variable", "RaggedTensor", "SparseTensor")
+        for name in ("Tensor", "RaggedTensor", "SparseTensor")
     ),
+    ("tensorflow", "Variable", "a variable", _VARIABLE),
     *(
         (package, name, what, _MODEL_CREATOR)
         for package in ("keras", "tf_keras")
         for name, what in (("Model", "a Keras model"), ("optimizers.Optimizer", "an optimizer"))
     ),
-    ("keras", "Variable", "a tensor", _TENSOR),
+    ("keras", "Variable", "a variable", _VARIABLE),
     *((module, "SparkSession", "a SparkSession", _SPARK) for module in SESSION_MODULES),
     *((module, "DataFrame", "a Spark DataFrame", _SPARK) for module in DATAFRAME_MODULES),
     ("pyspark", "SparkContext", "a SparkContext", _SPARK),
@@ -90,17 +94,22 @@ def _name_in_caller(value: object) -> str | None:
 
 def find_path(root: object, target: object) -> str | None:
     """The shortest expression that leads from `root` to `target`, such as `config['data']`."""
-    queue = collections.deque([("", root)])
-    seen = {id(root)}
+    return next((path for path, value in reachable([("", root)]) if value is target), None)
+
+
+def reachable(
+    roots: list[tuple[str, object]], looks_inside: Callable[[object], bool] = lambda _: True
+) -> Iterator[tuple[str, object]]:
+    """Each object that the named roots hold or refer to, nearest first, with its expression."""
+    queue = collections.deque(roots)
+    seen = {id(root): root for _, root in roots}
     while queue and len(seen) < _MAX_VISITED:
         path, value = queue.popleft()
-        if value is target:
-            return path
-        for child_path, child in _references(path, value):
+        yield path, value
+        for child_path, child in _references(path, value) if looks_inside(value) else ():
             if id(child) not in seen:
-                seen.add(id(child))
+                seen[id(child)] = child
                 queue.append((child_path, child))
-    return None
 
 
 def _references(path: str, value: Any) -> Iterator[tuple[str, object]]:

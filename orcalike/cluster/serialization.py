@@ -53,8 +53,12 @@ class SerializedCode(Generic[T]):
     def __reduce__(self) -> tuple[Any, ...]:
         return SerializedCode, (self.payload, self.import_paths, self.sender)
 
+    @property
+    def is_from_this_process(self) -> bool:
+        return self.sender == _THIS_PROCESS
+
     def load(self) -> T:
-        if self.sender == _THIS_PROCESS:
+        if self.is_from_this_process:
             # cloudpickle would write the loaded methods into the user's own classes, which
             # would then never see a later change to a function or variable that they use.
             with _lock, patch.object(cloudpickle.cloudpickle, "_DYNAMIC_CLASS_TRACKER_BY_ID", {}):

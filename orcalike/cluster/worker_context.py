@@ -1,9 +1,10 @@
 """Tells user code which worker it runs on."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -13,9 +14,30 @@ class WorkerContext:
     rank: int
     size: int
 
+    def all_gather(self, tensor: Any) -> Any:
+        """Joins all workers' rows of a tensor, in the order of the batch. It is differentiable.
+
+        Use it in a `train_step`, a `test_step` or a layer whose loss compares rows, such as one
+        with in-batch negatives. Every worker must make the same calls in the same order.
+
+        Args:
+            tensor: A tensor whose first axis counts this worker's rows. A list or a dict of
+                tensors is gathered at the cost of one.
+
+        Returns:
+            The rows of the whole batch. On one worker, in plain Keras, and outside a step of `fit`
+            or `evaluate`, that is the tensor itself.
+
+        Raises:
+            ArgumentError: A tensor has no axis.
+        """
+        gather = _gather.get()
+        return tensor if gather is None else gather(tensor)
+
 
 _of_process = [WorkerContext(rank=0, size=1)]
 _of_thread: ContextVar[WorkerContext | None] = ContextVar("worker_context", default=None)
+_gather: ContextVar[Callable[[Any], Any] | None] = ContextVar("all_gather", default=None)
 
 
 def worker_context() -> WorkerContext:
@@ -40,3 +62,13 @@ def acting_as(rank: int, size: int) -> Iterator[None]:
         yield
     finally:
         _of_thread.reset(token)
+
+
+@contextlib.contextmanager
+def gathering_with(gather: Callable[[Any], Any]) -> Iterator[None]:
+    """Connects `all_gather` to the other workers, while this thread traces or runs a step."""
+    token = _gather.set(gather)
+    try:
+        yield
+    finally:
+        _gather.reset(token)

@@ -1,14 +1,16 @@
 """What a fit has to do, and how far it has come."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 
+from orcalike.data.batches.shuffle import ORDER_VERSION
 from orcalike.errors import ArgumentError
 from orcalike.utils.checks import check_int, check_optional_int
 
 Logs = dict[str, Any]
+CheckMode = Literal["warn", "raise", "off"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +64,7 @@ class TrainingPosition:
     pass_number: int
     step_in_epoch: int = 0
     step_in_pass: int = 0
+    order_version: int = ORDER_VERSION  # of the shuffle in which this pass began
     stopped: bool = False
     history: tuple[tuple[int, Logs], ...] = ()
     metrics: list[np.ndarray] | None = None  # inside an epoch
@@ -70,6 +73,10 @@ class TrainingPosition:
     @property
     def next_pass(self) -> int:
         return self.pass_number + (self.step_in_pass > 0)
+
+    def at_next_pass(self) -> "TrainingPosition":
+        number = self.pass_number + 1
+        return replace(self, pass_number=number, step_in_pass=0, order_version=ORDER_VERSION)
 
     def describe(self) -> str:
         if self.step_in_epoch:

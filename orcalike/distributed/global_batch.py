@@ -7,10 +7,12 @@ from typing import Any
 
 from orcalike.distributed.communicator import Communicator
 from orcalike.distributed.gradients import GradientReducer
+from orcalike.distributed.whole_batch import Gathering, WholeBatch
 from orcalike.errors import ModelError
 from orcalike.model.inspection import compiled_losses
 from orcalike.model.keras_api import keras_api_of, overriding
 from orcalike.model.lazy_tf import Model, Tensor, Variable, tf
+from orcalike.model.row_mixing import is_probe
 from orcalike.model.signature import leaves
 
 
@@ -27,17 +29,25 @@ def synchronized_layers(model: Model) -> list[Any]:
 
 @contextlib.contextmanager
 def as_share_of_batch(
-    model: Model, communicator: Communicator, share: Tensor, rows: Tensor, *, training: bool
+    model: Model,
+    communicator: Communicator,
+    share: Tensor,
+    rows: Tensor,
+    gathering: Gathering,
+    *,
+    training: bool,
+    accumulating: bool = True,
 ) -> Iterator[None]:
     """Lasts while a step is traced. `share` is `rows` over the rows of the whole batch."""
     api = keras_api_of(model)
     distributed = communicator.size > 1
-    reduced = []
+    whole, reduced = WholeBatch(model, communicator, share, gathering), []
 
     @tf.autograph.experimental.do_not_convert
     def reduce(optimizer: Any, gradients: list[Tensor], weights: list[Variable]) -> list[Tensor]:
         reduced.append(optimizer)
-        return GradientReducer(api, optimizer, communicator, share).reduce(gradients, weights)
+        reducer = GradientReducer(api, optimizer, communicator, share, accumulating)
+        return reducer.reduce(gradients, weights)
 
     @tf.autograph.experimental.do_not_convert
     def moments(inputs: Any, axes: list[int], mask: Any) -> tuple[Any, Any]:
@@ -46,14 +56,16 @@ def as_share_of_batch(
     with contextlib.ExitStack() as stack:
         per_output = {id(metric) for metric in api.per_output_loss_metrics(model)}
         for metric in plain_means(model):
-            stack.enter_context(_weighted(metric, rows if id(metric) in per_output else share))
+            weight = rows if id(metric) in per_output else share
+            stack.enter_context(_weighted(metric, weight, share, whole))
         if distributed:
+            stack.enter_context(whole.installed())
             losses = {id(loss): loss for loss in leaves(compiled_losses(model))}
             for loss in losses.values():
                 if getattr(loss, "reduction", None) == "sum":
-                    stack.enter_context(_scaled_to_whole_batch(loss, share))
+                    stack.enter_context(_scaled_to_whole_batch(loss, share, whole))
         if distributed and training:
-            for optimizer in api.optimizers(model):
+            for optimizer in api.optimizers(model) + api.inner_optimizers(model):
                 stack.enter_context(api.reducing(optimizer, functools.partial(reduce, optimizer)))
             for layer in synchronized_layers(model):
                 stack.enter_context(api.with_moments(layer, moments))
@@ -66,25 +78,36 @@ def as_share_of_batch(
         )
 
 
-def _weighted(metric: Any, weight: Any) -> contextlib.AbstractContextManager[Any]:
+def _weighted(
+    metric: Any, weight: Any, share: Any, whole: WholeBatch
+) -> contextlib.AbstractContextManager[Any]:
     """A `Mean` of one number a step would otherwise count every worker alike."""
     update = metric.update_state
 
     @tf.autograph.experimental.do_not_convert
     def update_state(values: Any, sample_weight: Any = None) -> Any:
+        if is_probe():
+            return None
         if sample_weight is None and getattr(values, "shape", ()) == ():
             sample_weight = weight
+        elif whole.is_inside:  # every worker counts the same rows
+            given = tf.ones(tf.shape(values)[:1]) if sample_weight is None else sample_weight
+            sample_weight = tf.cast(given, share.dtype) * share
         return update(values, sample_weight=sample_weight)
 
     return overriding(metric, "update_state", update_state)
 
 
-def _scaled_to_whole_batch(loss: Any, share: Any) -> contextlib.AbstractContextManager[Any]:
+def _scaled_to_whole_batch(
+    loss: Any, share: Any, whole: WholeBatch
+) -> contextlib.AbstractContextManager[Any]:
     """Gradients are averaged by share, so a loss that sums its rows is first divided by it."""
     call = loss.call
 
     def scaled(y_true: Any, y_pred: Any) -> Any:
         values = call(y_true, y_pred)
+        if whole.is_inside or is_probe():
+            return values
         return values * tf.cast(tf.math.reciprocal_no_nan(share), values.dtype)
 
     return overriding(loss, "call", scaled)

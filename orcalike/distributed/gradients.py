@@ -15,13 +15,13 @@ _SMALL_TABLE = 2**18
 def accumulators_of(model: Model) -> list[Variable]:
     """Each worker fills these from its own rows. Their mean is what one process would hold."""
     api = keras_api_of(model)
-    return [v for one in api.optimizers(model) for v in api.accumulators(one).values()]
+    return [v for one in api.built_optimizers(model) for v in api.accumulators(one).values()]
 
 
 def steps_until_update(model: Model) -> int:
     """Returns 0 if no gradient is waiting in an accumulator."""
     api = keras_api_of(model)
-    for optimizer in filter(api.accumulators, api.optimizers(model)):
+    for optimizer in filter(api.accumulators, api.built_optimizers(model)):
         return -int(api.steps_taken(optimizer).numpy()) % optimizer.gradient_accumulation_steps
     return 0
 
@@ -34,9 +34,10 @@ class GradientReducer:
     optimizer: Any
     communicator: Communicator
     share: Tensor
+    accumulating: bool = True  # False reduces this step's gradients alone, whatever has built up
 
     def reduce(self, gradients: list[Tensor], weights: list[Variable]) -> list[Tensor]:
-        if accumulators := self.api.accumulators(self.optimizer):
+        if self.accumulating and (accumulators := self.api.accumulators(self.optimizer)):
             present = [n for n, gradient in enumerate(gradients) if gradient is not None]
             results = self._once_an_update(
                 [_dense(gradients[n], weights[n]) for n in present],

@@ -1,5 +1,6 @@
 """What the driver asks of the workers, and what they report."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,9 +9,10 @@ import numpy as np
 import ray
 
 from orcalike.cluster.serialization import SerializedCode
+from orcalike.cluster.sharing import Named
 from orcalike.data.batches.steps import Feed
 from orcalike.data.batches.stream_feed import StreamFeed
-from orcalike.distributed.fit_plan import FitOptions, Logs, TrainingPosition
+from orcalike.distributed.fit_plan import CheckMode, FitOptions, Logs, TrainingPosition
 from orcalike.errors import OrcalikeError
 from orcalike.model.factory import ModelFactory
 from orcalike.model.lazy_tf import Callback
@@ -42,6 +44,15 @@ class Destination:
     content: bytes | None = None
 
 
+@dataclass(frozen=True)
+class CallbackSetup:
+    """The callbacks with the objects that they share with the model, and where they write."""
+
+    code: SerializedCode[tuple[list[Callback], Named]]
+    destinations: list[Destination]
+    mlflow_run: Callable[[], contextlib.AbstractContextManager[None]] | None  # joins the driver's
+
+
 @dataclass(frozen=True, kw_only=True)
 class Fit:
     """The task of training from `start` to the last epoch."""
@@ -49,8 +60,7 @@ class Fit:
     train: Feed
     validation: Feed | None
     options: FitOptions
-    callbacks: SerializedCode[list[Callback]]
-    destinations: list[Destination]
+    callbacks: CallbackSetup
     first_pass: int
     start: TrainingPosition
 
@@ -61,8 +71,7 @@ class Evaluate:
 
     data: Feed
     steps: int | None
-    callbacks: SerializedCode[list[Callback]]
-    destinations: list[Destination]
+    callbacks: CallbackSetup
 
 
 @dataclass(frozen=True)
@@ -123,6 +132,7 @@ class Command:
     fetch_model: Callable[[], tuple[SerializedCode[ModelFactory], ModelState]]
     working_directory: str
     collective_timeout: float
+    check: CheckMode = "warn"
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from orcalike.driver.worker_group import WorkerGroup
 from orcalike.driver.workers import Workers
 from orcalike.errors import DataError, ModelError
 from orcalike.model import preprocessing
+from orcalike.model.feature_space import is_empty_feature
 from orcalike.model.preprocessing import Adaptable, adaptable_layers
 from orcalike.model.probing import IndexLimit
 from orcalike.model.state import restore_variables
@@ -44,8 +45,11 @@ def adapt(
     try:
         while targets:
             layers, results = adaptable_layers(model), call.run(targets)
+            widens = False
             for number, limit in results[0].index_limits.items():
                 if layers[number].kind == "terms":
+                    if is_empty_feature(layers[number].layer):
+                        limit, widens = None, True
                     tables = [table for best in call.results for table in best[number]]
                     _apply_terms(layers[number], tables, sum(one.rows for one in results), limit)
                 else:
@@ -55,6 +59,9 @@ def adapt(
             # A frozen layer is no longer listed once it has a state, which shifts the numbers.
             waiting = {id(layers[number].layer) for number in results[0].waiting}
             targets = [n for n, x in enumerate(adaptable_layers(model)) if id(x.layer) in waiting]
+            if widens:
+                store.rebuild(store.factory, store.state, model)
+                model = store.model
     except BaseException:
         store.replace(store.factory, before)
         raise

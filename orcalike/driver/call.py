@@ -44,7 +44,8 @@ class Call(abc.ABC):
         self.inputs.read(group.context)
 
     @abc.abstractmethod
-    def task(self) -> messages.Task: ...
+    def task(self) -> messages.Task | None:
+        """Returns `None` if the workers have nothing to do."""
 
     def on_event(self, event: messages.Event) -> None:
         if isinstance(event, messages.Commit):
@@ -78,6 +79,7 @@ class Call(abc.ABC):
             fetch_model=functools.partial(fetch, ray.put((self.store.code, state)), "the model"),
             working_directory=os.getcwd(),
             collective_timeout=timeout(COLLECTIVE_TIMEOUT),
+            check=self.workers.check,
         )
 
     def trace_ahead(

@@ -4,22 +4,27 @@ import copy
 import dataclasses
 import posixpath
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import ray
 
 from orcalike.cluster.serialization import serialize
-from orcalike.distributed.messages import Destination
+from orcalike.cluster.sharing import shared_objects
+from orcalike.distributed.messages import CallbackSetup, Destination
 from orcalike.errors import ArgumentError
 from orcalike.io import storage
 from orcalike.model.callbacks import PATH_ATTRIBUTES, is_callback
-from orcalike.model.lazy_tf import Callback
+from orcalike.model.lazy_tf import Callback, Model
+from orcalike.tracking.active_run import ActiveRun
 from orcalike.utils.checks import type_name
 
 
 class SerializedCallbacks:
     """The callbacks of one call, checked and ready to be sent to the workers."""
 
-    def __init__(self, callbacks: Callback | Iterable[Callback] | None) -> None:
+    def __init__(
+        self, callbacks: Callback | Iterable[Callback] | None, model: Model, config: Any
+    ) -> None:
         self.originals = _as_list(callbacks)
         self.classes = [type(callback).__name__ for callback in self.originals]
         self.stop_quietly_on_nan = any(
@@ -29,12 +34,18 @@ class SerializedCallbacks:
         copies = [copy.copy(callback) for callback in self.originals]
         for one in copies:  # one that plain Keras has used still holds that model
             vars(one).update(dict.fromkeys({"_model", "model"} & vars(one).keys()))
-        self.code = serialize(copies, {f"callbacks[{n}]": one for n, one in enumerate(copies)})
+        copy_of = dict(zip(map(id, self.originals), copies, strict=True))
+        shared = shared_objects(self.originals, model, config)
+        shared = [(name, copy_of.get(id(value), value)) for name, value in shared]
+        names = {f"callbacks[{n}]": one for n, one in enumerate(copies)}
+        self._code = serialize((copies, shared), names)
+        self._run = ActiveRun.for_callbacks(copies, self._code.payload)
         self._destinations = list(_writable_destinations(self.originals))
 
-    def destinations(self) -> list[Destination]:
+    def setup(self) -> CallbackSetup:
         """Each CSV log comes with its present content, because a worker may have to append."""
-        return list(map(_with_content, self._destinations))
+        destinations = list(map(_with_content, self._destinations))
+        return CallbackSetup(self._code, destinations, self._run.joined if self._run else None)
 
 
 def _with_content(one: Destination) -> Destination:

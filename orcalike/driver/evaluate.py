@@ -32,5 +32,4 @@ class EvaluateCall(Call):
         super().prepare_data(group)
 
     def task(self) -> Evaluate:
-        feed, callbacks = self.inputs.feeds["data"], self.callbacks
-        return Evaluate(feed, self.steps, callbacks.code, callbacks.destinations())
+        return Evaluate(self.inputs.feeds["data"], self.steps, self.callbacks.setup())

@@ -11,7 +11,7 @@ from orcalike.distributed.messages import Commit, Event, Fit, Progress, Started
 from orcalike.driver.adapt import adapt
 from orcalike.driver.call import Call
 from orcalike.driver.callbacks import SerializedCallbacks
-from orcalike.driver.checkpointing import Checkpointing, restarted_epoch, resumed_position
+from orcalike.driver.checkpointing import Checkpointing, restarted_epoch
 from orcalike.driver.recovery import RecoveryLoop
 from orcalike.driver.worker_group import WorkerGroup
 from orcalike.errors import NonFiniteLossError, warn
@@ -34,10 +34,13 @@ class FitCall(Call):
         """`record` gets each epoch's logs once."""
         self._record, self._timings = record, dict[int, Progress]()
         self._has_stated_plan = self._has_warned_of_input = False
+        self._has_work = True
         try:
             self.inputs.bind()
             self._adapt_empty_layers()
             RecoveryLoop(self).run()
+            if self.checkpointing and self.position:
+                self.checkpointing.end(self.position, has_run=self._has_work)
         except NonFiniteLossError as error:
             self._report_nan(error)
         finally:
@@ -70,23 +73,31 @@ class FitCall(Call):
             self._state_plan(rows, options.steps_per_epoch or train.steps)
             if options.steps_per_epoch is None:
                 warn_of_batch_size(rows, train.batch_size, train.steps, epochs)
+        checkpointing, classes = self.checkpointing, self.callbacks.classes
+        resumed = checkpointing.resumption(train, options, classes) if checkpointing else None
         self._first_pass = max(self.store.remembered.passes, options.initial_epoch)
         self.position = TrainingPosition(epoch=options.initial_epoch, pass_number=self._first_pass)
-        if checkpoint := self.checkpointing and self.checkpointing.resumed:
-            self._first_pass = checkpoint.first_pass
-            self.position = resumed_position(checkpoint, train.fingerprint, self.callbacks.classes)
-            self.display.say(f"Resuming from {self.position.describe()}")
+        if resumed is not None:
+            self.position = resumed.position
             self._remember(self.position)
+            if resumed.first_pass is None:
+                self._has_work = False
+                self.position = dataclasses.replace(self.position, callbacks=None)
+            else:
+                self._first_pass = resumed.first_pass
+                ending = ", where this fit had finished" * options.ends_at(self.position)
+                self.display.say(f"Resuming from {self.position.describe()}{ending}")
         self._next_epoch = self.position.epoch
 
-    def task(self) -> Fit:
+    def task(self) -> Fit | None:
         assert self.position is not None
+        if not self._has_work:
+            return None
         return Fit(
             train=self.inputs.feeds["data"],
             validation=self.inputs.feeds.get("validation_data"),
             options=self.options,
-            callbacks=self.callbacks.code,
-            destinations=self.callbacks.destinations(),
+            callbacks=self.callbacks.setup(),
             first_pass=self._first_pass,
             start=self.position,
         )

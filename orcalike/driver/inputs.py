@@ -12,17 +12,15 @@ from orcalike.data.batches.steps import Feed
 from orcalike.data.batches.stream_feed import StreamFeed
 from orcalike.data.batches.table_feed import TableFeed, expected_feed
 from orcalike.data.columns import binding as columns
-from orcalike.data.columns.labels import describe_values
 from orcalike.data.columns.mapping import Binding
 from orcalike.data.columns.packing import pack
+from orcalike.data.columns.types import column_name
 from orcalike.data.sources.base import TableSource
 from orcalike.data.sources.in_memory import InMemorySource
+from orcalike.driver.binding import TableBinder
 from orcalike.driver.model_store import ModelStore, RememberedArguments
-from orcalike.errors import ArgumentError, DataError
-from orcalike.model.classes import classes_by_output
-from orcalike.utils.checks import check_mapping, counted
-
-_ROWS_TO_LIST_LABELS = 100_000
+from orcalike.errors import ArgumentError
+from orcalike.utils.checks import check_mapping
 
 
 @dataclasses.dataclass
@@ -141,31 +139,21 @@ class Inputs:
         return remembered
 
     def _bind(self, source: TableSource, argument: str) -> Binding:
-        own, rules, schema = source.own_columns, self.store.rules, source.schema
-        features = own.features if own else self._features
-        fills, inputs = rules.fills_for(source), None
-        if self.store.state.inputs is None:
-            inputs, features = columns.infer_inputs(source.schema, source.head, features, fills)
-        signature = self.store.signature(inputs)
-        if not self.labelled:
-            return columns.bind_features(source.schema, signature.inputs, features, fills)
-        labels, weight = self._labels, self.weight_col
+        own, features, labels, weight = (
+            source.own_columns,
+            self._features,
+            self._labels,
+            self.weight_col,
+        )
         if own is not None:
-            if own.labels is None and signature.needs_labels:
-                raise ArgumentError(f"`{argument}` has no labels. Pass a tuple, `(x, y)`.")
-            labels, weight = own.labels or [], own.weight
-        elif argument != "data" and weight not in source.schema.names:
+            features, labels, weight = own.features, own.labels or [], own.weight
+        elif argument != "data" and column_name(weight) not in source.schema.names:
             weight = None
-        classes = classes_by_output(rules.classes, signature)
-        try:
-            binding = columns.bind_all(schema, signature, features, labels, weight, fills, classes)
-        except columns.TextLabels as error:
-            values = source.head([error.column], _ROWS_TO_LIST_LABELS)[error.column]
-            if not len(values) or values.type.num_fields:
-                raise DataError(str(error)) from None
-            seen = f"Its first {counted(len(values), 'row')} hold {describe_values(values)}."
-            raise DataError(f"{error} {seen}") from None
-        if own is None:  # validation data uses the columns that the training data got
+        choices = features, labels, weight
+        binding = TableBinder(self.store, source, argument, *choices, self.labelled).bind()
+        if (
+            own is None and self.labelled
+        ):  # validation data uses the columns that the training data got
             self._features = binding.columns_by_tensor("input")
             self._labels = binding.columns_by_tensor("label")
         return binding

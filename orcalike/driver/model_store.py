@@ -13,11 +13,13 @@ from orcalike.cluster.worker_context import acting_as
 from orcalike.data.sources.rules import Rules
 from orcalike.errors import ArgumentError, ModelError
 from orcalike.model.factory import ModelFactory
-from orcalike.model.inspection import declared_inputs
-from orcalike.model.keras_api import keras_api_of, keras_apis_in_use
+from orcalike.model.inspection import declared_inputs, with_lengths
+from orcalike.model.keras_api import keras_api_of
 from orcalike.model.lazy_tf import Model
+from orcalike.model.preprocessor import has_preprocessor
+from orcalike.model.settings import current_settings, with_settings_of
 from orcalike.model.signature import Shape, Signature, TensorSpecs
-from orcalike.model.state import ModelState, capture_variables
+from orcalike.model.state import ModelState, capture_variables, restore_variables
 
 
 @dataclasses.dataclass
@@ -90,13 +92,19 @@ class ModelStore:
             )
         return model
 
-    def signature(self, inputs: TensorSpecs | None = None) -> Signature:
+    def signature(self, inputs: TensorSpecs | None = None, *, on_trial: bool = False) -> Signature:
         """Builds the model. `inputs` is used only if the model has none yet."""
         if self._signature is None:
             inputs = self.state.inputs or inputs
-            assert inputs is not None
+            if inputs is None:
+                raise ModelError(
+                    "The model's inputs are not known yet. Show the estimator a table first, with "
+                    "`fit(table, epochs=0)` or `predict(table)`."
+                )
             try:
-                self._signature = self.factory.build(self.model, inputs)
+                signature = self.factory.build(self.model, inputs, on_trial=on_trial)
+                with with_settings_of(self.model):
+                    self._signature = with_lengths(self.model, signature)
             except BaseException:
                 if self.state.inputs is None:  # it may be half built, for the wrong columns
                     self._model = self.fresh_copy()
@@ -135,6 +143,23 @@ class ModelStore:
         self.factory, self.code, self.state, self._signature = factory, code, state, None
         self.model_id = uuid.uuid4().hex
 
+    def rebuild(self, factory: ModelFactory, state: ModelState, changed: Model) -> None:
+        """Starts over, with the variables of a copy to which `factory` or `state` has been applied.
+
+        What has another shape in a model that is created anew starts afresh.
+        """
+        with self.as_rank_0():
+            model = factory.recreate(state.changed(weights=None))
+        old, new = capture_variables(changed), capture_variables(model)
+        pairs = zip(old.weights or (), new.weights or (), strict=True)
+        kept = {"weights": [a if a.shape == b.shape else b for a, b in pairs]}
+        for name in ("optimizer", "others", "random"):
+            earlier, fresh = getattr(old, name), getattr(new, name)
+            fits = [value.shape for value in earlier] == [value.shape for value in fresh]
+            kept[name] = earlier if fits else fresh
+        restore_variables(model, variables := new.changed(**kept))
+        self.replace(factory, state.with_variables(variables), model)
+
     def checkpoint(self, **of_the_fit: Any) -> Checkpoint:
         seed, layers = self.factory.seed, self.layer_classes
         return Checkpoint(state=self.state, seed=seed, layers=layers, **of_the_fit)
@@ -146,16 +171,19 @@ class ModelStore:
         self.replace(dataclasses.replace(self.factory, seed=checkpoint.seed), checkpoint.state)
 
     def _create(self) -> Model:
-        policy = keras_apis_in_use()[0].dtype_policy
-        factory = dataclasses.replace(self.factory, dtype_policy=policy)
+        settings = self.factory.settings or current_settings()
+        factory = dataclasses.replace(self.factory, settings=settings)
         # Serialized again, so that the workers see the variables that this call sees.
         self.code = _serialized(factory)
         with self.as_rank_0():
             model = factory.create()
         self.factory = dataclasses.replace(factory, creator=as_it_is_now(factory.creator))
         self._layer_classes = [type(layer).__name__ for layer in keras_api_of(model).layers(model)]
-        state = ModelState(inputs=declared_inputs(model)).with_preprocessing_of(model)
-        self.state = state.with_variables(capture_variables(model)) if state.inputs else state
+        declared = declared_inputs(model)
+        # What a preprocessor takes shows only in the data.
+        state = ModelState(inputs=None if has_preprocessor(model) else declared)
+        state = state.with_preprocessing_of(model)
+        self.state = state.with_variables(capture_variables(model)) if declared else state
         self._model = model
         return model
 

@@ -1,17 +1,39 @@
 """One call of `predict`, on the driver."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+from orcalike.cluster.serialization import serialize
 from orcalike.data.sources.base import TableSource
+from orcalike.data.sources.in_memory import InMemorySource
 from orcalike.distributed.messages import Predict
 from orcalike.driver.adapt import check_adapted
 from orcalike.driver.call import Call
+from orcalike.driver.model_store import ModelStore
 from orcalike.driver.recovery import RecoveryLoop
 from orcalike.inference.predictor import Predictor
 from orcalike.model.classes import classes_by_output
+from orcalike.model.part import PartCreator
 from orcalike.model.prediction import join_predictions
+from orcalike.model.settings import settings_of
+from orcalike.model.stateful import refuse_stateful, stateful_layers
+
+
+def store_of_part(store: ModelStore, using: Callable[[Any], Any], workers: int) -> ModelStore:
+    """An input of the part keeps the columns and the padding that its name has in the whole."""
+    check_adapted(store)
+    if store.state.weights is None:
+        store.built_copy()  # which says that there are none yet
+    creator = PartCreator(store.factory, store.state, using)
+    serialize(using, {"using": using})  # for an error that names this argument
+    factory = replace(store.factory, creator=creator, settings=settings_of(store.model), changes=())
+    part = ModelStore(factory, replace(store.rules, classes=None), workers)
+    known, inputs = store.remembered.features or {}, part.state.inputs
+    names = [spec.name for spec in inputs.items] if inputs else []
+    features = {name: known[name] for name in names} if set(names) <= set(known) else None
+    part.remembered = replace(store.remembered, features=features or None)
+    return part
 
 
 @dataclass
@@ -36,6 +58,9 @@ class PredictCall(Call):
 
     def _predict_table(self, source: TableSource) -> Any:
         store, binding = self.store, self.inputs.bind()["data"]
+        if not isinstance(source, InMemorySource):
+            remedy = "Predict a pandas DataFrame or arrays, with their rows in order."
+            refuse_stateful(store.model, "across the partitions of a table", remedy)
         predictor = Predictor(
             state=store.state,
             factory=store.code,
@@ -45,8 +70,12 @@ class PredictCall(Call):
             transform=source.transform,
             batch_size=self.inputs.batch_size,
             padded_lengths=store.remembered.padded_lengths,
+            use_gpu=store.factory.use_gpu,
         )
-        return source.with_columns(predictor.as_columns(source.names, self.output_cols))
+        result = source.with_columns(predictor.as_columns(source.names, self.output_cols))
+        if stateful_layers(store.model):  # as in Keras, the next call goes on from here
+            store.state = store.state.with_variables(predictor.variables())
+        return result
 
     def _takes_as_inputs(self, parts: tuple[Any, ...]) -> bool:
         """Whether a tuple is several inputs, and not `(x, y)`."""

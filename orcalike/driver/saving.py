@@ -11,7 +11,8 @@ from orcalike.driver.model_store import ModelStore, RememberedArguments
 from orcalike.errors import ArgumentError
 from orcalike.io import storage
 from orcalike.model import file
-from orcalike.model.signature import TensorSpecs
+from orcalike.model.settings import settings_of, with_settings_of
+from orcalike.model.signature import TensorSpec, TensorSpecs
 from orcalike.tracking import registry
 from orcalike.utils.redaction import redacted
 
@@ -32,18 +33,20 @@ def model_file(store: ModelStore) -> bytes:
         "transform": store.rules.transform_name,
         "inputs": state.inputs and state.inputs.to_json(),
         "random_state": [values.tolist() for values in state.random],
+        "keras_settings": settings_of(model),
     }
-    return file.model_to_bytes(model, notes)
+    with with_settings_of(model):
+        return file.model_to_bytes(model, notes, state.others)
 
 
 def open_model(
-    path: storage.Location, custom_objects: Mapping[str, Any] | None, safe_mode: bool
+    path: storage.Location, custom_objects: Mapping[str, Any] | None, safe_mode: bool, compile: bool
 ) -> tuple[file.ArchiveCreator, dict[str, Any], list[Origin]]:
     name = redacted(path)
     is_tracked = registry.is_tracked(path)
     content, origins = registry.fetch(str(path)) if is_tracked else (storage.read_bytes(path), [])
     notes = file.read_notes(content, name)
-    creator = file.ArchiveCreator(content, name, dict(custom_objects or {}), safe_mode)
+    creator = file.ArchiveCreator(content, name, dict(custom_objects or {}), safe_mode, compile)
     return creator.with_registered_objects(), notes, origins
 
 
@@ -58,12 +61,25 @@ def options_from(notes: Mapping[str, Any], given: Mapping[str, Any], name: str) 
     return {**{key: notes.get(key) for key in ("seed", "classes", "fill_nulls")}, **given}
 
 
-def apply_notes(store: ModelStore, notes: Mapping[str, Any]) -> None:
+def apply_notes(store: ModelStore, notes: Mapping[str, Any], content: bytes) -> None:
+    store.factory = dataclasses.replace(store.factory, settings=notes.get("keras_settings"))
     store.remembered = RememberedArguments(**notes.get("habits", {}))
     if notes.get("inputs"):  # the columns go by these names, whatever Keras calls the inputs now
-        store.state = store.state.changed(inputs=TensorSpecs.from_json(notes["inputs"]))
-        if store.state.weights is None:
+        columns, inputs = store.remembered.features or {}, TensorSpecs.from_json(notes["inputs"])
+
+        def as_learned(spec: TensorSpec) -> TensorSpec:
+            has_several = len(columns.get(spec.name, ())) > 1
+            return spec if has_several else dataclasses.replace(spec, stacks_channels=True)
+
+        inputs = inputs.with_each(as_learned)
+        store.state = store.state.changed(inputs=inputs)
+        if store.state.weights is None or inputs.rest is not None:
             store.signature()
+            store.adopt(store.model)
+        others = file.read_other_variables(content)
+        # A variable that a creator had attached to a stock model is no part of the loaded one.
+        if [value.shape for value in others] == [value.shape for value in store.state.others]:
+            store.state = store.state.changed(others=others)
     state, saved = store.state, notes.get("random_state") or []
     # Keras does not save dropout's random state, so a loaded model would repeat old masks.
     if len(saved) == len(state.random):

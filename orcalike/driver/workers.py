@@ -2,6 +2,7 @@
 
 from orcalike.cluster.budget import WorkerRequest
 from orcalike.cluster.context import init
+from orcalike.distributed.fit_plan import CheckMode
 from orcalike.driver.pool import WorkerPool, pool_of
 from orcalike.driver.scaling import Scaling
 from orcalike.driver.worker_group import WorkerGroup
@@ -15,9 +16,13 @@ class Workers:
         count: How many the estimator had at its last call, or expects to get.
         max_failures: How many losses one call survives.
         commit_seconds: How often they hand their state to the driver inside an epoch.
+        check: What they do if the self-check finds a difference.
     """
 
-    def __init__(self, request: WorkerRequest, max_failures: int, commit_seconds: float) -> None:
+    def __init__(
+        self, request: WorkerRequest, max_failures: int, commit_seconds: float, check: CheckMode
+    ) -> None:
+        self.check = check
         self.scaling, self.max_failures = Scaling(request), max_failures
         self.count, self.commit_seconds = request.least, commit_seconds
         self._legacy_keras = legacy_keras_chosen()

@@ -6,23 +6,25 @@ from dataclasses import dataclass
 from typing import Any
 
 import cachetools
+import numpy as np
 import pyarrow as pa
 
 from orcalike.cluster.serialization import SerializedCode
 from orcalike.data.batches.tensors import batch_spec, tensor_bytes, to_batch
+from orcalike.data.columns.flat_values import as_one_array
 from orcalike.data.columns.labels import decoded
 from orcalike.data.columns.mapping import Binding
-from orcalike.data.columns.packing import STEP_BLOCK_BYTES, pack
+from orcalike.data.columns.packing import STEP_BLOCK_BYTES, pack, row_lengths
 from orcalike.data.sources.base import NewColumns
 from orcalike.data.sources.transform import Transform
 from orcalike.inference.output_columns import output_names, output_types, to_arrow
 from orcalike.model.classes import Classes
 from orcalike.model.factory import ModelFactory
-from orcalike.model.lazy_tf import Model
+from orcalike.model.lazy_tf import Model, tf
 from orcalike.model.prediction import check_has_outputs, join_predictions, prediction_function
 from orcalike.model.rows import slice_rows
-from orcalike.model.signature import TensorSpecs, leaves
-from orcalike.model.state import ModelState
+from orcalike.model.signature import TensorSpecs, layout_of, leaves, map_leaves
+from orcalike.model.state import ModelState, capture_variables
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +39,7 @@ class Predictor:
     transform: Transform | None
     batch_size: int
     padded_lengths: dict[str, int]
+    use_gpu: bool
 
     def as_columns(self, existing: Sequence[str], output_cols: Any) -> NewColumns:
         check_has_outputs(self.outputs)
@@ -48,7 +51,7 @@ class Predictor:
         types = output_types(self.outputs, self.classes)
         if table.num_rows == 0:
             return [pa.array([], arrow_type) for arrow_type in types]
-        arrays = leaves(self.joined([table]))
+        arrays = leaves(self.joined([table], row_by_row=True))
         labels = [
             decoded(array, self.classes[spec.name])
             for spec, array in zip(self.outputs.items, arrays, strict=True)
@@ -56,14 +59,21 @@ class Predictor:
         ]
         return list(map(to_arrow, arrays + labels, types))
 
-    def joined(self, tables: Iterable[pa.Table]) -> Any:
+    def joined(self, tables: Iterable[pa.Table], *, row_by_row: bool = False) -> Any:
+        """An output for padded rows is cut to the longest of them, or to each `row_by_row`."""
         if (transform := self.transform) is not None:
             rows = transform.rows_at_once
             slices = (table.slice(n, rows) for table in tables for n in range(0, len(table), rows))
             tables = map(transform.apply, slices)
-        return join_predictions([self._arrays(table) for table in tables])
+        # On a GPU, an index that is out of range would give zeros and no error.
+        with tf.device(None if self.use_gpu else "/CPU:0"):
+            return join_predictions([self._arrays(table, row_by_row) for table in tables])
 
-    def _arrays(self, table: pa.Table) -> Any:
+    def variables(self) -> ModelState:
+        """Returns those of this process's copy of the model."""
+        return capture_variables(_model(self)[0])
+
+    def _arrays(self, table: pa.Table, row_by_row: bool) -> Any:
         packed, mappings = pack(table, self.binding.mappings)
         binding = Binding(tuple(mappings), self.binding.layout).padded_to(self.padded_lengths)
         (model, functions), (spec,) = _model(self), batch_spec(binding)
@@ -78,10 +88,29 @@ class Predictor:
             for start in range(0, block.num_rows, self.batch_size):
                 stop = min(start + self.batch_size, block.num_rows)
                 results.append(function(slice_rows(x, start, stop), stop - start))
-        return join_predictions(results)
+        joined = join_predictions(results)
+        arrays = leaves(joined)
+        for number, output in enumerate(self.outputs.items):
+            for mapping, column in zip(mappings, packed.columns, strict=True):
+                if output.length_of == mapping.spec.name:
+                    lengths = row_lengths(as_one_array(column), mapping)
+                    arrays[number] = _without_padding(arrays[number], lengths, row_by_row)
+        return map_leaves(arrays.__getitem__, layout_of(joined))
+
+
+def _without_padding(array: np.ndarray, lengths: np.ndarray, row_by_row: bool) -> np.ndarray:
+    if not row_by_row or lengths.min() == lengths.max():
+        return array[:, : lengths.max()]
+    return np.fromiter((row[:n] for row, n in zip(array, lengths, strict=True)), object)
 
 
 # Spark and Ray reuse their Python processes, so each builds a model and traces it only once.
 @cachetools.cached(cachetools.LRUCache(2), lambda of: of.state.version, threading.Lock())
 def _model(of: Predictor) -> tuple[Model, dict[str, Callable[[Any, int], Any]]]:
-    return of.factory.load().recreate(of.state), {}
+    state = of.state
+    if not of.factory.is_from_this_process:  # or every executor would draw the same dropout masks
+        draw = np.random.default_rng().integers
+        state = state.changed(
+            random=[draw(2**30, size=x.shape).astype(x.dtype) for x in state.random]
+        )
+    return of.factory.load().recreate(state), {}

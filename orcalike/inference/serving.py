@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from orcalike.data.columns.mapping import are_channels
 from orcalike.data.columns.missing_values import Fill
 from orcalike.errors import ModelError
 from orcalike.inference.output_columns import is_one_value, output_names
@@ -14,6 +15,8 @@ from orcalike.model.classes import Classes
 from orcalike.model.keras_api import keras_api_of
 from orcalike.model.lazy_tf import Model, tf
 from orcalike.model.prediction import as_plain_tensor
+from orcalike.model.preprocessor import forward
+from orcalike.model.settings import with_settings_of
 from orcalike.model.signature import Shape, Signature, TensorSpec, leaves
 from orcalike.utils.checks import listing
 
@@ -37,7 +40,8 @@ class Serving:
         archive = api.keras.export.ExportArchive()
         archive.track(self.model)
         function = tf.function(self._serve, autograph=api.autograph, input_signature=[specs])
-        function.get_concrete_function()
+        with with_settings_of(self.model):
+            function.get_concrete_function()
         archive.add_endpoint("serve", function)
         with contextlib.redirect_stdout(io.StringIO()):  # Keras 2 has no quiet way
             archive.write_out(folder)
@@ -70,9 +74,13 @@ class Serving:
 
     def _serve(self, columns: dict[str, Any]) -> dict[str, Any]:
         inputs, outputs = self.signature.inputs, self.signature.outputs
-        x = inputs.arrange([self._input(spec, columns) for spec in inputs.items])
-        results = [as_plain_tensor(one) for one in leaves(self.model.predict_step((x,)))]
-        pairs = list(zip(outputs.items, results, strict=True))
+        given = {spec.name: self._input(spec, columns) for spec in inputs.items}
+        x = inputs.arrange([self._padded(spec, given[spec.name]) for spec in inputs.items])
+        results = [as_plain_tensor(one) for one in leaves(forward(self.model, x))]
+        pairs = [
+            (spec, result[:, : tf.shape(given[spec.length_of])[1]] if spec.length_of else result)
+            for spec, result in zip(outputs.items, results, strict=True)
+        ]
         values = [_flat_if_one(result, spec.shape) for spec, result in pairs]
         values += [
             _flat_if_one(_label(result, self.classes[spec.name]), spec.shape[:-1])
@@ -86,9 +94,13 @@ class Serving:
         parts = [self._filled(name, columns[name]) for name in self.columns[spec.name]]
         parts = [part if part.dtype == tf.string else tf.cast(part, spec.dtype) for part in parts]
         rows = tf.shape(parts[0])[0]
-        if len(parts) > 1:
+        if are_channels([tuple(part.shape[1:]) for part in parts], spec):
+            parts = [tf.stack([tf.reshape(part, (rows, -1)) for part in parts], axis=-1)]
+        elif len(parts) > 1:
             parts = [tf.concat([tf.reshape(x, (-1, math.prod(x.shape[1:]))) for x in parts], 1)]
-        tensor = _reshaped(parts[0], rows, spec.shape)
+        return _reshaped(parts[0], rows, spec.shape)
+
+    def _padded(self, spec: TensorSpec, tensor: Any) -> Any:
         if spec.ragged:
             return tf.RaggedTensor.from_tensor(tensor)
         if length := self.padded_lengths.get(f"input {spec.name}"):

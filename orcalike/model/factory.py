@@ -7,13 +7,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from orcalike.errors import ModelError, blaming_user_code
-from orcalike.model import preprocessing
+from orcalike.model import feature_space, preprocessing
+from orcalike.model.feature_space import FeatureTerms
 from orcalike.model.inspection import declared_inputs, trace_signature
 from orcalike.model.keras_api import keras_api_of, keras_apis_in_use
 from orcalike.model.lazy_tf import Model
 from orcalike.model.seeding import derive_seed, seeded
+from orcalike.model.settings import (
+    Settings,
+    keep_settings_for,
+    settings_of,
+    using_settings,
+    with_settings_of,
+)
 from orcalike.model.signature import Signature, TensorSpecs
 from orcalike.model.state import ModelState, restore_variables
+from orcalike.model.step_building import build_by_step, has_parts_to_build
 
 
 @dataclass(frozen=True)
@@ -23,49 +32,66 @@ class ModelFactory:
     creator: Callable[[Any], Any]
     config: Any
     seed: int
-    dtype_policy: str = "float32"
+    settings: Settings | None = None  # `None` until the driver has first created the model
+    use_gpu: bool = False
     changes: tuple[Callable[[Any, Any], Any], ...] = ()  # from `recompile`, in their order
 
-    def create(self) -> Model:
+    def create(self, feature_terms: FeatureTerms | None = None) -> Model:
         apis = keras_apis_in_use()
         for api in apis:
             api.check_version()
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._as_everywhere(self.seed))
+            stack.enter_context(self._as_everywhere(self.seed, self.settings or {}))
             for api in apis:
                 stack.enter_context(preprocessing.explaining_unsized_lookups(api))
+                stack.enter_context(feature_space.adapting_later(api, feature_terms or {}))
             with blaming_user_code("`model_creator`"):
                 model = self.creator(copy.deepcopy(self.config))
             keras_api_of(model).random_states(model)  # Keras 2 makes them lazily, and unseeded
+            model.jit_compile  # noqa: B018  (which Keras 3 decides when it is first read)
+            keep_settings_for(model)
         keras_api_of(model).warn_of_lost_masks(model)
         # A creator that imported the other Keras has run without our settings for it.
-        return model if keras_api_of(model) in apis else self.create()
+        return model if keras_api_of(model) in apis else self.create(feature_terms)
 
     def change(self, model: Model, number: int) -> None:
-        with self._as_everywhere(derive_seed(self.seed, number)):
+        with self._as_everywhere(derive_seed(self.seed, number), settings_of(model)):
             with blaming_user_code("The function passed to `recompile`"):
                 result = self.changes[number](model, copy.deepcopy(self.config))
             keras_api_of(model).random_states(model)
+            keep_settings_for(model)
         if result is not model and isinstance(result, keras_api_of(model).keras.Model):
             raise ModelError(
                 "The function passed to `recompile` returned another model. It must change the "
                 "one that it is given."
             )
 
-    def build(self, model: Model, inputs: TensorSpecs) -> Signature:
-        with seeded(self.seed):
-            return trace_signature(model, inputs)
+    def build(self, model: Model, inputs: TensorSpecs, *, on_trial: bool = False) -> Signature:
+        with seeded(self.seed), with_settings_of(model):
+            signature = trace_signature(model, inputs, on_trial=on_trial)
+        self._build_the_rest(model, inputs)
+        return signature
+
+    def build_by_step(self, model: Model, inputs: TensorSpecs) -> None:
+        with seeded(derive_seed(self.seed, 0, 1)), with_settings_of(model):
+            build_by_step(model, inputs)
+            keras_api_of(model).random_states(model)
 
     def recreate(self, state: ModelState, rank: int = 0) -> Model:
         model = self.create()
         vocabularies = state.vocabularies
+        if terms := feature_space.missing_terms(model, vocabularies):
+            model = self.create(terms)
         # Before building if they can be, since a vocabulary may decide the shape of a weight.
         if early := len(vocabularies) == len(preprocessing.lookup_layers(model)):
             preprocessing.restore_vocabularies(model, vocabularies)
         if state.inputs is not None and declared_inputs(model) is None:
             self.build(model, state.inputs)
+        else:
+            self._build_the_rest(model, state.inputs)
         for number in range(len(self.changes)):
             self.change(model, number)
+            self._build_the_rest(model, state.inputs)
         if not early and len(vocabularies) == len(preprocessing.lookup_layers(model)):
             preprocessing.restore_vocabularies(model, vocabularies)
         preprocessing.restore_boundaries(model, state.boundaries)
@@ -73,11 +99,17 @@ class ModelFactory:
             restore_variables(model, state, rank)
         return model
 
+    def _build_the_rest(self, model: Model, inputs: TensorSpecs | None) -> None:
+        if inputs is not None and inputs.rest is not None and has_parts_to_build(model):
+            self.build_by_step(model, inputs)
+
     @contextlib.contextmanager
-    def _as_everywhere(self, seed: int) -> Iterator[None]:
+    def _as_everywhere(self, seed: int, settings: Settings) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(seeded(seed))
+            stack.enter_context(using_settings(settings))
             for api in keras_apis_in_use():
                 stack.enter_context(api.creating())
-                stack.enter_context(api.using_dtype_policy(self.dtype_policy))
+                if not self.use_gpu:
+                    stack.enter_context(api.as_on_a_cpu_host())
             yield

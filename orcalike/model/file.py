@@ -1,6 +1,8 @@
-"""The saved model: a standard `.keras` archive with one more entry, which Keras ignores."""
+"""The saved model: a standard `.keras` archive with entries of ours, which Keras ignores."""
 
 import contextlib
+import functools
+import importlib.util
 import io
 import json
 import tempfile
@@ -10,21 +12,29 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from orcalike.errors import ModelError
+import numpy as np
+
+from orcalike.errors import ModelError, reported_as
 from orcalike.model.keras_api import KERAS_2, KERAS_3, KerasApi
 from orcalike.model.later_keras import for_installed_keras, is_from_later_keras, keras_version_of
 from orcalike.model.lazy_tf import Model
 from orcalike.model.preprocessing import finish_loading, move_fragile_vocabularies_to_config
+from orcalike.model.preprocessor import has_preprocessor, tokenizes
+from orcalike.model.signature import TensorSpecs
+from orcalike.model.state import optimizer_variables
+from orcalike.model.step_building import build_by_step, has_parts_to_build
 from orcalike.utils.checks import too_new
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _NOTES_ENTRY = "orcalike.json"
+_VARIABLES_ENTRY = "orcalike.npz"
+_HDF5 = b"\x89HDF"
 _LEARNED_IN_CONFIG = "learned_vocabularies_in_config"
 WEIGHTS_SUFFIX = ".weights.h5"
 
 
-def model_to_bytes(model: Model, notes: Mapping[str, Any]) -> bytes:
-    """Takes a copy that nobody else uses."""
+def model_to_bytes(model: Model, notes: Mapping[str, Any], others: list[np.ndarray]) -> bytes:
+    """Takes a copy that nobody else uses, and the variables that Keras may not save."""
     notes = {**notes, _LEARNED_IN_CONFIG: move_fragile_vocabularies_to_config(model)}
     with _temporary_file(".keras") as path:
         try:
@@ -35,6 +45,9 @@ def model_to_bytes(model: Model, notes: Mapping[str, Any]) -> bytes:
             ) from error
         with zipfile.ZipFile(path, "a") as archive:
             archive.writestr(_NOTES_ENTRY, json.dumps({"format_version": FORMAT_VERSION, **notes}))
+            if others:
+                np.savez(content := io.BytesIO(), *others)
+                archive.writestr(_VARIABLES_ENTRY, content.getvalue())
         return path.read_bytes()
 
 
@@ -55,6 +68,8 @@ def weights_from_bytes(model: Model, content: bytes, name: str) -> None:
 
 def read_notes(content: bytes, name: str) -> dict[str, Any]:
     """Our entry; empty for a file that plain Keras saved."""
+    if content.startswith(_HDF5):
+        return {}
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             archive.getinfo("config.json")
@@ -64,12 +79,17 @@ def read_notes(content: bytes, name: str) -> dict[str, Any]:
             version = notes["format_version"]
     except (zipfile.BadZipFile, KeyError, ValueError) as error:
         raise ModelError(
-            f"{name} is not a `.keras` model, or is damaged ({error}). For a file of weights, "
-            "use `Estimator.from_keras(...).load_weights(path)`."
+            f"{name} is not a `.keras` or `.h5` model, or is damaged ({error}). For a file of "
+            "weights, use `Estimator.from_keras(...).load_weights(path)`."
         ) from None
     if version > FORMAT_VERSION:
         raise ModelError(too_new(name, version, FORMAT_VERSION))
     return notes
+
+
+def read_other_variables(content: bytes) -> list[np.ndarray]:
+    entry = zipfile.Path(io.BytesIO(content), _VARIABLES_ENTRY)
+    return list(np.load(io.BytesIO(entry.read_bytes())).values()) if entry.exists() else []
 
 
 @dataclass(frozen=True)
@@ -80,33 +100,77 @@ class ArchiveCreator:
     name: str
     custom_objects: dict[str, Any]
     safe_mode: bool
+    compile: bool = True
 
     def __call__(self, config: object) -> Any:
+        is_h5, notes = self.content.startswith(_HDF5), read_notes(self.content, self.name)
+        options = {name: getattr(self, name) for name in ("custom_objects", "safe_mode", "compile")}
+        options["compile"] |= bool(_saved_rest(notes))  # since its step has to build it
         try:
-            with _temporary_file(".keras", for_installed_keras(self.content)) as path:
-                model = self.api().keras.models.load_model(
-                    str(path), custom_objects=self.custom_objects, safe_mode=self.safe_mode
-                )
+            content = self.content if is_h5 else for_installed_keras(self.content)
+            with (
+                _temporary_file(".h5" if is_h5 else ".keras", content) as path,
+                self.api().before_loading_state(functools.partial(_build_as_saved, notes)),
+            ):
+                model = self.api().keras.models.load_model(str(path), **options)
         except (OSError, TypeError, ValueError, zipfile.BadZipFile) as error:
-            later = f" It may need Keras {keras_version_of(self.content)}, which saved it."
+            later = ""
+            if not is_h5 and is_from_later_keras(self.content):
+                later = f" It may need Keras {keras_version_of(self.content)}, which saved it."
             raise ModelError(
-                f"Keras cannot open {self.name}.{later * is_from_later_keras(self.content)} If the "
-                "model has classes or functions of your own, pass them as "
-                "`custom_objects={'Name': Name}`; a Lambda layer needs `safe_mode=False`. "
+                f"Keras cannot open {self.name}.{later} If the model has classes or functions of "
+                "your own, pass them as `custom_objects={'Name': Name}`; a Lambda layer needs "
+                "`safe_mode=False`. With `compile=False`, the loss and the metrics are not needed. "
                 f"Keras says: {_root_cause(error)}"
             ) from error
-        finish_loading(model, read_notes(self.content, self.name).get(_LEARNED_IN_CONFIG, []))
+        finish_loading(model, notes.get(_LEARNED_IN_CONFIG, []))
+        was_trained = notes.get("format_version", 3) < 3 and notes["habits"]["passes"]
+        if was_trained and has_preprocessor(model) and not tokenizes(model):
+            model.preprocessor = None  # it has learned from images that went past it
         return model
 
     def with_registered_objects(self) -> "ArchiveCreator":
         """Adds the registered classes that the model uses, which other processes do not know."""
-        config = zipfile.Path(io.BytesIO(self.content), "config.json").read_text("utf-8")
+        if self.content.startswith(_HDF5):
+            config = self._h5_attribute("model_config") + self._h5_attribute("training_config", "")
+        else:
+            config = zipfile.Path(io.BytesIO(self.content), "config.json").read_text("utf-8")
         registered = self.api().keras.saving.get_custom_objects()
         used = {name: entry for name, entry in registered.items() if json.dumps(name) in config}
         return replace(self, custom_objects={**used, **self.custom_objects})
 
     def api(self) -> KerasApi:
-        return KERAS_2 if keras_version_of(self.content).startswith("2.") else KERAS_3
+        if not self.content.startswith(_HDF5):
+            return KERAS_2 if keras_version_of(self.content).startswith("2.") else KERAS_3
+        # Keras 3 reads most `.h5` files of Keras 2, which need not be installed.
+        is_old = self._h5_attribute("keras_version").startswith("2.")
+        has_keras_2 = importlib.util.find_spec(KERAS_2.package)
+        return KERAS_2 if is_old and has_keras_2 else KERAS_3
+
+    def _h5_attribute(self, name: str, default: str | None = None) -> str:
+        import h5py
+
+        failure = (
+            f"{self.name} is damaged, or holds only weights. For those, use "
+            "`Estimator.from_keras(...).load_weights(path)`"
+        )
+        with (
+            reported_as(ModelError, failure, KeyError, OSError),
+            h5py.File(io.BytesIO(self.content)) as file,
+        ):
+            value = file.attrs[name] if default is None else file.attrs.get(name, default)
+        return value.decode() if isinstance(value, bytes) else value
+
+
+def _saved_rest(notes: Mapping[str, Any]) -> object:
+    return (notes.get("inputs") or {}).get("rest")
+
+
+def _build_as_saved(notes: Mapping[str, Any], model: Model) -> None:
+    """Keras cannot load the weights of layers that only a step builds."""
+    if _saved_rest(notes) and has_parts_to_build(model):
+        build_by_step(model, TensorSpecs.from_json(notes["inputs"]))
+        optimizer_variables(model)
 
 
 @contextlib.contextmanager

@@ -1,17 +1,22 @@
 """Reads a model's signature."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 from orcalike.errors import ModelError, blaming_user_code
 from orcalike.model import signature
-from orcalike.model.keras_api import keras_api_of
+from orcalike.model.keras_api import is_of_keras, keras_api_of
 from orcalike.model.lazy_tf import Model, tf
 from orcalike.model.preprocessing import check_sized, lookup_layers, with_dummy_state
+from orcalike.model.preprocessor import forward, is_preprocessed, makes_labels
+from orcalike.model.stateful import stateful_rows
 
 # An odd prime, so that no layer's own size is mistaken for the batch.
 _PROBE_ROWS = 13
+_PROBE_LENGTH = 101
 _PASSING_ON = ("Identity", "Cast", "Reshape", "Squeeze", "StridedSlice")
 _UNKNOWN = object()  # a loss that only the model knows
 _LOSSES_WITH_OWN_LABELS = ("ctc", "circle", "crossentropy", "ce")
@@ -57,7 +62,8 @@ def check_compiled(model: Model) -> None:
     if not keras_api_of(model).is_compiled(model):
         raise ModelError(
             "The model is not compiled. In `model_creator`, call "
-            "`model.compile(optimizer=..., loss=...)` before returning it."
+            "`model.compile(optimizer=..., loss=...)` before returning it. Compile a loaded model "
+            "with `est.recompile(fn)`."
         )
 
 
@@ -68,25 +74,34 @@ def has_own(model: Model, method: str) -> bool:
 def only_trains(model: Model) -> bool:
     """Such as a GAN, which has no forward pass of its own."""
     predicts = has_own(model, "call") or has_own(model, "predict_step")
-    return _has_custom_step(model) and not predicts
+    return has_custom_step(model) and not predicts
 
 
-def _has_custom_step(model: Model) -> bool:
+def has_custom_step(model: Model) -> bool:
     return has_own(model, "train_step") or has_own(model, "compute_loss")
 
 
-def trace_signature(model: Model, inputs: signature.TensorSpecs) -> signature.Signature:
-    """Calls the model on symbolic rows, which also builds it."""
+def trace_signature(
+    model: Model, inputs: signature.TensorSpecs, *, on_trial: bool = False
+) -> signature.Signature:
+    """Calls the model on symbolic rows, which also builds it.
+
+    `on_trial` also refuses inputs that the model takes only by accident.
+    """
     if only_trains(model):
         return signature.Signature(inputs, signature.TensorSpecs((), None), needs_labels=False)
 
-    api, custom_step = keras_api_of(model), _has_custom_step(model)
-    probe = inputs.arrange([tf_spec(spec, _PROBE_ROWS) for spec in inputs.items])
-    function = tf.function(lambda x: model.predict_step((x,)), autograph=api.autograph)
+    api, custom_step = keras_api_of(model), has_custom_step(model)
+    rows = stateful_rows(model) or _PROBE_ROWS
     check_sized(lookup_layers(model))
     subject = f"The model, called on {inputs.describe()},"
     with blaming_user_code(subject), api.creating(), with_dummy_state(model):
-        results = function.get_concrete_function(probe).structured_outputs
+        if on_trial:  # a layer must not be built for as many values as there are rows
+            _traced(model, inputs, None)
+        traced = _traced(model, inputs, rows)
+    if on_trial and any(_is_accidental_broadcast(op, rows) for op in traced.graph.get_operations()):
+        raise ModelError("The model broadcasts a vector of rows against a column of them.")
+    results = traced.structured_outputs
 
     count = len(signature.leaves(results))
     names = list(getattr(model, "output_names", None) or ())
@@ -97,14 +112,58 @@ def trace_signature(model: Model, inputs: signature.TensorSpecs) -> signature.Si
     outputs = specs_of(results, names)
     for spec, result in zip(outputs.items, signature.leaves(results), strict=True):
         if result.shape.rank is not None:
-            check_row_per_row(spec.name, tuple(result.shape), _PROBE_ROWS)
+            check_row_per_row(spec.name, tuple(result.shape), rows)
+    x = inputs.arrange(list(map(tf_spec, inputs.items)))
     losses = _loss_of_each(model, outputs, custom_step)
+    if is_preprocessed(model, x) and any(len(spec.shape) > 1 for spec in outputs.items):
+        losses = [_UNKNOWN] * count  # a preprocessor resizes such labels, or makes them
+        custom_step = custom_step or makes_labels(model, x)
     scored = list(zip(outputs.items, signature.leaves(results), losses, strict=True))
     logits = tuple(spec.name for spec, result, loss in scored if _is_logit(result, loss))
     labelled = [dataclasses.replace(spec, labels=_label_kind(loss)) for spec, _, loss in scored]
     outputs = signature.TensorSpecs(tuple(labelled), outputs.layout)
     needs_labels = not custom_step and compiled_losses(model) is not None
     return signature.Signature(inputs, outputs, needs_labels, logits)
+
+
+def _traced(model: Model, inputs: signature.TensorSpecs, rows: int | None) -> Any:
+    function = tf.function(lambda x: forward(model, x), autograph=keras_api_of(model).autograph)
+    return function.get_concrete_function(inputs.arrange([tf_spec(x, rows) for x in inputs.items]))
+
+
+def _is_accidental_broadcast(operation: Any, rows: int) -> bool:
+    shapes = [tuple(x.shape) for x in (*operation.inputs, *operation.outputs) if x.shape.rank]
+    return shapes[-1:] == [(rows, rows)] and set(shapes[:-1]) == {(rows,), (rows, 1)}
+
+
+def with_lengths(model: Model, known: signature.Signature) -> signature.Signature:
+    """Finds the outputs that have one value for each place of an input, as a tagger's do."""
+    varying = [x.name for x in known.inputs.items if x.shape[:1] == (None,) and not x.ragged]
+    if not varying or all(x.shape[:1] != (None,) or x.ragged for x in known.outputs.items):
+        return known
+    # Inputs such as tokens and their mask may have to be equally long.
+    for step in (_PROBE_LENGTH // 10, 0):
+        lengths = {name: _PROBE_LENGTH + step * number for number, name in enumerate(varying)}
+        inputs = known.inputs.with_each(functools.partial(_with_length, lengths))
+        with contextlib.suppress(Exception), with_dummy_state(model):
+            results = _traced(model, inputs, stateful_rows(model) or _PROBE_ROWS).structured_outputs
+            names = {(length,): name for name, length in reversed(lengths.items())}
+            seen = zip(known.outputs.items, specs_of(results, ["output"]).items, strict=True)
+            items = [
+                dataclasses.replace(spec, length_of=names.get(fixed.shape[:1] or (0,)))  # type: ignore[arg-type]
+                if spec.shape[:1] == (None,)
+                else spec
+                for spec, fixed in seen
+            ]
+            outputs = dataclasses.replace(known.outputs, items=tuple(items))
+            return dataclasses.replace(known, outputs=outputs)
+    return known
+
+
+def _with_length(lengths: Mapping[str, int], spec: signature.TensorSpec) -> signature.TensorSpec:
+    if spec.name not in lengths:
+        return spec
+    return dataclasses.replace(spec, shape=(lengths[spec.name], *spec.shape[1:]))
 
 
 def check_row_per_row(name: str, shape: tuple[int | None, ...], rows: int) -> None:
@@ -151,7 +210,7 @@ def _label_kind(loss: Any) -> signature.LabelKind:
         return "none" if loss is None else "any"
     if not isinstance(loss, str):
         definition = loss if hasattr(loss, "__name__") else type(loss)
-        if definition.__module__.partition(".")[0] not in ("keras", "tf_keras"):
+        if not is_of_keras(definition):
             return "any"
         loss = definition.__name__
     name = loss.lower()

@@ -25,6 +25,9 @@ MomentsFunction = Callable[[Any, list[int], Any], tuple[Any, Any]]
 
 _JIT_LEFT_OPEN: weakref.WeakSet[Any] = weakref.WeakSet()
 _DROPS_MASKS = "3.16.0"
+_BACKEND_SETTINGS = ("floatx", "epsilon", "image_data_format")
+MASK = "_keras_mask"
+_ANNOTATIONS = (MASK, "_keras_logits")
 
 
 def legacy_keras_chosen() -> bool:
@@ -44,6 +47,29 @@ def overriding(target: object, name: str, value: object) -> Iterator[None]:
             del attributes[name]
 
 
+def is_of_keras(definition: object) -> bool:
+    """Whether a class or a function is Keras's own."""
+    return (getattr(definition, "__module__", None) or "").partition(".")[0] in (
+        "keras",
+        "tf_keras",
+    )
+
+
+def mask_of(tensor: Any) -> Any:
+    return getattr(tensor, MASK, None)
+
+
+def annotations_of(tensor: Any) -> dict[str, Any]:
+    """The mask and the logits that Keras attaches to an output for its loss."""
+    found = {name: getattr(tensor, name, None) for name in _ANNOTATIONS}
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def annotate(tensor: Any, annotations: dict[str, Any]) -> None:
+    for name, value in annotations.items():
+        setattr(tensor, name, value)
+
+
 def inner_layer(layer: Any) -> Any:
     """Returns the lookup layer inside a TextVectorization, and any other layer as it is."""
     return getattr(layer, "_lookup_layer", layer)
@@ -57,6 +83,18 @@ def was_given_vocabulary(layer: Any) -> bool:
     return layer._has_input_vocabulary
 
 
+def profiles(tensorboard: Any) -> bool:
+    return tensorboard._should_trace
+
+
+def steps_logged(tensorboard: Any) -> int:
+    return tensorboard._global_train_batch
+
+
+def mark_as_adapted(feature_space: Any) -> None:
+    feature_space._is_adapted = True
+
+
 def mask_token_count(layer: Any) -> int:
     return layer._oov_start_index()
 
@@ -66,6 +104,10 @@ class Keras3:
 
     package = "keras"
     autograph = False
+    containers = ("_compile_loss", "_compile_metrics")  # a model's attributes for what is compiled
+    metric_function = "_fn"
+    settings_of_a_thread: tuple[str, ...] = ("dtype_policy", "flash_attention")
+    applying = "apply"  # the optimizer's method through which all gradients pass
 
     @property
     def keras(self) -> Any:
@@ -99,9 +141,14 @@ class Keras3:
         """Keras 2 lets a model's code branch on tensors."""
         if not self.autograph or tf.executing_eagerly():
             return method
+        return tf.__internal__.autograph.tf_convert(method, self.converting())
+
+    def converting(self) -> Any:
+        """Inside this, Keras 2 makes the losses and metrics that it calls `traceable` again."""
+        if not self.autograph:
+            return contextlib.nullcontext()
         current = tf.__internal__.autograph.control_status_ctx()
-        enabled = type(current)(status=type(current.status).ENABLED)
-        return tf.__internal__.autograph.tf_convert(method, enabled)
+        return type(current)(status=type(current.status).ENABLED)
 
     def is_optimizer(self, value: object) -> bool:
         return isinstance(value, self.keras.optimizers.Optimizer)
@@ -118,6 +165,12 @@ class Keras3:
     def steps_per_execution(self, model: Model) -> int:
         return int(model.steps_per_execution)
 
+    def count_steps(self, model: Model, steps: int, *, training: bool) -> None:
+        """Keras 2's TensorBoard reads the step from counters that the model's own `fit` keeps."""
+
+    def reset_step_count(self, model: Model, *, training: bool) -> None:
+        """See `count_steps`."""
+
     def leaves_jit_open(self, model: Model) -> bool:
         return model in _JIT_LEFT_OPEN and not model.jit_compile
 
@@ -125,6 +178,41 @@ class Keras3:
         """The compiled optimizer, and any other that the model holds, as a GAN does."""
         held = [leaf for _, value in sorted(vars(model).items()) for leaf in leaves(value)]
         return list({id(value): value for value in held if self.is_optimizer(value)}.values())
+
+    def inner_optimizers(self, model: Model) -> list[Any]:
+        """Those that only its layers and sub-models hold. Keras's own step never uses them."""
+        if is_of_keras(type(model).train_step):
+            return []
+        own = set(map(id, self.optimizers(model)))
+        held = (one for layer in self.layers(model)[1:] for one in self.optimizers(layer))
+        return list({id(one): one for one in held if id(one) not in own}.values())
+
+    def is_built(self, optimizer: Any) -> bool:
+        return bool(optimizer.built)
+
+    def built_optimizers(self, model: Model) -> list[Any]:
+        return self.optimizers(model) + list(filter(self.is_built, self.inner_optimizers(model)))
+
+    def loss_scale_variables(self, optimizer: Any) -> list[Variable]:
+        """Those that `optimizer_variables` leaves out."""
+        return []
+
+    def loss_objects(self, container: Any) -> list[Any]:
+        return [entry.loss for entry in container._flat_losses or ()]
+
+    def with_loss_objects(self, container: Any, losses: list[Any]) -> Any:
+        """While this lasts, the container calls these in place of its `loss_objects`."""
+        entries = zip(container._flat_losses, losses, strict=True)
+        return overriding(container, "_flat_losses", [x._replace(loss=new) for x, new in entries])
+
+    def loss_weights(self, model: Model) -> Any:
+        return getattr(getattr(model, self.containers[0], None), "_user_loss_weights", None)
+
+    def wraps_function(self, metric: Any) -> bool:
+        return isinstance(metric, self.keras.metrics.MeanMetricWrapper)
+
+    def draws_random_numbers(self, layer: Any) -> bool:
+        return bool(layer._seed_generators)
 
     def build_optimizer(self, optimizer: Any, variables: list[Variable]) -> None:
         if not optimizer.built:
@@ -184,6 +272,15 @@ class Keras3:
 
         return overriding(optimizer, "apply", reduce_then_apply)
 
+    @contextlib.contextmanager
+    def withholding(self, optimizer: Any, take: Callable[[list, list], object]) -> Iterator[None]:
+        """While this lasts, `take` gets the gradients and their weights, and nothing is updated."""
+        with (
+            overriding(optimizer, self.applying, lambda *args, **kwargs: None),
+            self.reducing(optimizer, lambda *given: (take(*given), given[0])[1]),
+        ):
+            yield
+
     def with_moments(
         self, layer: Any, moments: MomentsFunction
     ) -> contextlib.AbstractContextManager[Any]:
@@ -201,20 +298,40 @@ class Keras3:
                     stack.enter_context(overriding(layer, "call", _gathering(layer)))
             yield
 
-    @property
-    def dtype_policy(self) -> str:
-        return self.keras.mixed_precision.global_policy().name
+    def settings(self) -> dict[str, Any]:
+        """A dtype policy of `None` follows `floatx`."""
+        state = importlib.import_module("keras.src.backend.common.global_state")
+        policy = state.get_global_attribute("dtype_policy")
+        return {
+            **{name: getattr(self.keras.backend, name)() for name in _BACKEND_SETTINGS},
+            "dtype_policy": policy and policy.name,
+            "flash_attention": state.get_global_attribute("flash_attention"),
+        }
 
-    @contextlib.contextmanager
-    def using_dtype_policy(self, name: str) -> Iterator[None]:
-        """A creator may set the global policy, which must not reach the process's next model."""
-        precision = self.keras.mixed_precision
-        before = self.dtype_policy
-        precision.set_global_policy(name)
-        try:
-            yield
-        finally:
-            precision.set_global_policy(before)
+    def set_setting(self, name: str, value: Any) -> None:
+        if name in _BACKEND_SETTINGS:
+            getattr(self.keras.backend, f"set_{name}")(value)
+        elif name == "dtype_policy" and (value or self is KERAS_2):
+            self.keras.mixed_precision.set_global_policy(value)
+        else:
+            state = importlib.import_module("keras.src.backend.common.global_state")
+            state.set_global_attribute(name, value)
+
+    def before_loading_state(self, prepare: Callable[[Model], object]) -> Any:
+        """While this lasts, `load_model` calls `prepare` with the model, and then fills it."""
+        library = importlib.import_module("keras.src.saving.saving_lib")
+        create = library._model_from_config
+
+        def create_and_prepare(*args: Any, **kwargs: Any) -> Model:
+            prepare(model := create(*args, **kwargs))
+            return model
+
+        return patch.object(library, "_model_from_config", create_and_prepare)
+
+    def as_on_a_cpu_host(self) -> contextlib.AbstractContextManager[Any]:
+        """Keras turns XLA on if the host has a GPU, even a hidden one. XLA clamps a bad index."""
+        trainer = next(base for base in self.keras.Model.__mro__ if "compile" in vars(base))
+        return patch.object(trainer, "_resolve_auto_jit_compile", lambda model: False)
 
     @contextlib.contextmanager
     def creating(self) -> Iterator[None]:
@@ -260,6 +377,27 @@ class Keras2(Keras3):
 
     package = "tf_keras"
     autograph = True
+    containers = ("compiled_loss", "compiled_metrics")
+    applying = "apply_gradients"
+    settings_of_a_thread = ()
+
+    def settings(self) -> dict[str, Any]:
+        policies = importlib.import_module("tf_keras.src.mixed_precision.policy")
+        policy = policies._global_policy and policies._global_policy.name
+        own = {name: getattr(self.keras.backend, name)() for name in _BACKEND_SETTINGS}
+        return {**own, "dtype_policy": policy}
+
+    def before_loading_state(self, prepare: Callable[[Model], object]) -> Any:
+        return contextlib.nullcontext()
+
+    def as_on_a_cpu_host(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def count_steps(self, model: Model, steps: int, *, training: bool) -> None:
+        (model._train_counter if training else model._test_counter).assign_add(steps)
+
+    def reset_step_count(self, model: Model, *, training: bool) -> None:
+        (model._train_counter if training else model._test_counter).assign(0)
 
     def is_compiled(self, model: Model) -> bool:
         return bool(model._is_compiled)
@@ -320,11 +458,34 @@ class Keras2(Keras3):
     def per_output_loss_metrics(self, model: Model) -> list[Any]:
         return []
 
+    def is_built(self, optimizer: Any) -> bool:
+        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        if isinstance(inner, self.keras.optimizers.legacy.Optimizer):
+            return bool(inner.variables())
+        return bool(getattr(inner, "_built", False))
+
+    def loss_scale_variables(self, optimizer: Any) -> list[Variable]:
+        if not getattr(optimizer, "dynamic", False):
+            return []
+        return [optimizer._loss_scale.current_loss_scale, optimizer.dynamic_counter]
+
+    def loss_objects(self, container: Any) -> list[Any]:
+        return leaves(container._losses) if container.built else []
+
+    def with_loss_objects(self, container: Any, losses: list[Any]) -> Any:
+        given = iter(losses)
+        return overriding(container, "_losses", [x and next(given) for x in container._losses])
+
+    def draws_random_numbers(self, layer: Any) -> bool:
+        return getattr(layer, "_random_generator", None) is not None
+
     def reducing(self, optimizer: Any, reduce: Reducer) -> contextlib.AbstractContextManager[Any]:
         apply = optimizer.apply_gradients
 
         def reduce_then_apply(grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
-            grads, variables = zip(*grads_and_vars, strict=True)
+            if not (pairs := list(grads_and_vars)):
+                return apply(pairs, *args, **kwargs)
+            grads, variables = zip(*pairs, strict=True)
             reduced = reduce(list(grads), list(variables))
             return apply(list(zip(reduced, variables, strict=True)), *args, **kwargs)
 

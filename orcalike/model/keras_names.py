@@ -6,21 +6,30 @@ from orcalike.errors import ModelError
 from orcalike.utils.private_names import check_private_names
 
 _LOOKUPS = {
+    ":utils.FeatureSpace": "_is_adapted",
     ":layers.Normalization": "_reduce_axis",
     ":layers.StringLookup": "_has_input_vocabulary _oov_start_index input_idf_weights",
     ":layers.IntegerLookup": "input_vocabulary",
     ":layers.TextVectorization": "_has_input_vocabulary _lookup_layer",
-    ":callbacks.TensorBoard": "_log_write_dir _train_dir _val_dir",
+    ":callbacks.TensorBoard": (
+        "_global_train_batch _log_write_dir _should_trace _train_dir _val_dir"
+    ),
 }
 # By package, and then by their module or class in it.
 PRIVATE_NAMES = {
     "keras": {
         **_LOOKUPS,
-        ":Model": "_compile_loss _flatten_layers _seed_generators",
+        ":Model": "_compile_loss _compile_metrics _flatten_layers _seed_generators",
+        ".src.trainers.trainer:Trainer": "_resolve_auto_jit_compile",
+        ":metrics.MeanMetricWrapper": "_fn",
+        ".src.trainers.compile_utils:CompileLoss": "_flat_losses _user_loss_weights",
+        ".src.trainers.compile_utils:CompileLoss.Loss": "_replace",
+        ":activations.sigmoid": "_keras_logits",
         ":layers.BatchNormalization": "_moments _reduction_axes",
         ":layers.Embedding": "lora_enabled quantization_mode",
         ":optimizers.Optimizer": "_accumulated_gradients _iterations _trainable_variables apply",
         ".src.backend.common.global_state": "get_global_attribute set_global_attribute",
+        ".src.saving.saving_lib": "_model_from_config",
         ".src.ops.node:Node": "_keras_history",
         ".src.saving.object_registration": "GLOBAL_CUSTOM_NAMES GLOBAL_CUSTOM_OBJECTS",
     },
@@ -28,10 +37,17 @@ PRIVATE_NAMES = {
         **_LOOKUPS,
         ":Model": "_flatten_layers _is_compiled _jit_compile _steps_per_execution",
         ":layers.BatchNormalization": "_calculate_mean_and_var",
+        ":backend.sigmoid": "_keras_logits",
+        ":layers.Layer": "_keras_mask",
+        ":metrics.MeanMetricWrapper": "_fn",
+        ".src.engine.compile_utils:LossesContainer": "_losses _user_loss_weights",
+        ".src.mixed_precision.loss_scale_optimizer:LossScaleOptimizerV3": "_loss_scale",
         ":layers.Dropout": "_non_trainable_weights _random_generator _trainable_weights",
-        ":optimizers.Optimizer": "_learning_rate apply_gradients",
+        ":optimizers.Optimizer": "_built _learning_rate apply_gradients",
         ":optimizers.legacy.Optimizer": "_create_all_weights _hyper",
         ".src.backend": "PER_GRAPH_OBJECT_NAME_UIDS _USE_GENERATOR_FOR_RNG",
+        ".src.mixed_precision.policy": "_global_policy",
+        ".src.engine.training:Model": "_test_counter _train_counter",
         ".src.backend:RandomGenerator": "_generator _maybe_init",
         ".src.engine.node:Node": "_keras_history",
         ".src.saving.object_registration": "_GLOBAL_CUSTOM_NAMES _GLOBAL_CUSTOM_OBJECTS",

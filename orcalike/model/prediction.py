@@ -9,12 +9,18 @@ from orcalike.errors import ModelError
 from orcalike.model.inspection import check_row_per_row
 from orcalike.model.keras_api import keras_api_of
 from orcalike.model.lazy_tf import Model, tf
+from orcalike.model.preprocessor import preprocessed
+from orcalike.model.settings import settings_of, using_settings, with_settings_of
 from orcalike.model.signature import TensorSpecs, map_leaves, named_leaves
+from orcalike.model.stateful import check_stateful_rows, stateful_rows, with_known_rows
 
 
 def check_has_outputs(outputs: TensorSpecs) -> None:
     if not outputs.items:
-        raise ModelError("The model cannot predict: it has no `call` and no `predict_step`.")
+        raise ModelError(
+            "The model cannot predict: it has no `call` and no `predict_step`. To run a part of "
+            "it, pass `predict` a function, as in `using=lambda model: model.encoder`."
+        )
 
 
 def prediction_function(
@@ -26,13 +32,25 @@ def prediction_function(
     def step(x: Any) -> Any:
         return model.predict_step((x,))
 
-    function = step
+    autograph, wanted_rows = keras_api_of(model).autograph, stateful_rows(model)
+    inner = step
+    if model.jit_compile and not model.run_eagerly:  # without a preprocessor, which may hold text
+        inner = tf.function(step, autograph=autograph, jit_compile=True)
+
+    def whole(x: Any) -> Any:
+        return inner(preprocessed(model, (with_known_rows(wanted_rows, x),))[0])
+
+    def eagerly(x: Any) -> Any:
+        with using_settings(settings_of(model)):
+            return whole(x)
+
+    function = eagerly
     if not model.run_eagerly:
-        autograph, jit = keras_api_of(model).autograph, bool(model.jit_compile)
-        function = tf.function(step, autograph=autograph, jit_compile=jit)
-        function = function.get_concrete_function(input_spec)
+        with with_settings_of(model):
+            function = tf.function(whole, autograph=autograph).get_concrete_function(input_spec)
 
     def predict(x: Any, rows: int) -> Any:
+        check_stateful_rows(wanted_rows, rows)
         result = map_leaves(_as_array, function(x))
         for spec, (key, array) in zip(outputs.items, named_leaves(result), strict=True):
             check_row_per_row(key or spec.name, array.shape, rows)

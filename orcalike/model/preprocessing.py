@@ -34,7 +34,7 @@ class Adaptable:
     def is_empty(self) -> bool:
         layer = self.layer
         if self.kind == "terms":
-            return _has_no_terms(layer)
+            return has_no_terms(layer)
         if self.kind == "quantiles":
             return not layer.bin_boundaries
         if not hasattr(layer, "adapt_mean"):
@@ -71,7 +71,7 @@ def adaptable_layers(model: Model) -> list[Adaptable]:
                 found[id(layer)] = Adaptable("moments", layer, shown)
         elif isinstance(layer, layers.Discretization) and layer.num_bins is not None:
             found[id(layer)] = Adaptable("quantiles", layer, shown)
-        elif _is_lookup(layer, api) and not (layer.invert or keras_api.was_given_vocabulary(layer)):
+        elif is_lookup(layer, api) and not (layer.invert or keras_api.was_given_vocabulary(layer)):
             found.setdefault(id(layer), Adaptable("terms", layer, shown))
     return [one for one in found.values() if one.shown.trainable or one.is_empty]
 
@@ -113,7 +113,7 @@ def set_boundaries(layer: Any, boundaries: list[float]) -> None:
 def lookup_layers(model: Model) -> list[Any]:
     api = keras_api.keras_api_of(model)
     inner = map(keras_api.inner_layer, api.layers(model))
-    return list({id(layer): layer for layer in inner if _is_lookup(layer, api)}.values())
+    return list({id(layer): layer for layer in inner if is_lookup(layer, api)}.values())
 
 
 @contextlib.contextmanager
@@ -147,7 +147,7 @@ def _eager(build: Callable[[Any], None]) -> Callable[[Any], None]:
 def check_sized(layers: list[Any], cause: Exception | None = None) -> None:
     """Raises for a lookup layer whose output is as wide as a vocabulary that it lacks."""
     for layer in layers:
-        if layer.output_mode != "int" and not layer.pad_to_max_tokens and _has_no_terms(layer):
+        if layer.output_mode != "int" and not layer.pad_to_max_tokens and has_no_terms(layer):
             raise ModelError(
                 f"A layer with output_mode={layer.output_mode!r} has no vocabulary yet, so the "
                 "next layer cannot know how wide its input is. Fix the width in advance: "
@@ -182,7 +182,7 @@ def move_fragile_vocabularies_to_config(model: Model) -> list[int]:
     """
     moved = []
     for number, layer in enumerate(lookup_layers(model)):
-        if layer.input_vocabulary is None and not _has_no_terms(layer):
+        if layer.input_vocabulary is None and not has_no_terms(layer):
             terms, weights = _vocabulary(layer)
             text = "\n".join(map(str, terms))
             if weights or not text.isascii() or text.splitlines() != list(map(str, terms)):
@@ -205,11 +205,11 @@ def finish_loading(model: Model, moved_vocabularies: list[int]) -> None:
         )
 
 
-def _is_lookup(layer: Any, api: keras_api.KerasApi) -> bool:
+def is_lookup(layer: Any, api: keras_api.KerasApi) -> bool:
     return isinstance(layer, api.keras.layers.StringLookup | api.keras.layers.IntegerLookup)
 
 
-def _has_no_terms(layer: Any) -> bool:
+def has_no_terms(layer: Any) -> bool:
     with tf.init_scope():
         return int(layer.lookup_table.size()) == 0
 
@@ -230,7 +230,7 @@ def _special_terms(layer: Any) -> list[Any]:
 
 
 def _terms(layer: Any) -> list[Any]:
-    if layer.invert or not holds_text(layer) or _has_no_terms(layer):
+    if layer.invert or not holds_text(layer) or has_no_terms(layer):
         return [x.item() if isinstance(x, np.generic) else x for x in layer.get_vocabulary()]
     keys, indices = (part.numpy() for part in layer.lookup_table.export())  # the same, but quick
     return _special_terms(layer) + [key.decode(layer.encoding) for key in keys[indices.argsort()]]
@@ -238,7 +238,7 @@ def _terms(layer: Any) -> list[Any]:
 
 def _vocabulary(layer: Any) -> Vocabulary:
     terms = _terms(layer)
-    if layer.output_mode != "tf_idf" or _has_no_terms(layer):
+    if layer.output_mode != "tf_idf" or has_no_terms(layer):
         return terms, None
     return terms, layer.idf_weights.numpy().tolist()[: len(terms)]
 

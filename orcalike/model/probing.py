@@ -9,6 +9,7 @@ from orcalike.errors import ModelError
 from orcalike.model.keras_api import keras_api_of, overriding
 from orcalike.model.lazy_tf import Model, tf
 from orcalike.model.preprocessing import Adaptable, with_dummy_state
+from orcalike.model.preprocessor import preprocessed
 from orcalike.model.signature import layout_of, leaves, map_leaves
 
 _RESHAPING = frozenset({"Identity", "Reshape", "ExpandDims", "Squeeze"})
@@ -41,7 +42,8 @@ class Probe:
 
         def forward(*inputs: Any) -> None:
             self._inputs = inputs
-            api.traceable(model.predict_step)((map_leaves(inputs.__getitem__, layout),))
+            batch = preprocessed(model, (map_leaves(inputs.__getitem__, layout),))
+            api.traceable(model.predict_step)(batch[:1])
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(with_dummy_state(model))

@@ -11,12 +11,12 @@ from orcalike.model.keras_api import keras_apis_in_use
 from orcalike.model.lazy_tf import tf
 
 # Seeds and Keras's settings are global, so only one thread at a time may draw under them.
-_lock = threading.RLock()
+global_state_lock = threading.RLock()
 _UNSEEDED = 87654321  # what TensorFlow reports when nobody has set a seed
 
 
 def new_seed() -> int:
-    with _lock:
+    with global_state_lock:
         return random.randrange(2**31)
 
 
@@ -27,7 +27,7 @@ def derive_seed(*parts: int) -> int:
 @contextlib.contextmanager
 def seeded(seed: int, *, lasting: bool = False) -> Iterator[None]:
     """Seeds the block. Unless `lasting`, it then puts the process's own streams back."""
-    with _lock, contextlib.ExitStack() as undo:
+    with global_state_lock, contextlib.ExitStack() as undo:
         if not lasting:
             undo.callback(random.setstate, random.getstate())
             undo.callback(np.random.set_state, np.random.get_state())

@@ -13,7 +13,14 @@ LabelKind = Literal["like_output", "class_index", "any", "none"]
 
 @dataclass(frozen=True, kw_only=True)
 class TensorSpec:
-    """One tensor that goes into or comes out of a model. `shape` is that of one row."""
+    """One tensor that goes into or comes out of a model.
+
+    Attributes:
+        shape: The shape of one row.
+        length_of: For an output, the input whose rows are as long as its own, if they vary.
+        stacks_channels: False for an input that was stored when its columns were always joined end
+            to end. The model has learned them that way.
+    """
 
     name: str
     dtype: str
@@ -21,6 +28,8 @@ class TensorSpec:
     ragged: bool = False
     sparse: bool = False
     labels: LabelKind = "none"
+    length_of: str | None = None
+    stacks_channels: bool = True
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,7 @@ class TensorSpecs:
 
     items: tuple[TensorSpec, ...]
     layout: Any  # the arrangement, with an index into `items` at each leaf
+    rest: "TensorSpecs | None" = None  # what follows the inputs in a batch, if a step builds them
 
     def arrange(self, values: Sequence[Any]) -> Any:
         return map_leaves(values.__getitem__, self.layout)
@@ -37,12 +47,20 @@ class TensorSpecs:
         return " and ".join(f"{spec.dtype} rows of shape {spec.shape}" for spec in self.items)
 
     def to_json(self) -> dict[str, Any]:
-        return {"items": [dataclasses.asdict(spec) for spec in self.items], "layout": self.layout}
+        items, rest = list(map(dataclasses.asdict, self.items)), self.rest and self.rest.to_json()
+        return {"items": items, "layout": self.layout, "rest": rest}
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "TensorSpecs":
-        items = (TensorSpec(**spec | {"shape": tuple(spec["shape"])}) for spec in saved["items"])
-        return cls(tuple(items), saved["layout"])
+        items = (
+            TensorSpec(**{"stacks_channels": False} | spec | {"shape": tuple(spec["shape"])})
+            for spec in saved["items"]
+        )
+        rest = saved.get("rest")
+        return cls(tuple(items), saved["layout"], rest and cls.from_json(rest))
+
+    def with_each(self, change: Callable[[TensorSpec], TensorSpec]) -> "TensorSpecs":
+        return dataclasses.replace(self, items=tuple(map(change, self.items)))
 
 
 @dataclass(frozen=True)

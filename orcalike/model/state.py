@@ -7,10 +7,16 @@ from typing import Any
 import numpy as np
 
 from orcalike.errors import ModelError
-from orcalike.model.keras_api import keras_api_of
-from orcalike.model.lazy_tf import Model, Variable
-from orcalike.model.preprocessing import Vocabulary, capture_boundaries, capture_vocabularies
-from orcalike.model.signature import TensorSpecs
+from orcalike.model.keras_api import KERAS_3, keras_api_of
+from orcalike.model.lazy_tf import Model, Variable, tf
+from orcalike.model.preprocessing import (
+    Vocabulary,
+    capture_boundaries,
+    capture_vocabularies,
+    is_lookup,
+)
+from orcalike.model.signature import TensorSpecs, leaves
+from orcalike.model.stateful import stateful_layers
 
 _RANK_STRIDE = 7919
 
@@ -22,6 +28,8 @@ class ModelState:
     Attributes:
         inputs: What the model takes, or `None` until it has seen data.
         weights: `None` until the model is built.
+        others: Loose variables, loss scales and the optimizers of sub-models. Files of versions 1
+            and 2 have none, and the creator's values then stay.
         random: The state of its random generators, as on rank 0.
         version: A name for this state, by which a process knows that it already holds it.
     """
@@ -31,6 +39,7 @@ class ModelState:
     boundaries: list[list[float]] = field(default_factory=list)
     weights: list[np.ndarray] | None = None
     optimizer: list[np.ndarray] = field(default_factory=list)
+    others: list[np.ndarray] = field(default_factory=list)
     random: list[np.ndarray] = field(default_factory=list)
     version: str = field(default_factory=lambda: uuid.uuid4().hex, repr=False)
 
@@ -58,7 +67,10 @@ def read(variables: list[Variable]) -> list[np.ndarray]:
 
 def assign(variables: list[Variable], values: list[np.ndarray]) -> None:
     for variable, value in zip(variables, values, strict=True):
-        variable.assign(value)
+        is_bytes = value.dtype.kind == "V"  # as bfloat16 comes back from a NumPy file
+        variable.assign(
+            value.view(tf.as_dtype(variable.dtype).as_numpy_dtype) if is_bytes else value
+        )
 
 
 def optimizer_variables(model: Model) -> list[Any]:
@@ -71,11 +83,34 @@ def optimizer_variables(model: Model) -> list[Any]:
     return variables
 
 
+def loose_variables(model: Model) -> list[Variable]:
+    """The variables that a model or its layers hold, and that Keras takes for no weights."""
+    api = keras_api_of(model)
+    layers = api.layers(model) if api is KERAS_3 else []  # Keras 2 tracks a `tf.Variable`
+    layers = [layer for layer in layers if not is_lookup(layer, api)]  # whose state is a vocabulary
+    held = leaves([value for layer in layers for _, value in sorted(vars(layer).items())])
+    loose = [x for x in held if isinstance(x, tf.Variable) and x.dtype != tf.string]
+    loose += leaves([layer.states for layer in stateful_layers(model) if layer.built])
+    return list({id(variable): variable for variable in loose}.values())
+
+
+def other_variables(model: Model) -> list[Variable]:
+    """The state that is neither a weight nor a slot of the model's own optimizers."""
+    api = keras_api_of(model)
+    inner = filter(api.is_built, api.inner_optimizers(model))
+    return [
+        *loose_variables(model),
+        *(v for one in api.built_optimizers(model) for v in api.loss_scale_variables(one)),
+        *(v for one in inner for v in api.optimizer_variables(one)),
+    ]
+
+
 def capture_variables(model: Model) -> ModelState:
     api = keras_api_of(model)
     return ModelState(
         weights=read(api.weights(model)),
         optimizer=read(optimizer_variables(model)),
+        others=read(other_variables(model)),
         random=read(api.random_states(model)),
     )
 
@@ -84,7 +119,8 @@ def restore_variables(model: Model, state: ModelState, rank: int = 0) -> bool:
     """Returns whether functions traced from the model are now out of date."""
     api = keras_api_of(model)
     variables = api.weights(model) + optimizer_variables(model)
-    values = (state.weights or []) + state.optimizer
+    values = (state.weights or []) + state.optimizer + state.others
+    variables += other_variables(model) if state.others else []
     if [tuple(variable.shape) for variable in variables] != [value.shape for value in values]:
         raise ModelError(
             "`model_creator` built another model than at its first call: the shapes of its "

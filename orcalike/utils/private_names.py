@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from orcalike.errors import OrcalikeError
 
-# Maps a module or a class, written as `module:Class`, to its names, with spaces between them.
+# Maps a module, or a class or function written as `module:name`, to its names, parted by spaces.
 PrivateNames = Mapping[str, str]
 
 
@@ -32,5 +32,5 @@ def check_private_names(names: PrivateNames, kind: type[OrcalikeError]) -> None:
 def _names_of(home: object) -> set[str]:
     """Includes the attributes of a class's instances, which only its methods mention."""
     methods = [value for base in getattr(home, "__mro__", ()) for value in vars(base).values()]
-    code = [inspect.unwrap(one).__code__ for one in methods if inspect.isfunction(one)]
+    code = [inspect.unwrap(one).__code__ for one in (home, *methods) if inspect.isfunction(one)]
     return {*dir(home), *(name for one in code for name in one.co_names)}

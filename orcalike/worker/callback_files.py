@@ -4,17 +4,21 @@ A local path means the driver's disk. Where rank 0 is on another node, or the pa
 callback writes to a temporary directory, and the driver receives each file that has changed.
 """
 
+import contextlib
 import os
 import shutil
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import ray
 
 from orcalike.distributed.coordinator_client import CoordinatorClient
 from orcalike.distributed.messages import Destination, WroteFile
 from orcalike.io import storage
-from orcalike.model.lazy_tf import Callback
+from orcalike.model.keras_api import keras_api_of, overriding
+from orcalike.model.lazy_tf import Callback, Model
 
 
 def drop_rows_from(epoch: int, csv_log: str, separator: str) -> None:
@@ -27,6 +31,31 @@ def drop_rows_from(epoch: int, csv_log: str, separator: str) -> None:
             break
         rows.pop()
     os.truncate(csv_log, sum(map(len, rows)))
+
+
+@contextlib.contextmanager
+def saving_by_rename(model: Model) -> Iterator[None]:
+    """A callback saves on every worker at once. Writers of one file would lock or garble it."""
+    api = keras_api_of(model)
+    with contextlib.ExitStack() as stack:
+        for part in (x for x in api.layers(model) if isinstance(x, api.keras.Model)):
+            for name in ("save", "save_weights"):
+                stack.enter_context(overriding(part, name, _by_rename(getattr(part, name))))
+        yield
+
+
+def _by_rename(save: Callable[..., Any]) -> Callable[..., Any]:
+    def save_whole(filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        path = Path(str(filepath))
+        is_one_file = path.suffix in (".keras", ".h5") and not kwargs.get("max_shard_size")
+        if not is_one_file or not path.parent.is_dir() or False in (*args, *kwargs.values()):
+            return save(filepath, *args, **kwargs)  # also with `overwrite` or `zipped` turned off
+        with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
+            result = save(draft := os.path.join(folder, path.name), *args, **kwargs)
+            os.replace(draft, path)
+        return result
+
+    return save_whole
 
 
 class FileRelay:

@@ -1,19 +1,22 @@
 """Runs Keras callbacks on every worker, and returns their state to the driver."""
 
 import contextlib
+import itertools
 import numbers
 from typing import Any, Literal
 
 import numpy as np
 
+from orcalike.cluster.sharing import SharedObjects
 from orcalike.distributed.coordinator_client import CoordinatorClient
 from orcalike.distributed.fit_plan import Logs, TrainingPosition
 from orcalike.distributed.messages import Evaluate, Fit, plain_value
 from orcalike.model import callbacks
-from orcalike.model.keras_api import overriding
+from orcalike.model.keras_api import overriding, profiles, steps_logged
 from orcalike.model.lazy_tf import Callback
+from orcalike.tracking.active_run import is_mlflows
 from orcalike.utils.phases import phase
-from orcalike.worker.callback_files import FileRelay, drop_rows_from
+from orcalike.worker.callback_files import FileRelay, drop_rows_from, saving_by_rename
 from orcalike.worker.replica import Replica
 
 Mode = Literal["train", "test"]
@@ -23,6 +26,10 @@ _PATHS = (*callbacks.PATH_ATTRIBUTES.values(), "_log_write_dir", "_train_dir", "
 # Keras flips the sign of `min_delta` when it first sets up a monitor, and would flip it again.
 # Paths are left out because a worker may have changed them.
 _NOT_STATE = ("min_delta", *_PATHS)
+_ON_EVERY_WORKER = (
+    "A callback runs on every worker at once. Let only one of them change a file, under "
+    "`if orcalike.worker_context().rank == 0:`."
+)
 
 
 class WorkerCallbacks:
@@ -33,8 +40,9 @@ class WorkerCallbacks:
     ) -> None:
         epochs = task.options.epochs if isinstance(task, Fit) else 1
         model, keras, rank = replica.model, replica.api.keras, driver.rank
-        self.all = task.callbacks.load()
-        self.files = FileRelay(self.all, task.destinations, driver)
+        self._replica, self._setup, self._open = replica, task.callbacks, contextlib.ExitStack()
+        self.all, shared = task.callbacks.code.load()
+        self.files = FileRelay(self.all, task.callbacks.destinations, driver)
         self.last_epoch_logs: Logs = {}
         self._steps_per_execution = replica.api.steps_per_execution(model)
         self._watching = replica.sync.watching_batch_hook
@@ -46,12 +54,44 @@ class WorkerCallbacks:
         self._hooks = keras.callbacks.CallbackList(
             own, add_history=True, model=model, verbose=0, epochs=epochs, steps=steps
         )
+        self._boards = [one for one in self.all if _logs_batches(one)]
+        self._shared, self._steps_before = SharedObjects(shared), 0
+
+    def __enter__(self) -> None:
+        group = self._replica.communicator
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.files.close)
+            if group.size > 1 and not all(map(_writes, self.all)):
+                stack.enter_context(saving_by_rename(self._replica.model))
+            if self._setup.mlflow_run and (group.rank == 0 or not any(map(is_mlflows, self.all))):
+                stack.enter_context(self._setup.mlflow_run())
+            self._open = stack.pop_all()
+
+    def __exit__(self, *exception: object) -> None:
+        self._open.close()
 
     def call(self, hook: str, *arguments: object) -> None:
         is_watched = self._has_batch_hook and hook.startswith("on_train_batch")
         watching = self._watching() if is_watched else contextlib.nullcontext()
         with phase(f"running the callbacks' `{hook}`"), watching:
-            getattr(self._hooks, hook)(*arguments)
+            try:
+                getattr(self._hooks, hook)(*arguments)
+            except OSError as error:
+                if self._replica.communicator.size > 1:
+                    error.add_note(_ON_EVERY_WORKER)
+                raise
+        if "batch" not in hook:
+            self._shared.check_unchanged()
+        if self._boards and hook in ("on_train_begin", "on_test_begin"):
+            self._replica.api.reset_step_count(self._replica.model, training="train" in hook)
+
+    def count_steps(self, mode: Mode, steps: range) -> None:
+        """TensorBoard counts its hook's calls, so it gets those of steps that ran together."""
+        if self._boards:
+            self._replica.api.count_steps(self._replica.model, len(steps), training=mode == "train")
+        if self._replica.communicator.rank == 0 and self._steps_per_execution == 1:
+            for board, step in itertools.product(self._boards, steps[1:]):
+                getattr(board, f"on_{mode}_batch_begin")(step)
 
     def _record(self, epoch: int, logs: Logs) -> None:
         """Runs last, and so sees what other callbacks added, such as the learning rate."""
@@ -72,6 +112,10 @@ class WorkerCallbacks:
             pairs = zip(self.all, earlier_states, strict=True)
             kept = [{} if _is_csv_logger(callback) else state for callback, state in pairs]
             callbacks.restore_attributes(self.all, kept)
+        self._shared.accept()
+        if self._boards:
+            self._steps_before = steps_logged(self._boards[0]) * self._steps_per_execution
+            self._replica.api.count_steps(self._replica.model, self._steps_before, training=True)
 
     def states(self) -> list[dict[str, Any]]:
         """Returns the attributes that are plain data, such as EarlyStopping's `best` and `wait`."""
@@ -82,14 +126,25 @@ class WorkerCallbacks:
         """How many steps may run before a batch hook is due, after so many steps."""
         limits = []
         for callback in self.all:
-            if _has_own_batch_hook(callback, mode):
+            is_board = any(callback is board for board in self._boards)
+            if _has_own_batch_hook(callback, mode) or (is_board and self._sees_all(callback)):
                 limits.append(self._steps_per_execution - in_epoch % self._steps_per_execution)
             elif mode == "train":  # ModelCheckpoint and TensorBoard count across epochs
                 given = (getattr(callback, n, None) for n in ("save_freq", "update_freq"))
                 periods = [n for n in given if isinstance(n, int) and n > 0]
                 # ModelCheckpoint of Keras 2 and 3.13 is one short unless it sees the first step.
-                limits += [n - in_all % n if in_all else 1 for n in periods]
+                done = in_all + self._steps_before * is_board
+                limits += [n - done % n if in_all else 1 for n in periods]
         return min(limits, default=None)
+
+    def _sees_all(self, board: Callback) -> bool:
+        """A profile or a speed is that of one call, and a period is then counted in calls."""
+        return self._steps_per_execution > 1 or profiles(board) or board.write_steps_per_second
+
+
+def _logs_batches(callback: Callback) -> bool:
+    is_board = callbacks.is_callback(callback, "TensorBoard")
+    return is_board and (callback.update_freq != "epoch" or profiles(callback))
 
 
 def _is_csv_logger(callback: Callback) -> bool:
@@ -97,10 +152,14 @@ def _is_csv_logger(callback: Callback) -> bool:
 
 
 def _writes(callback: Callback) -> bool:
-    return any(callbacks.is_callback(callback, name) for name in _RANK_0_ONLY)
+    return is_mlflows(callback) or any(callbacks.is_callback(callback, n) for n in _RANK_0_ONLY)
 
 
 def _has_own_batch_hook(callback: Callback, mode: Mode) -> bool:
+    if type(callback).__module__.startswith("mlflow.") and getattr(
+        callback, "log_every_epoch", False
+    ):
+        return False  # its batch hook returns at once
     prefixes = ["on_train_batch", "on_batch"] if mode == "train" else ["on_test_batch"]
     hooks = [getattr(callback, f"{start}_{end}") for start in prefixes for end in ("begin", "end")]
     modules = [getattr(hook, "__module__", None) or "" for hook in hooks]

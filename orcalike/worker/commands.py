@@ -13,6 +13,7 @@ from orcalike.distributed import messages
 from orcalike.distributed.communicator import Cancelled, Communicator
 from orcalike.distributed.coordinator_client import CoordinatorClient
 from orcalike.distributed.messages import Command, Outcome, WarmUpTrace
+from orcalike.model.settings import settings_of, using_settings
 from orcalike.utils.phases import logger, phase
 from orcalike.worker import adapt_loop, eval_loop, relay
 from orcalike.worker.fit_loop import FitLoop
@@ -60,16 +61,18 @@ class Worker:
             os.chdir(command.working_directory)
         with relay.relaying_output(driver):
             replica = self._replicas[command.model_id] = self._take_replica(command)
-            with replica.running(command.id):
+            replica.check = command.check
+            with replica.running(command.id), using_settings(settings_of(replica.model)):
                 result = _run_task(command.task, replica, driver)
                 self._communicator.barrier("finish the command")
         return result
 
     def _trace_ahead(self, command: Command, task: WarmUpTrace) -> None:
         replica = self._take_replica(command)
-        reader = replica.open(task.feed)
-        replica.signature_for(reader)
-        replica.step_function(reader, training=task.training, class_weight=task.class_weight)
+        with using_settings(settings_of(replica.model)):
+            reader = replica.open(task.feed)
+            replica.signature_for(reader)
+            replica.step_function(reader, training=task.training, class_weight=task.class_weight)
         self._replicas[command.model_id] = replica  # not after a failure: it may be half built
 
     def _take_replica(self, command: Command) -> Replica:

@@ -11,6 +11,7 @@ from orcalike.distributed.messages import Evaluate, Predict, Progress
 from orcalike.errors import DataError
 from orcalike.model.prediction import prediction_function
 from orcalike.model.rows import slice_rows
+from orcalike.model.stateful import stateful_layers
 from orcalike.worker.callbacks import WorkerCallbacks
 from orcalike.worker.replica import Replica
 from orcalike.worker.step_loop import StepLoop
@@ -65,9 +66,10 @@ def evaluate(
     """Returns the scores and the callbacks' states, on rank 0."""
     loop = EvalLoop(task.data, task.steps, "steps", replica, driver)
     callbacks = WorkerCallbacks(task, replica, driver, loop.steps)
-    with contextlib.closing(callbacks.files):
+    with callbacks:
         result = loop.run(callbacks)
         callbacks.files.flush()
+    _keep_recurrent_state(replica, driver)
     driver.report(result)
     return (result.logs, callbacks.states()) if driver.rank == 0 else None
 
@@ -76,6 +78,7 @@ def predict(task: Predict, replica: Replica, driver: CoordinatorClient) -> list[
     """Returns this worker's outputs for each step, or `None` for a step in which it has no row."""
     reader = replica.open(task.data)
     check_ends(reader, None, task.data.argument, None)
+    replica.refuse_shared_state()
     signature = replica.build(reader, driver)
     function = prediction_function(replica.model, reader.spec[0], signature.outputs)
     outputs = []
@@ -86,4 +89,10 @@ def predict(task: Predict, replica: Replica, driver: CoordinatorClient) -> list[
             outputs.append(function(rows, block.own_rows) if block.own_rows else None)
     if not outputs:
         raise no_rows(task.data.argument)
+    _keep_recurrent_state(replica, driver)
     return outputs
+
+
+def _keep_recurrent_state(replica: Replica, driver: CoordinatorClient) -> None:
+    if stateful_layers(replica.model):
+        replica.commit(driver, None)

@@ -1,5 +1,6 @@
 """The epochs of `fit`, on a worker."""
 
+import contextlib
 import dataclasses
 import math
 import time
@@ -8,7 +9,7 @@ from typing import Any
 from orcalike.data.batches.steps import Prefetcher
 from orcalike.data.columns.binding import no_rows
 from orcalike.distributed.coordinator_client import CoordinatorClient
-from orcalike.distributed.fit_plan import Logs
+from orcalike.distributed.fit_plan import Logs, TrainingPosition
 from orcalike.distributed.gradients import steps_until_update
 from orcalike.distributed.messages import Fit, Started
 from orcalike.errors import NonFiniteLossError
@@ -45,7 +46,8 @@ class FitLoop:
         self._step_loop = StepLoop(replica, function, driver, self._callbacks, task.train.argument)
 
     def run(self) -> None:
-        try:
+        with self._callbacks, contextlib.ExitStack() as stack:
+            stack.callback(self._stop_reading)
             self._model.stop_training = False
             self._callbacks.begin_training(self._at)
             logs = self._at.history[-1][1] if self._at.history else {}
@@ -55,10 +57,10 @@ class FitLoop:
                 self._replica.api.finish_training(self._model)
             self._callbacks.call("on_train_end", logs)
             self._commit()
-        finally:
-            for prefetcher in filter(None, (self._this_pass, self._next_pass)):
-                prefetcher.close()
-            self._callbacks.files.close()
+
+    def _stop_reading(self) -> None:
+        for prefetcher in filter(None, (self._this_pass, self._next_pass)):
+            prefetcher.close()
 
     def _epoch(self, epoch: int) -> Logs:
         callbacks, step_loop, replica = self._callbacks, self._step_loop, self._replica
@@ -96,10 +98,10 @@ class FitLoop:
         step_loop, limit = self._step_loop, self._options.steps_per_epoch
         while step_loop.step != limit:
             at = self._at
-            self._this_pass = data = self._this_pass or self._read(at.pass_number, at.step_in_pass)
+            self._this_pass = data = self._this_pass or self._read(at)
             is_last = at.epoch + 1 >= self._options.epochs
             if self._reader.can_read_ahead and data.has_read_all and not is_last:
-                self._next_pass = self._next_pass or self._read(at.pass_number + 1, 0)
+                self._next_pass = self._next_pass or self._read(at.at_next_pass())
             # Inside an update, averaging the accumulators would make the rounding depend on time.
             until_update = steps_until_update(self._model) if self._commit_is_due() else 0
             count = step_loop.advance(data, limit, at_most=until_update or None)
@@ -110,7 +112,7 @@ class FitLoop:
                     raise no_rows(self._task.train.argument)
                 data.close()
                 self._this_pass, self._next_pass = self._next_pass, None
-                self._move(pass_number=at.pass_number + 1, step_in_pass=0)
+                self._at = at.at_next_pass()
                 if limit is None:
                     return
                 continue
@@ -120,8 +122,8 @@ class FitLoop:
             if self._commit_is_due() and not steps_until_update(self._model):
                 self._commit_inside_epoch()
 
-    def _read(self, pass_number: int, first_step: int) -> Prefetcher:
-        return Prefetcher(self._reader.read(pass_number, first_step))
+    def _read(self, at: TrainingPosition) -> Prefetcher:
+        return Prefetcher(self._reader.read(at.pass_number, at.step_in_pass, at.order_version))
 
     def _commit_is_due(self) -> bool:
         return self._step_loop.clock > self._commit_due and self._step_loop.step != self._steps

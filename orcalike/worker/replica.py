@@ -3,16 +3,18 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Iterator, Mapping, MutableMapping
 
 import numpy as np
 
-from orcalike.data.batches.steps import BatchReader, Feed, Scanner
+from orcalike.data.batches.steps import BatchReader, Feed, Scanner, StepBlock
 from orcalike.distributed.communicator import Communicator
 from orcalike.distributed.coordinator_client import CoordinatorClient
-from orcalike.distributed.fit_plan import Logs, TrainingPosition
+from orcalike.distributed.fit_plan import CheckMode, Logs, TrainingPosition
 from orcalike.distributed.messages import Commit, plain_value
-from orcalike.errors import DataError, NonFiniteLossError, UserCodeError
+from orcalike.distributed.whole_batch import Gathering
+from orcalike.errors import DataError, ModelError, NonFiniteLossError, UserCodeError, warn
 from orcalike.model.factory import ModelFactory
 from orcalike.model.inspection import check_compiled, specs_of
 from orcalike.model.keras_api import keras_api_of
@@ -20,8 +22,12 @@ from orcalike.model.lazy_tf import tf
 from orcalike.model.seeding import derive_seed, seeded
 from orcalike.model.signature import Signature
 from orcalike.model.state import ModelState, capture_variables, name_of, restore_variables
+from orcalike.model.stateful import refuse_stateful
+from orcalike.model.step_building import has_parts_to_build
 from orcalike.utils.phases import phase
 from orcalike.worker import xla
+from orcalike.worker.mismatch import Mismatch
+from orcalike.worker.self_check import check_step
 from orcalike.worker.step_function import StepFunction
 from orcalike.worker.weight_sync import WeightSync
 
@@ -32,6 +38,7 @@ class Replica:
     Attributes:
         version: The version of the driver's state that the model holds, or `None` if a failed
             command has left it in a state that the driver does not have.
+        check: What the current command wants of the self-check.
     """
 
     def __init__(self, factory: ModelFactory, state: ModelState, communicator: Communicator):
@@ -43,6 +50,11 @@ class Replica:
         self._has_weights, self._inputs = state.weights is not None, state.inputs
         self._signatures: dict[str, Signature] = {}
         self._functions: dict[str, StepFunction] = {}
+        self._mismatches: MutableMapping[StepFunction, Mismatch | None] = (
+            weakref.WeakKeyDictionary()
+        )
+        self.check: CheckMode = "warn"
+        self._has_warned = False
 
     def catch_up(self, state: ModelState) -> bool:
         """Takes the driver's state, or returns False if the model must be created again."""
@@ -84,6 +96,13 @@ class Replica:
                     f"{self._inputs.describe()}. {error}"
                 ) from None
         self._inputs = self._inputs or seen
+        if self._inputs.rest is None and has_parts_to_build(self.model):
+            with contextlib.suppress(UserCodeError):  # the real step will report it, if one runs
+                inputs = dataclasses.replace(
+                    self._inputs, rest=specs_of(reader.spec[1:], ["label"])
+                )
+                self.factory.build_by_step(self.model, inputs)
+                self._inputs = inputs
         return self._signatures[key]
 
     def build(self, reader: Scanner, driver: CoordinatorClient) -> Signature:
@@ -106,20 +125,53 @@ class Replica:
         self, reader: BatchReader, *, training: bool, class_weight: Mapping[int, float] | None
     ) -> StepFunction:
         model, group = self.model, self.communicator
+        self.refuse_shared_state()
         rows = reader.even_rows if training and group.size == 1 else None
         if rows and not xla.is_worth_trying(model, reader.spec, rows, reader.steps or 0):
             rows = None
         trainable = list(map(id, model.trainable_variables))
         key = repr((reader.spec, training, class_weight, trainable, rows))
         if key not in self._functions:
-            # A seed for each rank, for the random operations that have no state of their own.
-            seed = derive_seed(self.factory.seed, group.rank)
-            with phase("tracing the step"), seeded(seed), self.api.creating():
+            with self._tracing():
                 self._functions[key] = StepFunction(
                     model, group, reader.spec, training, class_weight, xla_rows=rows
                 )
-            self._metric_results = tf.function(model.get_metrics_result, autograph=False)
         return self._functions[key]
+
+    def refuse_shared_state(self) -> None:
+        if self.communicator.size > 1:
+            refuse_stateful(self.model, "on several workers", "Pass `num_workers=1`.")
+
+    def checked(self, function: StepFunction, block: StepBlock) -> StepFunction:
+        """Runs the self-check once for each function, and returns the function to go on with."""
+        if self.communicator.size == 1 or self.check == "off":
+            return function
+        # A worker that has lost its copy of the model must not run the check alone.
+        _, (is_due,) = self.communicator.min_max([function not in self._mismatches], "check")
+        if is_due:
+            with phase("running the self-check"):
+                verdict = check_step(self.model, self.communicator, function, block)
+            if verdict.gather_everything:
+                key = next(key for key, known in self._functions.items() if known is function)
+                with self._tracing():
+                    function = dataclasses.replace(function, gathering=Gathering.of_everything())
+                self._functions[key] = function
+            self._mismatches[function] = verdict.mismatch
+        if (mismatch := self._mismatches[function]) is not None:
+            if self.check == "raise":
+                raise ModelError(mismatch.message)
+            if self.communicator.rank == 0 and not self._has_warned:
+                warn(mismatch.message)
+            self._has_warned = True
+        return function
+
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
+        # A seed for each rank, for the random operations that have no state of their own.
+        seed = derive_seed(self.factory.seed, self.communicator.rank)
+        with phase("tracing the step"), seeded(seed), self.api.creating():
+            yield
+        self._metric_results = tf.function(self.model.get_metrics_result, autograph=False)
 
     def metric_results(self) -> Logs:
         compute = self.model.get_metrics_result if self.model.run_eagerly else self._metric_results

@@ -2,18 +2,21 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from orcalike.data.batches.steps import StepBlock
 from orcalike.distributed.communicator import Communicator
 from orcalike.distributed.fit_plan import Logs
 from orcalike.distributed.global_batch import as_share_of_batch, plain_means
+from orcalike.distributed.whole_batch import Gathering
 from orcalike.errors import DataError
 from orcalike.model.keras_api import keras_api_of
 from orcalike.model.lazy_tf import Model, tf
+from orcalike.model.preprocessor import preprocessed
 from orcalike.model.rows import slice_rows, take_rows
 from orcalike.model.signature import leaves
+from orcalike.model.stateful import check_stateful_rows, stateful_rows, with_known_rows
 from orcalike.worker import xla
 
 
@@ -32,9 +35,11 @@ class StepFunction:
     training: bool
     _class_weight: Mapping[int, float] | None = None
     xla_rows: int | None = None
+    gathering: Gathering = field(default_factory=Gathering)
 
     def __post_init__(self) -> None:
         self._weighted_means, xla_rows = 0, self.xla_rows
+        self._stateful_rows = stateful_rows(self._model)
         self._loops: dict[int | None, Callable[..., Logs]] = {}
         if self._model.run_eagerly:
             return
@@ -45,6 +50,7 @@ class StepFunction:
             self._loops[xla_rows] = self._as_function(in_blocks)
 
     def __call__(self, block: StepBlock) -> Logs:
+        check_stateful_rows(self._stateful_rows, block.batch_rows)
         share, rows = block.own_rows / block.batch_rows, float(block.own_rows)
         first, stop = block.first, block.first + block.count
         if self._loops:
@@ -53,8 +59,19 @@ class StepFunction:
         logs = {}
         for step in range(first, stop):
             batch = slice_rows(block.data, step * block.stride, (step + 1) * block.stride)
-            logs = self._one_step(batch, tf.constant(share), tf.constant(rows))
+            logs = self._one_step(self.prepared(batch), tf.constant(share), tf.constant(rows))
         return logs
+
+    @property
+    def communicates(self) -> bool:
+        """An eager step shows only as it runs whether it gathers."""
+        return self.training or self.gathering.is_used or bool(self._model.run_eagerly)
+
+    def prepared(self, batch: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Returns what the model's step gets for these rows."""
+        inputs = with_known_rows(self._stateful_rows, batch[0])
+        batch = preprocessed(self._model, (inputs, *batch[1:]))
+        return _with_class_weights(batch, self._class_weight) if self._class_weight else batch
 
     def _trace_step(self) -> Any:
         scalar = tf.TensorSpec((), tf.float32)
@@ -62,7 +79,12 @@ class StepFunction:
         jit = bool(self._model.jit_compile) and self._communicator.size == 1
 
         def trace() -> Any:
-            function = tf.function(self._one_step, autograph=False, jit_compile=jit or None)
+            step: Callable[..., Logs] = self._one_step
+            if jit:  # without a preprocessor, which may hold text
+                step = tf.function(step, autograph=False, jit_compile=True)
+            function = tf.function(
+                lambda batch, *numbers: step(self.prepared(batch), *numbers), autograph=False
+            )
             return function.get_concrete_function(self._spec, scalar, scalar)
 
         step = trace()
@@ -76,19 +98,22 @@ class StepFunction:
         return lambda data, *numbers: traced(data, *map(tf.constant, numbers))
 
     def _one_step(self, batch: tuple[Any, ...], share: Any, rows: Any) -> Logs:
-        model = self._model
-        step = keras_api_of(model).traceable(model.train_step if self.training else model.test_step)
-        if self._class_weight:
-            batch = _with_class_weights(batch, self._class_weight)
+        model, training = self._model, self.training
         self._weighted_means = len(plain_means(model))
-        with (
-            as_share_of_batch(model, self._communicator, share, rows, training=self.training),
-            keras_api_of(model).reading_tables_in_place(model),
-        ):
-            logs = step(batch if len(batch) > 1 else batch[0])
-        if not isinstance(logs, Mapping) or set(logs) == set(model.get_metrics_result()):
-            return {}
-        return {name: tf.convert_to_tensor(value) for name, value in logs.items()}
+        group, gathering = self._communicator, self.gathering
+        with as_share_of_batch(model, group, share, rows, gathering, training=training):
+            return own_step(model, batch, training=training)
+
+
+def own_step(model: Model, batch: tuple[Any, ...], *, training: bool) -> Logs:
+    """Returns what the step returns, or nothing where that is just the model's metrics."""
+    api = keras_api_of(model)
+    step = api.traceable(model.train_step if training else model.test_step)
+    with api.reading_tables_in_place(model):
+        logs = step(batch if len(batch) > 1 else batch[0])
+    if not isinstance(logs, Mapping) or set(logs) == set(model.get_metrics_result()):
+        return {}
+    return {name: tf.convert_to_tensor(value) for name, value in logs.items()}
 
 
 def _run_steps(step: Any, data: Any, first: Any, stop: Any, stride: Any, *numbers: Any) -> Logs:

@@ -13,9 +13,9 @@ from orcalike.distributed.fit_plan import Logs
 from orcalike.distributed.messages import Progress, plain_value
 from orcalike.errors import DataError, warn
 from orcalike.model import state
-from orcalike.model.lazy_tf import Variable
 from orcalike.utils.phases import phase
 from orcalike.worker.callbacks import Mode, WorkerCallbacks
+from orcalike.worker.metric_merging import MetricMerge
 from orcalike.worker.replica import Replica
 from orcalike.worker.step_function import StepFunction
 
@@ -44,8 +44,8 @@ class StepLoop:
         self._mode: Mode = "train" if function.training else "test"
         self._stop_flag = "stop_training" if function.training else "stop_evaluating"
         self.clock, self._created = 0.0, time.monotonic()
-        self._pace, self._steps_so_far = 1, 0
-        self._warned = self._between_hooks = self._hook_due = False
+        self._pace, self._steps_so_far, self._hook_step = 1, 0, 0
+        self._warned = self._between_hooks = self._hook_due = self._is_checked = False
         self.begin(None, None)
 
     def begin(self, epoch: int | None, steps: int | None, first_step: int = 0) -> None:
@@ -67,9 +67,14 @@ class StepLoop:
             self._end_hook()
             return 0
 
+        if not self._is_checked and blocks[0].batch_rows > 1:
+            self._function, self._is_checked = (
+                self._replica.checked(self._function, blocks[0]),
+                True,
+            )
         count = sum(block.count for block in blocks)
         if not self._between_hooks:
-            self._between_hooks = True
+            self._between_hooks, self._hook_step = True, self.step
             self._callbacks.call(f"on_{self._mode}_batch_begin", self.step)
         self._hook_due = until_hook in (None, count) or until_limit == count
         seconds = self._execute(blocks)
@@ -94,6 +99,7 @@ class StepLoop:
     def _end_hook(self) -> None:
         if self._between_hooks:
             self._between_hooks = False
+            self._callbacks.count_steps(self._mode, range(self._hook_step, self.step))
             self._callbacks.call(f"on_{self._mode}_batch_end", self.step - 1, dict(self.logs))
 
     def _agree(self, blocks: list[StepBlock], waited: float) -> None:
@@ -125,20 +131,17 @@ class StepLoop:
         """Runs the steps, and returns the seconds that the workers took on average."""
         replica, group, training = self._replica, self._group, self._function.training
         start = time.monotonic()
-        before = {id(v): v.numpy() for v in self._metric_variables()}
-        with (group.running_collectives if training else phase)(f"running step {self.step + 1}"):
+        merge = MetricMerge(replica.model, group, self._function.gathering)
+        running = group.running_collectives if self._function.communicates else phase
+        with running(f"running step {self.step + 1}"):
             for block in blocks:
                 logs = self._function(block) if block.own_rows else self._run_dummy_row(block)
         replica.sync.rows += training * sum(block.count * block.own_rows for block in blocks)
 
-        variables = self._metric_variables()
-        bases = [np.asarray(before.get(id(variable), 0)) for variable in variables]
-        changes = list(map(self._metric_change, variables, bases))
         step_logs = self._weighted_logs(logs, blocks[-1].own_rows)
         times = np.subtract(time.monotonic(), [start, self._created]) / group.size
-        times, *sums = group.sum([times, *step_logs, *changes], "merge their metrics")
-        for variable, base, change in zip(variables, bases, sums[len(step_logs) :], strict=True):
-            variable.assign((base + change).astype(variable.numpy().dtype))
+        times, *sums = group.sum([times, *step_logs, *merge.changes()], "merge their metrics")
+        merge.apply(sums[len(step_logs) :])
 
         # As in Keras, a value that is not a metric's result is that of the last step.
         self.logs = results = replica.metric_results()
@@ -149,19 +152,6 @@ class StepLoop:
             }
         seconds, self.clock = times
         return seconds
-
-    def _metric_variables(self) -> list[Variable]:
-        """Returns those that must be merged, which with one worker is none."""
-        return self._replica.api.metric_variables(self._replica.model) * (self._group.size > 1)
-
-    def _metric_change(self, variable: Variable, base: np.ndarray) -> np.ndarray:
-        """Returns this worker's part. Metric state adds up, unless the variable says otherwise."""
-        now, aggregation = np.asarray(variable.numpy()), str(variable.aggregation).lower()
-        with np.errstate(invalid="ignore"):
-            change = np.where(now == base, 0.0, now.astype(np.float64) - base)
-        if aggregation.endswith("only_first_replica") and self._group.rank:
-            return np.zeros_like(change)
-        return change / self._group.size if aggregation.endswith("mean") else change
 
     def _weighted_logs(self, logs: Logs, rows: int) -> list[ArrayLike]:
         """Returns each value times the rows, and whether it is more than a metric's result."""
@@ -174,11 +164,9 @@ class StepLoop:
 
     def _run_dummy_row(self, block: StepBlock) -> Logs:
         """Takes part in steps for which this worker has no row, and undoes their effect."""
-        variables = self._metric_variables() + self._replica.sync.row_statistics()
-        values = state.read(variables)
+        merge = MetricMerge(self._replica.model, self._group, self._function.gathering)
+        values = state.read(variables := self._replica.sync.row_statistics())
         logs = self._function(block)
-        # A model that runs eagerly creates its metrics in its first step.
-        for variable in self._metric_variables():
-            variable.assign(np.zeros_like(variable.numpy()))
+        merge.undo()
         state.assign(variables, values)
         return logs

@@ -14,7 +14,7 @@ from orcalike.distributed.gradients import accumulators_of
 from orcalike.errors import ModelError, warn
 from orcalike.model.keras_api import keras_api_of
 from orcalike.model.lazy_tf import Model, Variable, tf
-from orcalike.model.state import name_of, optimizer_variables
+from orcalike.model.state import loose_variables, name_of, optimizer_variables, other_variables
 
 _WATCHED_VALUES = 2**16  # around each batch hook, where reading a large model would cost too much
 _ROUNDING = 1e-4  # of a weight's largest value; different processors may round that differently
@@ -40,7 +40,8 @@ class WeightSync:
         layers = frozen + synchronized_layers(model)
         shared = {id(v) for layer in layers for v in api.weights(layer)}
         shared.update(map(id, model.trainable_variables))
-        return [v for v in api.weights(model) if id(v) not in shared]
+        loose = [v for v in loose_variables(model) if not v.trainable]
+        return [v for v in api.weights(model) if id(v) not in shared] + loose
 
     @contextlib.contextmanager
     def watching_batch_hook(self) -> Iterator[None]:
@@ -79,7 +80,11 @@ class WeightSync:
                 variable.assign(value)
 
     def _variables(self) -> list[Variable]:
-        return self._api.weights(self._model) + optimizer_variables(self._model)
+        return (
+            self._api.weights(self._model)
+            + optimizer_variables(self._model)
+            + other_variables(self._model)
+        )
 
     def _average(self, counted: list[tuple[Variable, int]]) -> None:
         if counted:

@@ -29,8 +29,8 @@ def test_every_layer_and_a_chain_through_fit_resume_save_and_load(
     est.fit(TABLE, 1, 2000, verbose=0)
     est.save(tmp_path / "model.keras")
     resumed = estimator(every_layer, model_dir=tmp_path / "run")
-    with pytest.warns(orcalike.OrcalikeWarning, match="The data or the batch size has changed"):
-        resumed.fit(TABLE[:9], 1, resume=True, verbose=0)  # and nothing is adapted to these rows
+    with pytest.warns(orcalike.OrcalikeWarning, match="the data or the batch size has changed"):
+        resumed.fit(TABLE[:9], 0, resume=True, verbose=0)  # and nothing is adapted to these rows
     loaded = orcalike.Estimator.load(tmp_path / "model.keras", num_workers=2)
     expected = est.predict(TABLE)["prediction"]
     for other in (resumed, loaded):

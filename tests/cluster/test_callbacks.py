@@ -90,3 +90,33 @@ def test_validation_frequency_initial_epoch_and_the_plan(capsys):
     plan, *lines = capsys.readouterr().out.splitlines()
     assert plan == "Training on a creator's data with 2 workers: batch 16, 3 steps an epoch"
     assert [line.split(" - ")[0] for line in lines] == ["Epoch 2/4", "Epoch 3/4", "Epoch 4/4"]
+
+
+@pytest.mark.slow
+def test_mlflows_callback_and_ones_own_log_to_the_drivers_run(tmp_path, monkeypatch):
+    import mlflow
+    from mlflow.keras.callback import MlflowCallback
+
+    def log(epoch, logs):
+        mlflow.log_metric(f"rank_{orcalike.worker_context().rank}", epoch)
+
+    monkeypatch.chdir(tmp_path)
+    client = mlflow.MlflowClient(uri := f"sqlite:///{tmp_path}/runs.db")
+    experiment, est = client.create_experiment("e", str(tmp_path / "files")), estimator(regressor)
+    mlflow.set_tracking_uri(uri)
+    try:
+        with mlflow.start_run(experiment_id=experiment) as run:
+            history = est.fit(DATA, 2, callbacks=[MlflowCallback()], verbose=0)
+            est.fit(DATA, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=log)], verbose=0)
+            assert client.get_run(run.info.run_id).info.status == "RUNNING"
+    finally:
+        mlflow.set_tracking_uri(None)
+
+    (found,) = client.search_runs([experiment, "0"])
+    assert (found.info.status, set(found.data.metrics)) == (
+        "FINISHED",
+        {"loss", "rank_0", "rank_1"},
+    )
+    logged = sorted((x.step, x.value) for x in client.get_metric_history(run.info.run_id, "loss"))
+    assert logged == list(enumerate(history["loss"]))
+    assert not (tmp_path / "mlflow.db").exists()

@@ -4,7 +4,9 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from pretrained import RESNET, folder_of
 from support import (
+    assert_like_keras,
     assert_same_logs,
     assert_same_weights,
     batches_of,
@@ -136,3 +138,58 @@ def test_a_kerashub_model_builds_in_a_creator_and_trains_as_in_keras():
     est.fit((x, y), 1, 5, shuffle=False, verbose=0)
     plain.fit(x, y, 5, shuffle=False, verbose=0)
     assert_same_weights(est, plain)
+
+
+def test_masked_and_whole_batch_losses_and_metrics():
+    def f1(t, p):
+        hit = tf.cast(p > 0.5, tf.float32)
+        return 2 * tf.reduce_sum(t * hit) / (tf.reduce_sum(t) + tf.reduce_sum(hit) + 1e-7)
+
+    def creator(config):
+        tokens = keras.Input((4,), dtype="int64")
+        values = keras.layers.Embedding(3, 4, mask_zero=True)(tokens)
+        tags = keras.layers.Dense(3, "softmax", name="tags")(values)
+        flag = keras.layers.Dense(1, "sigmoid", name="flag")(keras.layers.Flatten()(values))
+        model = keras.Model(tokens, [tags, flag])
+        losses = ["sparse_categorical_crossentropy", "dice"]
+        model.compile(keras.optimizers.SGD(0.3), losses, metrics=[["accuracy"], [f1]])
+        return model
+
+    tokens = np.digitize(X[:40], [-0.5, 0.5])
+    labels = [tokens[:, ::-1].copy(), (Y[:40, None] > 0).astype("f4")]
+    assert_like_keras(creator, (tokens, labels), 2, batch_size=5, check="raise")
+
+
+@pytest.mark.slow
+def test_batch_normalization_on_a_sorted_table_above_the_shuffle_memory():
+    def creator(config):
+        layers = [keras.layers.Dense(16), keras.layers.BatchNormalization(), keras.layers.ReLU()]
+        model = keras.Sequential([keras.Input((1030,)), *layers, keras.layers.Dense(1, "sigmoid")])
+        model.compile("adam", "binary_crossentropy", metrics=["accuracy"])
+        return model
+
+    y = np.arange(40_000, dtype="f4") // 20_000
+    x = np.random.default_rng(0).standard_normal((40_000, 1030), "f4") + 0.15 * y[:, None]
+    est = estimator(creator, check="raise")
+    plain = plain_twin(est, creator)
+    est.fit((x, y), 3, 256, verbose=0)
+    plain.fit(x, y, 256, 3, verbose=0)
+    ours, theirs = est.evaluate((x, y), verbose=0), plain.evaluate(x, y, 256, 0, return_dict=True)
+    print(f"{ours['accuracy']:.4f} on two workers, {theirs['accuracy']:.4f} in Keras")
+    assert ours["accuracy"] == pytest.approx(theirs["accuracy"], abs=0.01)
+    assert ours["accuracy"] > 0.97
+
+
+@pytest.mark.slow
+def test_a_pretrained_resnet_classifies_photos_as_in_keras_hub():
+    from sklearn.datasets import load_sample_images
+
+    def creator(config):
+        import keras_hub
+
+        return keras_hub.models.ImageClassifier.from_preset(config["preset"])
+
+    config, photos = {"preset": folder_of(RESNET)}, np.stack(load_sample_images().images)
+    found = estimator(creator, config=config).predict(photos)
+    np.testing.assert_allclose(found, creator(config).predict(photos, verbose=0), atol=1e-4)
+    print("Classes:", found.argmax(axis=1))

@@ -75,7 +75,7 @@ def test_the_step_is_traced_while_spark_works_and_never_again(spark, tmp_path):
             time.sleep(0.1)
         yield from batches
 
-    df, est = frame(spark, features=X, label=Y), estimator(creator)
+    df, est = frame(spark, features=X, label=Y), estimator(creator, check="off")  # it runs eagerly
     est.fit(df.mapInArrow(once_traced, df.schema), 1, 10, verbose=0)
     est.evaluate(df, verbose=0)
     so_far = traces.read_text()

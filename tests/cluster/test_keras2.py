@@ -7,6 +7,7 @@ import tensorflow as tf
 import tf_keras
 from adaptable import TABLE, assert_adapted_like_keras, every_layer
 from support import (
+    assert_like_keras,
     assert_same_logs,
     assert_same_weights,
     batches_of,
@@ -14,6 +15,7 @@ from support import (
     classifier,
     estimator,
     frame,
+    logged_steps,
     plain_twin,
     predictions,
 )
@@ -143,3 +145,62 @@ def test_adapt_recompile_save_and_export(tmp_path):
     columns = {name: tf.constant(np.stack(rows[name].to_numpy())) for name in rows}
     result = served.signatures["serving_default"](**columns)
     np.testing.assert_allclose(result["prediction"], expected, atol=1e-5)
+
+
+def branching(t, p):
+    if tf.reduce_mean(t) > 0:  # which needs AutoGraph
+        return tf.norm(t - p)
+    return tf.reduce_mean(tf.abs(t - p))
+
+
+@pytest.mark.parametrize(("loss", "eager"), [("mse", False), ("mse", True), (branching, False)])
+def test_masked_losses_and_metrics_of_the_whole_batch(loss, eager):
+    def spread(t, p):
+        return tf.math.reduce_std(p)
+
+    def creator(config):
+        tokens = tf_keras.Input((4,), dtype="int64")
+        values = tf_keras.layers.Embedding(3, 4, mask_zero=True)(tokens)
+        tags = tf_keras.layers.Dense(3, "softmax", name="tags")(values)
+        pooled = tf_keras.layers.GlobalAveragePooling1D()(values)
+        model = tf_keras.Model(tokens, [tags, tf_keras.layers.Dense(1, name="level")(pooled)])
+        losses = ["sparse_categorical_crossentropy", loss]
+        model.compile("sgd", losses, [["accuracy"], [spread]], run_eagerly=eager)
+        return model
+
+    tokens = np.c_[np.ones(41, "i8"), np.digitize(X[:, 1:], [-0.5, 0.5])]
+    assert_like_keras(creator, (tokens, [tokens[:, ::-1].copy(), X[:, :1]]), 2, 5, check="raise")
+
+
+def test_a_model_without_trainable_weights_and_the_batches_in_tensorboard(tmp_path):
+    def creator(config):
+        model = tf_keras.Sequential(
+            [tf_keras.Input((4,)), tf_keras.layers.Dense(1, trainable=False)]
+        )
+        model.compile("sgd", "mse")
+        return model
+
+    est, plain = assert_like_keras(creator, (X, X[:, :1]), 2)
+    boards = [tf_keras.callbacks.TensorBoard(str(tmp_path / n), update_freq=4) for n in "ab"]
+    # Keras 2 logs batches only beside a callback that has a batch hook.
+    hook = tf_keras.callbacks.LambdaCallback(on_batch_end=lambda batch, logs: None)
+    est.fit((X, X[:, :1]), callbacks=[boards[0], hook], **PLAIN)
+    plain.fit(X, X[:, :1], callbacks=[boards[1], hook], **PLAIN)
+    expected = logged_steps(tmp_path / "b", "batch_loss")
+    assert len(expected) == 2
+    assert logged_steps(tmp_path / "a", "batch_loss") == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_loss_scale_is_part_of_a_checkpoint(tmp_path):
+    def creator(config):
+        model = tf_keras.Sequential([tf_keras.Input((4,)), tf_keras.layers.Dense(1)])
+        scaling = {"initial_scale": 2, "dynamic_growth_steps": 3}
+        optimizer = tf_keras.optimizers.SGD()
+        model.compile(tf_keras.mixed_precision.LossScaleOptimizer(optimizer, **scaling), "mse")
+        return model
+
+    for epochs in (1, 2):
+        est = estimator(creator, model_dir=tmp_path)
+        est.fit((X, X[:, :1]), epochs, 10, resume=True, verbose=0)
+    optimizer = est.get_model().optimizer
+    assert (float(optimizer.loss_scale), int(optimizer.dynamic_counter)) == (16, 1)

@@ -276,3 +276,23 @@ def test_ten_estimators_that_are_never_shut_down_hold_no_more_than_one():
     assert all(np.less_equal(after_each[-1], after_each[0]))
     kept[0].shutdown()
     assert "results" in kept[1].evaluate(shards, verbose=0)
+
+
+def test_a_column_wider_than_its_input_is_only_warned_of_if_the_layers_take_it(spark):
+    def creator(config):
+        ids, layers = tf_keras.Input((1,)), tf_keras.layers
+        model = tf_keras.Model(
+            ids, layers.Dense(1)(layers.GlobalMaxPool1D()(layers.Embedding(9, 2)(ids)))
+        )
+        model.compile("sgd", "mse")
+        return model
+
+    ids = np.arange(92).reshape(23, 4) % 9
+    est, plain = orca(creator), creator({})
+    plain.set_weights(est.get_model().get_weights())
+    with pytest.warns(UserWarning, match=r"built for float32 rows of shape \(1,\)"):
+        est.fit(frame(spark, x=ids, y=Y), batch_size=23, steps_per_epoch=1, **COLUMNS)
+    plain.fit(ids, Y, 23, verbose=0)
+    assert_same_weights(est.get_model(), plain)
+    with pytest.raises(ValueError, match="Column 'x' has rows of shape"):
+        orca().fit(frame(spark, x=np.c_[X, X], y=Y), batch_size=23, steps_per_epoch=1, **COLUMNS)

@@ -69,3 +69,16 @@ def test_outputs_of_any_rank_and_a_table_without_rows(spark):
     assert est.predict(df.limit(0)).count() == 0
     with pytest.raises(orcalike.ArgumentError, match="already has a column 'features'"):
         est.predict(df, output_cols=["features", "other"])
+
+
+def test_dropout_that_stays_on_is_independent_in_every_partition_and_call(spark):
+    def creator(config):
+        class MonteCarlo(keras.layers.Dropout):
+            def call(self, x, training=False):
+                return super().call(x, training=True)
+
+        return keras.Sequential([keras.Input((40,)), MonteCarlo(0.5)])
+
+    est = estimator(creator)
+    df = spark.range(0, 2, 1, 2).selectExpr("array_repeat(1.0f, 40) features")
+    assert len({tuple(row) for _ in range(3) for row in predictions(est.predict(df))}) == 6

@@ -48,6 +48,7 @@ class TestOnAServer:
 
         (run,) = tracking.runs("flowers")
         assert "Epoch 10/10" in shown
+        assert "On several workers" not in shown  # the self-check is silent
         assert shown.count(run.id) == 3
         assert (run.status, tracking.runs(job=run.job)) == ("FINISHED", [run])
         written = pd.read_csv(run.download_outputs(tmp_path / "kept") / "history.csv")

@@ -15,7 +15,7 @@ import orcalike
 from orcalike.cluster.serialization import serialize
 from orcalike.data.batches.creator_feed import creator_feed
 from orcalike.distributed.fit_plan import FitOptions, TrainingPosition
-from orcalike.distributed.messages import Commit, Fit
+from orcalike.distributed.messages import CallbackSetup, Commit, Fit
 from orcalike.distributed.strategy import StrategyCommunicator
 from orcalike.model.factory import ModelFactory
 from orcalike.model.state import ModelState
@@ -42,8 +42,7 @@ def work(rank, addresses, results, have_given_up):
         train=creator_feed(batches_of(X, Y), {}, BATCH_SIZE, "data"),
         validation=None,
         options=FitOptions(epochs=EPOCHS),
-        callbacks=serialize([], {}),
-        destinations=[],
+        callbacks=CallbackSetup(serialize(([], []), {}), [], None),
         first_pass=0,
         start=TrainingPosition(epoch=0, pass_number=0),
     )

@@ -52,5 +52,6 @@ def test_the_quickstart_in_a_real_kernel_and_a_redefined_layer(tmp_path, monkeyp
     assert progress.count("<polyline") == 2
     assert sum("image/png" in data for data in shown) == 1
     assert "orcalike.Context" in pages[0]
+    assert "On several workers" not in nbformat.writes(notebook)  # the self-check is silent
     assert "ipywidgets" not in nbformat.writes(notebook)
     assert any("4,810 weights" in page for page in pages)

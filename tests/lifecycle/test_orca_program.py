@@ -30,6 +30,8 @@ def test_both_tutorials_in_a_program_that_imported_tensorflow_first(run_program,
         import helpers
         assert SparkXShards(sc.parallelize([4], 1)).transform_shard(helpers.double).first() == 8
 
+        import warnings
+        warnings.filterwarnings("error", "On several workers")  # the self-check is silent
         tutorials = {str(ROOT / "tutorials" / "orca")!r}
         assert min(runpy.run_path(tutorials + "/recommender.py")["main"]()) > 0.95
         assert runpy.run_path(tutorials + "/text.py")["main"]() > 0.95

@@ -1,5 +1,7 @@
 """Keras callbacks behave as in one process."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -8,8 +10,10 @@ from support import (
     batches_of,
     classified_rows,
     estimator,
+    logged_steps,
     plain_twin,
     regressor,
+    small_regressor,
 )
 
 import orcalike
@@ -85,3 +89,73 @@ def test_a_model_checkpoint_counts_steps_as_in_keras(tmp_path):
     regressor({}).fit(X, TARGET, 10, 2, callbacks=saver("plain"), verbose=0)
     for folder in ("ours", "plain"):
         assert sorted(path.name[:3] for path in (tmp_path / folder).iterdir()) == ["1-3", "2-2"]
+
+
+def test_tensorboard_logs_the_batches_that_it_logs_in_keras(tmp_path):
+    def board(name):
+        return [keras.callbacks.TensorBoard(tmp_path / name, update_freq=3)]
+
+    est = estimator(regressor)
+    plain = plain_twin(est, regressor)
+    est.fit(DATA, 2, 4, callbacks=board("ours"), verbose=0)
+    plain.fit(X, TARGET, 4, 2, 0, board("plain"), shuffle=False)
+    ours, expected = (logged_steps(tmp_path / name, "batch_loss") for name in ("ours", "plain"))
+    steps = [3, 6, 9, 12, 15, 18]
+    if keras.__version__.startswith("3.13."):  # it ignores `update_freq`, and logs at every call
+        assert list(expected) == list(range(1, 21))
+        expected = {step: expected[step] for step in [*steps, *ours]}
+    else:
+        assert list(expected) == steps
+    assert ours == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_callback_may_save_and_load_weights_on_every_worker(tmp_path):
+    class Saving(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            self.model.save_weights(tmp_path / "latest.weights.h5")
+            self.model.load_weights(tmp_path / "latest.weights.h5")
+
+    est = estimator(regressor, 3)
+    est.fit(DATA, 2, 4, callbacks=[Saving()], verbose=0)
+    (plain := regressor({})).load_weights(tmp_path / "latest.weights.h5")
+    assert_same_weights(est, plain, 0)
+    assert len(list(tmp_path.iterdir())) == 1
+
+    making = keras.callbacks.LambdaCallback(on_train_begin=lambda logs: (tmp_path / "new").mkdir())
+    with pytest.raises(orcalike.UserCodeError, match=r"worker_context\(\)\.rank == 0"):
+        est.fit(DATA, callbacks=[making], verbose=0)
+
+
+@pytest.mark.parametrize("name", ["shared", "config", "beta", "callbacks[0]"])
+def test_a_callback_may_read_but_not_change_what_it_shares_with_the_model(name):
+    shared, config, beta = {"beta": 0.0}, {"beta": 0.0}, 0.0
+
+    class Annealing(keras.callbacks.Callback):
+        def __init__(self):
+            super().__init__()
+            self.beta = 0.0
+
+        def on_epoch_begin(self, epoch, logs=None):
+            self.beta = float(epoch)
+
+    def rebind(epoch, logs):
+        nonlocal beta
+        beta = float(epoch)
+
+    def creator(config):
+        def loss(t, p):
+            return (1 + shared["beta"] + config["beta"] + beta + annealing.beta) * (t - p) ** 2
+
+        return small_regressor(loss=loss)
+
+    annealing, hook = Annealing(), keras.callbacks.LambdaCallback
+    changing = {
+        "shared": hook(lambda epoch, logs: shared.update(beta=epoch)),
+        "config": hook(lambda epoch, logs: config.update(beta=epoch)),
+        "beta": hook(rebind),
+        "callbacks[0]": annealing,
+    }
+    est = estimator(creator, config=config)
+    est.fit(DATA, callbacks=[hook(lambda epoch, logs: print(shared, config, beta))], verbose=0)
+    with pytest.raises(orcalike.ShippingError, match=rf"changes `{re.escape(name)}`.*self\.model"):
+        est.fit(DATA, 2, callbacks=[changing[name]], verbose=0)

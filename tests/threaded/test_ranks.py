@@ -1,7 +1,5 @@
 """From 1 to 40 ranks, the communicator and the training give one process's result."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import keras
 import numpy as np
 import pytest
@@ -14,6 +12,7 @@ from support import (
     classified_rows,
     embedder,
     estimator,
+    on_every_rank,
     plain_twin,
     small_regressor,
 )
@@ -21,14 +20,8 @@ from support import (
 import orcalike
 from orcalike.distributed.communicator import Cancelled
 from orcalike.distributed.gradients import weighted_sum
-from orcalike.distributed.threads import ThreadCommunicator
 
 RANKS, SEEDS = st.integers(1, 40), st.integers(0, 2**16)
-
-
-def on_every_rank(size, function):
-    with ThreadPoolExecutor(size) as threads:
-        return list(threads.map(function, ThreadCommunicator.group(size)))
 
 
 @settings(max_examples=3)

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,6 +13,8 @@ orders = st.builds(
     seed=st.none() | st.tuples(st.integers(0, 9), st.integers(0, 9)),
     row_bytes=st.just(64),
     memory=st.integers(1, 800).map(lambda rows: 64 * rows),
+    largest_block=st.sampled_from([0, 640, 6400]),
+    version=st.sampled_from([1, 2]),
 )
 
 
@@ -60,19 +63,58 @@ def large(seed):
 def test_a_sorted_table_larger_than_memory_is_mixed_in_every_batch():
     order = large((0, 0))
     for step in range(0, order.steps - 1, 25):
-        assert 0.45 < np.mean(batch(order, step) < 100_000) < 0.55
+        assert 0.4 < np.mean(batch(order, step) < 100_000) < 0.6
     assert len(set(batch(order, 0)) & set(batch(large((0, 1)), 0))) < 10
 
 
-def test_a_worker_touches_only_its_part_of_a_large_table():
-    for seed in [(0, 0), (0, 1)]:
-        rows = large(seed).row_numbers(range(700), range(*share_of(256, 1, 4)))
-        assert 49_000 < rows.min() < rows.max() < 101_000
+def distances_from_the_tables_mix(classes_of_rows, classes):
+    """The total variation distance of each row of the matrix."""
+    counts = (classes_of_rows[..., None] == np.arange(classes)).mean(axis=-2)
+    return np.abs(counts - 1 / classes).sum(axis=-1) / 2
 
 
-def test_the_order_of_a_seed_is_fixed_across_releases():
-    order = RowOrder(rows=8, batch_size=8, seed=(1, 0), row_bytes=4, memory=2**20)
-    assert one_pass(order).tolist() == [5, 3, 7, 1, 0, 4, 6, 2]
+@pytest.mark.parametrize("workers", [2, 3, 16, 64, 256])
+@pytest.mark.parametrize("classes", [2, 10])
+@pytest.mark.parametrize("times_the_memory", [1.2, 8, 40])
+def test_each_worker_gets_the_class_mix_of_a_uniform_shuffle(workers, classes, times_the_memory):
+    steps, share = 400_000 // (16 * workers), 16
+    rows = steps * workers * share
+    memory = 64 * int(rows / times_the_memory)
+    order = RowOrder(
+        rows=rows, batch_size=workers * share, seed=(0, 0), row_bytes=64, memory=memory
+    )
+    ours = order.row_numbers(range(steps), range(order.batch_size))
+
+    def in_a_step_and_in_the_pass(numbers):
+        labels = (numbers * classes // rows).reshape(steps, workers, share).transpose(1, 0, 2)
+        of_steps = distances_from_the_tables_mix(labels, classes).mean(axis=1)
+        of_pass = distances_from_the_tables_mix(labels.reshape(workers, -1), classes)
+        return np.array([of_steps.max(), of_pass.max()])  # of the worst worker
+
+    uniform = in_a_step_and_in_the_pass(np.random.default_rng(0).permutation(rows))
+    assert (in_a_step_and_in_the_pass(ours) < uniform + 0.04).all()
+
+
+def test_four_workers_each_read_their_own_windows_and_others_in_the_next_pass():
+    def windows(rank, seed):
+        rows = np.sort(large(seed).row_numbers(range(25), range(*share_of(256, rank, 4))))
+        return set(rows[np.diff(rows, prepend=-100) > 50] // 50)
+
+    assert len(windows(1, (0, 0))) <= 32
+    assert len(windows(1, (0, 0)) & windows(1, (0, 1))) <= 4
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"memory": 2**20}, [5, 3, 7, 1, 0, 4, 6, 2]),
+        ({"memory": 256, "batch_size": 2, "version": 1}, [1, 4, 0, 5, 3, 6, 2, 7]),
+        ({"memory": 256, "batch_size": 2, "version": 2}, [6, 1, 2, 5, 7, 0, 3, 4]),
+    ],
+)
+def test_the_order_of_a_seed_is_fixed_across_releases(options, expected):
+    order = RowOrder(**{"rows": 8, "batch_size": 8, "seed": (1, 0), "row_bytes": 4, **options})
+    assert one_pass(order).tolist() == expected
 
 
 @given(st.lists(st.integers(1, 9), max_size=6), st.integers(1, 12))

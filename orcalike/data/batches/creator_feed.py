@@ -10,7 +10,7 @@ from typing import Any
 
 from orcalike.cluster.serialization import SerializedCode, serialize
 from orcalike.data.batches.generators import PythonBatches
-from orcalike.data.batches.shuffle import share_of
+from orcalike.data.batches.shuffle import ORDER_VERSION, share_of
 from orcalike.data.batches.steps import Scanned, StepBlock
 from orcalike.data.columns.mapping import label_shape
 from orcalike.data.columns.packing import STEP_BLOCK_BYTES
@@ -111,7 +111,9 @@ class CreatorReader:
         if any(shape is not None for shape in shapes):
             self._dataset = self._dataset.map(tf.autograph.experimental.do_not_convert(align))
 
-    def read(self, pass_number: int, first_step: int) -> Iterator[StepBlock]:
+    def read(
+        self, pass_number: int, first_step: int, order_version: int = ORDER_VERSION
+    ) -> Iterator[StepBlock]:
         try:
             yield from self._blocks(pass_number, first_step)
         except tf.errors.OpError:

@@ -15,11 +15,11 @@ from orcalike.cluster.context import Context
 from orcalike.cluster.failures import explaining_ray_failures
 from orcalike.cluster.ray_session import ANYWHERE, fetch
 from orcalike.data.batches.interleaving import interleave
-from orcalike.data.batches.shuffle import MIN_LANES, WINDOW_BYTES
+from orcalike.data.batches.shuffle import MIN_WINDOWS, WINDOW_BYTES
 from orcalike.data.columns.binding import no_rows
 from orcalike.data.columns.checksum import joined
 from orcalike.data.columns.flat_values import offsets_of
-from orcalike.data.columns.mapping import Binding, ColumnMapping, label_shape, merged_mappings
+from orcalike.data.columns.mapping import Binding, ColumnMapping, merged_mappings
 from orcalike.data.columns.pack_task import Packer, PackReport, as_it_is, pack_block, report_on
 from orcalike.data.columns.packing import pack
 from orcalike.data.sources.base import Block, LazyBlocks, TableSource
@@ -72,7 +72,7 @@ class MaterializedTable:
         if self.transform is None:
             return rows, self.binding
         packed, mappings = pack(self.transform.apply(rows), self.binding.mappings)
-        return packed, self.binding.covering(map(_with_label_shape, mappings))
+        return packed, self.binding.covering(map(ColumnMapping.aligned, mappings))
 
 
 @contextlib.contextmanager
@@ -104,7 +104,7 @@ def materialize(
         seen = [report.mappings for report in reports if report.mappings is not None]
         if not seen:
             raise no_rows(argument)
-        mappings = map(_with_label_shape, functools.reduce(merged_mappings, seen))
+        mappings = map(ColumnMapping.aligned, functools.reduce(merged_mappings, seen))
         checksums = functools.reduce(joined, (report.checksums for report in reports))
         yield MaterializedTable(
             binding=Binding(tuple(mappings), binding.layout),
@@ -136,7 +136,7 @@ def _pack_tasks(
     blocks: Iterator[Block], packer: Packer, context: Context, outputs: list[object], argument: str
 ) -> Iterator[ray.ObjectRef]:
     memory = context.settings.shuffle_memory
-    packed_bytes = min(max(memory // MIN_LANES, _MIN_PACKED_BYTES), WINDOW_BYTES)
+    packed_bytes = min(max(memory // MIN_WINDOWS, _MIN_PACKED_BYTES), WINDOW_BYTES)
     unspilled = _total_store() * _STORE_SHARE
     for block in blocks:
         if block.rows == 0:
@@ -174,11 +174,3 @@ def _fetch(packed_blocks: list["ray.ObjectRef"], number: int) -> pa.Table:
 def _reread(lazy_blocks: LazyBlocks, packer: Packer, number: int) -> pa.Table:
     table = lazy_blocks.read(number)
     return packer(table)[0] if table.num_rows else table
-
-
-def _with_label_shape(mapping: ColumnMapping) -> ColumnMapping:
-    if mapping.role != "label":
-        return mapping
-    is_integer = mapping.dtype == "int64"
-    shape = label_shape(mapping.subject, mapping.shape, mapping.spec, integer=is_integer)
-    return mapping.shaped(tuple(size or 0 for size in shape))

@@ -3,11 +3,13 @@
 The order is a pure function of the table's size, the batch size, the seed and the pass. It does
 not depend on the number of workers, and any step can be computed without those before it.
 
-A table that fits in the shuffle memory gets one uniform permutation. A larger one is cut into
-lanes, each a stretch of consecutive rows, and each lane fills a fixed range of places in every
-batch. A lane is read a window at a time; each pass reorders the windows, and the rows within
-each. So every batch draws evenly from the whole table, however it is sorted, while a worker
-touches only the lanes of its own places, one window of each at a time.
+A table that fits in the shuffle memory gets one uniform permutation. For a larger one, the places
+of a batch are divided among a few lanes. A lane hands out one pool of rows after another, each in
+a uniform order. A pool is a stratified sample of the table: one window of consecutive rows from
+each of its equal parts, dealt anew in each pass. So any worker's share spans the table, however
+that is sorted, while the worker reads only the pools of its own lanes.
+
+In version 1 of the order, a lane was one stretch of the table, and a pool one window of it.
 """
 
 import functools
@@ -15,8 +17,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-MIN_LANES = 64
+ORDER_VERSION = 2
+MIN_WINDOWS = 64  # in memory at a time
 WINDOW_BYTES = 4 * 2**20
+_WINDOWS_A_POOL = 16
+_FEWEST_WINDOWS_A_PASS = 1024  # a table of a few pools is cheap to read in shorter windows
 _MIN_ROW_BYTES = 64  # a row costs this much in indices alone
 
 
@@ -35,6 +40,7 @@ class RowOrder:
     row_bytes: int
     memory: int
     largest_block: int = 0  # bytes that can only be read together, such as one file's rows
+    version: int = ORDER_VERSION
 
     @property
     def steps(self) -> int:
@@ -64,51 +70,86 @@ class RowOrder:
 
     @functools.cached_property
     def _lanes(self) -> list["_Lane"]:
-        count = 1
-        if self.rows > self.rows_in_memory:
-            count = min(max(MIN_LANES, self.memory // WINDOW_BYTES), self.batch_size)
-            # With windows smaller than a block, each block would be read many times over.
-            count = max(min(count, self.memory // max(self.largest_block, 1)), 1)
-        full_steps, last_rows = divmod(self.rows, self.batch_size)
-        lanes, first_row = [], 0
-        for number in range(count):
-            rows_a_step = len(range(*share_of(self.batch_size, number, count)))
-            rows = full_steps * rows_a_step + len(range(*share_of(last_rows, number, count)))
-            window = max(self.rows_in_memory // count, 1)
-            lanes.append(_Lane(first_row, rows, rows_a_step, window, (*(self.seed or ()), number)))
+        # With windows smaller than a block, each block would be read many times over.
+        most = max(self.memory // max(self.largest_block, 1), 1)
+        windows = min(max(MIN_WINDOWS, self.memory // WINDOW_BYTES), most)
+        if self.rows <= self.rows_in_memory:
+            return self._stretches(1)
+        if self.version == 1:
+            return self._stretches(min(windows, self.batch_size))
+        count = min(max(windows // _WINDOWS_A_POOL, 1), self.batch_size)
+        return self._stratified(count, windows // count, most // count)
+
+    def _stratified(self, count: int, fewest_strata: int, most_strata: int) -> list["_Lane"]:
+        pool_rows, by_lane = max(self.rows_in_memory // count, 1), []
+        for rows in self._rows_of_lanes(count):
+            pools = max(-(-rows // pool_rows), 1)
+            by_lane.append(np.diff(np.arange(pools + 1) * rows // pools))
+        pool_sizes = np.concatenate(by_lane)
+        strata = min(max(fewest_strata, _FEWEST_WINDOWS_A_PASS // len(pool_sizes)), most_strata)
+
+        # From here on, an array has a row for each stratum and a column for each pool.
+        generator = np.random.default_rng((*(self.seed or ()), count))
+        rounding = generator.integers(strata, size=len(pool_sizes))
+        sizes = np.diff((np.arange(strata + 1)[:, None] * pool_sizes + rounding) // strata, axis=0)
+        dealt = generator.permuted(np.indices(sizes.shape)[1], axis=1)
+        ends, dealt_sizes = np.empty_like(sizes), np.take_along_axis(sizes, dealt, axis=1)
+        np.put_along_axis(ends, dealt, dealt_sizes.cumsum().reshape(sizes.shape), axis=1)
+        cuts = np.cumsum([len(pools) for pools in by_lane])[:-1]
+        pools_of_lanes = zip(np.split((ends - sizes).T, cuts), np.split(sizes.T, cuts), strict=True)
+        return [self._lane(number, count, *own) for number, own in enumerate(pools_of_lanes)]
+
+    def _stretches(self, count: int) -> list["_Lane"]:
+        lanes, first_row, window = [], 0, max(self.rows_in_memory // count, 1)
+        for number, rows in enumerate(self._rows_of_lanes(count)):
+            generator = np.random.default_rng((*(self.seed or ()), number, 0))
+            starts = generator.permutation(np.arange(0, rows, window))[:, None]
+            sizes = np.minimum(rows - starts, window)
+            lanes.append(self._lane(number, count, first_row + starts, sizes))
             first_row += rows
         return lanes
 
+    def _rows_of_lanes(self, count: int) -> list[int]:
+        full_steps, last_rows = divmod(self.rows, self.batch_size)
+        return [
+            full_steps * _share_size(self.batch_size, number, count)
+            + _share_size(last_rows, number, count)
+            for number in range(count)
+        ]
+
+    def _lane(self, number: int, count: int, starts: np.ndarray, sizes: np.ndarray) -> "_Lane":
+        rows_a_step = _share_size(self.batch_size, number, count)
+        return _Lane(starts, sizes, rows_a_step, (*(self.seed or ()), number))
+
+
+def _share_size(rows: int, number: int, count: int) -> int:
+    return len(range(*share_of(rows, number, count)))
+
 
 class _Lane:
-    """A stretch of consecutive rows that fills the same places in every batch."""
+    """Fills the same places in every batch. `starts` and `sizes` give each pool's windows."""
 
     def __init__(
-        self, first_row: int, rows: int, rows_a_step: int, window: int, seed: tuple[int, ...]
+        self, starts: np.ndarray, sizes: np.ndarray, rows_a_step: int, seed: tuple[int, ...]
     ) -> None:
         self.rows_a_step = rows_a_step
-        self._seed = seed
-        starts = np.random.default_rng((*seed, 0)).permutation(np.arange(0, rows, window))
-        self._window_starts = first_row + starts
-        self._window_sizes = np.minimum(rows - starts, window)
-        self._window_ends = np.cumsum(self._window_sizes)
+        self._starts, self._sizes, self._seed = starts, sizes, seed
+        self._bounds = np.r_[0, sizes.sum(axis=1).cumsum()]
         self._latest: tuple[int, np.ndarray] | None = None
 
     def row_numbers(self, draws: np.ndarray) -> np.ndarray:
         """The rows that this lane hands out at these turns, which must be ascending."""
         turns = draws.ravel()
         rows = np.empty_like(turns)
-        first, last = np.searchsorted(self._window_ends, turns[[0, -1]], side="right")
-        for window in range(first, last + 1):
-            end = self._window_ends[window]
-            begin = end - self._window_sizes[window]
-            inside = slice(*np.searchsorted(turns, [begin, end]))
-            rows[inside] = self._shuffled(window)[turns[inside] - begin]
+        first, last = np.searchsorted(self._bounds, turns[[0, -1]], side="right") - 1
+        for pool in range(first, last + 1):
+            inside = slice(*np.searchsorted(turns, self._bounds[pool : pool + 2]))
+            rows[inside] = self._shuffled(pool)[turns[inside] - self._bounds[pool]]
         return rows.reshape(draws.shape)
 
-    def _shuffled(self, window: int) -> np.ndarray:
-        if self._latest is None or self._latest[0] != window:
-            generator = np.random.default_rng((*self._seed, 1 + window))
-            order = generator.permutation(self._window_sizes[window])
-            self._latest = window, self._window_starts[window] + order
+    def _shuffled(self, pool: int) -> np.ndarray:
+        if self._latest is None or self._latest[0] != pool:
+            starts, sizes = self._starts[pool], self._sizes[pool]
+            rows = np.concatenate(list(map(np.arange, starts, starts + sizes)))
+            self._latest = pool, np.random.default_rng((*self._seed, 1 + pool)).permutation(rows)
         return self._latest[1]

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from orcalike.data.batches.shuffle import share_of
+from orcalike.data.batches.shuffle import ORDER_VERSION, share_of
 from orcalike.data.columns.packing import STEP_BLOCK_BYTES
 from orcalike.model.signature import Signature
 
@@ -69,7 +69,9 @@ class BatchReader(Scanner, Protocol):
     def fit_labels(self, signature: Signature) -> None:
         """Checks the labels against the built model, and aligns them with its outputs."""
 
-    def read(self, pass_number: int, first_step: int) -> Iterator[StepBlock]: ...
+    def read(
+        self, pass_number: int, first_step: int, order_version: int = ORDER_VERSION
+    ) -> Iterator[StepBlock]: ...
 
 
 class Feed(Protocol):

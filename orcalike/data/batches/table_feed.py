@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from orcalike.data.batches import tensors
 from orcalike.data.batches.materialize import MaterializedTable
-from orcalike.data.batches.shuffle import RowOrder
+from orcalike.data.batches.shuffle import ORDER_VERSION, RowOrder
 from orcalike.data.batches.steps import Scanned, StepBlock, places_of
 from orcalike.data.columns.flat_values import as_one_array
 from orcalike.data.columns.mapping import Binding
@@ -85,7 +85,9 @@ class TableReader:
     def fit_labels(self, signature: Signature) -> None:
         """A materialized table's labels were aligned when it was read."""
 
-    def read(self, pass_number: int, first_step: int) -> Iterator[StepBlock]:
+    def read(
+        self, pass_number: int, first_step: int, order_version: int = ORDER_VERSION
+    ) -> Iterator[StepBlock]:
         feed, table = self._feed, self._feed.table
         order = RowOrder(
             rows=table.rows,
@@ -94,6 +96,7 @@ class TableReader:
             row_bytes=table.size // table.rows,
             memory=feed.memory,
             largest_block=table.largest_block,
+            version=order_version,
         )
         full_steps = table.rows // feed.batch_size
         # Rows are fetched in long spans, so that a pass reads each block only a few times.

@@ -9,7 +9,7 @@ import pyarrow as pa
 from orcalike.data.columns.flat_values import read_flat_values
 from orcalike.data.columns.mapping import Binding, ColumnMapping
 from orcalike.data.columns.missing_values import Fill, filled_schema
-from orcalike.data.columns.types import Kind, conversion_hint, declared_type, kind_of
+from orcalike.data.columns.types import Kind, column_name, conversion_hint, declared_type, kind_of
 from orcalike.errors import ArgumentError, DataError
 from orcalike.model.classes import Classes
 from orcalike.model.signature import Signature, TensorSpec, TensorSpecs, layout_of, leaves
@@ -77,7 +77,7 @@ def bind_all(
                 mappings.append(_label_mapping(schema, spec, columns, signature.needs_labels))
         layout.append(outputs.arrange([numbers.get(id(spec)) for spec in outputs.items]))
 
-    if weight_col is not None:
+    if (weight_col := column_name(weight_col)) is not None:
         if not isinstance(weight_col, str):
             raise ArgumentError(f"`sample_weight_col` must be one name, got {weight_col!r}.")
         if _kind(schema, weight_col, "sample_weight_col") == "text":
@@ -95,26 +95,31 @@ def infer_inputs(
     read_head: Callable[[Sequence[str], int], pa.Table],
     feature_cols: ColumnChoice | None,
     fills: Mapping[str, Fill],
+    floatx: str = "float32",
+    argument: str = "feature_cols",
 ) -> tuple[TensorSpecs, dict[str, Group]]:
-    """The inputs of a model that declares none, and the columns of each."""
+    """The inputs of a model that declares none, and the columns of each.
+
+    A column of single values gives the shape `(batch,)`, as an array of them does in Keras.
+    """
     schema = filled_schema(schema, fills)
     if feature_cols is None and "features" not in schema.names:
         raise _no_default(schema, [], "input")
-    chosen = _parse("features" if feature_cols is None else feature_cols, "feature_cols")
+    chosen = _parse("features" if feature_cols is None else feature_cols, argument)
     nesting: Any
     if isinstance(chosen, dict):
         groups, nesting = chosen, dict.fromkeys(chosen, 0)
     elif not all(isinstance(item, str) for item in chosen):
         groups = {f"input_{number}": _group(item) for number, item in enumerate(chosen, 1)}
         nesting = [0] * len(groups)
-    elif len(chosen) > 1 and any(_kind(schema, name, "feature_cols") == "text" for name in chosen):
+    elif len(chosen) > 1 and any(_kind(schema, name, argument) == "text" for name in chosen):
         groups, nesting = {name: (name,) for name in chosen}, dict.fromkeys(chosen, 0)
     else:
         groups, nesting = {"input": tuple(chosen)}, 0
     names = list(dict.fromkeys(name for columns in groups.values() for name in columns))
     if not names:
-        raise ArgumentError("`feature_cols` is empty. Name at least one column.")
-    kinds = {name: _kind(schema, name, "feature_cols") for name in names}
+        raise ArgumentError(f"`{argument}` is empty. Name at least one column.")
+    kinds = {name: _kind(schema, name, argument) for name in names}
 
     head = read_head(names, _ROWS_TO_LEARN_SHAPES)
     if head.num_rows == 0:
@@ -122,10 +127,16 @@ def infer_inputs(
     specs = []
     for name, columns in groups.items():
         flat = [read_flat_values(column, head[column], fills.get(column)) for column in columns]
-        shape = (flat[0].shape or (1,)) if len(flat) == 1 else (sum(c.width for c in flat),)
+        shape = flat[0].shape if len(flat) == 1 else (sum(c.width for c in flat),)
         dtype = _natural_dtype(kinds[column] for column in columns)
+        dtype = floatx if (dtype, floatx) == ("float32", "float64") else dtype
         specs.append(TensorSpec(name=name, dtype=dtype, shape=shape))
     return TensorSpecs(tuple(specs), layout_of(nesting)), groups
+
+
+def has_text(schema: pa.Schema, feature_cols: ColumnChoice) -> bool:
+    names = leaves(_parse(feature_cols, "feature_cols"))
+    return any(_kind(schema, name, "feature_cols") == "text" for name in names)
 
 
 def no_rows(argument: str) -> DataError:
@@ -151,7 +162,15 @@ def _match(
             )
         groups = [chosen[name] for name in names]
     elif len(chosen) == len(names):
-        groups = [_group(item) for item in (names if set(chosen) == set(names) else chosen)]
+        chosen = names if set(chosen) == set(names) else chosen
+        for name, item in zip(names, chosen, strict=True):
+            if item != name and item in names:
+                raise ArgumentError(
+                    f"`{argument}` would give the column {item!r} to the model's {noun} {name!r}, "
+                    f"though another {noun} has that column's name. List the columns in the order "
+                    f"{listing(names)}, or pass a dict from each {noun}'s name to its columns."
+                )
+        groups = [_group(item) for item in chosen]
     elif len(names) == 1 and chosen:
         groups = [tuple(name for item in chosen for name in _group(item))]
     else:
@@ -186,9 +205,9 @@ def _parse(choice: Any, argument: str) -> list[Any] | dict[str, Group]:
     """A dict of groups, or a list of names and groups."""
 
     def item(value: Any) -> str | Group:
-        if isinstance(value, str):
-            return value
-        names = tuple(value) if isinstance(value, list | tuple) else ()
+        if isinstance(name := column_name(value), str):
+            return name
+        names = tuple(map(column_name, value)) if isinstance(value, list | tuple) else ()
         if not names or not all(isinstance(name, str) for name in names):
             raise ArgumentError(f"`{argument}` must hold column names, but it holds {value!r}.")
         return names

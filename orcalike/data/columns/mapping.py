@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -52,6 +52,13 @@ class ColumnMapping:
 
     def shaped(self, shape: tuple[int, ...]) -> "ColumnMapping":
         return dataclasses.replace(self, shape=shape)
+
+    def aligned(self) -> "ColumnMapping":
+        """Gives labels the shape that their loss needs."""
+        if self.role != "label":
+            return self
+        shape = label_shape(self.subject, self.shape, self.spec, integer=self.dtype == "int64")
+        return self.shaped(tuple(size or 0 for size in shape))
 
     def merged(self, other: "ColumnMapping") -> "ColumnMapping":
         """Returns a mapping that covers the rows that either has seen."""
@@ -125,6 +132,22 @@ def rearranged(seen: tuple[int, ...], wanted: Shape) -> tuple[int, ...] | None:
     long_seen, long_wanted = ([n for n in dims if n != 1] for dims in (seen, shape))
     harmless = long_seen == long_wanted or len(long_seen) <= 1 or len(long_wanted) <= 1
     return shape if harmless and math.prod(shape) == size else None
+
+
+def are_channels(shapes: Sequence[Shape], spec: TensorSpec) -> bool:
+    """Whether columns with rows of these shapes each fill one place of the input's last axis.
+
+    Where they could also each fill one place of its first axis, they do that.
+    """
+    count, wanted = len(shapes), spec.shape
+    if not spec.stacks_channels or count < 2 or len(wanted) < 2 or wanted[-1] != count:
+        return False
+    if wanted[0] == count or (wanted[0] is None and all(x == wanted[1:] for x in shapes)):
+        return False
+    if wanted[0] is None:
+        return all(shape and shape[1:] == wanted[1:-1] for shape in shapes)
+    sizes = {math.prod(size or 0 for size in shape) for shape in (*shapes, wanted[:-1])}
+    return len(sizes) == 1 and all(shapes)
 
 
 def label_shape(subject: str, seen: Shape, output: TensorSpec, *, integer: bool) -> Shape:

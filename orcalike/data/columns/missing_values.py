@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orcalike.data.columns.types import declared_type, kind_of
+from orcalike.data.columns.types import column_name, declared_type, kind_of
 from orcalike.errors import ArgumentError
 
 Fill = str | int | float | bool
@@ -19,7 +19,9 @@ def checked_fills(given: Any) -> dict[str, Fill]:
     if given is None:
         return {}
     pairs = given.items() if isinstance(given, Mapping) else [(None, None)]
-    fills: Any = {name: x.item() if isinstance(x, np.generic) else x for name, x in pairs}
+    fills: Any = {
+        column_name(name): x.item() if isinstance(x, np.generic) else x for name, x in pairs
+    }
     for name, value in fills.items():
         is_number = isinstance(value, int | float) and math.isfinite(value)
         if not isinstance(name, str) or not (is_number or isinstance(value, str)):

@@ -10,12 +10,14 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from orcalike.data.columns import flat_values
 from orcalike.data.columns.casting import cast_numbers
 from orcalike.data.columns.labels import encoded
-from orcalike.data.columns.mapping import ColumnMapping, rearranged
+from orcalike.data.columns.mapping import ColumnMapping, are_channels, rearranged
 from orcalike.errors import DataError
+from orcalike.utils.checks import counted, listing
 
 _DENSE_FROM = 0.25  # the share of stored values above which a dense form is no larger to speak of
 
@@ -28,7 +30,7 @@ Packed = tuple[pa.Table, list[ColumnMapping]]
 
 def pack(table: pa.Table, mappings: Sequence[ColumnMapping]) -> Packed:
     """Returns the packed rows and the mappings with their shapes. The table must have a row."""
-    arrays, shaped = [], []
+    arrays, shaped, lengths = [], [], dict[str, np.ndarray]()
     for mapping in mappings:
         columns = [
             flat_values.read_flat_values(name, table[name], mapping.fills.get(name))
@@ -36,14 +38,21 @@ def pack(table: pa.Table, mappings: Sequence[ColumnMapping]) -> Packed:
         ]
         if mapping.classes is not None:
             columns = [encoded(column, mapping.classes) for column in columns]
+        column_shapes = tuple(column.shape for column in columns)
+        if mapping.role == "input" and are_channels(column_shapes, mapping.spec):
+            columns = [_stacked(columns, mapping)]
         mapping = replace(
             mapping,
             shape=_row_shape(columns, mapping),
             padded=None in columns[0].shape,
-            column_shapes=tuple(column.shape for column in columns),
+            column_shapes=column_shapes,
         )
         arrays.append(_pack_columns(columns, mapping, table.num_rows))
         shaped.append(mapping)
+        if mapping.role == "input" and mapping.varies:
+            lengths[mapping.spec.name] = row_lengths(arrays[-1], mapping)
+        elif mapping.spec.length_of in lengths and mapping.spec.labels != "any" and mapping.shape:
+            _check_lengths(arrays[-1], mapping, lengths[mapping.spec.length_of])
     return pa.table(arrays, names=[str(number) for number in range(len(mappings))]), shaped
 
 
@@ -62,6 +71,49 @@ def concatenate(tables: list[pa.Table]) -> pa.Table:
 
 def is_sparse(packed: pa.Array) -> bool:
     return pa.types.is_struct(packed.type)
+
+
+def row_lengths(packed: pa.Array, mapping: ColumnMapping) -> np.ndarray:
+    """The size of each row's first axis before padding, for a mapping that `varies`."""
+    lists = packed.field("values") if is_sparse(packed) else packed
+    return pc.list_value_length(lists).to_numpy() // max(math.prod(mapping.shape[1:]), 1)
+
+
+def _check_lengths(labels: pa.Array, mapping: ColumnMapping, wanted: np.ndarray) -> None:
+    """Padding would hide that they differ."""
+    lengths = row_lengths(labels, mapping)
+    for row in np.flatnonzero(lengths != wanted)[:1]:
+        raise DataError(
+            f"{mapping.subject} has a row of {counted(int(lengths[row]), 'label')}, where the "
+            f"input {mapping.spec.length_of!r} has length {wanted[row]}. The loss needs one label "
+            "for each place. Give both the same length in every row."
+        )
+
+
+def _stacked(
+    columns: list[flat_values.FlatValues], mapping: ColumnMapping
+) -> flat_values.FlatValues:
+    """Makes one column with a last axis of channels."""
+    first, count = columns[0], len(columns)
+    if mapping.dtype == "string":
+        values = pa.concat_arrays([column.values.cast(pa.large_binary()) for column in columns])
+    else:
+        values = pa.array(np.concatenate([cast_numbers(column, mapping) for column in columns]))
+    shape = (*first.shape, count) if mapping.varies else mapping.spec.shape
+    counts = np.sum([column.counts for column in columns], axis=0)
+    if any(column.positions is not None for column in columns):
+        places = _joined_positions(columns)
+        places = places % first.width * count + places // first.width
+        rows = np.concatenate([np.arange(len(counts)).repeat(column.counts) for column in columns])
+        order = np.lexsort([places, rows])
+        return flat_values.FlatValues(first.name, values.take(order), shape, counts, places[order])
+    if any((column.counts != first.counts).any() for column in columns):
+        raise DataError(
+            f"The columns {listing(mapping.columns, limit=8)} are the channels of the input "
+            f"{mapping.spec.name!r}, but in some row they differ in length. Make them equally long."
+        )
+    order = np.arange(len(values)).reshape(count, -1).T.ravel()
+    return flat_values.FlatValues(first.name, values.take(order), shape, counts)
 
 
 def _row_shape(columns: list[flat_values.FlatValues], mapping: ColumnMapping) -> tuple[int, ...]:

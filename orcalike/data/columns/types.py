@@ -1,6 +1,7 @@
 """Which column types a model can take, and how to convert those that it cannot."""
 
 import math
+from numbers import Integral
 from typing import Any, Literal
 
 import numpy as np
@@ -104,3 +105,8 @@ def _nested(flat: pa.Array, shape: tuple[int, ...]) -> pa.Array:
 
 # What Arrow raises for Python values that it cannot convert.
 CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
+
+
+def column_name(value: Any) -> Any:
+    """pandas numbers the columns that have no names, and Arrow spells those numbers out."""
+    return str(value) if isinstance(value, Integral) and not isinstance(value, bool) else value

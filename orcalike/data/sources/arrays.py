@@ -68,5 +68,14 @@ class ArraySource(InMemorySource):
         return name
 
 
+def refuse_labels_as(argument: str, value: object, call: str) -> None:
+    """Keras takes the labels as its second argument."""
+    if _has_rows(value) or isinstance(value, list | tuple | Mapping):
+        raise ArgumentError(
+            f"The second argument of `{call}` is `{argument}`, but it got a {type_name(value)}. "
+            f"Pass features and labels as one tuple: `{call}((x, y))`."
+        )
+
+
 def _has_rows(value: object) -> bool:
     return len(getattr(value, "shape", ())) > 0

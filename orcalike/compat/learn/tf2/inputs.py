@@ -1,5 +1,6 @@
 """Orca's kinds of input and its rule for columns, in the terms of the core estimator."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -12,13 +13,15 @@ from orcalike.cluster.worker_context import worker_context
 from orcalike.compat.data.shard import SparkXShards
 from orcalike.compat.data.source import ShardSource
 from orcalike.compat.data.tf.data import Dataset
-from orcalike.data.columns.binding import infer_inputs
+from orcalike.data.columns.binding import bind_features, infer_inputs
+from orcalike.data.columns.mapping import rearranged
 from orcalike.data.sources.base import TableSource
 from orcalike.data.sources.dispatch import as_source
 from orcalike.driver.model_store import ModelStore
-from orcalike.errors import ArgumentError, UserCodeError
+from orcalike.errors import ArgumentError, UserCodeError, warn
+from orcalike.model.keras_api import KERAS_2, keras_api_of
 from orcalike.model.lazy_tf import tf
-from orcalike.model.signature import TensorSpecs
+from orcalike.model.signature import TensorSpec, TensorSpecs, leaves
 from orcalike.utils.checks import check_function, is_instance
 
 Names = str | Sequence[str] | None
@@ -78,32 +81,55 @@ def columns_for(
     if store.state.inputs is None:
         _build(store, source, features)
     if source.own_columns is not None:
+        _follow_the_data(store, source, features)
         return {}
     specs = store.signature().inputs
     if isinstance(specs.layout, Mapping) and isinstance(features, list):
         keys = sorted(specs.layout)  # the order in which Keras flattens a dict
         if len(keys) == len(features):
             features = dict(zip(keys, features, strict=True))
+    _follow_the_data(store, source, features)
     return {"feature_cols": features, "label_cols": labels}
 
 
 def _build(store: ModelStore, source: TableSource, features: Any) -> None:
     """As in Orca, a scalar column has the shape `(batch,)`, and several columns are a tuple."""
-    specs, groups = infer_inputs(source.schema, source.head, features, {})
+    specs, _ = infer_inputs(source.schema, source.head, features, {})
     layout = specs.layout
     if isinstance(layout, list):
         layout = layout[0] if len(layout) == 1 else tuple(layout)
-    scalars = {name for name, columns in groups.items() if _is_scalar(source.schema, columns)}
-    items = [dataclasses.replace(x, shape=()) if x.name in scalars else x for x in specs.items]
+    specs = TensorSpecs(specs.items, layout)
     try:
-        store.signature(TensorSpecs(tuple(items), layout))
+        store.signature(specs)
     except UserCodeError:  # a Dense layer, for one, needs the trailing axis
-        store.signature(TensorSpecs(specs.items, layout))
+        store.signature(specs.with_each(lambda x: dataclasses.replace(x, shape=x.shape or (1,))))
 
 
-def _is_scalar(schema: pa.Schema, columns: Sequence[str]) -> bool:
-    kind = schema.field(columns[0]).type
-    return len(columns) == 1 and not kind.num_fields and not isinstance(kind, pa.BaseExtensionType)
+def _follow_the_data(store: ModelStore, source: TableSource, features: Any) -> None:
+    """Keras 2 only warns if rows have another shape than was declared, and the layers take it."""
+    known, fields = store.signature().inputs, {field.name: field.type for field in source.schema}
+    chosen = leaves(features)
+    if keras_api_of(store.model) is not KERAS_2 or not set(chosen) <= set(fields):
+        return
+    if not any(_holds_arrays(fields[name]) for name in chosen):
+        return
+    groups = bind_features(source.schema, known, features).columns_by_tensor("input")
+    seen = {x.name: x.shape for x in infer_inputs(source.schema, source.head, groups, {})[0].items}
+
+    def as_seen(spec: TensorSpec) -> TensorSpec:
+        shape = seen[spec.name]
+        differs = None not in shape and rearranged(shape, spec.shape) is None  # type: ignore[arg-type]
+        return dataclasses.replace(spec, shape=shape) if differs and shape else spec
+
+    if (inputs := known.with_each(as_seen)) != known:
+        with contextlib.suppress(UserCodeError):  # the usual error then names the column
+            store.factory.build(store.fresh_copy(), inputs)
+            store.replace(store.factory, store.state.changed(inputs=inputs))
+            warn(f"The model was built for {known.describe()}, but it gets {inputs.describe()}.")
+
+
+def _holds_arrays(kind: pa.DataType) -> bool:
+    return bool(kind.num_fields) or isinstance(kind, pa.BaseExtensionType)
 
 
 def _whole_dataset(

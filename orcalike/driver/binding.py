@@ -1,0 +1,140 @@
+"""Binds a table's columns to the model, and builds a model that declares no inputs for them."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from orcalike.data.batches.tensors import batch_spec
+from orcalike.data.columns import binding as columns
+from orcalike.data.columns.labels import describe_values
+from orcalike.data.columns.mapping import Binding
+from orcalike.data.columns.packing import pack
+from orcalike.data.sources.base import TableSource
+from orcalike.driver.model_store import ModelStore
+from orcalike.errors import ArgumentError, DataError, ModelError, UserCodeError
+from orcalike.model import preprocessor
+from orcalike.model.classes import classes_by_output
+from orcalike.model.inspection import declared_inputs, only_trains, specs_of
+from orcalike.model.settings import floatx_of
+from orcalike.model.signature import Signature, TensorSpec, TensorSpecs
+from orcalike.model.step_building import has_parts_to_build
+from orcalike.utils.checks import counted
+
+_ROWS_TO_LIST_LABELS = 100_000
+_ROWS_TO_LEARN_LABELS = 100
+
+
+@dataclass
+class TableBinder:
+    """One table, and the columns that a call has chosen from it."""
+
+    store: ModelStore
+    source: TableSource
+    argument: str
+    features: Any
+    labels: Any
+    weight: Any
+    labelled: bool
+
+    def bind(self) -> Binding:
+        """Leaves a model that it cannot bind without inputs, as it was."""
+        store = self.store
+        if store.state.inputs is not None:
+            return self._bind_to(self._for_these_images(store.signature()))
+        *trials, last = self._possible_inputs()
+        for inputs in trials:
+            with contextlib.suppress(DataError, ModelError, UserCodeError):
+                return self._bind_anew(inputs, on_trial=True)
+        return self._bind_anew(last, on_trial=False)
+
+    def _bind_anew(self, inputs: TensorSpecs, *, on_trial: bool) -> Binding:
+        store, before = self.store, self.store.state
+        signature = store.signature(inputs, on_trial=on_trial)
+        try:
+            return self._bind_to(signature, on_trial=on_trial)
+        except BaseException:
+            store.replace(store.factory, before)
+            raise
+
+    def _possible_inputs(self) -> list[TensorSpecs]:
+        """Keras gives scalars the shape `(batch,)`. A Dense layer, for one, needs `(batch, 1)`."""
+        model, schema = self.store.model, self.source.schema
+        if preprocessor.tokenizes(model) and (tokens := declared_inputs(model)) is not None:
+            if self.features is None and all(spec.name in schema.names for spec in tokens.items):
+                return [tokens]
+            if self.features is not None and not columns.has_text(schema, self.features):
+                return [tokens]
+        flat, self.features = self._as_seen(self.features)
+        wide = flat.with_each(lambda spec: dataclasses.replace(spec, shape=spec.shape or (1,)))
+        return [flat] if wide == flat else [flat, wide]
+
+    def _for_these_images(self, known: Signature) -> Signature:
+        """A preprocessor resizes images, so each table may have a size of its own."""
+        model = self.store.model
+        if not preprocessor.has_preprocessor(model) or list(map(_rank, known.inputs.items)) != [3]:
+            return known
+        bound = columns.bind_features(self.source.schema, known.inputs, self.features)
+        (seen,) = self._as_seen(bound.columns_by_tensor("input"))[0].items
+        if _rank(seen) != 3:
+            return known
+        inputs = known.inputs.with_each(lambda spec: dataclasses.replace(spec, shape=seen.shape))
+        return dataclasses.replace(known, inputs=inputs)
+
+    def _as_seen(self, choice: Any, argument: str = "feature_cols") -> tuple[TensorSpecs, Any]:
+        source, floatx = self.source, floatx_of(self.store.model)
+        fills = self.store.rules.fills_for(source)
+        return columns.infer_inputs(source.schema, source.head, choice, fills, floatx, argument)
+
+    def _bind_to(self, signature: Signature, *, on_trial: bool = False) -> Binding:
+        source, rules = self.source, self.store.rules
+        schema, fills = source.schema, rules.fills_for(source)
+        if not self.labelled:
+            return columns.bind_features(schema, signature.inputs, self.features, fills)
+        if source.own_columns is not None and not self.labels and signature.needs_labels:
+            raise ArgumentError(f"`{self.argument}` has no labels. Pass a tuple, `(x, y)`.")
+        classes = classes_by_output(rules.classes, signature)
+        signature, choices = self._with_own_labels(signature), (self.labels, self.weight)
+        try:
+            binding = columns.bind_all(schema, signature, self.features, *choices, fills, classes)
+        except columns.TextLabels as error:
+            values = source.head([error.column], _ROWS_TO_LIST_LABELS)[error.column]
+            if not len(values) or values.type.num_fields:
+                raise DataError(str(error)) from None
+            seen = f"Its first {counted(len(values), 'row')} hold {describe_values(values)}."
+            raise DataError(f"{error} {seen}") from None
+        # Otherwise the real step reports what is wrong, or needs values that a trace lacks.
+        with contextlib.suppress(*() if on_trial else [UserCodeError]):
+            self._build_by_step(binding, on_trial=on_trial)
+        return binding
+
+    def _with_own_labels(self, signature: Signature) -> Signature:
+        """A loss that the model computes itself may take labels that are no outputs' at all."""
+        names = {spec.name for spec in signature.outputs.items} or {"label"}
+        is_dict = isinstance(self.labels, Mapping) and self.labels
+        if signature.needs_labels or not is_dict or set(self.labels) == names:
+            return signature
+        specs = self._as_seen(self.labels, "label_cols")[0]
+        outputs = specs.with_each(lambda spec: dataclasses.replace(spec, labels="any"))
+        return dataclasses.replace(signature, outputs=outputs)
+
+    def _build_by_step(self, binding: Binding, *, on_trial: bool) -> None:
+        store, inputs = self.store, self.store.state.inputs
+        assert inputs is not None
+        is_needed = has_parts_to_build(store.model) or (on_trial and only_trains(store.model))
+        if inputs.rest is not None or not is_needed:
+            return
+        if not (head := self.source.head(binding.columns, _ROWS_TO_LEARN_LABELS)).num_rows:
+            return
+        mappings = (mapping.aligned() for mapping in pack(head, binding.mappings)[1])
+        _, *rest = batch_spec(Binding(tuple(mappings), binding.layout))
+        inputs = dataclasses.replace(inputs, rest=specs_of(rest, ["label"]))
+        model = store.fresh_copy()
+        with store.as_rank_0():
+            store.factory.build_by_step(model, inputs)
+        store.rebuild(store.factory, store.state.changed(inputs=inputs), model)
+
+
+def _rank(spec: TensorSpec) -> int:
+    return len(spec.shape)

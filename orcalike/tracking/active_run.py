@@ -1,0 +1,60 @@
+"""Lets callbacks on a worker log to the MLflow run that is active on the driver."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from urllib.parse import urlparse
+
+import ray
+
+from orcalike.errors import TrackingError
+
+# How a pickle spells that package or a module in it, and not a path that merely has the word.
+_NAMES_MLFLOW = re.compile(rb"\x8c.mlflow[.\x94]", re.DOTALL)
+
+
+def is_mlflows(callback: object) -> bool:
+    return any(kind.__module__.startswith("mlflow.") for kind in type(callback).__mro__)
+
+
+@dataclass(frozen=True)
+class ActiveRun:
+    """A run, and the driver's node if only that one can reach its store."""
+
+    uri: str
+    run_id: str
+    node: str | None
+
+    @classmethod
+    def for_callbacks(cls, callbacks: list[object], code: bytes) -> "ActiveRun | None":
+        """Returns `None` unless their serialized code uses MLflow."""
+        if (mlflow := sys.modules.get("mlflow")) is None or not _NAMES_MLFLOW.search(code):
+            return None
+        run = mlflow.active_run()
+        if run is None and any(map(is_mlflows, callbacks)):
+            run = mlflow.start_run()  # as the callback's first call would in one process
+        uri = mlflow.get_tracking_uri()
+        is_local = urlparse(uri).scheme in ("file", "sqlite") or uri.startswith(("/", "."))
+        node = ray.get_runtime_context().get_node_id() if is_local else None
+        return run and cls(uri, run.info.run_id, node)
+
+    @contextlib.contextmanager
+    def joined(self) -> Iterator[None]:
+        import mlflow
+
+        if self.node not in (None, ray.get_runtime_context().get_node_id()):
+            raise TrackingError(
+                f"A callback logs to MLflow at {self.uri}, which is on the driver's disk, but it "
+                "runs on another node. Use a tracking server, log from `on_epoch`, or pass "
+                "`experiment=` to have the fit recorded."
+            )
+        before = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
+        with contextlib.ExitStack() as undo:
+            undo.callback(mlflow.set_tracking_uri, before)
+            mlflow.set_tracking_uri(self.uri)
+            mlflow.start_run(self.run_id)
+            undo.callback(mlflow.end_run, "RUNNING")  # the driver decides how it ends
+            undo.callback(mlflow.flush_async_logging)
+            yield
