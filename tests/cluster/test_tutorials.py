@@ -4,8 +4,11 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+from pretrained import MINILM, folder_of
 
 TUTORIALS = Path(__file__).parents[2] / "tutorials"
+
+pytestmark = pytest.mark.filterwarnings("error:On several workers")  # the self-check is silent
 
 
 def test_digits_reach_95_percent(tmp_path, capsys):
@@ -65,3 +68,15 @@ def test_transfer_learning_on_one_worker_tuned_and_distributed(tmp_path):
         if not all(map(np.array_equal, old.get_weights(), new.get_weights()))
     ]
     assert changed == ["Conv_1"]
+
+
+@pytest.mark.slow
+def test_two_towers_write_item_embeddings(tmp_path, capsys):
+    assert runpy.run_path(str(TUTORIALS / "two_towers.py"))["main"](str(tmp_path / "items")) >= 0.95
+    assert "Wrote 200 embeddings." in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_pretrained_text_model_on_raw_text():
+    main = runpy.run_path(str(TUTORIALS / "pretrained_text.py"))["main"]
+    assert main(folder_of(MINILM)) >= 0.9
