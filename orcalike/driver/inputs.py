@@ -139,21 +139,15 @@ class Inputs:
         return remembered
 
     def _bind(self, source: TableSource, argument: str) -> Binding:
-        own, features, labels, weight = (
-            source.own_columns,
-            self._features,
-            self._labels,
-            self.weight_col,
-        )
-        if own is not None:
+        features, labels, weight = self._features, self._labels, self.weight_col
+        if (own := source.own_columns) is not None:
             features, labels, weight = own.features, own.labels or [], own.weight
         elif argument != "data" and column_name(weight) not in source.schema.names:
             weight = None
         choices = features, labels, weight
         binding = TableBinder(self.store, source, argument, *choices, self.labelled).bind()
-        if (
-            own is None and self.labelled
-        ):  # validation data uses the columns that the training data got
+        # Validation data uses the columns that the training data got.
+        if own is None and self.labelled:
             self._features = binding.columns_by_tensor("input")
             self._labels = binding.columns_by_tensor("label")
         return binding
