@@ -191,5 +191,5 @@ def test_a_pretrained_resnet_classifies_photos_as_in_keras_hub():
 
     config, photos = {"preset": folder_of(RESNET)}, np.stack(load_sample_images().images)
     found = estimator(creator, config=config).predict(photos)
-    np.testing.assert_allclose(found, creator(config).predict(photos, verbose=0), atol=1e-4)
+    np.testing.assert_allclose(found, creator(config).predict(photos, verbose=0), atol=1e-5)
     print("Classes:", found.argmax(axis=1))
