@@ -67,7 +67,7 @@ class TableBinder:
             if self.features is not None and not columns.has_text(schema, self.features):
                 return [tokens]
         flat, self.features = self._as_seen(self.features)
-        wide = flat.with_each(lambda spec: dataclasses.replace(spec, shape=spec.shape or (1,)))
+        wide = flat.with_scalars_as_columns()
         return [flat] if wide == flat else [flat, wide]
 
     def _for_these_images(self, known: Signature) -> Signature:

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from orcalike.model.keras_api import KERAS_PACKAGES
 from orcalike.model.lazy_tf import Callback
 from orcalike.utils.checks import is_instance
 
 PATH_ATTRIBUTES = {"ModelCheckpoint": "filepath", "CSVLogger": "filename", "TensorBoard": "log_dir"}
-KERAS_PACKAGES = ("keras", "tf_keras")
 
 
 def is_callback(value: object, name: str = "Callback") -> bool:

@@ -103,19 +103,19 @@ class ArchiveCreator:
     compile: bool = True
 
     def __call__(self, config: object) -> Any:
-        is_h5, notes = self.content.startswith(_HDF5), read_notes(self.content, self.name)
+        notes = read_notes(self.content, self.name)
         options = {name: getattr(self, name) for name in ("custom_objects", "safe_mode", "compile")}
         options["compile"] |= bool(_saved_rest(notes))  # since its step has to build it
         try:
-            content = self.content if is_h5 else for_installed_keras(self.content)
+            content = self.content if self._is_h5 else for_installed_keras(self.content)
             with (
-                _temporary_file(".h5" if is_h5 else ".keras", content) as path,
+                _temporary_file(".h5" if self._is_h5 else ".keras", content) as path,
                 self.api().before_loading_state(functools.partial(_build_as_saved, notes)),
             ):
                 model = self.api().keras.models.load_model(str(path), **options)
         except (OSError, TypeError, ValueError, zipfile.BadZipFile) as error:
             later = ""
-            if not is_h5 and is_from_later_keras(self.content):
+            if not self._is_h5 and is_from_later_keras(self.content):
                 later = f" It may need Keras {keras_version_of(self.content)}, which saved it."
             raise ModelError(
                 f"Keras cannot open {self.name}.{later} If the model has classes or functions of "
@@ -131,7 +131,7 @@ class ArchiveCreator:
 
     def with_registered_objects(self) -> "ArchiveCreator":
         """Adds the registered classes that the model uses, which other processes do not know."""
-        if self.content.startswith(_HDF5):
+        if self._is_h5:
             config = self._h5_attribute("model_config") + self._h5_attribute("training_config", "")
         else:
             config = zipfile.Path(io.BytesIO(self.content), "config.json").read_text("utf-8")
@@ -140,12 +140,16 @@ class ArchiveCreator:
         return replace(self, custom_objects={**used, **self.custom_objects})
 
     def api(self) -> KerasApi:
-        if not self.content.startswith(_HDF5):
+        if not self._is_h5:
             return KERAS_2 if keras_version_of(self.content).startswith("2.") else KERAS_3
         # Keras 3 reads most `.h5` files of Keras 2, which need not be installed.
         is_old = self._h5_attribute("keras_version").startswith("2.")
         has_keras_2 = importlib.util.find_spec(KERAS_2.package)
         return KERAS_2 if is_old and has_keras_2 else KERAS_3
+
+    @property
+    def _is_h5(self) -> bool:
+        return self.content.startswith(_HDF5)
 
     def _h5_attribute(self, name: str, default: str | None = None) -> str:
         import h5py

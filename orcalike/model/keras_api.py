@@ -26,6 +26,7 @@ MomentsFunction = Callable[[Any, list[int], Any], tuple[Any, Any]]
 _JIT_LEFT_OPEN: weakref.WeakSet[Any] = weakref.WeakSet()
 _DROPS_MASKS = "3.16.0"
 _BACKEND_SETTINGS = ("floatx", "epsilon", "image_data_format")
+KERAS_PACKAGES = ("keras", "tf_keras")
 MASK = "_keras_mask"
 _ANNOTATIONS = (MASK, "_keras_logits")
 
@@ -49,10 +50,7 @@ def overriding(target: object, name: str, value: object) -> Iterator[None]:
 
 def is_of_keras(definition: object) -> bool:
     """Whether a class or a function is Keras's own."""
-    return (getattr(definition, "__module__", None) or "").partition(".")[0] in (
-        "keras",
-        "tf_keras",
-    )
+    return (getattr(definition, "__module__", None) or "").partition(".")[0] in KERAS_PACKAGES
 
 
 def mask_of(tensor: Any) -> Any:

@@ -62,6 +62,10 @@ class TensorSpecs:
     def with_each(self, change: Callable[[TensorSpec], TensorSpec]) -> "TensorSpecs":
         return dataclasses.replace(self, items=tuple(map(change, self.items)))
 
+    def with_scalars_as_columns(self) -> "TensorSpecs":
+        """Gives `(batch, 1)` for `(batch,)`."""
+        return self.with_each(lambda spec: dataclasses.replace(spec, shape=spec.shape or (1,)))
+
 
 @dataclass(frozen=True)
 class Signature:

@@ -12,7 +12,7 @@ from orcalike.distributed.coordinator_client import CoordinatorClient
 from orcalike.distributed.fit_plan import Logs, TrainingPosition
 from orcalike.distributed.messages import Evaluate, Fit, plain_value
 from orcalike.model import callbacks
-from orcalike.model.keras_api import overriding, profiles, steps_logged
+from orcalike.model.keras_api import is_of_keras, overriding, profiles, steps_logged
 from orcalike.model.lazy_tf import Callback
 from orcalike.tracking.active_run import is_mlflows
 from orcalike.utils.phases import phase
@@ -162,8 +162,7 @@ def _has_own_batch_hook(callback: Callback, mode: Mode) -> bool:
         return False  # its batch hook returns at once
     prefixes = ["on_train_batch", "on_batch"] if mode == "train" else ["on_test_batch"]
     hooks = [getattr(callback, f"{start}_{end}") for start in prefixes for end in ("begin", "end")]
-    modules = [getattr(hook, "__module__", None) or "" for hook in hooks]
-    return any(module.partition(".")[0] not in callbacks.KERAS_PACKAGES for module in modules)
+    return not all(map(is_of_keras, hooks))
 
 
 def _is_plain(value: object) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from orcalike.data.batches.shuffle import share_of
+from orcalike.data.batches.shuffle import share_size
 from orcalike.data.batches.steps import StepBlock
 from orcalike.distributed.communicator import Communicator, Operation, SingleProcessCommunicator
 from orcalike.distributed.gathering import gather_rows
@@ -66,7 +66,7 @@ class _Trial:
         self._model, self._guard, self._function, self._block = model, guard, function, block
         self._api = keras_api_of(model)
         self._counts = [
-            min(len(range(*share_of(block.batch_rows, rank, guard.size))), most)
+            min(share_size(block.batch_rows, rank, guard.size), most)
             for rank, most in enumerate((*_ROWS, *[0] * guard.size)[: guard.size])
         ]
         self._counts[1] -= self._counts[0] == self._counts[1] > 1

@@ -10,7 +10,7 @@ from typing import Any
 
 from orcalike.cluster.serialization import SerializedCode, serialize
 from orcalike.data.batches.generators import PythonBatches
-from orcalike.data.batches.shuffle import ORDER_VERSION, share_of
+from orcalike.data.batches.shuffle import ORDER_VERSION, share_of, share_size
 from orcalike.data.batches.steps import Scanned, StepBlock
 from orcalike.data.columns.mapping import label_shape
 from orcalike.data.columns.packing import STEP_BLOCK_BYTES
@@ -178,7 +178,7 @@ class CreatorReader:
             data=join_rows([share for share, _ in group]),
             count=len(group),
             batch_rows=rows,
-            own_rows=len(range(*share_of(rows, self._rank, self._workers))),
+            own_rows=share_size(rows, self._rank, self._workers),
             size=len(group) * self._step_bytes(rows, shapes),
             fingerprint=zlib.crc32(b"".join(mark.numpy().tobytes() for _, mark in group)),
         )

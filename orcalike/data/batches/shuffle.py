@@ -30,6 +30,10 @@ def share_of(batch_rows: int, rank: int, workers: int) -> tuple[int, int]:
     return -(-rank * batch_rows // workers), -(-(rank + 1) * batch_rows // workers)
 
 
+def share_size(batch_rows: int, rank: int, workers: int) -> int:
+    return len(range(*share_of(batch_rows, rank, workers)))
+
+
 @dataclass(frozen=True, kw_only=True)
 class RowOrder:
     """The order of the rows in one pass. With `seed=None` it is the table's own order."""
@@ -112,18 +116,14 @@ class RowOrder:
     def _rows_of_lanes(self, count: int) -> list[int]:
         full_steps, last_rows = divmod(self.rows, self.batch_size)
         return [
-            full_steps * _share_size(self.batch_size, number, count)
-            + _share_size(last_rows, number, count)
+            full_steps * share_size(self.batch_size, number, count)
+            + share_size(last_rows, number, count)
             for number in range(count)
         ]
 
     def _lane(self, number: int, count: int, starts: np.ndarray, sizes: np.ndarray) -> "_Lane":
-        rows_a_step = _share_size(self.batch_size, number, count)
+        rows_a_step = share_size(self.batch_size, number, count)
         return _Lane(starts, sizes, rows_a_step, (*(self.seed or ()), number))
-
-
-def _share_size(rows: int, number: int, count: int) -> int:
-    return len(range(*share_of(rows, number, count)))
 
 
 class _Lane:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orcalike.data.columns.types import column_name, declared_type, kind_of
+from orcalike.data.columns.types import column_name, declared_type, is_nested, kind_of
 from orcalike.errors import ArgumentError
 
 Fill = str | int | float | bool
@@ -50,7 +50,7 @@ def filled_schema(schema: pa.Schema, fills: Mapping[str, Fill]) -> pa.Schema:
 
 def filled(values: pa.Array, value: Fill | None) -> pa.Array:
     """In an array column, it fills missing values inside the arrays, but not a missing array."""
-    if value is None or values.type.num_fields or isinstance(values.type, pa.BaseExtensionType):
+    if value is None or is_nested(values.type):
         return values
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()

@@ -17,6 +17,11 @@ def is_list(arrow_type: pa.DataType) -> bool:
     return isinstance(arrow_type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
+def is_nested(arrow_type: pa.DataType) -> bool:
+    """Extension types count, since tensors are stored as one."""
+    return bool(arrow_type.num_fields) or isinstance(arrow_type, pa.BaseExtensionType)
+
+
 def is_vector(arrow_type: pa.DataType) -> bool:
     """Whether it is the struct in which Spark stores an ML vector."""
     names = [field.name for field in arrow_type] if pa.types.is_struct(arrow_type) else []

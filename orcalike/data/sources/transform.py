@@ -15,7 +15,7 @@ from orcalike.data.columns.binding import no_rows
 from orcalike.data.columns.flat_values import as_one_array, read_flat_values
 from orcalike.data.columns.missing_values import Fill, filled
 from orcalike.data.columns.packing import STEP_BLOCK_BYTES
-from orcalike.data.columns.types import CONVERSION_ERRORS, kind_of, to_arrow_array
+from orcalike.data.columns.types import CONVERSION_ERRORS, is_nested, kind_of, to_arrow_array
 from orcalike.data.sources.base import Block, LazyBlocks, NewColumns, TableSource
 from orcalike.errors import DataError, blaming_user_code, reported_as
 from orcalike.utils.checks import counted, listing, type_name
@@ -147,8 +147,7 @@ def _joined(table: pa.Table, results: dict[str, pa.Array]) -> pa.Table:
 def _as_numpy(name: str, column: pa.ChunkedArray, fill: Fill | None) -> np.ndarray:
     """Arrays of one length are stacked; others, and text, are Python objects."""
     array = filled(as_one_array(column), fill)
-    is_nested = array.type.num_fields or isinstance(array.type, pa.BaseExtensionType)
-    if is_nested and kind_of(array.type) is not None:
+    if is_nested(array.type) and kind_of(array.type) is not None:
         with contextlib.suppress(DataError):  # the function may repair nulls and shapes
             flat = read_flat_values(name, column, fill)
             values = flat.values.to_numpy(zero_copy_only=False, writable=True)

@@ -6,8 +6,6 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import pyarrow as pa
-
 from orcalike.cluster.spark import is_dataframe, quoted
 from orcalike.cluster.worker_context import worker_context
 from orcalike.compat.data.shard import SparkXShards
@@ -15,6 +13,7 @@ from orcalike.compat.data.source import ShardSource
 from orcalike.compat.data.tf.data import Dataset
 from orcalike.data.columns.binding import bind_features, infer_inputs
 from orcalike.data.columns.mapping import rearranged
+from orcalike.data.columns.types import is_nested
 from orcalike.data.sources.base import TableSource
 from orcalike.data.sources.dispatch import as_source
 from orcalike.driver.model_store import ModelStore
@@ -102,7 +101,7 @@ def _build(store: ModelStore, source: TableSource, features: Any) -> None:
     try:
         store.signature(specs)
     except UserCodeError:  # a Dense layer, for one, needs the trailing axis
-        store.signature(specs.with_each(lambda x: dataclasses.replace(x, shape=x.shape or (1,))))
+        store.signature(specs.with_scalars_as_columns())
 
 
 def _follow_the_data(store: ModelStore, source: TableSource, features: Any) -> None:
@@ -111,7 +110,7 @@ def _follow_the_data(store: ModelStore, source: TableSource, features: Any) -> N
     chosen = leaves(features)
     if keras_api_of(store.model) is not KERAS_2 or not set(chosen) <= set(fields):
         return
-    if not any(_holds_arrays(fields[name]) for name in chosen):
+    if not any(is_nested(fields[name]) for name in chosen):
         return
     groups = bind_features(source.schema, known, features).columns_by_tensor("input")
     seen = {x.name: x.shape for x in infer_inputs(source.schema, source.head, groups, {})[0].items}
@@ -126,10 +125,6 @@ def _follow_the_data(store: ModelStore, source: TableSource, features: Any) -> N
             store.factory.build(store.fresh_copy(), inputs)
             store.replace(store.factory, store.state.changed(inputs=inputs))
             warn(f"The model was built for {known.describe()}, but it gets {inputs.describe()}.")
-
-
-def _holds_arrays(kind: pa.DataType) -> bool:
-    return bool(kind.num_fields) or isinstance(kind, pa.BaseExtensionType)
 
 
 def _whole_dataset(
