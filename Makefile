@@ -6,7 +6,7 @@ endif
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install java seaweedfs kubernetes pretrained demo test-unit test test-slow test-cluster test-install \
+.PHONY: install java seaweedfs azurite kubernetes pretrained demo test-unit test test-slow test-cluster test-install \
 	test-versions lint docs bench constraints
 
 install: $(INSTALLED)
@@ -49,12 +49,17 @@ seaweedfs: $(INSTALLED)
 	test -x .venv/seaweedfs/bin/weed || ! command -v micromamba >/dev/null || \
 		micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/seaweedfs" -c conda-forge seaweedfs
 
+# The same for Microsoft's emulator of Azure Blob Storage.
+azurite: $(INSTALLED)
+	test -x .venv/azurite/node_modules/.bin/azurite-blob || ! command -v npm >/dev/null || \
+		npm install --silent --no-audit --no-fund --prefix .venv/azurite azurite@3.35.0
+
 # The same for a Kubernetes API server.
 kubernetes: $(INSTALLED)
 	test -x .venv/kubernetes/bin/kube-apiserver || ! command -v micromamba >/dev/null || micromamba \
 		create --quiet --yes --prefix "$(CURDIR)/.venv/kubernetes" -c conda-forge kubernetes-server etcd
 
-test-cluster: java seaweedfs kubernetes
+test-cluster: java seaweedfs azurite kubernetes
 	$(BIN)/python -m pytest tests/multinode $(ARGS)
 
 test-install: java

@@ -107,6 +107,15 @@ def missing_extra(feature: str, package: str, extra: str) -> OrcalikeError:
 
 
 @contextlib.contextmanager
+def needing_extra(feature: str, package: str, extra: str) -> Iterator[None]:
+    """For the import of an optional package."""
+    try:
+        yield
+    except ImportError as error:
+        raise missing_extra(feature, package, extra) from error
+
+
+@contextlib.contextmanager
 def blaming_user_code(what: str) -> Iterator[None]:
     """Reports a foreign exception inside the block as a `UserCodeError` of the driver."""
     try:

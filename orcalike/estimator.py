@@ -30,7 +30,7 @@ from orcalike.driver.provenance import Provenance, check_experiment
 from orcalike.driver.recompile import recompile
 from orcalike.driver.workers import Workers
 from orcalike.errors import ArgumentError, ModelError
-from orcalike.io.storage import Location, absolute
+from orcalike.io.locations import Location, absolute
 from orcalike.model.classes import ClassNames
 from orcalike.model.factory import ModelFactory
 from orcalike.model.file import ArchiveCreator

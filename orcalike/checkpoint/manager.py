@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from orcalike.checkpoint.format import Checkpoint, DamagedCheckpoint, from_bytes, to_bytes
 from orcalike.errors import StorageError, warn
-from orcalike.io import storage
+from orcalike.io import locations, storage
 from orcalike.utils.redaction import redacted
 
 KEPT = 3
@@ -83,9 +83,9 @@ class CheckpointManager:
                 storage.delete_file(self._location(number))
             # A driver that was killed leaves a draft behind.
             for draft in filter(_DRAFT.fullmatch, storage.names_in(self.directory)):
-                storage.delete_file(storage.join(self.directory, draft))
+                storage.delete_file(locations.join(self.directory, draft))
         except Exception as error:
             self._failure = StorageError(str(error))
 
     def _location(self, number: int) -> str:
-        return storage.join(self.directory, f"checkpoint-{number:06d}.npz")
+        return locations.join(self.directory, f"checkpoint-{number:06d}.npz")

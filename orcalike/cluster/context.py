@@ -19,7 +19,7 @@ from orcalike.cluster.scratch import Scratch
 from orcalike.cluster.settings import MEMORY_SHARE, Settings
 from orcalike.cluster.spark_launcher import SparkLauncher
 from orcalike.errors import ArgumentError, ClusterError, warn
-from orcalike.io.storage import Location, absolute
+from orcalike.io.locations import Location, absolute
 from orcalike.utils import checks, markup
 
 if TYPE_CHECKING:

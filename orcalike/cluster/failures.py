@@ -12,6 +12,7 @@ from orcalike.cluster.context import running_context
 from orcalike.utils.checks import is_instance
 from orcalike.utils.redaction import redacted
 
+NO_CONNECTOR = re.compile(r"No FileSystem for scheme|ClassNotFoundException: Class \S+FileSystem")
 _DISK_FULL = "No space left on device"
 _SPARK_ERRORS = (("py4j.protocol", "Py4JJavaError"), ("pyspark.errors", "PySparkException"))
 _PYTHON_TRACEBACK = re.compile(
@@ -37,6 +38,13 @@ def explaining_spark_failures(argument: str) -> Iterator[None]:
             raise
         if _DISK_FULL in str(error):
             raise _full_disk(f"Spark's copy of `{argument}`") from None
+        if NO_CONNECTOR.search(str(error)):
+            raise errors.StorageError(
+                f"Spark has no connector for the store of `{argument}`. Add its jars with "
+                "`spark.jars.packages`: `org.apache.hadoop:hadoop-aws` for S3 or `hadoop-azure` "
+                "for Azure, in the version of Spark's Hadoop, or `com.google.cloud.bigdataoss:"
+                "gcs-connector`. A TabularDataset reads these stores without any."
+            ) from None
         if "RayActorException" in str(error):  # RayDP's own calls are not retried, as tasks are
             raise errors.DataLost("one of Spark's executors") from None
         raise errors.DataError(

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from orcalike.errors import StorageError
-from orcalike.io.storage import local_path
+from orcalike.io.locations import local_path
 from orcalike.utils.checks import format_bytes
 
 # Ray refuses to spill to a disk that is fuller than this.

@@ -9,11 +9,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from orcalike.datasets.reference import fingerprint
 from orcalike.datasets.upload import uploaded
 from orcalike.datasets.versions import Dataset, DatasetVersion, chosen_version
 from orcalike.errors import ArgumentError, StorageError
-from orcalike.io import storage
+from orcalike.io import locations
 from orcalike.utils.checks import check_name, check_tags, listing, too_new, type_name
 from orcalike.utils.markup import pairs, table
 
@@ -37,8 +36,8 @@ class Catalog:
         >>> est.fit(Catalog().get("iris"), feature_cols=..., label_cols=...)
     """
 
-    def __init__(self, path: storage.Location | None = None) -> None:
-        self.path = Path(storage.local_path(path or storage.home() / "catalog.db", "path"))
+    def __init__(self, path: locations.Location | None = None) -> None:
+        self.path = Path(locations.local_path(path or locations.home() / "catalog.db", "path"))
 
     def register(
         self,
@@ -47,7 +46,7 @@ class Catalog:
         *,
         description: str = "",
         tags: Mapping[str, Any] | None = None,
-        upload_to: storage.Location | None = None,
+        upload_to: locations.Location | None = None,
     ) -> DatasetVersion:
         """Adds a version of a dataset, unless the latest version is the same in every respect.
 
@@ -73,15 +72,15 @@ class Catalog:
                 "Write a DataFrame to Parquet, and register `TabularDataset.from_parquet_files`."
             )
         if upload_to is not None:
-            folder = storage.join(storage.absolute(upload_to, "upload_to"), name)
+            folder = locations.join(locations.absolute(upload_to, "upload_to"), name)
             reference = uploaded(reference, folder)
         entry = {
             "description": str(description),
             "tags": tags,
             "reference": reference.to_json(),
-            "fingerprint": fingerprint(reference.files),
-            "files": len(reference.files),
-            "size": sum(file.size for file in reference.files),
+            "fingerprint": reference.fingerprint(),
+            "files": len(reference.sizes),
+            "size": sum(reference.sizes),
         }
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         with self._transaction(writing=True) as database:
@@ -99,7 +98,8 @@ class Catalog:
             name: The name under which it was registered.
             version: The version's number. The default is the latest.
             **functions: The functions that a catalog cannot store: `decode` for a FileDataset, or
-                `connect` for a query.
+                `connect` for a query. An Iceberg table that needs its catalog's credentials is
+                passed as `table`.
 
         Returns:
             A TabularDataset or a FileDataset.
@@ -170,7 +170,7 @@ class Catalog:
         except (sqlite3.Error, OSError) as error:
             raise StorageError(
                 f"Cannot use {self.path} as a catalog ({error}). Choose another file with "
-                f"`Catalog(path)` or {storage.HOME_VARIABLE}."
+                f"`Catalog(path)` or {locations.HOME_VARIABLE}."
             ) from None
 
 

@@ -13,13 +13,15 @@ from orcalike.cluster.spark import is_dataframe, with_plain_names
 from orcalike.cluster.spark_jobs import run_spark_job
 from orcalike.data.sources.base import ProvidesSource, TableSource
 from orcalike.data.sources.parquet import inspect_parquet
-from orcalike.data.sources.staging import ROW_GROUP_BYTES, spark_path, staging_root, write_parquet
+from orcalike.data.sources.spark_files import ROW_GROUP_BYTES, read_back
+from orcalike.data.sources.staging import stage, staging_root
 from orcalike.datasets.formats.parquet_files import scan_parquet
 from orcalike.datasets.lazy_table import LazyTableSource
 from orcalike.datasets.tf_batches import tf_batches
 from orcalike.errors import ArgumentError, DataError, StorageError
-from orcalike.io import storage
-from orcalike.io.files import File, list_files
+from orcalike.io import locations, storage
+from orcalike.io.files import File
+from orcalike.io.listing import list_files
 from orcalike.utils.checks import check_int, check_optional_int, counted, type_name
 from orcalike.utils.redaction import redacted
 
@@ -97,8 +99,8 @@ class SparkConverter(ProvidesSource):
 
     def delete(self) -> None:
         """Removes the files that the conversion wrote, and no others."""
-        storage.delete_file(storage.join(self._folder, _MANIFEST))
-        storage.delete_folder(storage.join(self._folder, self._manifest["data"]))
+        storage.delete_file(locations.join(self._folder, _MANIFEST))
+        storage.delete_folder(locations.join(self._folder, self._manifest["data"]))
         if not storage.names_in(self._folder):
             storage.delete_folder(self._folder)
 
@@ -109,7 +111,7 @@ class SparkConverter(ProvidesSource):
         return f"<SparkConverter: {counted(len(self), 'row')} in {redacted(self._folder)}>"
 
     def _files(self) -> list[File]:
-        files = list_files(storage.join(self._folder, self._manifest["data"]))
+        files = list_files(locations.join(self._folder, self._manifest["data"]))
         if len(files) != self._manifest["files"]:
             raise DataError(
                 f"The converter's files in {redacted(self._folder)} are gone: it was "
@@ -121,7 +123,7 @@ class SparkConverter(ProvidesSource):
 
 def make_spark_converter(
     df: "DataFrame | None",
-    path: storage.Location | None = None,
+    path: locations.Location | None = None,
     *,
     parquet_row_group_size_bytes: int = ROW_GROUP_BYTES,
     compression_codec: str | None = None,
@@ -150,7 +152,7 @@ def make_spark_converter(
     if dtype not in ("float32", "float64", None):
         raise ArgumentError(f"`dtype` must be 'float32', 'float64' or None, got {dtype!r}.")
     row_group_bytes = check_int("parquet_row_group_size_bytes", parquet_row_group_size_bytes)
-    folder = None if path is None else storage.absolute(path)
+    folder = None if path is None else locations.absolute(path)
     earlier = None if folder is None else _read_manifest(folder)
     if df is None and folder is not None:
         if earlier is None:
@@ -163,7 +165,7 @@ def make_spark_converter(
     lasting = folder is not None
     if folder is None:
         context = init()
-        folder = storage.join(staging_root(df, context), f"converter-{uuid.uuid4().hex}")
+        folder = locations.join(staging_root(df, context), f"converter-{uuid.uuid4().hex}")
         context.on_shutdown(lambda: storage.delete_folder(folder))
     elif (
         earlier
@@ -174,9 +176,9 @@ def make_spark_converter(
     storage.check_writable(folder, "path")
     manifest = run(lambda: _convert(df, folder, row_group_bytes, compression_codec, lasting))
     # The manifest changes last, so that a crash leaves the earlier conversion whole.
-    storage.write_bytes(storage.join(folder, _MANIFEST), json.dumps(manifest).encode())
+    storage.write_bytes(locations.join(folder, _MANIFEST), json.dumps(manifest).encode())
     if earlier is not None:
-        storage.delete_folder(storage.join(folder, earlier["data"]))
+        storage.delete_folder(locations.join(folder, earlier["data"]))
     return SparkConverter(folder, manifest, dtype)
 
 
@@ -184,17 +186,16 @@ def _convert(
     df: "DataFrame", folder: str, row_group_bytes: int, codec: str | None, lasting: bool
 ) -> dict[str, Any]:
     name = f"{_DATA_PREFIX}{uuid.uuid4().hex}"
-    data = storage.join(folder, name)
+    data = locations.join(folder, name)
     try:
-        files = write_parquet(df, data, row_group_bytes, codec or "snappy")
-        # From the files, because `df` may give other rows when it is computed again.
-        written = df.sparkSession.read.schema(df.schema).parquet(spark_path(data))
+        files = stage(df, data, row_group_bytes, codec or "snappy")
         return {
             "format_version": FORMAT_VERSION,
             "data": name,
             "files": len(files),
             "rows": sum(part.rows for file in files for part in inspect_parquet(file)[1]),
-            "fingerprint": _fingerprint(written) if lasting else None,
+            # From the files, because `df` may give other rows when it is computed again.
+            "fingerprint": _fingerprint(read_back(df, data)) if lasting else None,
         }
     except BaseException:
         storage.delete_folder(data)
@@ -218,13 +219,13 @@ def _fingerprint(df: "DataFrame") -> str:
 
 
 def _is_whole(folder: str, manifest: dict[str, Any]) -> bool:
-    return len(list_files(storage.join(folder, manifest["data"]))) == manifest["files"]
+    return len(list_files(locations.join(folder, manifest["data"]))) == manifest["files"]
 
 
 def _read_manifest(folder: str) -> dict[str, Any] | None:
     if _MANIFEST not in storage.names_in(folder):
         return None
-    location = storage.join(folder, _MANIFEST)
+    location = locations.join(folder, _MANIFEST)
     try:
         manifest = json.loads(storage.read_bytes(location))
         newer = manifest["format_version"] > FORMAT_VERSION

@@ -18,8 +18,9 @@ from orcalike.datasets.lineage import describe_origin
 from orcalike.datasets.local_paths import LocalPaths
 from orcalike.datasets.reference import Reference
 from orcalike.errors import DataError, StorageError, blaming_user_code
-from orcalike.io import storage
-from orcalike.io.files import File, Paths
+from orcalike.io import locations
+from orcalike.io.files import File
+from orcalike.io.listing import Paths
 from orcalike.utils import checks, markup
 from orcalike.utils.checks import format_bytes, type_name
 from orcalike.utils.grouping import grouped_by_size
@@ -76,14 +77,14 @@ class FileDataset(ProvidesSource):
     @property
     def paths(self) -> list[str]:
         """The local paths or URIs of the files, in the order of the rows."""
-        return [str(file) for file in self._files]
+        return [file.address for file in self._files]
 
     @property
     def size(self) -> int:
         """The size of all files together, in bytes."""
         return sum(file.size for file in self._files)
 
-    def download(self, target: storage.Location, *, overwrite: bool = False) -> list[Path]:
+    def download(self, target: locations.Location, *, overwrite: bool = False) -> list[Path]:
         """Copies the files to a local disk, after checking that all of them fit.
 
         Args:
@@ -96,7 +97,7 @@ class FileDataset(ProvidesSource):
         Raises:
             StorageError: A file exists already, or the disk is too small.
         """
-        folder = Path(storage.local_path(target, "target"))
+        folder = Path(locations.local_path(target, "target"))
         destinations = [folder / name for name in self._distinct_names()]
         if not overwrite and (taken := next((p for p in destinations if p.exists()), None)):
             raise StorageError(
@@ -114,7 +115,7 @@ class FileDataset(ProvidesSource):
         return destinations
 
     def local_paths(
-        self, cache_size: int | str = "1g", cache_dir: storage.Location | None = None
+        self, cache_size: int | str = "1g", cache_dir: locations.Location | None = None
     ) -> LocalPaths:
         """Gives local paths to code that opens files itself.
 
@@ -132,7 +133,7 @@ class FileDataset(ProvidesSource):
         Raises:
             ArgumentError: A file is larger than `cache_size`.
         """
-        parent = None if cache_dir is None else storage.local_path(cache_dir, "cache_dir")
+        parent = None if cache_dir is None else locations.local_path(cache_dir, "cache_dir")
         return LocalPaths(self._files, checks.check_bytes("cache_size", cache_size), parent)
 
     def to_ray(self) -> "ray.data.Dataset":
@@ -164,8 +165,11 @@ class FileDataset(ProvidesSource):
     def _distinct_names(self) -> list[str]:
         names = [file.name for file in self._files]
         if len(set(names)) < len(names):  # several directories were given, so keep them apart
-            root = os.path.commonpath([file.path for file in self._files])
-            names = [os.path.relpath(file.path, root) for file in self._files]
+            paths = [f"/{file.path}" for file in self._files]
+            root = os.path.commonpath(paths)
+            names = [os.path.relpath(path, root) for path in paths]
+        if len(set(names)) < len(names):  # the same path, in several stores
+            names = [f"{number}/{file.name}" for number, file in enumerate(self._files)]
         if escaping := [name for name in names if ".." in name.split("/")]:
             raise StorageError(f"The name {escaping[0]!r} would lead out of the target directory.")
         return names
@@ -220,9 +224,9 @@ def _read_group(code: Code, files: list[File], schema: pa.Schema) -> Iterator[pa
 def _read_file(file: File, decode: Decoder | None) -> pa.Table:
     content = file.read()
     if decode is None:
-        return pa.table({"path": [str(file)], "content": pa.array([content], pa.large_binary())})
+        return pa.table({"path": [file.address], "content": pa.array([content], pa.large_binary())})
     with blaming_user_code(f"`decode`, on {file},"):
-        rows = decode(str(file), content)
+        rows = decode(file.address, content)
     if isinstance(rows, pa.Table):
         return rows
     try:

@@ -4,25 +4,17 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 import ray
 
 from orcalike.cluster.context import Context, init
-from orcalike.cluster.failures import explaining_ray_failures
-from orcalike.cluster.ray_session import ANYWHERE
-from orcalike.data.columns.binding import check_exists
+from orcalike.data.columns.binding import check_all_exist
 from orcalike.data.sources.base import Block, NewColumns, TableSource, blocks_of
 from orcalike.data.sources.ray_data import ReadFunction, dataset_from_readers
 from orcalike.data.sources.ray_dataset import with_columns
 from orcalike.errors import ArgumentError, DataError
-from orcalike.io.files import File
-
-T = TypeVar("T")
-
-_SCAN_ON_DRIVER_BYTES = 64 * 2**20
-_SCAN_TIMEOUT_S = 6 * 3600
 
 
 @dataclass(frozen=True)
@@ -31,6 +23,7 @@ class ReadTask:
 
     read: Callable[[pa.Schema], Iterator[pa.Table]]
     size: int
+    rows_before: int | None = None  # in the same file, for a text file's parts after the first
 
 
 @dataclass(frozen=True)
@@ -100,21 +93,13 @@ def _first(tasks: tuple[ReadTask, ...], rows: int, schema: pa.Schema) -> Iterato
                 return
 
 
-def scan_files(scan: Callable[[File], T], files: list[File]) -> list[T]:
-    """On the cluster where that pays and there is one, else here."""
-    small = sum(file.size for file in files) < _SCAN_ON_DRIVER_BYTES
-    if small or len(files) == 1 or not ray.is_initialized():
-        return [scan(file) for file in files]
-    task = ray.remote(lambda file: scan(file)).options(name="orcalike.scan", **ANYWHERE)
-    with explaining_ray_failures("scanning files"):
-        return ray.get([task.remote(file) for file in files], timeout=_SCAN_TIMEOUT_S)
-
-
 def conform(table: pa.Table, schema: pa.Schema, origin: object) -> pa.Table:
     """Gives the table these fields: in their order, widened, and null where it lacks one."""
-    columns = []
+    if table.schema == schema:
+        return table
+    columns, present = [], set(table.column_names)
     for field in schema:
-        if field.name not in table.column_names:
+        if field.name not in present:
             columns.append(pa.nulls(table.num_rows, field.type))
             continue
         try:
@@ -133,7 +118,8 @@ def widened(schema: pa.Schema, other: pa.Schema, origin: object) -> pa.Schema:
         return schema
     fields = {field.name: field.type for field in schema}
     for field in other:
-        known = fields.get(field.name, pa.null())
+        if (known := fields.setdefault(field.name, field.type)) == field.type:
+            continue
         try:
             both = [pa.schema({field.name: kind}) for kind in (known, field.type)]
             fields[field.name] = pa.unify_schemas(both, promote_options="permissive")[0].type
@@ -159,6 +145,5 @@ def parse_column_types(column_types: Mapping[str, Any] | None) -> dict[str, pa.D
 
 
 def with_types(schema: pa.Schema, column_types: Mapping[str, pa.DataType]) -> pa.Schema:
-    for name in column_types:
-        check_exists(schema.names, name, "column_types")
+    check_all_exist(schema.names, column_types, "column_types")
     return pa.schema({f.name: column_types.get(f.name, f.type) for f in schema})

@@ -1,6 +1,5 @@
-"""Follows a registered dataset into Spark and pandas, so that a run knows what it trained on."""
+"""Follows a dataset's origin into Spark and pandas, so that a run knows what it trained on."""
 
-import dataclasses
 import json
 import re
 from collections.abc import Iterable
@@ -30,11 +29,11 @@ def marked(table: Any, origins: list[Origin]) -> Any:
 
 
 def describe_origin(dataset: Any) -> dict[str, str]:
-    return {"From the catalog": str(found[0])} if (found := origins_of(dataset)) else {}
+    return {"Table" if x.format else "From the catalog": str(x) for x in origins_of(dataset)}
 
 
 def origins_to_json(origins: Iterable[Origin]) -> str:
-    return json.dumps(list(map(dataclasses.asdict, origins)))
+    return json.dumps([{n: x for n, x in vars(one).items() if x is not None} for one in origins])
 
 
 def origins_from_json(text: str) -> list[Origin]:
@@ -52,6 +51,7 @@ def _origins(data: Any) -> list[Origin]:
         text = data._jdf.queryExecution().analyzed().toString()
     else:
         reference = getattr(data, "reference", None)
-        return [reference.origin] if isinstance(reference, Reference) and reference.origin else []
+        origins = (reference.origin, reference.table) if isinstance(reference, Reference) else ()
+        return [origin for origin in origins if origin is not None]
     marks = re.findall(rf"{_MARK}([0-9a-f]+)", text)
     return [one for mark in marks for one in origins_from_json(bytes.fromhex(mark).decode())]

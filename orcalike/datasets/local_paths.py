@@ -12,6 +12,7 @@ from typing import Any
 import cachetools
 
 from orcalike.errors import ArgumentError
+from orcalike.io import locations
 from orcalike.io.files import File
 from orcalike.utils.checks import format_bytes
 
@@ -66,7 +67,8 @@ class LocalPaths(Sequence[str], contextlib.AbstractContextManager["LocalPaths"])
                 os.makedirs(self._parent, exist_ok=True)
             self._folder = tempfile.TemporaryDirectory(prefix="orcalike-", dir=self._parent)
         # Code often reads a label from the name of a file or of its directory.
-        tail = [part for part in posixpath.normpath(file.path).split("/")[-2:] if part != ".."]
+        parts = posixpath.normpath(locations.without_query(file.path)[0]).split("/")
+        tail = [part for part in parts[-2:] if part != ".."]
         path = os.path.join(self._folder.name, str(number), *tail)
         if self._held.get(number) is None:
             while self._held.currsize + file.size > self._max_bytes:

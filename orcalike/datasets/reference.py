@@ -7,48 +7,79 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import pyarrow as pa
 
 from orcalike.errors import ArgumentError, warn
-from orcalike.io import storage
-from orcalike.io.files import File, Paths, absolute_paths, find_files
+from orcalike.io import locations
+from orcalike.io.files import File
+from orcalike.io.listing import Paths, absolute_paths, find_files
 
 _READ_BYTES, _READ_FILES = 64 * 2**20, 1000
-_LOGIN = re.compile(r"(?<=://)[^/:@]*:[^@]*@")
-_HARMLESS_OPTIONS = ("allow_bucket_creation", "anonymous", "endpoint_override", "region", "scheme")
+_HARMLESS_OPTIONS = {
+    *("allow_bucket_creation", "anonymous", "endpoint_override", "region", "scheme"),
+    *("blob_storage_authority", "credential_kind", "dfs_storage_authority", "enable_tls"),
+}
+# The query of a web address says which file it is, so there only such names are dropped.
+_CREDENTIAL = re.compile(
+    r".*(token|key|keyid|secret|sig|signature|password|passwd|pwd|pass|credentials?|auth|jwt)"
+    r"|authorization|code|policy|session(_?id)?|x-(amz|goog)-.*",
+    re.IGNORECASE,
+)
+_VERSION_WORDS = {"delta": "Delta version", "iceberg": "Iceberg snapshot"}
 
 
 @dataclass(frozen=True)
 class Origin:
-    """The registered dataset that some data came from.
+    """The registered dataset, or the Delta or Iceberg table, that some data came from.
+
+    `from_delta(origin.name, origin.version)` reads a table's rows again, as does `from_iceberg`.
 
     Attributes:
+        name: The name in the catalog, or the location of the table.
+        version: The version in the catalog, or the table's version or snapshot id.
         fingerprint: A checksum of its files when they were used.
         changed: Whether they had changed since that version was registered.
+        format: `"delta"` or `"iceberg"` for a table, and `None` for a registered dataset.
     """
 
     name: str
     version: int
     fingerprint: str
     changed: bool = False
+    format: str | None = None
 
     def __str__(self) -> str:
+        if self.format is not None:
+            return f"{self.name} ({_VERSION_WORDS[self.format]} {self.version})"
         return f"{self.name}:{self.version}" + " (changed)" * self.changed
+
+
+class TableVersion(Protocol):
+    """One state of a table that has a transaction log."""
+
+    @property
+    def version(self) -> int | None: ...
+
+    id: str
+    location: str
+    sizes: list[int]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reference:
     """A dataset's kind, paths, options and transformations."""
 
-    kind: str  # delimited, json, parquet, sql or files
+    kind: str  # delimited, json, parquet, delta, iceberg, sql or files
     options: Mapping[str, Any]
     paths: list[str] = field(default_factory=list)
     suffixes: tuple[str, ...] = ()
     files: list[File] = field(default_factory=list)
     steps: tuple[list[Any], ...] = ()  # each is a method's name and its arguments
-    origin: Origin | None = None
+    sizes: list[int] = field(default_factory=list)  # of its files, or of its table's
+    origin: Origin | None = None  # in the catalog
+    table: Origin | None = None
 
     @classmethod
     def to_files(
@@ -56,7 +87,23 @@ class Reference:
     ) -> Self:
         paths = absolute_paths(paths)
         files = find_files(paths, suffixes)
-        return cls(kind=kind, options=options, paths=paths, suffixes=suffixes, files=files)
+        sizes = [file.size for file in files]
+        return cls(
+            kind=kind, options=options, paths=paths, suffixes=suffixes, files=files, sizes=sizes
+        )
+
+    @classmethod
+    def to_table(cls, kind: str, table: TableVersion, options: Mapping[str, Any]) -> Self:
+        # With its id, a table that was dropped and made again is told from the old one.
+        state = json.dumps([table.id, table.version, sorted(table.sizes)])
+        checksum = hashlib.sha256(state.encode()).hexdigest()[:16]
+        origin = Origin(_storable(table.location), table.version or 0, checksum, format=kind)
+        return cls(
+            kind=kind, options=options, paths=[table.location], sizes=table.sizes, table=origin
+        )
+
+    def fingerprint(self) -> str:
+        return self.table.fingerprint if self.table else _fingerprint(self.files)
 
     def then(self, step: list[Any]) -> Self:
         return dataclasses.replace(self, steps=(*self.steps, step))
@@ -68,7 +115,7 @@ class Reference:
             options["column_types"] = base64.b64encode(schema).decode()
         if "skip_lines" in options:
             options["skip_lines"] = list(map(int, options["skip_lines"]))
-        paths = list(map(_without_credentials, self.paths))
+        paths = _without_credentials(self.paths)
         stored = {"kind": self.kind, "paths": paths, "options": options, "steps": self.steps}
         try:
             return json.loads(json.dumps(stored))
@@ -86,7 +133,7 @@ def options_from_json(stored: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def fingerprint(files: list[File]) -> str:
+def _fingerprint(files: list[File]) -> str:
     """Of names and contents; for much data, of names, sizes and times, which need no reading."""
     is_small = len(files) <= _READ_FILES and sum(file.size for file in files) <= _READ_BYTES
     digest = hashlib.sha256()
@@ -97,16 +144,30 @@ def fingerprint(files: list[File]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _without_credentials(path: str) -> str:
-    if not storage.is_uri(path):
-        return path
-    base, _, query = _LOGIN.sub("", path, count=1).partition("?")
-    # A question mark without an option after it is a glob's.
-    kept = [x for x in query.split("&") if "=" not in x or x.partition("=")[0] in _HARMLESS_OPTIONS]
-    clean = f"{base}?{'&'.join(kept)}" if any(kept) else base
-    if clean != path:
-        warn(
-            f"The catalog stores {clean} without its login and options. Whoever reads it must "
-            "have the credentials in their environment."
+def _without_credentials(paths: list[str]) -> list[str]:
+    stored = list(map(_storable, paths))
+    if len(set(stored)) < len(set(paths)):
+        raise ArgumentError(
+            "Some of the dataset's URIs differ only in what looks like credentials, which a "
+            "catalog does not store. Register copies of the files, with `upload_to`."
         )
-    return clean
+    if changed := next((new for old, new in zip(paths, stored, strict=True) if new != old), None):
+        warn(
+            f"The catalog stores {changed} without its login and secret options. Whoever reads it "
+            "must have the credentials in their environment."
+        )
+    return stored
+
+
+def _storable(path: str) -> str:
+    if not locations.is_uri(path):
+        return path
+    uri = locations.Uri.of(path)
+
+    def is_kept(option: str) -> bool:
+        name = option.partition("=")[0]
+        is_web = uri.scheme in locations.WEB_SCHEMES
+        return not _CREDENTIAL.fullmatch(name) if is_web else name in _HARMLESS_OPTIONS
+
+    query = "&".join(filter(is_kept, uri.query[1:].split("&")))
+    return str(dataclasses.replace(uri, login="", query=query and f"?{query}"))

@@ -1,33 +1,34 @@
 """A lazy table in files or in a database."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
 import pyarrow as pa
 import ray
 
-from orcalike.data.columns.binding import check_exists
 from orcalike.data.sources.base import ProvidesSource, TableSource
+from orcalike.datasets import selection
 from orcalike.datasets.formats.csv_dialect import CsvOptions
 from orcalike.datasets.formats.delimited import scan_delimited
 from orcalike.datasets.formats.json_files import scan_json
 from orcalike.datasets.formats.parquet_files import scan_parquet
 from orcalike.datasets.formats.sql import SqlQuery
-from orcalike.datasets.formats.text import check_encoding
-from orcalike.datasets.lazy_table import LazyTable, LazyTableSource, ReadTask, parse_column_types
+from orcalike.datasets.formats.text import check_encoding, is_smaller_than
+from orcalike.datasets.lazy_table import LazyTable, LazyTableSource, parse_column_types
 from orcalike.datasets.lineage import describe_origin, marked, origins_of
 from orcalike.datasets.reference import Reference
 from orcalike.datasets.to_spark import lazy_table_to_spark
-from orcalike.errors import ArgumentError
-from orcalike.io.files import Paths
+from orcalike.errors import ArgumentError, needing_extra
+from orcalike.io.listing import Paths
+from orcalike.io.locations import Location, absolute
 from orcalike.model.seeding import new_seed
 from orcalike.utils import markup
 from orcalike.utils.checks import check_int, check_optional_int, counted
 
 if TYPE_CHECKING:
     import pandas as pd
+    from pyiceberg.table import Table
     from pyspark.sql import DataFrame
 
 ColumnTypes = Mapping[str, Any]
@@ -73,7 +74,8 @@ class TabularDataset(ProvidesSource):
 
         Args:
             paths: Files, directories or globs, as local paths or URIs. Files may be compressed.
-            separator: One character. By default a tab, semicolon, comma or bar is recognised.
+            separator: Any text, such as `"::"`. `" "` stands for a run of spaces, and `r"\\s+"` for
+                one of spaces and tabs. By default a tab, semicolon, comma or bar is recognised.
             header: Whether the first row names the columns. Without a header they are called
                 `column_1`, `column_2` and so on.
             skip_rows: The number of lines above the table.
@@ -171,6 +173,57 @@ class TabularDataset(ProvidesSource):
         return cls(lazy_table, counted(len(reference.files), "Parquet file"), reference)
 
     @classmethod
+    def from_delta(cls, path: Location, version: int | None = None) -> Self:
+        """Refers to one version of a Delta table. It needs the `delta` extra.
+
+        Args:
+            path: The table's directory, as a local path or a URI.
+            version: The version to read. The default is the latest at the time of this call, and
+                later commits do not change the dataset.
+
+        Returns:
+            The dataset.
+
+        Raises:
+            ArgumentError: The table has no such version.
+            StorageError: There is no Delta table at `path`.
+            DataError: The table uses a feature that orcalike cannot read.
+        """
+        with needing_extra("`from_delta`", "deltalake", "delta"):
+            from orcalike.datasets.formats.delta import DeltaVersion
+
+        table = DeltaVersion(absolute(path), check_optional_int("version", version, minimum=0))
+        reference = Reference.to_table("delta", table, {"version": table.version})
+        return cls(table.lazy_table, f"version {table.version} of a Delta table", reference)
+
+    @classmethod
+    def from_iceberg(cls, table: "Table | Location", snapshot_id: int | None = None) -> Self:
+        """Refers to one snapshot of an Iceberg table. It needs the `iceberg` extra.
+
+        Args:
+            table: A table from `pyiceberg`'s `catalog.load_table(name)`, the path or URI of a
+                `.metadata.json` file, or the directory of a table that has no catalog.
+            snapshot_id: The snapshot to read. The default is the current one, and later commits do
+                not change the dataset. An earlier snapshot has the columns of its own time.
+
+        Returns:
+            The dataset.
+
+        Raises:
+            ArgumentError: The table has no such snapshot, or its directory is given though it has
+                a catalog.
+            StorageError: There is no Iceberg table there.
+            DataError: The table uses a feature that `pyiceberg` cannot read.
+        """
+        with needing_extra("`from_iceberg`", "pyiceberg", "iceberg"):
+            from orcalike.datasets.formats.iceberg import IcebergSnapshot
+
+        snapshot_id = check_optional_int("snapshot_id", snapshot_id, minimum=-(2**63))
+        found = IcebergSnapshot(table, snapshot_id)
+        reference = Reference.to_table("iceberg", found, {"snapshot_id": found.version})
+        return cls(found.lazy_table, f"snapshot {found.version} of an Iceberg table", reference)
+
+    @classmethod
     def from_sql_query(
         cls,
         query: str,
@@ -185,7 +238,7 @@ class TabularDataset(ProvidesSource):
             query: A SELECT statement, with the database driver's placeholders for `parameters`.
                 Give it an `ORDER BY`, so that the rows keep their order.
             connect: A function that returns a DB-API connection, such as `lambda:
-                sqlite3.connect(path)`.
+                sqlite3.connect(path)`, or a connection, session or engine of SQLAlchemy.
             parameters: Values that the database driver binds. They are never pasted into the query.
             column_types: A dict from column names to Arrow types or their names, such as `{"zip":
                 "string"}`.
@@ -216,7 +269,7 @@ class TabularDataset(ProvidesSource):
             A dataset with only these columns, in this order.
         """
         names = _names(columns)
-        return self._then(["keep_columns", names], functools.partial(_keep, names))
+        return self._then(["keep_columns", names], functools.partial(selection.keep, names))
 
     def drop_columns(self, columns: str | Sequence[str]) -> "TabularDataset":
         """Leaves columns out. A name that does not exist is an error when the dataset is read.
@@ -228,7 +281,7 @@ class TabularDataset(ProvidesSource):
             A dataset with all other columns.
         """
         names = _names(columns)
-        return self._then(["drop_columns", names], functools.partial(_drop, names))
+        return self._then(["drop_columns", names], functools.partial(selection.drop, names))
 
     def take(self, count: int) -> "TabularDataset":
         """Selects rows from the start.
@@ -269,7 +322,7 @@ class TabularDataset(ProvidesSource):
         key = (seed, self._description.count("random_split"))
 
         def half(side: int) -> "TabularDataset":
-            split = functools.partial(_split, percentage, key, side == 0)
+            split = functools.partial(selection.split, percentage, key, side == 0)
             return self._then(["random_split", percentage, seed, side], split)
 
         return half(0), half(1)
@@ -334,13 +387,17 @@ class TabularDataset(ProvidesSource):
 
     def _repr_html_(self) -> str:
         facts = {"Source": self._description, **describe_origin(self)}
-        files = self.reference.files if self.reference else []
-        is_quick = files and sum(file.size for file in files) < _PREVIEW_BYTES
-        if not is_quick and "_lazy_table" not in vars(self):
+        if "_lazy_table" not in vars(self) and not self._is_small():
             return markup.card("TabularDataset", {**facts, "Columns": "read at first use"})
         header = [f"{field.name} ({field.type})" for field in self.schema]
         rows = zip(*self.take(_PREVIEW_ROWS).to_arrow().to_pydict().values(), strict=True)
         return markup.card("TabularDataset", facts) + markup.table(header, rows)
+
+    def _is_small(self) -> bool:
+        if self.reference is None or self.reference.kind == "sql":
+            return False
+        is_small = sum(self.reference.sizes) < _PREVIEW_BYTES
+        return is_small and is_smaller_than(_PREVIEW_BYTES, self.reference.files)
 
     @functools.cached_property
     def _lazy_table(self) -> LazyTable:
@@ -354,33 +411,3 @@ class TabularDataset(ProvidesSource):
 
 def _names(columns: str | Sequence[str]) -> list[str]:
     return [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
-
-
-def _keep(names: list[str], lazy_table: LazyTable) -> LazyTable:
-    for name in names:
-        check_exists(lazy_table.schema.names, name, "columns")
-    if not names:
-        raise ArgumentError("That leaves the dataset with no column.")
-    return lazy_table.select(names)
-
-
-def _drop(names: list[str], lazy_table: LazyTable) -> LazyTable:
-    for name in names:
-        check_exists(lazy_table.schema.names, name, "columns")
-    return _keep([name for name in lazy_table.schema.names if name not in names], lazy_table)
-
-
-def _split(chance: float, key: tuple[int, ...], first: bool, lazy_table: LazyTable) -> LazyTable:
-    tasks = [
-        ReadTask(functools.partial(_sample, task, chance, (*key, number), first), task.size)
-        for number, task in enumerate(lazy_table.tasks)
-    ]
-    return LazyTable(lazy_table.schema, tuple(tasks))
-
-
-def _sample(
-    task: ReadTask, chance: float, seed: tuple[int, ...], first: bool, schema: pa.Schema
-) -> Iterator[pa.Table]:
-    generator = np.random.default_rng(seed)
-    for table in task.read(schema):
-        yield table.filter((generator.random(table.num_rows) < chance) == first)

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from orcalike.datasets.file_dataset import FileDataset
-from orcalike.datasets.reference import Origin, fingerprint, options_from_json
+from orcalike.datasets.reference import Origin, Reference, options_from_json
 from orcalike.datasets.tabular import TabularDataset
 from orcalike.errors import ArgumentError, warn
-from orcalike.io.files import File
 from orcalike.utils import checks
 from orcalike.utils.checks import listing, suggestion
 
@@ -21,6 +20,8 @@ _MAKERS: dict[str, Any] = {
     "delimited": TabularDataset.from_delimited_files,
     "json": TabularDataset.from_json_files,
     "parquet": TabularDataset.from_parquet_files,
+    "delta": TabularDataset.from_delta,
+    "iceberg": TabularDataset.from_iceberg,
     "sql": TabularDataset.from_sql_query,
     "files": FileDataset.from_files,
 }
@@ -47,12 +48,14 @@ class DatasetVersion:
     files: int
     size: int
 
-    def open(self, *, decode: Any = _GIVEN_NONE, connect: Any = None) -> Dataset:
+    def open(self, *, decode: Any = _GIVEN_NONE, connect: Any = None, table: Any = None) -> Dataset:
         """Opens this version, and warns if its files have changed since it was registered.
 
         Args:
             decode: For a FileDataset, its `decode` function, or `None` for the raw files.
             connect: For a query, a function that opens a connection.
+            table: For an Iceberg table, the one from its catalog, if the stored metadata file is
+                gone or needs the catalog's credentials.
 
         Returns:
             A TabularDataset or a FileDataset.
@@ -66,6 +69,10 @@ class DatasetVersion:
             if connect is None:
                 raise self._needs("a SQL query", "`connect=`, a function that opens a connection")
             options["connect"] = connect
+        elif kind == "delta":
+            (options["path"],) = self.reference["paths"]
+        elif kind == "iceberg":
+            options["table"] = self.reference["paths"][0] if table is None else table
         else:
             options["paths"] = self.reference["paths"]
         if kind == "files" and decode is not _GIVEN_NONE:
@@ -73,7 +80,7 @@ class DatasetVersion:
         elif options.get("decode"):
             raise self._needs("decoded files", f"`decode={options['decode']}`, or `decode=None`")
         dataset = _MAKERS[kind](**options)
-        origin = self._origin(dataset.reference.files)
+        origin = self._origin(dataset.reference)
         dataset.reference = dataclasses.replace(dataset.reference, origin=origin)
         for name, *arguments in self.reference["steps"]:
             if name == "random_split":  # whose last argument says which half
@@ -82,13 +89,13 @@ class DatasetVersion:
                 dataset = getattr(dataset, name)(*arguments)
         return dataset
 
-    def _origin(self, files: list[File]) -> Origin:
-        now = fingerprint(files)
+    def _origin(self, reference: Reference) -> Origin:
+        now, sizes = reference.fingerprint(), reference.sizes
         if now != self.fingerprint:
             warn(
                 f"The files of dataset {self.name}:{self.version} have changed since it was "
                 f"registered on {self.created[:10]}: it had {_extent(self.files, self.size)}, and "
-                f"has {_extent(len(files), sum(file.size for file in files))}. Register it again "
+                f"has {_extent(len(sizes), sum(sizes))}. Register it again "
                 "for a new version."
             )
         return Origin(self.name, self.version, now, changed=now != self.fingerprint)

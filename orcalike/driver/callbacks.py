@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import posixpath
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,12 +10,10 @@ import ray
 from orcalike.cluster.serialization import serialize
 from orcalike.cluster.sharing import shared_objects
 from orcalike.distributed.messages import CallbackSetup, Destination
-from orcalike.errors import ArgumentError
-from orcalike.io import storage
+from orcalike.io import locations, storage
 from orcalike.model.callbacks import PATH_ATTRIBUTES, is_callback
 from orcalike.model.lazy_tf import Callback, Model
 from orcalike.tracking.active_run import ActiveRun
-from orcalike.utils.checks import type_name
 
 
 class SerializedCallbacks:
@@ -51,7 +48,7 @@ class SerializedCallbacks:
 def _with_content(one: Destination) -> Destination:
     if one.attribute != "filename" or one.rest not in storage.names_in(one.directory):
         return one
-    content = storage.read_bytes(storage.join(one.directory, one.rest))
+    content = storage.read_bytes(locations.join(one.directory, one.rest))
     return dataclasses.replace(one, content=content)
 
 
@@ -60,18 +57,17 @@ def _writable_destinations(callbacks: list[Callback]) -> Iterator[Destination]:
     for index, callback in enumerate(callbacks):
         for name, attribute in PATH_ATTRIBUTES.items():
             if is_callback(callback, name):
-                location = storage.absolute(getattr(callback, attribute))
+                location = locations.absolute(getattr(callback, attribute))
                 directory, rest = (location, "") if attribute == "log_dir" else _split(location)
                 storage.check_writable(directory, f"callbacks[{index}].{attribute}")
-                node = None if storage.is_uri(directory) else driver_node
+                node = None if locations.is_uri(directory) else driver_node
                 yield Destination(index, attribute, directory, rest, node)
 
 
 def _split(location: str) -> tuple[str, str]:
     """Returns the directory above the first `{placeholder}`, and what follows it."""
-    path, query = storage.without_query(location)
-    directory = posixpath.dirname(path.partition("{")[0])
-    return directory + query, path[len(directory) :].lstrip("/")
+    path = locations.without_query(location)[0]
+    return locations.split(location, 1 + path.partition("{")[2].count("/"))
 
 
 def _as_list(callbacks: Callback | Iterable[Callback] | None) -> list[Callback]:

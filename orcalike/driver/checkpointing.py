@@ -18,10 +18,11 @@ from orcalike.checkpoint.manager import KEPT, CheckpointManager
 from orcalike.data.batches.creator_feed import CreatorFeed
 from orcalike.data.batches.shuffle import ORDER_VERSION
 from orcalike.data.batches.steps import Feed
+from orcalike.data.columns.checksum import is_same_data
 from orcalike.distributed.fit_plan import FitOptions, TrainingPosition
 from orcalike.driver.model_store import ModelStore
 from orcalike.errors import ModelError, warn
-from orcalike.io import storage
+from orcalike.io import locations, storage
 from orcalike.model.hyperparameters import hyperparameters
 from orcalike.model.signature import map_leaves
 from orcalike.utils.redaction import redacted
@@ -47,7 +48,7 @@ class Checkpointing:
     def __init__(self, model_dir: str, store: ModelStore, seed: int | None) -> None:
         # Apart, so that a program that runs again finds each fit's own checkpoints.
         if stage := len(store.factory.changes):
-            model_dir = storage.join(model_dir, f"recompiled-{stage}")
+            model_dir = locations.join(model_dir, f"recompiled-{stage}")
         self._manager, self._store, self._seed = CheckpointManager(model_dir), store, seed
         self.wait, self._is_ours = self._manager.wait, False
         self._run: str | None = None  # until a checkpoint has been written or resumed from
@@ -98,7 +99,9 @@ class Checkpointing:
             return Resumption(
                 resumed_position(found, train.fingerprint, callbacks), found.first_pass
             )
-        changed += ["the data or the batch size"] * (found.data != train.fingerprint)
+        changed += ["the data or the batch size"] * (
+            not is_same_data(found.data, train.fingerprint)
+        )
         if changed or self._has_returned_newest:
             if not self._has_returned_newest:
                 warn(
@@ -192,7 +195,8 @@ def _digest(value: Any) -> str:
 
 def resumed_position(checkpoint: Checkpoint, data: str, callbacks: list[str]) -> TrainingPosition:
     """Returns where a fit with this fingerprint and these classes of callbacks goes on."""
-    at = checkpoint.position if checkpoint.data == data else restarted_epoch(checkpoint.position)
+    at = checkpoint.position
+    at = at if is_same_data(checkpoint.data, data) else restarted_epoch(at)
     earlier = list(zip(checkpoint.callbacks, at.callbacks or (), strict=True))
     return dataclasses.replace(at, callbacks=[_pop_state(earlier, name) for name in callbacks])
 

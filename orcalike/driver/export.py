@@ -7,7 +7,8 @@ from orcalike.driver.adapt import check_adapted
 from orcalike.driver.model_store import ModelStore
 from orcalike.errors import StorageError, warn
 from orcalike.inference.serving import Serving
-from orcalike.io import storage
+from orcalike.inference.signature_names import as_keyword
+from orcalike.io import locations, storage
 from orcalike.model.classes import classes_by_output
 from orcalike.model.prediction import check_has_outputs
 from orcalike.model.signature import leaves
@@ -17,8 +18,8 @@ _GRAPH = "saved_model.pb"
 _ENTRIES = {_GRAPH, "fingerprint.pb", "variables", "assets", "assets.extra", "keras_metadata.pb"}
 
 
-def export_model(store: ModelStore, path: storage.Location) -> None:
-    directory = storage.absolute(path)
+def export_model(store: ModelStore, path: locations.Location) -> None:
+    directory = locations.absolute(path)
     if foreign := sorted(set(storage.names_in(directory)) - _ENTRIES):
         raise StorageError(
             f"{directory} holds {listing(foreign, limit=5)}, and an export would replace them. "
@@ -42,6 +43,17 @@ def export_model(store: ModelStore, path: storage.Location) -> None:
     with tempfile.TemporaryDirectory() as draft:
         serving.write(draft)
         storage.replace_folder(directory, Path(draft), last=_GRAPH)
+    renamed = {
+        column: as_keyword(name)
+        for column, name in serving.tensor_names.items()
+        if as_keyword(name) != as_keyword(column)
+    }
+    if renamed:
+        warn(
+            f"Python's `signatures` cannot take arguments named {listing(renamed)}, so it calls "
+            f"them {listing(renamed.values())}. TensorFlow Serving and the `serve` method take the "
+            "columns' own names."
+        )
     if name := store.rules.transform_name:
         taken = listing(leaves(columns))
         warn(

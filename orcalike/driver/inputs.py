@@ -107,8 +107,7 @@ class Inputs:
         """Only against the training data: a table to predict may lack the label."""
         source = self._sources["data"]
         if isinstance(source, TableSource) and source.own_columns is None:
-            for name in self.store.rules.fills:
-                columns.check_exists(source.names, name, "fill_nulls")
+            columns.check_all_exist(source.names, self.store.rules.fills, "fill_nulls")
 
     def _feed(self, argument: str, context: Context) -> Feed:
         source = self._sources[argument]

@@ -9,7 +9,7 @@ import numpy as np
 from orcalike.datasets.reference import Origin
 from orcalike.driver.model_store import ModelStore, RememberedArguments
 from orcalike.errors import ArgumentError
-from orcalike.io import storage
+from orcalike.io import locations, storage
 from orcalike.model import file
 from orcalike.model.settings import settings_of, with_settings_of
 from orcalike.model.signature import TensorSpec, TensorSpecs
@@ -17,7 +17,7 @@ from orcalike.tracking import registry
 from orcalike.utils.redaction import redacted
 
 
-def save_model(store: ModelStore, path: storage.Location) -> None:
+def save_model(store: ModelStore, path: locations.Location) -> None:
     _check_suffix(path, ".keras")
     storage.write_bytes(path, model_file(store))
 
@@ -40,7 +40,10 @@ def model_file(store: ModelStore) -> bytes:
 
 
 def open_model(
-    path: storage.Location, custom_objects: Mapping[str, Any] | None, safe_mode: bool, compile: bool
+    path: locations.Location,
+    custom_objects: Mapping[str, Any] | None,
+    safe_mode: bool,
+    compile: bool,
 ) -> tuple[file.ArchiveCreator, dict[str, Any], list[Origin]]:
     name = redacted(path)
     is_tracked = registry.is_tracked(path)
@@ -87,20 +90,20 @@ def apply_notes(store: ModelStore, notes: Mapping[str, Any], content: bytes) -> 
         store.state = state.changed(random=streams)
 
 
-def save_weights(store: ModelStore, path: storage.Location) -> None:
+def save_weights(store: ModelStore, path: locations.Location) -> None:
     _check_suffix(path, file.WEIGHTS_SUFFIX)
     storage.write_bytes(path, file.weights_to_bytes(store.built_copy()))
 
 
-def load_weights(store: ModelStore, path: storage.Location) -> None:
+def load_weights(store: ModelStore, path: locations.Location) -> None:
     content = storage.read_bytes(path)
     model = store.built_copy()
     file.weights_from_bytes(model, content, redacted(path))
     store.adopt(model)
 
 
-def _check_suffix(path: storage.Location, suffix: str) -> None:
-    if not storage.as_text(path).partition("?")[0].endswith(suffix):
+def _check_suffix(path: locations.Location, suffix: str) -> None:
+    if not locations.without_query(locations.as_text(path))[0].endswith(suffix):
         raise ArgumentError(
             f"`path` must end in {suffix!r}, by which Keras knows the format; got "
             f"{redacted(path)!r}."

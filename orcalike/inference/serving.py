@@ -11,6 +11,7 @@ from orcalike.data.columns.mapping import are_channels
 from orcalike.data.columns.missing_values import Fill
 from orcalike.errors import ModelError
 from orcalike.inference.output_columns import is_one_value, output_names
+from orcalike.inference.signature_names import restore_column_names, tensor_names
 from orcalike.model.classes import Classes
 from orcalike.model.keras_api import keras_api_of
 from orcalike.model.lazy_tf import Model, tf
@@ -34,6 +35,10 @@ class Serving:
     fills: Mapping[str, Fill]
     classes: Mapping[str, Classes]
 
+    @property
+    def tensor_names(self) -> dict[str, str]:
+        return tensor_names(dict.fromkeys(leaves(dict(self.columns))))
+
     def write(self, folder: str) -> None:
         specs = self._specs()
         api = keras_api_of(self.model)
@@ -45,6 +50,7 @@ class Serving:
         archive.add_endpoint("serve", function)
         with contextlib.redirect_stdout(io.StringIO()):  # Keras 2 has no quiet way
             archive.write_out(folder)
+        restore_column_names(folder, self.tensor_names)
 
     def _specs(self) -> dict[str, Any]:
         dtypes: dict[str, set[str]] = {}
@@ -56,7 +62,8 @@ class Serving:
                 dtypes.setdefault(name, set()).add(dtype)
                 shapes.setdefault(name, self._shape_of(name, spec))
         common = {name: own.pop() if len(own) == 1 else "float64" for name, own in dtypes.items()}
-        return {name: tf.TensorSpec((None, *shapes[name]), common[name], name) for name in shapes}
+        names = self.tensor_names
+        return {x: tf.TensorSpec((None, *shapes[x]), common[x], names[x]) for x in shapes}
 
     def _shape_of(self, name: str, spec: TensorSpec) -> Shape:
         columns = self.columns[spec.name]

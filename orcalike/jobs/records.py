@@ -5,14 +5,14 @@ import json
 from pathlib import Path
 
 from orcalike.errors import StorageError
-from orcalike.io import storage
+from orcalike.io import locations, storage
 from orcalike.utils.checks import check_name, too_new
 
 FORMAT_VERSION = 1
 
 
 def folder_of(job: str) -> Path:
-    return storage.home() / "jobs" / check_name("job", job)
+    return locations.home() / "jobs" / check_name("job", job)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

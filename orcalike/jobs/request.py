@@ -12,7 +12,7 @@ from typing import Any
 from orcalike.datasets.catalog import INPUTS_VARIABLE, Catalog
 from orcalike.driver.provenance import EXPERIMENT_VARIABLE, JOB_VARIABLE
 from orcalike.errors import ArgumentError
-from orcalike.io import storage
+from orcalike.io import locations
 from orcalike.tracking.run_records import OUTPUTS
 from orcalike.tracking.store import URI_VARIABLE
 from orcalike.utils.checks import NAME
@@ -46,7 +46,7 @@ class JobRequest:
         environment: dict[str, Any] = {
             "working_dir": str(folder),
             "excludes": _NOT_SENT,
-            "env_vars": self._variables(job),
+            "env_vars": {name: _unexpandable(x) for name, x in self._variables(job).items()},
         }
         if self.requirements is not None:
             environment["pip"] = str(_existing_file(self.requirements, "The requirements file"))
@@ -60,8 +60,8 @@ class JobRequest:
 
     def _variables(self, job: str) -> dict[str, str]:
         variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
-        if os.environ.get(storage.HOME_VARIABLE):
-            variables[storage.HOME_VARIABLE] = str(storage.home())
+        if os.environ.get(locations.HOME_VARIABLE):
+            variables[locations.HOME_VARIABLE] = str(locations.home())
         for given in self.variables:
             name, equals, value = given.partition("=")
             if not name or not (equals or name in os.environ):
@@ -73,6 +73,11 @@ class JobRequest:
         variables[INPUTS_VARIABLE] = json.dumps(dict(map(_named_entry, self.inputs)))
         variables |= {JOB_VARIABLE: job, "RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_GRACE_S)}
         return variables
+
+
+def _unexpandable(value: str) -> str:
+    """Ray expands `$NAME` and `${NAME}`, and then removes each `${NAME}` that is not set."""
+    return value.replace("$", "$${ORCALIKE_NEVER_SET}")
 
 
 def _existing_file(path: str, what: str) -> Path:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from orcalike.distributed.messages import Progress
-from orcalike.errors import missing_extra
+from orcalike.errors import needing_extra
 from orcalike.utils import markup
 
 if TYPE_CHECKING:
@@ -73,10 +73,8 @@ class History(dict[str, list[Any]]):
         Raises:
             OrcalikeError: Matplotlib is not installed.
         """
-        try:
+        with needing_extra("`History.plot`", "Matplotlib", "plot"):
             from matplotlib import pyplot, ticker
-        except ImportError:
-            raise missing_extra("`History.plot`", "Matplotlib", "plot") from None
 
         curves = [name for name, values in self.items() if isinstance(values[0], float)]
         names = sorted({n.removeprefix("val_") for n in curves}, key=lambda n: (n != "loss", n))

@@ -53,7 +53,12 @@ class Recording:
     def datasets(self, origins: list[Origin]) -> None:
         entities = store.load_mlflow().entities
         self._call("set_tag", store.DATASETS_TAG, origins_to_json(origins))
-        shown = [entities.Dataset(str(x), x.fingerprint, "orcalike", x.name) for x in origins]
+        shown = [
+            entities.Dataset(
+                str(x)[-_LONGEST_PARAM:], x.fingerprint, x.format or "orcalike", x.name
+            )
+            for x in origins
+        ]
         if shown:  # where MLflow's own pages look
             self._call("log_inputs", list(map(entities.DatasetInput, shown)))
 

@@ -9,7 +9,7 @@ from typing import Any
 from orcalike.datasets.lineage import origins_from_json
 from orcalike.datasets.reference import Origin
 from orcalike.errors import TrackingError
-from orcalike.io import storage
+from orcalike.io import locations
 from orcalike.tracking import store
 from orcalike.tracking.recording import MODEL_FILE
 from orcalike.utils.checks import check_int, check_name, listing, suggestion
@@ -60,7 +60,7 @@ class Run:
         by_step = {p.step: p.value for p in sorted(points, key=lambda p: (p.step, p.timestamp))}
         return list(by_step.values())
 
-    def download_outputs(self, target: storage.Location) -> Path:
+    def download_outputs(self, target: locations.Location) -> Path:
         """Copies the job's `outputs` directory to a local disk.
 
         Args:
@@ -72,7 +72,7 @@ class Run:
         Raises:
             TrackingError: The run has no outputs, or MLflow cannot be reached.
         """
-        folder = Path(storage.local_path(target, "target"))
+        folder = Path(locations.local_path(target, "target"))
         with store.connected() as client:
             if not client.list_artifacts(self.id, OUTPUTS):
                 raise TrackingError(f"Run {self.id} has no `{OUTPUTS}` directory.")

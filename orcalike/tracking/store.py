@@ -9,8 +9,8 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from orcalike.errors import TrackingError, missing_extra, reported_as
-from orcalike.io import storage
+from orcalike.errors import TrackingError, needing_extra, reported_as
+from orcalike.io import locations
 
 URI_VARIABLE = "MLFLOW_TRACKING_URI"
 DATASETS_TAG = "orcalike.datasets"
@@ -20,11 +20,9 @@ JOB_TAG = "orcalike.job"
 def load_mlflow() -> Any:
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
-    try:
+    with needing_extra("Tracking", "MLflow", "tracking"):
         import alembic  # noqa: F401
         import mlflow
-    except ImportError:
-        raise missing_extra("Tracking", "MLflow", "tracking") from None
     return mlflow
 
 
@@ -40,8 +38,8 @@ def client_for(uri: str) -> Any:
         logging.getLogger(name).setLevel(logging.WARNING)
     if uri != _embedded_uri():
         return mlflow.MlflowClient(uri)
-    storage.home().mkdir(parents=True, exist_ok=True)
-    with open(storage.home() / ".mlflow.lock", "w") as lock:
+    locations.home().mkdir(parents=True, exist_ok=True)
+    with open(locations.home() / ".mlflow.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # two first users would both create the tables
         client = mlflow.MlflowClient(uri)
         client.search_registered_models(max_results=1)
@@ -60,7 +58,9 @@ def experiment_id(client: Any, name: str) -> str:
     if client.get_experiment_by_name(name) is None:
         # MLflow's own default is below the working directory, which for a job does not last.
         is_embedded = client.tracking_uri == _embedded_uri()
-        folder = (storage.home() / "artifacts" / uuid.uuid4().hex).as_uri() if is_embedded else None
+        folder = (
+            (locations.home() / "artifacts" / uuid.uuid4().hex).as_uri() if is_embedded else None
+        )
         with unless_it_exists():
             client.create_experiment(name, folder)
     return client.get_experiment_by_name(name).experiment_id
@@ -84,4 +84,4 @@ def all_pages(search: Callable[..., Any], *arguments: Any, **options: Any) -> It
 
 
 def _embedded_uri() -> str:
-    return f"sqlite:///{storage.home() / 'mlflow.db'}"
+    return f"sqlite:///{locations.home() / 'mlflow.db'}"

@@ -17,7 +17,7 @@ from orcalike.driver.provenance import JOB_RUN_VARIABLE
 from orcalike.driver.scaling import Scaling
 from orcalike.errors import ArgumentError, ModelError, UserCodeError
 from orcalike.estimator import Estimator
-from orcalike.io import storage
+from orcalike.io import locations
 from orcalike.reporting.progress import Display
 from orcalike.tuning import shared_data, trial
 from orcalike.tuning.search import Search, algorithm_for, scheduler_for
@@ -56,7 +56,7 @@ class AutoEstimator:
         model_creator: Callable[[Any], Any],
         search_space: Mapping[str, Any],
         *,
-        search_dir: storage.Location | None = None,
+        search_dir: locations.Location | None = None,
         **from_keras_options: Any,
     ) -> Self:
         """Describes a search. Nothing starts before `fit`.
@@ -79,7 +79,7 @@ class AutoEstimator:
         """
         options = {"num_workers": 1, **from_keras_options}
         _check_arguments(Estimator.from_keras, model_creator, **options)
-        folder = None if search_dir is None else storage.absolute(search_dir, "search_dir")
+        folder = None if search_dir is None else locations.absolute(search_dir, "search_dir")
         space = checks.check_mapping("search_space", search_space)
         return cls(model_creator, space, folder, options)
 
@@ -150,7 +150,7 @@ class AutoEstimator:
         scaling = Scaling(WorkerRequest.checked(**options))
         search = Search(
             space=self._space,
-            folder=self._folder or str(storage.home() / "searches" / checks.dated_name()),
+            folder=self._folder or str(locations.home() / "searches" / checks.dated_name()),
             metric=metric,
             mode=mode,
             samples=-1 if num_samples == -1 else checks.check_int("num_samples", num_samples),

@@ -9,7 +9,7 @@ import ray
 
 from orcalike.cluster import ray_session
 from orcalike.errors import ArgumentError, StorageError
-from orcalike.io import storage
+from orcalike.io import filesystems, storage
 from orcalike.reporting.progress import Display
 from orcalike.tuning.trial import OrcalikeTrialSpecHolder, TrialSpec, trainable
 from orcalike.tuning.watching import watching
@@ -68,7 +68,7 @@ class Search:
     def _tuner(self, trial: type, watcher: Any) -> Any:
         from ray import tune
 
-        filesystem, path = storage.resolve(self.folder)
+        filesystem, path = filesystems.resolve(self.folder)
         if self.resume and tune.Tuner.can_restore(path, filesystem):
             tuner = tune.Tuner.restore(
                 path, trial, param_space=self.space, storage_filesystem=filesystem

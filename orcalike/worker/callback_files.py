@@ -16,7 +16,7 @@ import ray
 
 from orcalike.distributed.coordinator_client import CoordinatorClient
 from orcalike.distributed.messages import Destination, WroteFile
-from orcalike.io import storage
+from orcalike.io import locations
 from orcalike.model.keras_api import keras_api_of, overriding
 from orcalike.model.lazy_tf import Callback, Model
 
@@ -83,7 +83,9 @@ class FileRelay:
                 version = (path.stat().st_mtime_ns, path.stat().st_size)
                 if self._sent.get(path) != version:
                     self._sent[path] = version
-                    location = storage.join(destination.directory, str(path.relative_to(directory)))
+                    location = locations.join(
+                        destination.directory, str(path.relative_to(directory))
+                    )
                     self._driver.post(WroteFile(location, path.read_bytes()))
                     if destination.attribute == "filepath":  # models are large, and written anew
                         path.unlink()

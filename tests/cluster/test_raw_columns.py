@@ -21,7 +21,7 @@ from support import (
 )
 
 import orcalike
-from orcalike.io.files import list_files
+from orcalike.io.listing import list_files
 
 layers = keras.layers
 X, Y = classified_rows(40)

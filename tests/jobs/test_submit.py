@@ -121,11 +121,11 @@ def test_a_local_cluster_listens_on_loopback_and_ends_with_its_job(run_program, 
     result = run_program(
         """
         import os
-        from orcalike.io import storage
+        from orcalike.io import locations
         from orcalike.cli.main import main
 
         assert main(["submit", "job/count.py", "--", str(os.getpid())]) == 3
-        job = max(os.listdir(storage.home() / "jobs"))
+        job = max(os.listdir(locations.home() / "jobs"))
         main(["status", job])
         main(["logs", job])
         """

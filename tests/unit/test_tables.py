@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from orcalike import ArgumentError, DataError
 from orcalike.datasets import TabularDataset
-from orcalike.datasets.formats import json_files
+from orcalike.datasets.formats import json_stream
 
 ROWS = [
     {"id": 2**62 + 1, "name": "Zoë", "tags": [1.0, 2.5], "at": {"x": 1}},
@@ -60,7 +60,7 @@ def test_json_survives_reads_of_any_size(tmp_path_factory, rows, size, indent):
     path = tmp_path_factory.mktemp("json") / "rows.json"
     path.write_text(json.dumps({"count": 123456, "data": rows}, indent=indent))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_files, "_READ_CHARACTERS", size)
+        patch.setattr(json_stream, "_READ_CHARACTERS", size)
         assert TabularDataset.from_json_files(path, records="data").to_arrow().to_pylist() == rows
 
 
@@ -76,7 +76,7 @@ def test_a_folder_of_objects_whose_fields_grow(tmp_path):
     [
         ('{"a": 1}\n{"a": 2,}\n{"a": 3}', "line 2: this is not valid JSON"),
         ('[{"a": 1},\n{"a": 2}', "line 2: this is not valid JSON.*end of the file"),
-        ('{"a": 1}\n\n{"a": "x"}', "line 3: column 'a' has the value 'x'.*column_types"),
+        ('{"a": 1}\n\n{"a": [1]}', r"line 3: column 'a' has the value \[1\].*column_types"),
         ('{"a": 1.5}\n{"a": true}', "line 2: column 'a' has the value True"),
         ('{"a": 99999999999999999999}', "line 1: column 'a'.*column_types"),
         ("[1, 2]", "line 1: a row must be an object"),

@@ -1,8 +1,8 @@
 """`bigdl.orca.data.file`: copies between the local disk and any filesystem."""
 
 from orcalike.errors import StorageError
-from orcalike.io import storage
-from orcalike.io.files import list_files
+from orcalike.io import locations, storage
+from orcalike.io.listing import list_files
 
 
 def put_local_file_to_remote(local_path: str, remote_path: str, filemode: object = None) -> None:
@@ -14,12 +14,12 @@ def get_remote_file_to_local(remote_path: str, local_path: str) -> None:
 
 
 def is_local_path(path: str) -> bool:
-    return not storage.is_uri(path) or path.startswith("file://")
+    return locations.scheme_of(path) in ("", "file")
 
 
 def _copy(source: str, target: str) -> None:
-    files = list_files(storage.absolute(source))
-    if len(files) != 1 or not source.partition("?")[0].endswith(files[0].name):
+    files = list_files(source := locations.absolute(source))
+    if len(files) != 1 or files[0].location != source:
         raise StorageError(f"There is no single file at {source}.")
     is_folder = target.endswith("/") or storage.is_folder(target)
-    files[0].copy_to(storage.join(target, files[0].name) if is_folder else target)
+    files[0].copy_to(locations.join(target, files[0].name) if is_folder else target)

@@ -16,12 +16,15 @@ from orcalike.compat.context import OrcaContext
 from orcalike.compat.data import bridge, rows
 from orcalike.compat.data.shard import SparkXShards
 from orcalike.compat.data.utils import finished_shards
-from orcalike.data.columns.binding import check_exists
-from orcalike.data.sources.staging import spark_path
+from orcalike.data.columns.binding import check_all_exist
+from orcalike.data.sources.spark_files import spark_path
 from orcalike.datasets import TabularDataset
+from orcalike.datasets.formats.csv_dialect import WHITESPACE
 from orcalike.datasets.lazy_table import LazyTable
-from orcalike.errors import ArgumentError
-from orcalike.io.files import File, Paths, absolute_paths, find_files
+from orcalike.errors import ArgumentError, StorageError
+from orcalike.io.files import File
+from orcalike.io.listing import Paths, absolute_paths, find_files, list_files
+from orcalike.io.transaction_logs import HasTransactionLog
 from orcalike.utils.checks import listing
 
 # Orca's and Spark's names, and ours.
@@ -65,8 +68,7 @@ def read_parquet(
 ) -> SparkXShards:
     """As in Orca, every integer is an int64."""
     df = _by_spark("parquet", file_path, schema, options)
-    for name in columns or ():
-        check_exists(df.columns, name, "columns")
+    check_all_exist(df.columns, columns or (), "columns")
     df = df.select(*map(quoted, columns or df.columns))
 
     def widen(frame: pd.DataFrame) -> pd.DataFrame:
@@ -89,7 +91,9 @@ def _read(
         if options.pop(name, only) != only:
             raise ArgumentError(f"`{name}` can only be {only}. Use `transform_shard` for the rest.")
     schema, names = (names, None) if isinstance(names, str) else (None, names)
-    is_ours = set(options) <= {"header", *_OWN_OPTIONS} and len(options.get("sep", ",")) == 1
+    # Spark reads `\\t` in a separator as a tab.
+    has_escape = "\\" in (separator := options.get("sep", ",")) and separator != WHITESPACE
+    is_ours = set(options) <= {"header", *_OWN_OPTIONS} and not has_escape
     if is_ours and schema is None:
         in_file, read = _our_reader(kind, paths, options)
     else:
@@ -99,9 +103,8 @@ def _read(
     shown = [str(n) for n in range(len(in_file))] if numbered else in_file
     chosen = _chosen(shown, names, usecols)
     kinds = dtype if isinstance(dtype, Mapping) else dict.fromkeys(chosen, dtype)
-    for key in kinds:
-        if not isinstance(key, int):
-            check_exists([*chosen.values(), *shown], key, "dtype")
+    named = [key for key in kinds if not isinstance(key, int)]
+    check_all_exist([*chosen.values(), *shown], named, "dtype")
     # Read as text from the start, so that 1.10 stays 1.10.
     as_text = [in_file[n] for n, name in chosen.items() if _is_text(kinds.get(name, kinds.get(n)))]
     frames, labels = read([in_file[n] for n in chosen], as_text), list(chosen.values())
@@ -120,9 +123,8 @@ def _chosen(columns: list[str], names: Any, usecols: Any) -> dict[int, str]:
     elif all(isinstance(n, int | np.integer) and 0 <= n < len(columns) for n in usecols):
         kept = sorted(set(map(int, usecols)))
     else:
-        for name in usecols:
-            check_exists(columns, name, "usecols")
-        kept = [n for n, name in enumerate(columns) if name in usecols]
+        check_all_exist(columns, wanted := dict.fromkeys(usecols), "usecols")
+        kept = [n for n, name in enumerate(columns) if name in wanted]
     if names is None or renames_all:
         return {n: columns[n] for n in kept}
     if len(names) != len(kept):
@@ -171,8 +173,20 @@ def _by_spark(kind: str, paths: Paths, schema: Any, options: Mapping[str, Any]) 
     strict = {"mode": "FAILFAST", "inferSchema": True, "escape": '"'} if kind != "parquet" else {}
     given = {_SPARK_NAMES.get(name, name): value for name, value in options.items()}
     reader, locations = OrcaContext.get_spark_session().read, absolute_paths(paths)
+    for location in locations:
+        _refuse_tables_with_logs(location)
     with explaining_spark_failures("file_path"):
         return reader.load(list(map(spark_path, locations)), kind, schema, **strict | given)
+
+
+def _refuse_tables_with_logs(location: str) -> None:
+    try:
+        list_files(location, refuse_logs=True)
+    except HasTransactionLog as error:
+        if error.log != "_spark_metadata":  # which is the one log that Spark's file readers heed
+            raise
+    except StorageError:
+        pass  # Spark may reach what Arrow cannot, and otherwise says why not
 
 
 def _by_pandas(read: Any, paths: Paths, options: dict[str, Any]) -> SparkXShards:

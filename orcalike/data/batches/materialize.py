@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ from orcalike.cluster.ray_session import ANYWHERE, fetch
 from orcalike.data.batches.interleaving import interleave
 from orcalike.data.batches.shuffle import MIN_WINDOWS, WINDOW_BYTES
 from orcalike.data.columns.binding import no_rows
-from orcalike.data.columns.checksum import joined
+from orcalike.data.columns.checksum import as_text, joined
 from orcalike.data.columns.flat_values import offsets_of
 from orcalike.data.columns.mapping import Binding, ColumnMapping, merged_mappings
 from orcalike.data.columns.pack_task import Packer, PackReport, as_it_is, pack_block, report_on
@@ -42,7 +42,7 @@ class MaterializedTable:
     offsets: np.ndarray  # the first row of each block, and then the number of rows
     load: Callable[[int], pa.Table] = ().__getitem__  # a block, by its number
     size: int = 0
-    checksums: Sequence[int] = ()  # of each tensor's values
+    checksums: str = ""  # of the tensors
     largest_block: int = 0  # in bytes, of what can only be read whole
     transform: Transform | None = None  # with one, blocks hold its input and are not packed
 
@@ -111,7 +111,7 @@ def materialize(
             load=load,
             offsets=offsets_of(np.array([rows for report in reports for rows in report.rows])),
             size=sum(report.size for report in reports),
-            checksums=[checksum.value for checksum in checksums],
+            checksums=as_text(checksums),
             largest_block=lazy_blocks.largest if lazy_blocks else 0,
             transform=source.transform,
         )

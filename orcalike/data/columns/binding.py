@@ -187,7 +187,7 @@ def _match(
 def _default_groups(
     schema: pa.Schema, specs: Sequence[TensorSpec], default: str
 ) -> list[Group] | None:
-    if all(spec.name in schema.names for spec in specs):
+    if {spec.name for spec in specs} <= set(schema.names):
         return [(spec.name,) for spec in specs]
     return [(default,)] if len(specs) == 1 and default in schema.names else None
 
@@ -233,10 +233,18 @@ def check_exists(columns: Sequence[str], name: str, argument: str) -> None:
         )
 
 
+def check_all_exist(columns: Sequence[str], names: Iterable[str], argument: str) -> None:
+    known = set(columns)
+    for name in names:
+        if name not in known:
+            check_exists(columns, name, argument)
+
+
 def _kind(schema: pa.Schema, name: str, argument: str) -> Kind:
     """Checks that the column exists once and has a usable type."""
-    check_exists(schema.names, name, argument)
-    count = schema.names.count(name)
+    count = len(schema.get_all_field_indices(name))
+    if not count:
+        check_exists(schema.names, name, argument)
     if count > 1:
         raise DataError(f"The data has {count} columns named {name!r}. Drop or rename the others.")
     field = schema.field(name)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import ray
 
 from orcalike.cluster.ray_session import ANYWHERE
-from orcalike.data.columns.checksum import Checksum, checksums_of, joined
+from orcalike.data.columns.checksum import Checksums, checksums_of, joined
 from orcalike.data.columns.mapping import ColumnMapping, merged_mappings
 from orcalike.data.columns.packing import Packed
 
@@ -23,7 +23,7 @@ class PackReport:
     mappings: list[ColumnMapping] | None  # `None` where there was no row
     rows: list[int]
     size: int
-    checksums: list[Checksum]
+    checksums: Checksums
 
 
 def as_it_is(mappings: list[ColumnMapping], table: pa.Table) -> Packed:
@@ -41,7 +41,7 @@ def pack_block(block: Any, packer: Packer, count: int) -> list[Any]:
 
 def report_on(packed: Iterable[tuple[pa.Table, list[ColumnMapping] | None]]) -> PackReport:
     seen, rows, size = None, [], 0
-    checksums: list[Checksum] = []
+    checksums: Checksums = {}
     for packed_block, mappings in packed:
         seen = merged_mappings(seen, mappings) if seen and mappings else seen or mappings
         rows.append(packed_block.num_rows)

@@ -79,7 +79,8 @@ class PandasSource(InMemorySource):
         return pa.schema(self._field(position) for position in range(len(self._names)))
 
     def table(self, columns: Sequence[str]) -> pa.Table:
-        arrays = [to_arrow_array(self._frame.iloc[:, self._names.index(n)]) for n in columns]
+        positions = (self.schema.get_all_field_indices(name)[0] for name in columns)
+        arrays = [to_arrow_array(self._frame.iloc[:, position]) for position in positions]
         return pa.table(arrays, names=list(columns))
 
     def with_columns(self, new: NewColumns) -> "pd.DataFrame":

@@ -4,10 +4,13 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from more_itertools import duplicates_everseen
 
+from orcalike.data.columns.nested_types import field_with_leaves
 from orcalike.errors import DataError
 from orcalike.io.files import File
 from orcalike.utils.grouping import grouped_by_size
@@ -30,8 +33,9 @@ class RowGroups:
         """Those of the columns that this file has."""
         with _opened(self.file) as stream:
             # With a buffer, a row group is read as it is needed, not all at once.
-            reader = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-            present = [name for name in columns if name in reader.schema_arrow.names]
+            reader = _reader(stream, buffer_size=2**20, pre_buffer=False)
+            schema, known = _schema_of(reader), set(reader.schema_arrow.names)
+            present = [name for name in columns if name in known]
             if not present:  # a table without columns would forget its number of rows
                 yield pa.table({"": pa.nulls(self.rows)})
                 return
@@ -43,21 +47,46 @@ class RowGroups:
             row_bytes = probe.nbytes // probe.num_rows if probe else 0
             row_bytes = max(row_bytes, self.size // max(self.rows, 1), 1)
             for batch in batches(min(max(_BATCH_BYTES // row_bytes, 1), _MAX_BATCH_ROWS)):
-                yield pa.Table.from_batches([batch]).replace_schema_metadata()
+                table = pa.Table.from_batches([batch]).replace_schema_metadata()
+                own = pa.schema(map(schema.field, table.column_names))
+                yield table if table.schema == own else table.cast(own)
 
 
 def inspect_parquet(file: File) -> tuple[pa.Schema, list[RowGroups]]:
     """Reads the footer only."""
     with _opened(file) as stream:
-        reader = pq.ParquetFile(stream)
-        schema, metadata = reader.schema_arrow, reader.metadata
+        reader = _reader(stream)
+        schema, metadata = _schema_of(reader), reader.metadata
+    if repeated := list(duplicates_everseen(schema.names)):
+        raise DataError(f"{file} has several columns named {repeated[0]!r}. Rename the others.")
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
     sizes = list(map(_decoded_size, groups))
     parts = []
     for numbers in grouped_by_size(range(len(groups)), _PART_BYTES, sizes.__getitem__):
         rows = sum(groups[number].num_rows for number in numbers)
         parts.append(RowGroups(file, numbers, rows, sum(sizes[number] for number in numbers)))
-    return schema.remove_metadata(), parts
+    return schema, parts
+
+
+def _reader(stream: IO[bytes], **options: Any) -> pq.ParquetFile:
+    # In nanoseconds, which are Arrow's default, the years outside 1677 to 2262 wrap around.
+    return pq.ParquetFile(stream, coerce_int96_timestamp_unit="us", **options)
+
+
+def _schema_of(reader: pq.ParquetFile) -> pa.Schema:
+    """Spark writes timestamps as INT96. They are instants, though Arrow gives them no zone."""
+    schema = reader.schema_arrow.remove_metadata()
+    if "int96" not in repr(reader.schema):  # far quicker than a look at each column
+        return schema
+    stored = (column.physical_type for column in reader.schema)
+
+    def with_zones(kind: pa.DataType) -> pa.DataType:
+        return pa.timestamp("us", "UTC") if next(stored) == "INT96" else kind
+
+    zoned = [field_with_leaves(field, with_zones) for field in schema]
+    return pa.schema(
+        new if "tz=" in str(new.type) else old for old, new in zip(schema, zoned, strict=True)
+    )
 
 
 def _decoded_size(group: pq.RowGroupMetaData) -> int:
@@ -66,7 +95,7 @@ def _decoded_size(group: pq.RowGroupMetaData) -> int:
 
 
 @contextlib.contextmanager
-def _opened(file: File) -> Iterator[pa.NativeFile]:
+def _opened(file: File) -> Iterator[IO[bytes]]:
     try:
         with file.open() as stream:
             yield stream

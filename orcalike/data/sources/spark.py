@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
@@ -13,11 +12,11 @@ from orcalike.cluster.raydp_session import runs_on_raydp
 from orcalike.cluster.spark import is_connect, with_plain_names
 from orcalike.cluster.spark_jobs import check_session, run_spark_job
 from orcalike.cluster.versions import check_spark
-from orcalike.data.columns.types import DECLARED_TYPE
 from orcalike.data.sources.base import Block, NewColumns, TableSource, blocks_from
 from orcalike.data.sources.flight import sent_to_ray
 from orcalike.data.sources.ray_data import ReadFunction
 from orcalike.data.sources.raydp import spark_to_ray
+from orcalike.data.sources.spark_types import arrow_schema
 from orcalike.data.sources.staging import staged
 from orcalike.errors import ArgumentError
 from orcalike.utils.grouping import grouped_by_size
@@ -44,7 +43,7 @@ class SparkSource(TableSource):
 
     @functools.cached_property
     def schema(self) -> pa.Schema:
-        return pa.schema([_arrow_field(field) for field in self._df.schema])
+        return arrow_schema(self._df)
 
     def first(self, rows: int) -> "SparkSource":
         return SparkSource(self._df.limit(min(rows, 2**31 - 1)), self._argument)
@@ -82,7 +81,7 @@ class SparkSource(TableSource):
         aliased = with_plain_names(self._df)
         added = [StructField(f.name, from_arrow_type(f.type)) for f in new.fields]
         schema = StructType(aliased.schema.fields + added)
-        positions = [self._df.columns.index(name) for name in new.inputs]
+        positions, names_out = self._positions(new.inputs), schema.names
 
         def append(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             for group in grouped_by_size(batches, _PREDICTED_BYTES, lambda batch: batch.nbytes):
@@ -91,14 +90,17 @@ class SparkSource(TableSource):
                 for batch in group:
                     own = [column.slice(first, len(batch)) for column in columns]
                     first += len(batch)
-                    yield pa.record_batch(batch.columns + own, names=schema.names)
+                    yield pa.record_batch(batch.columns + own, names=names_out)
 
         return aliased.mapInArrow(append, schema).toDF(*names)
 
     def _select(self, columns: Sequence[str]) -> "DataFrame":
         aliased = with_plain_names(self._df)
-        chosen = [aliased.columns[self._df.columns.index(name)] for name in columns]
-        return aliased.select(*chosen).toDF(*columns)
+        aliases = aliased.columns
+        return aliased.select(*(aliases[n] for n in self._positions(columns))).toDF(*columns)
+
+    def _positions(self, columns: Sequence[str]) -> list[int]:
+        return [self.schema.get_all_field_indices(name)[0] for name in columns]
 
 
 def _collect(df: "DataFrame") -> list[pa.RecordBatch]:
@@ -108,15 +110,3 @@ def _collect(df: "DataFrame") -> list[pa.RecordBatch]:
         client = df.sparkSession.client
         return client.to_table(df._plan.to_proto(client))[0].to_batches()
     return df._collect_as_arrow()
-
-
-def _arrow_field(field: Any) -> pa.Field:
-    from pyspark.sql.pandas.types import to_arrow_type
-
-    # Spark 4.2 must be told the zone that earlier versions assume.
-    zone = {"timezone": "UTC"} if "timezone" in inspect.signature(to_arrow_type).parameters else {}
-    try:
-        arrow_type = to_arrow_type(field.dataType, **zone)
-    except TypeError:
-        arrow_type = pa.null()  # unusable as a feature, which the binding says by its Spark name
-    return pa.field(field.name, arrow_type, metadata={DECLARED_TYPE: field.dataType.simpleString()})

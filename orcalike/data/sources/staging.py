@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import os
-import re
 import uuid
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -15,14 +13,15 @@ from orcalike.cluster.context import Context
 from orcalike.cluster.spark import is_connect
 from orcalike.data.sources.parquet import inspect_parquet
 from orcalike.data.sources.ray_data import ReadFunction
+from orcalike.data.sources.spark_files import ROW_GROUP_BYTES, spark_path, write_parquet
 from orcalike.errors import ArgumentError, StorageError
-from orcalike.io import storage
-from orcalike.io.files import File, list_files
+from orcalike.io import locations, storage
+from orcalike.io.files import File
+from orcalike.io.listing import list_files
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
-ROW_GROUP_BYTES = 32 * 2**20
 _PROBE_TASKS = 32  # which Spark deals to as many executors as it can
 _SHARED_PLACE = (
     "in a place that every Spark and Ray node can reach. Name one with "
@@ -55,25 +54,14 @@ def _is_on_this_machine(session: "SparkSession") -> bool:
     return False
 
 
-def spark_path(folder: str) -> str:
-    """Hadoop knows S3 by another name, and takes a bare path to be on its default filesystem."""
-    return re.sub("^s3://", "s3a://", folder) if storage.is_uri(folder) else f"file://{folder}"
-
-
-def write_parquet(
+def stage(
     df: "DataFrame", folder: str, row_group_bytes: int = ROW_GROUP_BYTES, codec: str = "snappy"
 ) -> list[File]:
-    """Returns the files in the order of the DataFrame's rows."""
-    if spark_path(folder).startswith("file:") and not _is_on_this_machine(df.sparkSession):
-        _check_shared(df.sparkSession, f"{folder}-probe")
-    options = {
-        "parquet.block.size": row_group_bytes,
-        # By default it first looks at the size after 100 rows, which may be gigabytes.
-        "parquet.page.size.row.check.min": 4,
-        "compression": codec,
-    }
-    df.write.options(**options).parquet(spark_path(folder))
-    if not (files := list_files(folder)):  # Spark writes one even if there are no rows
+    """Writes the rows, and returns the files in their order."""
+    if locations.Uri.of(folder).scheme == "file" and not _is_on_this_machine(df.sparkSession):
+        _check_shared(df.sparkSession, f"{locations.without_query(folder)[0]}-probe")
+    written = write_parquet(df, folder, row_group_bytes, codec)
+    if len(files := list_files(folder)) < written:
         raise _not_shared(folder)
     return files
 
@@ -90,17 +78,17 @@ def _check_shared(session: "SparkSession", folder: str) -> None:
 
 def _not_shared(folder: str) -> StorageError:
     return StorageError(
-        f"This machine does not find all that Spark writes to {os.path.dirname(folder)}. "
+        f"This machine does not find all that Spark writes to {locations.split(folder)[0]}. "
         f"The files must be {_SHARED_PLACE}"
     )
 
 
 @contextlib.contextmanager
 def staged(df: "DataFrame", context: Context) -> Iterator[list[tuple[ReadFunction, int]]]:
-    folder = storage.join(staging_root(df, context), f"staged-{uuid.uuid4().hex}")
+    folder = locations.join(staging_root(df, context), f"staged-{uuid.uuid4().hex}")
     try:
-        files = write_parquet(df, folder)
+        files, names = stage(df, folder), df.columns
         parts = [part for file in files for part in inspect_parquet(file)[1]]
-        yield [(functools.partial(part.read, df.columns), part.size) for part in parts]
+        yield [(functools.partial(part.read, names), part.size) for part in parts]
     finally:
         storage.delete_folder(folder)

@@ -1,5 +1,6 @@
 """The user's `transform`: from a batch of columns to a batch of columns, as the data is read."""
 
+import collections
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -61,11 +62,11 @@ class TransformedSource(TableSource):
         self, raw: TableSource, function: Any, fills: Mapping[str, Fill], argument: str
     ) -> None:
         """Tries the function on a few rows, to learn what it reads and what it gives."""
-        self._raw, names = raw, raw.schema.names
+        self._raw, names = raw, collections.Counter(raw.schema.names)
         usable = [
             field.name
             for field in raw.schema
-            if names.count(field.name) == 1 and (field.type != pa.null() or field.name in fills)
+            if names[field.name] == 1 and (field.type != pa.null() or field.name in fills)
         ]
         head = raw.head(usable, _TRIAL_ROWS)
         if head.num_rows == 0:

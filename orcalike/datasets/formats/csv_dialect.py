@@ -1,22 +1,24 @@
-"""Works out how a delimited file is written: its separator, and where its table starts."""
+"""How a delimited file is written, and how its lines are split into cells."""
 
-import collections
 import csv
-import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import pyarrow as pa
+from more_itertools import countable
 
-from orcalike.datasets.formats.csv_types import is_number
-from orcalike.datasets.formats.text import MAX_CHARACTERS, detect_encoding, open_text, read_line
-from orcalike.errors import ArgumentError, DataError
-from orcalike.io.files import File
+from orcalike.datasets.formats import text
+from orcalike.errors import ArgumentError
 
-_SEPARATORS = "\t;,|"  # in order of preference, because text and numbers hold commas
-_SAMPLE_LINES = 300
-_SAMPLE_CHARACTERS = 4 * 2**20
+WHITESPACE = r"\s+"  # as pandas spells runs of spaces and tabs
+
+# Python's parser splits at one character. This one can stand for others: no decoded text has it.
+_STAND_IN = "\ud800"
+
+
+class TooManyFields(csv.Error):
+    """A line is past the limit of columns."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,10 +54,12 @@ class CsvOptions:
         if not isinstance(lines, Sequence) or not all(type(n) is int and n for n in lines):
             raise ArgumentError(f"`skip_lines` must be a list such as [2, -1], got {lines!r}.")
         separator = self.separator
-        if separator is not None and not (
-            isinstance(separator, str) and len(separator) == 1 and separator not in "\r\n\"'"
-        ):
-            raise ArgumentError(f"`separator` must be one character, got {separator!r}.")
+        is_plain = isinstance(separator, str) and re.fullmatch(r"\\|[^\r\n\"'\\]+", separator)
+        if not is_plain and separator not in (None, WHITESPACE):
+            raise ArgumentError(
+                f"`separator` must be plain text such as ',' or '::', or r'{WHITESPACE}' for runs "
+                f"of spaces and tabs; got {separator!r}."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,24 +76,65 @@ class Dialect:
     header: tuple[str, ...] | None = None
     names: tuple[str, ...] = ()
     sample: tuple[tuple[str, ...], ...] = ()  # rows that stand on one line
+    quotes_fields: bool = False  # the sample shows that its writer knows when to quote
+    doubt: str | None = None  # about where the table starts, to be warned of
 
-    def reader(self, lines: object, *, strict: bool) -> "csv._reader":  # type: ignore[name-defined]
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
-        return csv.reader(
-            lines,  # type: ignore[arg-type]
-            delimiter=self.separator,
+    def split(self, lines: Iterable[str], *, strict: bool) -> Iterator[list[str]]:
+        """Takes no more lines than the next row has."""
+        csv.field_size_limit(max(csv.field_size_limit(), text.MAX_CHARACTERS))
+        # For the parser a tab is a word between spaces, so that it can be put back inside quotes.
+        real, seen = self.separator, _STAND_IN if len(self.separator) > 1 else self.separator
+        real, seen = ("\t", f" {_STAND_IN} ") if real == WHITESPACE else (real, seen)
+        last, starts_row = "", True
+
+        def checked() -> Iterator[str]:
+            nonlocal last, starts_row
+            for last in lines:
+                if starts_row and len(last) >= text.MAX_COLUMNS and self._is_too_wide(last):
+                    raise TooManyFields
+                starts_row = False
+                yield last.replace(real, seen)
+
+        for cells in csv.reader(
+            checked(),
+            delimiter=" " if self.is_aligned else seen,
             quotechar=self.quote,
             quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
-            skipinitialspace=self.spaced,
+            skipinitialspace=self.spaced or self.is_aligned,
             strict=strict,
-        )
+        ):
+            if self.is_aligned and cells[-1:] == [""] and last.rstrip("\r\n")[-1:] in " \t":
+                cells.pop()
+            if real != seen:
+                cells = [x.replace(seen, real) for x in cells if x != _STAND_IN or real != "\t"]
+            starts_row = True
+            yield cells
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether a run of separators counts as one."""
+        return self.separator in (" ", WHITESPACE)
+
+    @property
+    def separator_pattern(self) -> str:
+        runs = {" ": " +", WHITESPACE: "[ \t]+"}
+        return runs.get(self.separator) or re.escape(self.separator) + " *" * self.spaced
 
     def is_unnamed(self, position: int) -> bool:
         return self.header is not None and not self.header[position].strip()
 
+    def _is_too_wide(self, line: str) -> bool:
+        plain = (
+            re.sub(f"{self.quote}[^{self.quote}]*{self.quote}?", "", line) if self.quote else line
+        )
+        return (
+            len(re.split(self.separator_pattern, plain, maxsplit=text.MAX_COLUMNS))
+            > text.MAX_COLUMNS
+        )
+
 
 @dataclass(frozen=True)
-class _Record:
+class Record:
     """The cells of one row, and the lines that it spans."""
 
     first_line: int
@@ -101,170 +146,23 @@ class _Record:
         return sum(bool(cell.strip()) for cell in self.cells)
 
 
-def sniff(file: File, options: CsvOptions) -> Dialect:
-    """A file without a row gets a dialect without names."""
-    encoding = options.encoding or detect_encoding(file)
-    skipped = options.skip_rows or 0
-    left_out = _line_numbers(file, encoding, options.skip_lines)
-    lines = blanked(_first_lines(file, encoding, skipped), skipped + 1, left_out)
-    separator = options.separator
-    if lines and (declared := re.match(r'"?sep=(.)"?\s*$', lines[0], re.IGNORECASE)):  # Excel's
-        separator, lines, skipped = separator or declared[1], lines[1:], skipped + 1
-
-    quote = '"' if options.quote == "auto" else options.quote
-    dialect = Dialect(encoding=encoding, separator=separator or ",", quote=quote, left_out=left_out)
-    if separator is None:
-        dialect = dataclasses.replace(dialect, separator=_choose_separator(lines, dialect))
-    records = _records(lines, dialect, skipped)
-    if dialect.separator == " " or _is_spaced(records):
-        dialect = dataclasses.replace(dialect, spaced=True)
-        records = _records(lines, dialect, skipped)
-    if not records:
-        return dialect
-
-    if options.skip_rows is None and options.header is not False:
-        records = _without_titles(records)
-    first = records[0]
-    if options.header is None:
-        _check_is_header(file, first, records[1:])
-    has_header = options.header is not False
-    width = len(first.cells)
-    body = [r.cells for r in records[has_header:] if r.first_line == r.last_line]
-    return dataclasses.replace(
-        dialect,
-        first_line=first.last_line + 1 if has_header else first.first_line,
-        header=tuple(first.cells) if has_header else None,
-        names=_distinct(first.cells if has_header else [""] * width),
-        sample=tuple(tuple(cell[:100] for cell in row) for row in body if len(row) == width),
-    )
+def records_of(
+    lines: list[str], dialect: Dialect, skipped: int = 0, *, is_a_guess: bool = False
+) -> list[Record]:
+    """Those that are not blank, up to the first that is malformed."""
+    records: list[Record] = []
+    counted, last = countable(lines), skipped
+    try:
+        for cells in dialect.split(counted, strict=False):
+            record = Record(last + 1, last := skipped + counted.items_seen, cells)
+            if any(map(str.strip, cells)):
+                records.append(record)
+    except csv.Error as error:  # reading the rows says what is wrong, and where
+        if isinstance(error, TooManyFields) and not records and not is_a_guess:
+            raise
+    return records
 
 
 def blanked(lines: list[str], first: int, left_out: frozenset[int]) -> list[str]:
     """Blank lines in place of those left out, so that all others keep their numbers."""
     return ["\r\n" if number in left_out else line for number, line in enumerate(lines, first)]
-
-
-def _line_numbers(file: File, encoding: str, lines: Sequence[int]) -> frozenset[int]:
-    number = last = 0
-    if min(lines, default=0) < 0:
-        with open_text(file, encoding) as text:
-            while line := read_line(text, file, number := number + 1):
-                last = last if line.isspace() else number
-    return frozenset(line if line > 0 else last + 1 + line for line in lines)
-
-
-def _first_lines(file: File, encoding: str, skipped: int) -> list[str]:
-    lines: list[str] = []
-    number = size = filled = 0
-    with open_text(file, encoding) as text:
-        while filled < _SAMPLE_LINES and (size < _SAMPLE_CHARACTERS or filled < 3):
-            number += 1
-            if not (line := read_line(text, file, number)):
-                break
-            if number > skipped:
-                lines.append(line)
-                size, filled = size + len(line), filled + (not line.isspace())
-    return lines
-
-
-def _records(lines: list[str], dialect: Dialect, skipped: int = 0) -> list[_Record]:
-    """Those that are not blank."""
-    reader = dialect.reader(lines, strict=False)
-    records, last = [], skipped
-    try:
-        for cells in reader:
-            records.append(_Record(last + 1, last := skipped + reader.line_num, cells))
-    except csv.Error:
-        pass  # reading the rows says what is wrong, and where
-    return [record for record in records if record.filled]
-
-
-def _choose_separator(lines: list[str], dialect: Dialect) -> str:
-    """The one that cuts the most records into an equal number of fields."""
-    values = [line.strip() for line in lines if line.strip()]
-    one_name = len(values) > 1 and not set(values[0]) & set(_SEPARATORS)
-    if one_name and all(re.fullmatch(r"-?[\d.]+(,\d+)?", value) for value in values[1:]):
-        return ";"  # one column, with decimal commas
-
-    def agreement(separator: str) -> float:
-        spaced = dataclasses.replace(dialect, separator=separator, spaced=separator != "\t")
-        scores = [0.0]
-        # Without quoting too, because a stray quote may swallow the rest of the sample.
-        for candidate in (spaced, dataclasses.replace(spaced, quote=None)):
-            widths = collections.Counter(len(r.cells) for r in _records(lines, candidate))
-            agreeing = max((count for width, count in widths.items() if width > 1), default=0)
-            scores.append(agreeing / max(widths.total(), 1) * (1 if candidate.quote else 0.99))
-            if scores[-1] > 0.5:
-                break
-        return max(scores)
-
-    best = max(_SEPARATORS, key=agreement)
-    return best if agreement(best) > 0.5 or best in (values or [""])[0] else ","
-
-
-def _is_spaced(records: list[_Record]) -> bool:
-    rows = [record.cells for record in records if len(record.cells) > 1]
-    spaced = [row[1].startswith(" ") for row in rows if row[1]]
-    return len(spaced) > 1 and spaced[0] and sum(spaced) > len(spaced) / 2
-
-
-def _numeric_columns(records: list[_Record]) -> list[int]:
-    numbers: collections.Counter[int] = collections.Counter()
-    for record in records:
-        for position, cell in enumerate(record.cells):
-            if cell.strip():
-                numbers[position] += 1 if is_number(cell) else -1
-    return [position for position, balance in numbers.items() if balance > 0]
-
-
-def _without_titles(records: list[_Record]) -> list[_Record]:
-    """Drops leading lines that fill far fewer cells than the table, or stand apart from it."""
-    widths = collections.Counter(len(record.cells) for record in records)
-    width = max(widths, key=lambda width: (widths[width], width))
-    # The fullest, since rows may have empty cells and a header has none.
-    usual = sorted(record.filled for record in records)[len(records) * 3 // 4]
-    while len(records) > 1:
-        first, second = records[:2]
-        numeric = _numeric_columns(records[2:])
-        next_is_header = len(second.cells) == width and not any(
-            is_number(second.cells[position]) for position in numeric if position < width
-        )
-        names_an_index = len(first.cells) == width and not first.cells[0].strip() and width == 2
-        sparse = first.filled < usual and first.filled <= max(usual // 2, 1) and not names_an_index
-        apart = second.first_line > first.last_line + 1
-        if not sparse and not (numeric and next_is_header and (apart or len(first.cells) != width)):
-            break
-        records = records[1:]
-    return records
-
-
-def _check_is_header(file: File, first: _Record, body: list[_Record]) -> None:
-    cells = [cell.strip() for cell in first.cells]
-    numeric = [cells[n] for n in _numeric_columns(body or [first]) if n < len(cells) and cells[n]]
-    counts_up = len(numeric) > 1 and numeric == [str(n) for n in range(len(numeric))]  # pandas
-    looks_like_data = numeric and all(map(is_number, numeric)) and not counts_up
-    # In a table of text, a row gives itself away by a value that its column repeats.
-    if not numeric:
-        looks_like_data = any(
-            cell
-            and sum(row.cells[n : n + 1] == [cell] for row in body if row.cells != first.cells) > 1
-            for n, cell in enumerate(cells)
-        )
-    if looks_like_data:
-        raise DataError(
-            f"{file}, line {first.first_line}: {first.cells[:6]} looks like a row of data, not "
-            "like column names. Pass `header=False` if the file has no header, or `header=True` "
-            "if these are the names; `skip_rows` says how many lines stand above the table."
-        )
-
-
-def _distinct(cells: list[str]) -> tuple[str, ...]:
-    names: dict[str, None] = {}
-    for position, cell in enumerate(cells, start=1):
-        name = base = cell.strip() or f"column_{position}"
-        copies = 1
-        while name in names:
-            copies += 1
-            name = f"{base}_{copies}"
-        names[name] = None
-    return tuple(names)

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TextIO
 
 import numpy as np
@@ -12,15 +12,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as pacsv
 
-from orcalike.datasets.formats.csv_dialect import CsvOptions, Dialect, blanked
-from orcalike.datasets.formats.csv_types import is_number
-from orcalike.datasets.formats.text import count_line_ends, open_text, read_line, too_long
+from orcalike.datasets.formats.csv_dialect import CsvOptions, Dialect, TooManyFields, blanked
+from orcalike.datasets.formats.csv_quotes import look_like_rows
+from orcalike.datasets.formats.scanning import WHOLE, FilePart
+from orcalike.datasets.formats.text import (
+    MAX_CHARACTERS,
+    count_line_ends,
+    open_text,
+    read_line,
+    too_long,
+    too_wide,
+)
 from orcalike.errors import DataError
 from orcalike.io.files import File
 from orcalike.utils.checks import counted
 
 _BLOCK_CHARACTERS = 4 * 2**20
-_ROWS_TO_KNOW_CATEGORIES = 20
+_COLUMNS_IN_A_BLOCK = 2000
+_MAX_LINES_IN_A_ROW = 1_000_000
+_UNIT_SEPARATOR = "\x1f"
 _LINES_TO_CLOSE_A_QUOTE = 100
 
 
@@ -34,14 +44,20 @@ class TextRows:
 
     table: pa.Table
     lines: np.ndarray  # where each row starts
+    maybe_merged: int | None = None  # the line of a row whose own lines look like rows
 
 
-def read_rows(file: File, dialect: Dialect, options: CsvOptions) -> Iterator[TextRows]:
-    with open_text(file, dialect.encoding) as text:
-        for number in range(1, dialect.first_line):
+def read_rows(
+    file: File, dialect: Dialect, options: CsvOptions, part: FilePart = WHOLE
+) -> Iterator[TextRows]:
+    # Each column of a block has a fixed cost, so wider tables get larger blocks.
+    size = _BLOCK_CHARACTERS * min(1 + len(dialect.names) // _COLUMNS_IN_A_BLOCK, 8)
+    with open_text(file, dialect.encoding, part) as text:
+        for number in range(part.first_line, dialect.first_line):
             read_line(text, file, number)
         parser = _Parser(file, text, dialect, options)
-        while block := text.read(_BLOCK_CHARACTERS):
+        parser.line = max(parser.line, part.first_line)
+        while block := text.read(size):
             block += read_line(text, file, parser.line + count_line_ends(block))
             if dialect.quote and block.count(dialect.quote) % 2:
                 number = parser.line + count_line_ends(block)
@@ -70,17 +86,26 @@ class _Parser:
         self._file, self._text, self._dialect, self._options = file, text, dialect, options
         self._width = len(dialect.names)
         self.line = dialect.first_line  # the next one to be parsed
+        self._maybe_merged: int | None = None
 
     def parse(self, block: str) -> TextRows:
-        return self._parse_with_arrow(block) or self._parse_with_python(block)
+        rows = self._parse_with_arrow(block) or self._parse_with_python(block)
+        return replace(rows, maybe_merged=self._maybe_merged)
 
     def _parse_with_arrow(self, block: str) -> TextRows | None:
         """Many times faster, but it cannot name a line, so anything odd is left to Python."""
-        dialect, content = self._dialect, block.encode()
+        dialect, separator, content = self._dialect, self._dialect.separator, block.encode()
         quote = dialect.quote if dialect.quote and dialect.quote in block else False
-        if dialect.spaced or (quote and not _is_well_quoted(content, dialect)):
+        if dialect.spaced or dialect.is_aligned:
             return None
-        rules = {"delimiter": dialect.separator, "quote_char": quote}
+        if len(separator.encode()) > 1:  # Arrow splits at one byte
+            if quote or _UNIT_SEPARATOR in block:
+                return None
+            separator = _UNIT_SEPARATOR
+            content = block.replace(dialect.separator, separator).encode()
+        if quote and not _is_well_quoted(content, dialect):
+            return None
+        rules = {"delimiter": separator, "quote_char": quote}
         try:
             table = pacsv.read_csv(
                 pa.BufferReader(content),
@@ -110,13 +135,17 @@ class _Parser:
 
         def lines() -> Iterator[str]:
             # A quoted field may go on past the end of the block.
+            size = 0
             while line := (
                 pending.pop() if pending else read_line(self._text, self._file, self.line)
             ):
+                size = size + len(line) if raw else len(line)
+                if size > MAX_CHARACTERS or len(raw) == _MAX_LINES_IN_A_ROW:
+                    raise self._never_closed(len(raw))
                 raw.append(line)
                 yield self._with_doubled_quotes(line) if self._dialect.backslashes else line
 
-        reader = self._dialect.reader(lines(), strict=True)
+        reader = self._dialect.split(lines(), strict=True)
         rows, starts = [], []
         while pending:
             try:
@@ -157,10 +186,19 @@ class _Parser:
             f"{self._file}, line {self.line}: {counted(len(cells), 'field')} where the table has "
             f"{width}, split at {self._dialect.separator!r}: {str(cells)[:200]}. Pass "
             f"`bad_rows='skip'` to leave such rows out{', or `pad` to fill them' * bool(missing)}; "
-            "or set `separator`, `skip_lines` or `quote=None`."
+            "or set `separator`, `skip_rows`, `skip_lines` or `quote=None`."
+        )
+
+    def _never_closed(self, lines: int) -> DataError:
+        return MalformedRow(
+            f"{self._file}, line {self.line}: a quote is open after {counted(lines, 'line')}. "
+            f"The limit for a row is {_MAX_LINES_IN_A_ROW:,} lines and {MAX_CHARACTERS:,} "
+            "characters. Close the quote, or pass `quote=None` if quotes are ordinary text."
         )
 
     def _bad_quote(self, error: csv.Error) -> DataError:
+        if isinstance(error, TooManyFields):
+            return too_wide(f"{self._file}, line {self.line}")
         if "field limit" in str(error):
             return too_long(self._file, self.line)
         return MalformedRow(
@@ -172,7 +210,10 @@ class _Parser:
     def _check_not_merged(self, raw: list[str], line: int) -> None:
         """Two stray quotes make valid CSV of the rows between them."""
         multiline = self._options.multiline
-        if multiline or (multiline is None and not self._look_like_rows(raw)):
+        if multiline or (multiline is None and not look_like_rows(raw, self._dialect)):
+            return
+        if multiline is None and self._dialect.quotes_fields:
+            self._maybe_merged = self._maybe_merged or line
             return
         raise DataError(
             f"{self._file}, line {line}: a quoted field runs on to line "
@@ -180,26 +221,6 @@ class _Parser:
             "`multiline=True` if the line breaks belong to the field, or `quote=None` if quotes "
             "are ordinary text."
         )
-
-    def _look_like_rows(self, raw: list[str]) -> bool:
-        rows = [line.rstrip("\r\n").split(self._dialect.separator) for line in raw if line.strip()]
-        if any(len(row) < self._width for row in rows):
-            return False
-        # Each line's first field is free of the quoted text, or else its last one is.
-        return all(
-            self._fits(0, row[0]) and self._fits(self._width - 1, row[-1]) for row in rows[1:]
-        )
-
-    def _fits(self, position: int, cell: str) -> bool:
-        """False only where the column's other values say that this cannot be one of them."""
-        known = [row[position].strip() for row in self._dialect.sample if row[position].strip()]
-        value = cell.strip().strip('"')
-        if not value or not known:
-            return True
-        if all(map(is_number, known)):
-            return is_number(value)
-        few_kinds = len(known) >= _ROWS_TO_KNOW_CATEGORIES and len(set(known)) <= len(known) // 10
-        return not few_kinds or value in known
 
 
 def _is_well_quoted(content: bytes, dialect: Dialect) -> bool:
@@ -223,4 +244,4 @@ def _without_filler(rows: TextRows, dialect: Dialect) -> TextRows:
         if dialect.header is not None:
             repeated &= pc.equal(cells, dialect.header[position].strip()).to_numpy()
     keep = ~(empty | repeated)
-    return TextRows(table.filter(keep), rows.lines[keep])
+    return replace(rows, table=table.filter(keep), lines=rows.lines[keep])

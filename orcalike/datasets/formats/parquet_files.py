@@ -13,13 +13,13 @@ from orcalike.datasets.lazy_table import LazyTable, ReadTask, conform, widened, 
 from orcalike.io.files import File
 
 _FOOTERS_AT_A_TIME = 16
+_WITHOUT_VIEWS = {pa.string_view().id: pa.string(), pa.binary_view().id: pa.binary()}
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
 def scan_parquet(files: list[File], column_types: Mapping[str, pa.DataType]) -> LazyTable:
-    with ThreadPoolExecutor(_FOOTERS_AT_A_TIME) as pool:
-        footers = list(pool.map(inspect_parquet, files))
+    footers = read_footers(files)
     schema = pa.schema([])
     for file, (own, _) in zip(files, footers, strict=True):
         fields = {f.name: column_types.get(f.name, _decoded(f.type)) for f in own}
@@ -28,7 +28,7 @@ def scan_parquet(files: list[File], column_types: Mapping[str, pa.DataType]) -> 
 
     partitions = [_partition_values(file) for file in files]
     for name in dict.fromkeys(name for values in partitions for name in values):
-        if name not in schema.names:
+        if not schema.get_all_field_indices(name):
             texts = [values[name] or "0" for values in partitions if name in values]
             whole = all(re.fullmatch(r"-?(0|[1-9][0-9]{0,17})", text) for text in texts)
             schema = schema.append(pa.field(name, pa.int64() if whole else pa.string()))
@@ -40,8 +40,15 @@ def scan_parquet(files: list[File], column_types: Mapping[str, pa.DataType]) -> 
     return LazyTable(with_types(schema, column_types), tuple(tasks))
 
 
+def read_footers(files: list[File]) -> list[tuple[pa.Schema, list[RowGroups]]]:
+    with ThreadPoolExecutor(_FOOTERS_AT_A_TIME) as pool:
+        return list(pool.map(inspect_parquet, files))
+
+
 def _decoded(kind: pa.DataType) -> pa.DataType:
-    return kind.value_type if pa.types.is_dictionary(kind) else kind
+    """Few of Arrow's functions take views, and files differ in their dictionaries."""
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return _WITHOUT_VIEWS.get(kind.id, kind)
 
 
 def _partition_values(file: File) -> dict[str, str | None]:

@@ -13,17 +13,26 @@ from orcalike.errors import DataError
 ArrowTypes = Mapping[str, pa.DataType]
 
 
+class SpelledFloat(float):
+    """A number that keeps its digits as text, where 1.10 is not 1.1."""
+
+    def __init__(self, spelling: str) -> None:
+        self._spelling = spelling
+
+    def __str__(self) -> str:
+        return self._spelling
+
+
 def records_to_table(
-    records: Sequence[Any], types: ArrowTypes, only: list[str] | None, place: str, at: Sequence[int]
+    records: Sequence[Any], types: ArrowTypes, names: list[str], place: str, at: Sequence[int]
 ) -> pa.Table:
     """An error starts with `place` and the record's number in `at`, such as its line."""
-    names = dict.fromkeys(name for record in records for name in record) if only is None else only
     columns = {}
     for name in names:
         values = [record.get(name) for record in records]
         kind = types.get(name)
         if kind in (pa.string(), pa.large_string()):
-            values = list(map(_as_text, values))
+            values = list(map(as_text, values))
         try:
             columns[name] = _array(values, kind)
         except CONVERSION_ERRORS:
@@ -42,13 +51,13 @@ def records_to_table(
 
 def _array(values: list[Any], kind: pa.DataType | None) -> pa.Array:
     kinds = set(map(type, values))
-    if bool in kinds and kinds & {int, float} and kind is None:
+    if bool in kinds and kinds & {int, float, SpelledFloat} and kind is None:
         raise TypeError("Arrow would read true as 1.0")
-    array = pa.array(values)
+    array = pa.array(values, kind if kind is not None and pa.types.is_map(kind) else None)
     return array if kind is None else array.cast(kind)
 
 
-def _as_text(value: Any) -> str | None:
+def as_text(value: Any) -> str | None:
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, bool | dict | list):

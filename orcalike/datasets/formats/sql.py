@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import pyarrow as pa
+from more_itertools import duplicates_everseen
 
 from orcalike.cluster.serialization import SerializedCode, serialize
 from orcalike.datasets.formats.records import records_to_table
 from orcalike.datasets.lazy_table import LazyTable, ReadTask, conform, widened, with_types
 from orcalike.errors import ArgumentError, DataError, reported_as
-from orcalike.utils.checks import listing, type_name
+from orcalike.utils.checks import is_instance, listing, type_name
 
 _FETCH_ROWS = 4096
 _ORIGIN, _PLACE = "the query's result", "The query's result, row "
@@ -50,22 +51,41 @@ class SqlQuery:
         """At least one, so that a result without rows still has its columns."""
         failing = reported_as(DataError, "The query failed", Exception)
         # Closed without a commit: reading must change nothing.
-        with failing, contextlib.closing(self.connect.load()()) as connection:
+        with failing, _driver_connection(self.connect.load()()) as connection:
             cursor = connection.cursor()
             cursor.execute(self.query, *([] if self.parameters is None else [self.parameters]))
             rows = cursor.fetchmany(_FETCH_ROWS)
             names, first = _column_names(cursor), 1
             while rows or first == 1:
-                records = [dict(zip(names, row, strict=True)) for row in rows]
+                records = [_as_record(row, names) for row in rows]
                 numbers = range(first, first + len(rows))
                 yield records_to_table(records, self.column_types, names, _PLACE, numbers)
                 rows, first = cursor.fetchmany(_FETCH_ROWS), first + max(len(rows), 1)
+
+
+@contextlib.contextmanager
+def _driver_connection(opened: Any) -> Iterator[Any]:
+    """The DB-API connection, which SQLAlchemy's engines, sessions and connections wrap."""
+    with contextlib.ExitStack() as stack:
+        if is_instance(opened, "sqlalchemy", "Engine"):
+            opened = opened.connect()
+        stack.callback(opened.close)
+        if is_instance(opened, "sqlalchemy.orm", "Session"):
+            opened = opened.connection()
+        yield opened.connection if is_instance(opened, "sqlalchemy", "Connection") else opened
+
+
+def _as_record(row: Any, names: list[str]) -> dict[str, Any]:
+    """A driver may give dicts, whose keys it may have spelled in its own way."""
+    if isinstance(row, Mapping):
+        row = [row[name] for name in names] if set(names) <= set(row) else row.values()
+    return dict(zip(names, row, strict=True))
 
 
 def _column_names(cursor: Any) -> list[str]:
     names = [column[0] for column in cursor.description or ()]
     if not names:
         raise DataError("The query returns no table. It must be a SELECT.")
-    if repeated := sorted({name for name in names if names.count(name) > 1}):
+    if repeated := sorted(set(duplicates_everseen(names))):
         raise DataError(f"The query has several columns named {listing(repeated)}. Use AS.")
     return names

@@ -8,13 +8,16 @@ from collections.abc import Iterator
 from typing import TextIO
 
 import charset_normalizer
+import pyarrow as pa
 
+from orcalike.datasets.formats.scanning import WHOLE, FilePart
 from orcalike.errors import ArgumentError, DataError, reported_as
 from orcalike.io.files import File
 from orcalike.utils.checks import format_bytes
 
 # Of one line, or of one quoted field or JSON row that spans lines.
 MAX_CHARACTERS = 64 * 2**20
+MAX_COLUMNS = 100_000
 _CHUNK_BYTES = 2**20
 _SAMPLE_BYTES = 4096
 _NOT_ASCII = re.compile(rb"[^\x01-\x7f]")
@@ -56,20 +59,25 @@ def _first_text_outside_ascii(file: File) -> bytes:
         for mark, advice in _NOT_TEXT.items():
             if chunk.startswith(mark):
                 raise DataError(f"{file} is {advice}.")
-        while chunk and not (found := _NOT_ASCII.search(chunk)):
+        while chunk and chunk.isascii() and b"\0" not in chunk:
             chunk = stream.read(_CHUNK_BYTES)
-        start = max(found.start() // 4 * 4 - 200, 0) if chunk and found else 0
+        start = max(found.start() // 4 * 4 - 200, 0) if (found := _NOT_ASCII.search(chunk)) else 0
         text = chunk[start:] + stream.read(_CHUNK_BYTES)
     ends = range(_SAMPLE_BYTES, len(text), 4)
     return text[: next((end for end in ends if text[end - 1] < 128), None)]  # in no character
 
 
 @contextlib.contextmanager
-def open_text(file: File, encoding: str) -> Iterator[TextIO]:
+def open_text(file: File, encoding: str, part: FilePart = WHOLE) -> Iterator[TextIO]:
     """Line ends are kept as they are, and a byte order mark is dropped."""
     codec = "utf-8-sig" if encoding == "utf-8" else encoding
     try:
         with _reading(file), file.open_decompressed() as stream:
+            if part.size is not None:
+                seekable = (
+                    stream if isinstance(stream, pa.NativeFile) else pa.PythonFile(stream, "r")
+                )
+                stream = seekable.get_stream(part.start, part.size)
             yield io.TextIOWrapper(stream, codec, newline="")
     except UnicodeError:
         raise DataError(
@@ -95,6 +103,24 @@ def too_long(file: File, line: int) -> DataError:
         "Look for a quote or bracket that is never closed; keep values this large in files of "
         "their own, with a FileDataset."
     )
+
+
+def too_wide(place: str) -> DataError:
+    return DataError(
+        f"{place}: the table has more than the limit of {MAX_COLUMNS:,} columns. Keep so many "
+        "values in one array column, in Parquet or JSON, or decode the files with a FileDataset."
+    )
+
+
+def is_smaller_than(limit: int, files: list[File]) -> bool:
+    """Once the files are decompressed, which is done no further than the limit."""
+    if sum(file.size for file in files) >= limit:
+        return False
+    for file in files:
+        with _reading(file), file.open_decompressed() as stream:
+            while limit > 0 and (chunk := stream.read(_CHUNK_BYTES)):
+                limit -= len(chunk)
+    return limit > 0
 
 
 def _reading(file: File) -> contextlib.AbstractContextManager[None]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import posixpath
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,14 +9,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from orcalike.errors import ModelError, StorageError, reported_as
-from orcalike.io import storage
-from orcalike.io.files import list_files
+from orcalike.io import locations, storage
+from orcalike.io.listing import list_files
 from orcalike.model.keras_api import keras_apis_in_use
 
 _INDEX = ".index"
 
 
-def write(path: storage.Location, overwrite: bool, save: Callable[[str], None]) -> None:
+def write(path: locations.Location, overwrite: bool, save: Callable[[str], None]) -> None:
     """`save` writes to a local path of the same name, and all that it made is copied."""
     folder, name = _split(path)
     if not overwrite and {name, name + _INDEX} & set(storage.names_in(folder)):
@@ -38,12 +37,12 @@ class Fetched:
     contents: Mapping[str, bytes]
 
     @classmethod
-    def of(cls, path: storage.Location) -> Self:
+    def of(cls, path: locations.Location) -> Self:
         folder, name = _split(path)
         contents: dict[str, bytes] = {}
         for entry in storage.names_in(folder):
             if entry in (name, name + _INDEX) or entry.startswith(f"{name}.data-"):
-                location = storage.join(folder, entry)
+                location = locations.join(folder, entry)
                 prefix = f"{entry}/" if storage.is_folder(location) else ""
                 contents |= {prefix + file.name: file.read() for file in list_files(location)}
         if not contents:
@@ -70,16 +69,14 @@ def load_model(fetched: Fetched, options: Mapping[str, Any], config: object) -> 
         return model
 
 
-def latest_checkpoint(folder: storage.Location) -> str | None:
-    root = storage.absolute(folder, "checkpoint_dir")
+def latest_checkpoint(folder: locations.Location) -> str | None:
+    root = locations.absolute(folder, "checkpoint_dir")
     indexes = [file for file in list_files(root) if file.name.endswith(_INDEX)]
     indexes = [file for file in indexes if not file.name.endswith("variables/variables.index")]
     # Of equally old ones, the last in natural order.
     newest = max(reversed(indexes), key=lambda file: file.modified or 0, default=None)
-    return None if newest is None else storage.join(root, newest.name.removesuffix(_INDEX))
+    return None if newest is None else locations.join(root, newest.name.removesuffix(_INDEX))
 
 
-def _split(path: storage.Location) -> tuple[str, str]:
-    base, query = storage.without_query(storage.absolute(path, "filepath"))
-    folder, name = posixpath.split(base.rstrip("/"))
-    return folder + query, name
+def _split(path: locations.Location) -> tuple[str, str]:
+    return locations.split(locations.absolute(path, "filepath"))

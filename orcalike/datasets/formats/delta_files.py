@@ -1,0 +1,93 @@
+"""Reads a Delta table's files as its log says: renamed, widened and without deleted rows."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orcalike.data.columns.flat_values import as_one_array
+from orcalike.data.columns.nested_types import FieldKey, converted, field_with_leaves
+from orcalike.data.sources.parquet import RowGroups
+from orcalike.datasets.formats.parquet_files import read_footers
+from orcalike.datasets.lazy_table import LazyTable, ReadTask
+from orcalike.errors import DataError
+from orcalike.io.files import File
+
+
+@dataclass(frozen=True)
+class DataFile:
+    """What the log says of one file."""
+
+    file: File
+    partition: dict[str, pa.Scalar]
+    deleted: np.ndarray  # the positions of rows
+
+
+def scan_delta(files: list[DataFile], schema: pa.Schema, column_mapping: str) -> LazyTable:
+    try:
+        footers = read_footers([one.file for one in files])
+    except DataError as error:
+        raise DataError(
+            f"{error} `VACUUM` removes the files of a Delta table's old versions."
+        ) from None
+    tasks, keys = [], _KEYS[column_mapping]
+    for one, (stored, parts) in zip(files, footers, strict=True):
+        names, first = {keys[0](field): field.name for field in stored}, 0
+        if None in names:
+            raise DataError(f"{one.file} lacks the ids by which its table finds its columns.")
+        for part in parts:
+            deleted = one.deleted[(first <= one.deleted) & (one.deleted < first + part.rows)]
+            own = dataclasses.replace(one, deleted=deleted - first)
+            tasks.append(ReadTask(functools.partial(_read, part, own, names, keys), part.size))
+            first += part.rows
+    nullable = pa.schema(field_with_leaves(field, lambda kind: kind) for field in schema)
+    return LazyTable(nullable, tuple(tasks))
+
+
+def _read(
+    part: RowGroups,
+    of: DataFile,
+    stored_names: dict[Any, str],
+    keys: tuple[FieldKey, FieldKey],
+    schema: pa.Schema,
+) -> Iterator[pa.Table]:
+    names = {x.name: stored_names.get(keys[1](x)) for x in schema if x.name not in of.partition}
+    kept, first = np.ones(part.rows, bool), 0
+    kept[of.deleted] = False
+    for table in part.read([name for name in names.values() if name is not None]):
+        rows, columns = table.num_rows, []
+        for field in schema:
+            if field.name in of.partition:
+                values = pa.repeat(of.partition[field.name], rows)
+            elif (name := names[field.name]) is None:  # it was added after the file was written
+                values = pa.nulls(rows)
+            else:
+                values = as_one_array(table[name])
+            columns.append(converted(values, field.type, keys=keys))
+        table, own = pa.table(columns, schema=schema), kept[first : first + rows]
+        first += rows
+        yield table if own.all() else table.filter(own)
+
+
+def _name(field: pa.Field) -> str:
+    return field.name.casefold()
+
+
+def _metadata(key: bytes, field: pa.Field) -> str | None:
+    value = (field.metadata or {}).get(key)
+    return None if value is None else value.decode().casefold()
+
+
+# For each kind of column mapping, how a field is known in a file and in the table's schema.
+_KEYS: dict[str, tuple[FieldKey, FieldKey]] = {
+    "none": (_name, _name),
+    "name": (_name, functools.partial(_metadata, b"delta.columnMapping.physicalName")),
+    "id": (
+        functools.partial(_metadata, b"PARQUET:field_id"),
+        functools.partial(_metadata, b"delta.columnMapping.id"),
+    ),
+}
