@@ -10,10 +10,12 @@ import ray
 from orcalike.cluster.serialization import serialize
 from orcalike.cluster.sharing import shared_objects
 from orcalike.distributed.messages import CallbackSetup, Destination
+from orcalike.errors import ArgumentError
 from orcalike.io import locations, storage
 from orcalike.model.callbacks import PATH_ATTRIBUTES, is_callback
 from orcalike.model.lazy_tf import Callback, Model
 from orcalike.tracking.active_run import ActiveRun
+from orcalike.utils.checks import type_name
 
 
 class SerializedCallbacks:

@@ -1,5 +1,6 @@
 """Finds the filesystem of a path or URI."""
 
+import glob
 import os
 from urllib.parse import quote, unquote
 
@@ -29,12 +30,32 @@ def resolve(location: locations.Location) -> tuple[pafs.FileSystem, str]:
         if uri.scheme in ARROW_SCHEMES:
             return pafs.FileSystem.from_uri(_for_arrow(uri))
         filesystem, path = fsspec.url_to_fs(text)
-        handler = HttpHandler if uri.scheme in WEB_SCHEMES else pafs.FSSpecHandler
+        handler = HttpHandler if uri.scheme in WEB_SCHEMES else _LiteralHandler
         return pafs.PyFileSystem(handler(filesystem)), path
 
 
 def is_local(filesystem: pafs.FileSystem) -> bool:
     return isinstance(filesystem, pafs.LocalFileSystem)
+
+
+class _LiteralHandler(pafs.FSSpecHandler):
+    """fsspec takes brackets in a path for a glob when it moves or deletes, and may hit others."""
+
+    def move(self, source: str, target: str) -> None:
+        if not glob.has_magic(source):
+            return super().move(source, target)
+        self.fs.cp_file(source, target)
+        return self.fs.rm_file(source)
+
+    def delete_file(self, path: str) -> None:
+        (self.fs.rm_file if glob.has_magic(path) else super().delete_file)(path)
+
+    def delete_dir(self, path: str) -> None:
+        if not glob.has_magic(path):
+            return super().delete_dir(path)
+        for file in self.fs.find(path):
+            self.fs.rm_file(file)
+        return None
 
 
 def _for_arrow(uri: Uri) -> str:

@@ -5,10 +5,12 @@ import operator
 import numpy as np
 import pandas as pd
 import pytest
+from lakehouse import changed_delta_table
 from pandas.testing import assert_frame_equal
 from pyspark.ml.linalg import Vectors
 from sklearn import preprocessing
 
+from orcalike import DataError, StorageError
 from orcalike.compat import OrcaContext
 from orcalike.compat.data import SharedValue, SparkXShards, XShards, spark_df_to_ray_dataset
 from orcalike.compat.data.file import (
@@ -195,3 +197,25 @@ def test_scalers_use_the_statistics_of_all_shards(table):
     np.testing.assert_allclose(scaled(StandardScaler(True)), expected - expected.mean(0), atol=1e-6)
     with pytest.raises(RuntimeError, match="'size' has a null"):
         MinMaxScaler(inputCol="size", outputCol="out").fit_transform(table)
+
+
+def test_the_readers_give_no_wrong_rows(tmp_path):
+    delta = changed_delta_table(tmp_path / "delta")
+    for read in (read_parquet, read_csv, read_json):
+        with pytest.raises(DataError, match="is a Delta table"):
+            read(delta)
+    with pytest.raises(StorageError, match="hadoop-aws"):
+        read_parquet("nosuch://bucket/rows")
+    path = tmp_path / "größe #1.csv"
+    for content, options in [
+        ("text,,\nhi,1,2\nho,3,4\n", {}),
+        ("a::b::c\nhi::1::2\nho::3::4\n", {"sep": "::"}),
+        ("a b c\nhi   1 2\nho\t3 4\n", {"sep": r"\s+"}),
+        ("a\tb\tc\nhi\t1\t2\nho\t3\t4\n", {"sep": r"\t"}),
+        ("|Title\nhi, 1, 2\nho, 3, 4\n", {"header": None}),
+    ]:
+        path.write_text(content)
+        assert whole(read_csv(path.as_uri(), **options)).to_numpy().tolist() == [
+            ["hi", 1, 2],
+            ["ho", 3, 4],
+        ]

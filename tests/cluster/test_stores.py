@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
+from lakehouse import iceberg_table
 from pyspark.ml.functions import array_to_vector
 from pyspark.sql import functions as F
 from stores import Store
@@ -17,7 +18,7 @@ from support import assert_same_weights, classified_rows, estimator, plain_twin,
 
 from orcalike import DataError, Estimator, StorageError, make_spark_converter
 from orcalike.datasets import FileDataset, TabularDataset
-from orcalike.datasets.formats import scanning
+from orcalike.datasets.formats import iceberg, scanning
 from orcalike.io import filesystems, locations, storage
 
 pytestmark = pytest.mark.slow
@@ -80,7 +81,8 @@ def test_save_load_resume_export_a_glob_and_a_dataset(at, tmp_path):
 
     est.export(at("served/1"))
     FileDataset.from_files(at("served/1")).download(tmp_path)
-    served = tf.saved_model.load(tmp_path).serve({"features": X})["prediction"]
+    loaded = tf.saved_model.load(tmp_path)
+    served = loaded.serve({"features": X})["prediction"]
     np.testing.assert_allclose(served, plain.predict(X, verbose=0)[:, 0], atol=1e-5)
     with pytest.raises(StorageError, match="holds '1', and an export would replace"):
         est.export(at("served"))
@@ -119,6 +121,8 @@ def test_a_large_file_is_read_in_parts(at, monkeypatch):
 
 
 def test_a_delta_table(at, tmp_path):
+    if at("").startswith("gs:"):
+        pytest.skip("the emulator lacks the XML API, by which deltalake lists files")
     deltalake.write_deltalake(
         tmp_path, pa.table({"id": range(6), "by": ["a b", "c/d"] * 3}), partition_by="by"
     )
@@ -129,6 +133,24 @@ def test_a_delta_table(at, tmp_path):
     for path in ("table", "table/by=*"):
         with pytest.raises(DataError, match="is a Delta table"):
             TabularDataset.from_parquet_files(at(path))
+
+
+class WritingFileIO(iceberg.FileIO):
+    new_output = iceberg.FileIO.new_input
+
+
+def test_an_iceberg_table(at, tmp_path):
+    uri = locations.Uri.of(at("warehouse"))
+    warehouse = f"{uri.scheme}://{uri.host}{uri.path}"
+    access = {"py-io-impl": f"{__name__}.WritingFileIO", "orcalike.location": str(uri)}
+    if uri.scheme == "file":  # where directories must be made
+        access, warehouse = {}, str(tmp_path)
+    table = iceberg_table(tmp_path, pa.table({"id": range(6)}), warehouse=warehouse, **access)
+    table.delete("id = 3")
+    metadata = locations.with_access_of(str(uri), table.metadata_location)
+    assert TabularDataset.from_iceberg(metadata).to_ray().take_all() == [
+        {"id": n} for n in (0, 1, 2, 4, 5)
+    ]
 
 
 def test_a_converter_needs_no_jars(at, spark):

@@ -65,17 +65,19 @@ class TestOnAServer:
     def test_a_failing_job_gives_its_status_and_traceback(self, address, shell, tmp_path, home):
         (tmp_path / "helper.py").write_text("def fail():\n    raise KeyError('no such key')")
         (tmp_path / "my job.py").write_text(
-            "import json, os, sys, helper\n"
-            "json.dump([*sys.argv[1:], os.environ['NOTE']], open('outputs/seen.json', 'w'))\n"
+            "import json, os, sys, helper, ray\n"
+            "notes = os.environ['NOTE'], ray.get(ray.remote(lambda: os.environ['NOTE']).remote())\n"
+            "json.dump([*sys.argv[1:], *notes], open('outputs/seen.json', 'w'))\n"
             "helper.fail()"
         )
         words = [f"; touch {tmp_path}/hit", "$HOME `id`", 'it\'s "so"\n', "", "--address", "--"]
-        submit = ["orcalike", "submit", "my job.py", "--address", address, "--env", "NOTE=$a=b"]
+        note = "$a=b a$HOME ${HOME} ${UNSET} $$"
+        submit = ["orcalike", "submit", "my job.py", "--address", address, "--env", f"NOTE={note}"]
         shown = shell(*submit, "--", *words, status=1)
         assert 'helper.py", line 2, in fail' in shown
         assert "KeyError: 'no such key'" in shown
         (seen,) = home.glob("jobs/*/outputs/seen.json")
-        assert json.loads(seen.read_text()) == [*words, "$a=b"]
+        assert json.loads(seen.read_text()) == [*words, note, note]
         assert not (tmp_path / "hit").exists()
 
     def test_status_logs_and_stop(self, address, shell, tmp_path):

@@ -4,11 +4,13 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+import tensorflow as tf
 from support import (
     classified_rows,
     estimator,
     smooth_classifier,
 )
+from tensorflow.python.tools.saved_model_utils import get_meta_graph_def
 
 import orcalike
 
@@ -32,3 +34,49 @@ def test_mistakes_with_classes_and_fills_name_the_values():
     ]:
         with pytest.raises(kind, match=message):
             estimator(smooth_classifier, **options).fit(table, **fit_options)
+
+
+def test_an_export_takes_columns_of_any_name(tmp_path):
+    names = [
+        "sepal length",
+        "_c0",
+        "größe",
+        "class",
+        "self",
+        "a.b",
+        "a_b",
+        "Age",
+        "age",
+        "年",
+        "月",
+    ]
+    table = pd.DataFrame(classified_rows(5, len(names))[0], columns=names)
+    est = estimator(lambda _: keras.Sequential([keras.Input((len(names),)), layers.Dense(1)]))
+    est.adapt(table, feature_cols=names, verbose=0)
+    with pytest.warns(orcalike.OrcalikeWarning, match="'größe'.*'class'.* 'gr__e'.*'class_1'"):
+        est.export(tmp_path)
+    expected = pytest.approx(est.predict(table)["prediction"].tolist(), abs=1e-6)
+    columns, loaded = (
+        {name: table[name].to_numpy() for name in names},
+        tf.saved_model.load(tmp_path),
+    )
+    assert loaded.serve(columns)["prediction"].numpy().tolist() == expected
+
+    renamed = {
+        "größe": "gr__e",
+        "class": "class_1",
+        "self": "self_1",
+        "a.b": "a_b_1",
+        "age": "age_1",
+    }
+    renamed |= {"年": "arg__", "月": "arg___1"}
+    keywords = {renamed.get(name, name): tf.constant(x) for name, x in columns.items()}
+    assert (
+        loaded.signatures["serving_default"](**keywords)["prediction"].numpy().tolist() == expected
+    )
+
+    signature = get_meta_graph_def(str(tmp_path), "serve").signature_def["serving_default"]
+    with tf.compat.v1.Session(graph=tf.Graph()) as session:  # as TensorFlow Serving runs it
+        tf.compat.v1.saved_model.load(session, ["serve"], str(tmp_path))
+        feed = {signature.inputs[name].name: values for name, values in columns.items()}
+        assert session.run(signature.outputs["prediction"].name, feed).tolist() == expected

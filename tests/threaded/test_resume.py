@@ -6,6 +6,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pyarrow as pa
 import pytest
 from support import (
     assert_same_weights,
@@ -139,3 +140,22 @@ def test_a_released_checkpoint_finishes_its_epoch_in_the_old_order(tmp_path, con
     est = estimator(visit_counter, config={"ids": 600}, model_dir=tmp_path)
     est.fit((np.arange(600), np.zeros(600, "f4")), 2, 50, resume=True, verbose=0)
     assert visits(est) == [2] * 600
+
+
+def test_the_same_values_at_other_positions_of_a_sparse_vector_are_other_data(tmp_path):
+    def wide(config):
+        model = keras.Sequential([keras.Input((50,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return model
+
+    def fit(position):
+        vector = {"type": 0, "size": 50, "indices": [position], "values": [1.0]}
+        table = pa.table({"features": [vector] * 8, "label": [1.0] * 8})
+        est = estimator(wide, 1, model_dir=tmp_path)
+        est.fit(table, resume=True, verbose=0)
+        return est.get_model().get_weights()[0].ravel()
+
+    before = fit(3)
+    assert (fit(3) == before).all()
+    with pytest.warns(orcalike.OrcalikeWarning, match="the data or the batch size has changed"):
+        assert np.flatnonzero(fit(4) != before).tolist() == [4]

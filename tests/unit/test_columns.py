@@ -1,5 +1,6 @@
 """From Arrow columns to tensors."""
 
+import zlib
 from decimal import Decimal
 
 import numpy as np
@@ -13,7 +14,7 @@ from hypothesis.extra import numpy as arrays
 from orcalike import ArgumentError, DataError
 from orcalike.data.batches.tensors import batch_spec, to_batch
 from orcalike.data.columns.binding import bind_all, bind_features
-from orcalike.data.columns.checksum import checksums_of, joined
+from orcalike.data.columns.checksum import as_text, checksums_of, is_same_data, joined
 from orcalike.data.columns.mapping import Binding, label_shape, rearranged
 from orcalike.data.columns.packing import concatenate, is_sparse, pack
 from orcalike.model.signature import Signature, TensorSpec, TensorSpecs
@@ -213,3 +214,25 @@ def test_an_output_without_a_loss_needs_no_label():
         [None, "c"],
         "label",
     )
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "values_alone"),
+    [
+        ([[1, 2], [3]], [[1], [2, 3]], zlib.adler32(np.int64([1, 2, 3]))),
+        (["ab", "c"], ["a", "bc"], zlib.adler32(b"abc")),
+        ([1, None], [None, 1], zlib.adler32(np.int64([1]))),
+        (
+            [{"indices": [0], "values": [1]}],
+            [{"indices": [1], "values": [1]}],
+            zlib.adler32(np.int64([1])),
+        ),
+    ],
+)
+def test_a_fingerprint_knows_where_values_stand_and_accepts_a_released_one(
+    one, other, values_alone
+):
+    first, second = (as_text(checksums_of(pa.table({"a": rows}))) for rows in (one, other))
+    assert is_same_data(first, first)
+    assert not is_same_data(first, second)
+    assert is_same_data(f"[{values_alone}]", first)

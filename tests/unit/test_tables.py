@@ -1,5 +1,6 @@
 """JSON, Parquet and SQL, and what can be done with any TabularDataset."""
 
+import datetime
 import gzip
 import json
 import sqlite3
@@ -9,10 +10,12 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import sqlalchemy
 from hypothesis import given
 from hypothesis import strategies as st
+from sqlalchemy.orm import sessionmaker
 
-from orcalike import ArgumentError, DataError
+from orcalike import ArgumentError, DataError, OrcalikeWarning
 from orcalike.datasets import TabularDataset
 from orcalike.datasets.formats import json_stream
 
@@ -188,3 +191,56 @@ def test_a_parquet_file_that_has_gone_is_a_data_error(tmp_path):
     path.unlink()
     with pytest.raises(DataError, match=r"rows\.parquet.*must stay in place"):
         dataset.to_arrow()
+
+
+def test_json_text_of_which_some_is_written_as_numbers(tmp_path, read_json):
+    content = '[{"t": "Up", "in": {"t": [300, "a"]}}, {"t": 1776}, {"t": 1.10}, {"t": "b"}]'
+    assert [row["t"] for row in read_json(content)] == ["Up", "1776", "1.10", "b"]
+    assert read_json(content)[0]["in"] == {"t": ["300", "a"]}
+    (tmp_path / "more.json").write_text('{"t": 9}\n{"t": 8}\n')
+    with pytest.warns(OrcalikeWarning, match="'t' is read as text, .* such as 'Up' and 9"):
+        assert TabularDataset.from_json_files(tmp_path).to_arrow()["t"][0].as_py() == "9"
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split"])
+def test_a_table_in_one_object_is_not_taken_for_a_row(read_json, orient):
+    content = pd.DataFrame({"a": [1, 2, 3], "b": [4, 5, 6]}).to_json(orient=orient)
+    with pytest.raises(DataError, match=r"single object.*orient='records'"):
+        read_json(content)
+    assert read_json(f"[{content}]") == [json.loads(content)]
+    assert read_json('[{"items": [{"a": 1}]}]') == [{"items": [{"a": 1}]}]
+
+
+@pytest.mark.parametrize("kind", ["dicts", "rows", "connection", "engine", "session"])
+def test_any_kind_of_connection_gives_the_rows(kind):
+    def connect():
+        if kind in ("dicts", "rows"):
+            connection = sqlite3.connect(":memory:")
+            as_dict = lambda *row: dict(reversed(dict(sqlite3.Row(*row)).items()))  # noqa: E731
+            connection.row_factory = as_dict if kind == "dicts" else sqlite3.Row
+            return connection
+        engine = sqlalchemy.create_engine("sqlite://")
+        return {"connection": engine.connect, "session": sessionmaker(engine)}.get(
+            kind, lambda: engine
+        )()
+
+    dataset = TabularDataset.from_sql_query("SELECT ? id, ':x' name", connect, parameters=[7])
+    assert dataset.to_arrow().to_pylist() == [{"id": 7, "name": ":x"}]
+
+
+def test_int96_timestamps_are_instants_in_any_year(tmp_path):
+    times = [datetime.datetime(year, 12, 31, tzinfo=datetime.UTC) for year in (1600, 9999)]
+    nested = [{"n": 1, "times": [time]} for time in times]
+    table = pa.table({"tags": [["a"], []], "nested": nested, "time": times})
+    options = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    pq.write_table(table, tmp_path / "a.parquet", **options)
+    assert TabularDataset.from_parquet_files(tmp_path).to_arrow().to_pylist() == table.to_pylist()
+
+
+def test_parquet_with_views_or_a_repeated_name(tmp_path):
+    pq.write_table(pa.table({"a": pa.array(["x"] * 9, pa.string_view())}), tmp_path / "a.parquet")
+    halves = TabularDataset.from_parquet_files(tmp_path).random_split(0.5)
+    assert [x for half in halves for x in half.to_arrow()["a"].to_pylist()] == ["x"] * 9
+    pq.write_table(pa.table([[1], [2]], names=["a", "a"]), tmp_path / "a.parquet")
+    with pytest.raises(DataError, match="several columns named 'a'"):
+        TabularDataset.from_parquet_files(tmp_path).to_arrow()

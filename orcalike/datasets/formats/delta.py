@@ -3,6 +3,7 @@
 `deltalake` can also read the rows, but only in one process and in no fixed order.
 """
 
+import re
 from urllib.parse import unquote
 
 import numpy as np
@@ -13,7 +14,7 @@ from deltalake.exceptions import DeltaError, TableNotFoundError
 from orcalike.datasets.formats.delta_access import for_deltalake
 from orcalike.datasets.formats.delta_files import DataFile, scan_delta
 from orcalike.datasets.lazy_table import LazyTable
-from orcalike.errors import ArgumentError, DataError, StorageError, reported_as
+from orcalike.errors import ArgumentError, DataError, OrcalikeError, StorageError
 from orcalike.io import filesystems, locations
 from orcalike.io.files import File
 from orcalike.io.retries import patiently
@@ -38,12 +39,16 @@ class DeltaVersion:
 
     def __init__(self, location: str, version: int | None) -> None:
         self.location = location
-        with reported_as(DataError, f"Cannot read the log of {location}", DeltaError, OSError):
+        try:
             table = _opened(location, version)
             _check_features(table, location)
             self.version, metadata = table.version(), table.metadata()
             self._schema = pa.schema(table.schema().to_arrow())
             self._files = _data_files(table, location)
+        except OrcalikeError:
+            raise
+        except (DeltaError, OSError) as error:
+            raise DataError(f"Cannot read the log of {location} ({_reason(error)}).") from None
         self.id, self.sizes = str(metadata.id), [one.file.size for one in self._files]
         self._mapping = metadata.configuration.get("delta.columnMapping.mode", "none")
 
@@ -63,9 +68,14 @@ def _opened(location: str, version: int | None) -> DeltaTable:
         if version is None:
             raise
         raise ArgumentError(
-            f"Cannot open version {version} of {location} ({str(error)[:300]}). Its latest "
+            f"Cannot open version {version} of {location} ({_reason(error)}). Its latest "
             f"version is {_opened(location, None).version()}, and old ones expire."
         ) from None
+
+
+def _reason(error: Exception) -> str:
+    """Its causes come on coloured lines of their own."""
+    return re.sub(r"\s*\x1b\[31m.\x1b\[0m", ":", str(error)).strip()[:500]
 
 
 def _check_features(table: DeltaTable, location: str) -> None:
