@@ -63,7 +63,7 @@ def test_arrows_other_types_become_the_nearest_of_sparks(spark, tmp_path):
     columns = {
         "time": (pa.array([noon, None], pa.time64("us")), "12:30:05.000000"),
         "uuid": (keys, str(key)),
-        "uuids": (pa.ListArray.from_arrays([0, 2, None, 2], keys)[:2], [str(key), None]),
+        "uuids": (pa.ListArray.from_arrays([0, None, 2], keys), [str(key), None]),
         "fixed": (pa.array([b"ab", None], pa.binary(2)), b"ab"),
         "view": (pa.array(["a", None], pa.string_view()), "a"),
         "wide": (pa.array([1, None], pa.decimal256(50, 1)), "1.0"),

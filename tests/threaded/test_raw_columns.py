@@ -36,6 +36,12 @@ def test_mistakes_with_classes_and_fills_name_the_values():
             estimator(smooth_classifier, **options).fit(table, **fit_options)
 
 
+def linear(config):
+    model = keras.Sequential([keras.Input((config["inputs"],)), layers.Dense(1)])
+    model.compile("sgd", "mse")
+    return model
+
+
 def test_an_export_takes_columns_of_any_name(tmp_path):
     names = [
         "sepal length",
@@ -51,8 +57,8 @@ def test_an_export_takes_columns_of_any_name(tmp_path):
         "月",
     ]
     table = pd.DataFrame(classified_rows(5, len(names))[0], columns=names)
-    est = estimator(lambda _: keras.Sequential([keras.Input((len(names),)), layers.Dense(1)]))
-    est.adapt(table, feature_cols=names, verbose=0)
+    est = estimator(linear, config={"inputs": len(names)})
+    est.fit(table.assign(label=0.0), 0, feature_cols=names, verbose=0)
     with pytest.warns(orcalike.OrcalikeWarning, match="'größe'.*'class'.* 'gr__e'.*'class_1'"):
         est.export(tmp_path)
     expected = pytest.approx(est.predict(table)["prediction"].tolist(), abs=1e-6)
