@@ -38,6 +38,7 @@ WRITERS = {
 }
 ROWS, CAP = 20, 3 * 2**30
 MEBIBYTE = 2**20
+COUNTING_POOL = pa.proxy_memory_pool(pa.default_memory_pool())
 # The start of a file, and a mebibyte that follows it so many times.
 BAD_INPUT = {
     "An unclosed quote, and short lines": (b'a,b\n1,"open\n', b"x\n" * (MEBIBYTE // 2), 1024),
@@ -77,18 +78,17 @@ def prepared(workload, folder, columns, files):
     return lambda: READERS[workload](folder).to_arrow().num_rows
 
 
-def measure(workload, axis, size, folder):
-    shape = {"columns": 10, "files": 1, axis: size}
+def measure(what, workload, axis, size, folder):
+    shape = {"columns": 10, "files": 1, axis: int(size)}
     prepared(workload, folder / "warm-up", columns=3, files=1)()
     run = prepared(workload, folder / "data", **shape)
+    if what == "memory":
+        pa.set_memory_pool(COUNTING_POOL)
+        tracemalloc.start()
     start = time.perf_counter()
     assert run() == ROWS * shape["files"]
-    seconds = time.perf_counter() - start
-    pa.set_memory_pool(pool := pa.proxy_memory_pool(pa.default_memory_pool()))
-    tracemalloc.start()
-    run()
-    print("RESULT", json.dumps([seconds, tracemalloc.get_traced_memory()[1] + pool.max_memory()]))
-    return pool  # which must outlive its buffers
+    seconds, peak = time.perf_counter() - start, tracemalloc.get_traced_memory()[1]
+    print("RESULT", (peak + COUNTING_POOL.max_memory()) / MEBIBYTE if what == "memory" else seconds)
 
 
 def refuse(name, folder):
@@ -105,26 +105,20 @@ def refuse(name, folder):
     print("RESULT", json.dumps([time.perf_counter() - began, peak]))
 
 
+def growth(what, workload, axis, runs):
+    command = __file__, "--measure", what, workload, axis
+    rounds = [[run_script(*command, size) for size in SIZES[axis]] for _ in range(runs)]
+    small, large = np.median(rounds, axis=0)
+    return f"{small:.2f} to {large:.2f}", f"{large / small:.1f}"
+
+
 def report(runs):
-    rows = []
-    for axis, sizes in SIZES.items():
-        for workload in WORKLOADS[axis]:
-            rounds = [
-                [run_script(__file__, "--measure", workload, axis, n) for n in sizes]
-                for _ in range(runs)
-            ]
-            (small, few), (large, many) = np.median(rounds, axis=0)
-            times = f"{small:.2f} s, {large:.2f} s", f"{large / small:.1f}"
-            rows.append(
-                [
-                    workload,
-                    axis,
-                    *times,
-                    f"{few / MEBIBYTE:.1f}, {many / MEBIBYTE:.1f} MiB",
-                    f"{many / few:.1f}",
-                ]
-            )
-    print_table(["Workload", "10 times the", "Time", "Ratio", "Memory", "Ratio"], rows)
+    rows = [
+        [name, axis, *growth("time", name, axis, runs), *growth("memory", name, axis, 1)]
+        for axis, names in WORKLOADS.items()
+        for name in names
+    ]
+    print_table(["Workload", "10 times the", "Seconds", "Ratio", "MiB", "Ratio"], rows)
     refusals = {name: run_script(__file__, "--refuse", name) for name in BAD_INPUT}
     shown = [
         (name, f"{seconds:.1f}", f"{peak / MEBIBYTE:,.0f}")
@@ -137,13 +131,12 @@ def report(runs):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--measure", nargs=4, help=argparse.SUPPRESS)
     parser.add_argument("--refuse", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.measure:
-            workload, axis, size = arguments.measure
-            kept = measure(workload, axis, int(size), Path(scratch))
+            measure(*arguments.measure, Path(scratch))
         elif arguments.refuse:
             refuse(arguments.refuse, Path(scratch))
         else:

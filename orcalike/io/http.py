@@ -20,12 +20,9 @@ class HttpHandler(pafs.FSSpecHandler):
         infos = super().get_file_info_selector(selector)  # from an index page, without sizes
         return [self._info(x.path) if x.type == pafs.FileType.File else x for x in infos]
 
-    def open_input_stream(self, path: str) -> pa.NativeFile:
-        return pa.PythonFile(self._stream(path), mode="r")
-
     def open_input_file(self, path: str) -> pa.NativeFile:
-        if self._serves_ranges(path):
-            return super().open_input_file(path)
+        if (size := self._stated_size(path) or 0) > 1 and self._serves_ranges(path):
+            return pa.PythonFile(self.fs.open(path, "rb", size=size), mode="r")
         copy = tempfile.TemporaryFile()  # noqa: SIM115
         with self._stream(path) as stream:
             shutil.copyfileobj(stream, copy, _CHUNK_BYTES)
@@ -34,21 +31,23 @@ class HttpHandler(pafs.FSSpecHandler):
 
     def _info(self, path: str) -> pafs.FileInfo:
         try:
-            size = self.fs.info(path)["size"]
-        except FileNotFoundError as error:  # which fsspec raises for any failure
-            cause = error.__cause__
-            if cause is None or getattr(cause, "status", None) == 404:
-                return pafs.FileInfo(path, pafs.FileType.NotFound)
-            raise cause from None
+            size = self._stated_size(path)
+        except FileNotFoundError:
+            return pafs.FileInfo(path, pafs.FileType.NotFound)
         if size is None:
             with self._stream(path) as stream:
                 size = sum(map(len, iter(lambda: stream.read(_CHUNK_BYTES), b"")))
         return pafs.FileInfo(path, pafs.FileType.File, size=size)
 
+    def _stated_size(self, path: str) -> int | None:
+        try:
+            return self.fs.info(path)["size"]
+        except FileNotFoundError as error:  # which fsspec raises for any failure
+            is_absent = getattr(error.__cause__, "status", None) == 404
+            raise error if is_absent else error.__cause__ or error from None
+
     def _serves_ranges(self, path: str) -> bool:
         """Only a trial shows it, because servers leave out the header that should say so."""
-        if (self.fs.info(path)["size"] or 0) < 2:
-            return False
         headers = {**self.fs.kwargs.get("headers", {}), "Range": "bytes=0-0"}
         with self._stream(path, headers=headers) as stream:
             return len(stream.read(1) + stream.read(1)) == 1

@@ -5,14 +5,15 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import aiohttp
 import pyarrow as pa
 import tenacity
+
+from orcalike.utils.checks import is_instance
 
 T = TypeVar("T")
 
 # What the clients of remote stores raise.
-STORE_ERRORS = (OSError, aiohttp.ClientError, pa.ArrowNotImplementedError)
+STORE_ERRORS = (OSError, pa.ArrowNotImplementedError)
 
 _OUTAGE_S = 60
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
@@ -27,22 +28,34 @@ _PASSING = re.compile(
 
 
 def patiently(operation: Callable[[], T]) -> T:
-    return tenacity.Retrying(
+    retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(_is_passing),
         wait=tenacity.wait_exponential(0.5, max=8),
         stop=tenacity.stop_before_delay(_OUTAGE_S),
         reraise=True,
-    )(operation)
+    )
+    try:
+        return retrying(operation)
+    except Exception as error:
+        if _is_aiohttps(error, "ClientError"):
+            raise OSError(str(error)) from None
+        raise
 
 
-def _is_passing(error: BaseException) -> bool:
-    if isinstance(error, aiohttp.ClientResponseError):
+def _is_passing(error: Any) -> bool:
+    if _is_aiohttps(error, "ClientResponseError"):
         return error.status in _PASSING_STATUSES
-    if isinstance(error, aiohttp.ClientConnectorDNSError | aiohttp.ClientSSLError):
+    if _is_aiohttps(error, "ClientConnectorDNSError", "ClientSSLError"):
         return False
-    broken = aiohttp.ClientConnectionError | aiohttp.ClientPayloadError
-    is_broken = isinstance(error, broken | ConnectionError | TimeoutError)
-    return is_broken or _PASSING.search(str(error)) is not None
+    return (
+        _is_aiohttps(error, "ClientConnectionError", "ClientPayloadError")
+        or isinstance(error, ConnectionError | TimeoutError)
+        or _PASSING.search(str(error)) is not None
+    )
+
+
+def _is_aiohttps(error: BaseException, *classes: str) -> bool:
+    return any(is_instance(error, "aiohttp", name) for name in classes)
 
 
 class ResumingReader(io.RawIOBase):

@@ -16,7 +16,7 @@ import pyarrow.fs as pafs
 
 from orcalike.errors import StorageError, reported_as
 from orcalike.io.filesystems import is_local, resolve
-from orcalike.io.locations import Location, join
+from orcalike.io.locations import Location, Uri, join
 from orcalike.io.retries import STORE_ERRORS, patiently
 
 T = TypeVar("T")
@@ -130,6 +130,8 @@ def replacing(location: Location) -> Iterator[Any]:
         with tempfile.NamedTemporaryFile(prefix="orcalike-") as whole:
             with open(whole.name, "wb") as stream:
                 yield stream
+            if Uri.of(os.fspath(location)).options.get("allow_bucket_creation") in ("true", "1"):
+                patiently(lambda: filesystem.create_dir(path.partition("/")[0]))
             patiently(lambda: _upload(whole.name, filesystem, path))
 
 
@@ -143,13 +145,6 @@ def _upload(source: str, filesystem: pafs.FileSystem, path: str) -> None:
         use_threads=False,
     )
     if filesystem.type_name in _ATOMIC_UPLOADS:
-        bucket = path.partition("/")[0]
-        try:
-            return copy(path)
-        except OSError as error:
-            if "NO_SUCH_BUCKET" not in str(error):
-                raise
-        filesystem.create_dir(bucket)  # which the URI must allow
         return copy(path)
     with _drafting(filesystem, path) as draft:  # on Azure too, where Arrow first empties the blob
         return copy(draft)

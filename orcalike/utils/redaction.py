@@ -4,7 +4,7 @@ import os
 import re
 
 _HIDDEN = "***"
-_URI_PASSWORD = re.compile(r"(://[^/:@\s]*):(?!\d+/)[^@\s]*@")
+_URI_PASSWORD = re.compile(r"(://[^/:@\s]*):[^@\s]*@")
 _URI_QUERY = re.compile(r"(://[^?\s]*)\?[^\s'\"]*=[^\s'\"]*")
 _SECRET_NAME = r"secret|passw(?:or)?d|(?:session|sas|access|auth)[._-]?token|account[._-]?key"
 _SETTING = re.compile(

@@ -96,9 +96,12 @@ def test_a_file_is_whole_while_it_is_replaced_and_after_a_failure(at):
         raise KeyboardInterrupt
     filesystem, path = filesystems.resolve(at("model"))
 
+    names = set()
+
     def watch():
         while not done.wait(0.002):
             seen.add(filesystem.get_file_info(path).size)
+            names.update(storage.names_in(at("")))
 
     assert storage.read_bytes(at("model")) == old
     (watcher := threading.Thread(target=watch)).start()
@@ -106,6 +109,8 @@ def test_a_file_is_whole_while_it_is_replaced_and_after_a_failure(at):
     done.set()
     watcher.join()
     assert seen <= {len(old), len(new)}
+    # S3 would move a draft by a copy, which stops at 5 GB.
+    assert names == {"model"} or filesystem.type_name not in ("s3", "gcs")
     assert storage.read_bytes(at("model")) == new
     assert storage.names_in(at("")) == ["model"]
 

@@ -98,8 +98,9 @@ def test_one_column_of_text_stays_one(read, lines):
 def test_header_true_is_not_overruled(read):
     names = ["text", "column_2", "column_3"]
     assert read("text,,\nhi,1,2\nho,3,4\n", header=True) == [names, ["hi", 1, 2], ["ho", 3, 4]]
-    assert read("text,,\na,b,c\nd,e,f\n", header=True) == [names, [*"abc"], [*"def"]]
-    assert read("text,,\nhi,NA,\nho,3,4\nha,5,6\n", header=True)[1] == ["hi", None, None]
+    with pytest.warns(OrcalikeWarning, match="If it is a title, pass `skip_rows=1`"):
+        assert read("text,,\na,b,c\nd,e,f\n", header=True) == [names, [*"abc"], [*"def"]]
+        assert read("text,,\nhi,NA,\nho,3,4\nha,5,6\n", header=True)[1] == ["hi", None, None]
     with pytest.raises(DataError, match="line 2: 2 fields where the table has 1"):
         read("x\na,2\nb,4\n", header=True)
     with pytest.warns(OrcalikeWarning, match="line 1: this is skipped as a title.*`header=True`"):
@@ -118,8 +119,9 @@ def test_the_advice_for_a_title_without_a_header_works(read):
     with pytest.raises(DataError, match=r"line 2: .*`header=False`.*`header=True, skip_rows=1`"):
         read(f"|Held-out rows\n{rows}")
     assert read(f"|Held-out rows\n{rows}", header=False) == read(rows, header=False)
-    with pytest.warns(OrcalikeWarning, match="line 1: this is read as a row.*`skip_rows=1`"):
-        assert len(read("Prices,,\ntea,1,2\njam,3,4\n", header=False)) == 4
+    for doubtful in ("Prices,,\ntea,1,2\njam,3,4\n", "Prices\n\ntea\njam\n"):
+        with pytest.warns(OrcalikeWarning, match="line 1: .* If it is a title, pass `skip_rows=1`"):
+            assert len(read(doubtful, header=False)) == 4
 
 
 def test_a_short_first_row_is_no_title(read):

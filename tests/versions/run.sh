@@ -6,7 +6,7 @@ set -eu
 cd "$(dirname "$0")/../.."
 command -v micromamba >/dev/null || { echo "This needs micromamba, for other Pythons and Javas."; exit 1; }
 unset PYTHONPATH
-extras="[keras2,plot,tracking]"
+extras="[delta,iceberg,keras2,plot,tracking]"
 
 create() {
   rm -rf "$env" build slim/build

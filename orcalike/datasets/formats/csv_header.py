@@ -22,25 +22,29 @@ def count_titles(records: list[Record], options: CsvOptions) -> tuple[int, str |
         return 0, None
     width = usual_width(records)
     if options.header is False:
-        return _titles_above_rows(records, width, options)
-    count = _titles_above_a_header(records, width)
-    if not count or _are_names(records[count], records[count + 1 :]):
+        count = 0 if options.bad_rows == "pad" else _titles_above_rows(records, width)
+    else:
+        count = _titles_above_a_header(records, width)
+    first, *rest = records[count:]
+    if not count or options.header is False:
+        doubts = _may_be_a_title(first, rest, width, is_header=options.header is not False)
+        return count, _kept(first, first.last_line) if doubts else None
+    if _are_names(first, rest):
         return count, None
-    below, rest = records[count], records[count + 1 :]
+    is_apart, is_data = (
+        _stands_apart(title := records[count - 1], first),
+        _looks_like_data(first, rest),
+    )
     if options.header is None:
-        title = records[count - 1]
-        is_plain = len(title.cells) != width or _stands_apart(title, below)
-        return count, None if is_plain else (
+        doubt = (
             f"line {title.first_line}: this is skipped as a title. If it is the header, pass "
             "`header=True`."
         )
+        return count, doubt if len(title.cells) == width and not is_apart else None
     # R leaves the column of row names out of its header.
-    fewest = width - _looks_like_data(below, rest)
-    start = next((n for n in range(count) if len(records[n].cells) >= fewest), count)
-    return start, None if start == count or not _stands_apart(records[count - 1], below) else (
-        f"line {records[start].first_line}: this is taken as the header. If it is a title, pass "
-        f"`skip_rows={below.first_line - 1}`."
-    )
+    start = next((n for n in range(count) if len(records[n].cells) >= width - is_data), count)
+    doubts = start < count and (is_apart or not is_data)
+    return start, _kept(records[start], first.first_line - 1) if doubts else None
 
 
 def check_is_header(file: File, first: Record, body: list[Record]) -> None:
@@ -88,19 +92,27 @@ def distinct_names(cells: Iterable[str]) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _titles_above_rows(
-    records: list[Record], width: int, options: CsvOptions
-) -> tuple[int, str | None]:
+def _kept(record: Record, skip_rows: int) -> str:
+    return (
+        f"line {record.first_line}: this is read as a part of the table. If it is a title, pass "
+        f"`skip_rows={skip_rows}`, and otherwise `skip_rows={record.first_line - 1}`."
+    )
+
+
+def _may_be_a_title(first: Record, rest: list[Record], width: int, *, is_header: bool) -> bool:
+    if not rest or not is_word(first.cells[0]):
+        return False
+    if width == 1:  # so only an empty line can show it
+        gaps = [_stands_apart(*pair) for pair in itertools.pairwise([first, *rest])]
+        return len(gaps) > 1 and gaps[0] and not any(gaps[1:])
+    return not is_header and first.filled == 1 < min(x.filled for x in rest) and width > 2
+
+
+def _titles_above_rows(records: list[Record], width: int) -> int:
     def is_title(record: Record) -> bool:
         return len(record.cells) <= width // 2 and not any(map(is_number, record.cells))
 
-    count = 0 if options.bad_rows == "pad" else len(list(itertools.takewhile(is_title, records)))
-    first, *rest = records[count:]
-    is_lone = first.filled == 1 < min((x.filled for x in rest), default=0) and width > 2
-    return count, None if not (is_lone and is_word(first.cells[0])) else (
-        f"line {first.first_line}: this is read as a row. If it is a title, pass "
-        f"`skip_rows={first.last_line}`."
-    )
+    return len(list(itertools.takewhile(is_title, records)))
 
 
 def _titles_above_a_header(records: list[Record], width: int) -> int:

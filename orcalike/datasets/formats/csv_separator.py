@@ -24,11 +24,12 @@ def choose_separator(file: File, lines: list[str], dialect: Dialect) -> str:
     best = max(_SEPARATORS, key=scores.__getitem__)
     best = best if scores[best] > 0.5 or best in values[0] else ","
     # Text holds these too, so they must explain the file better than any usual one does.
+    is_aligned = all(re.search(r"\S  +\S", value) for value in values[1:] or values)
     for rare in ("::", WHITESPACE):
-        if scores[best] < 1 or (rare == WHITESPACE and all("  " in value for value in values[1:])):
+        if scores[best] < 1 or (rare == WHITESPACE and is_aligned):
             other = dataclasses.replace(dialect, separator=rare)
             usual = dataclasses.replace(dialect, separator=best, spaced=best != "\t")
-            if _explains_better(file, lines, other, usual, has_rival=scores[best] > 0.5):
+            if _explains_better(file, lines, other, usual, scores[best] > 0.5, is_aligned):
                 return rare
     return best
 
@@ -66,7 +67,7 @@ def _share_of_equal_width(records: list[Record]) -> float:
 
 
 def _explains_better(
-    file: File, lines: list[str], rare: Dialect, usual: Dialect, *, has_rival: bool
+    file: File, lines: list[str], rare: Dialect, usual: Dialect, has_rival: bool, is_aligned: bool
 ) -> bool:
     """Asks for `separator` where the only other reading is one column of what looks like rows."""
     records = records_of(lines, rare, is_a_guess=True)
@@ -81,10 +82,9 @@ def _explains_better(
     is_words = rare.separator == WHITESPACE
     if len(first) == 1 and (is_words or not numeric):  # the name of a single column
         return False
-    if share == 1 and (not is_words or numeric > width / 2):
+    if share == 1 and (not is_words or (numeric > width / 2 and (is_aligned or not has_rival))):
         rival = records_of(lines, usual)
         return not is_words or numeric > len(numeric_columns(rival[1:] or rival))
-    is_aligned = all(re.search(r"\S  +\S", line) for line in lines[1:] if line.strip())
     has_a_header = len(first) == width and (numeric or (is_aligned and len(records) > 1))
     if has_rival or not (not is_words or numeric > width / 2 or has_a_header):
         return False
