@@ -13,3 +13,8 @@ def grouped_by_size(
 ) -> Iterator[tuple[T, ...]]:
     """An item that is larger than the limit gets a group of its own."""
     return constrained_batches(items, limit, get_len=size, strict=False)
+
+
+def widening(columns: int) -> int:
+    """How much larger a wide table's blocks should be, since each column has a cost in each."""
+    return min(1 + columns // 1000, 16)

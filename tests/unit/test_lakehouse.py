@@ -102,12 +102,17 @@ def test_deletion_vectors(tmp_path, monkeypatch):
 def test_columns_that_were_renamed_dropped_and_added_again(tmp_path, mode):
     time = datetime.datetime(9999, 12, 31, tzinfo=datetime.UTC)
     points = [[{"x": 1, "y": 2}, None], None]
-    table = pa.table({"id": [1, 2], "old": [time, None], "again": [7, 8], "points": points})
-    deltalake.write_deltalake(tmp_path, table, configuration={"delta.columnMapping.mode": mode})
+    table = pa.table(
+        {"id": [1, 2], "old": [time, None], "again": [7, 8], "points": points, "by": [5, 6]}
+    )
+    deltalake.write_deltalake(
+        tmp_path, table, partition_by="by", configuration={"delta.columnMapping.mode": mode}
+    )
     metadata = first_action(tmp_path, "metaData")
-    _, old, again, points = (schema := json.loads(metadata["schemaString"]))["fields"]
+    _, old, again, points, by = (schema := json.loads(metadata["schemaString"]))["fields"]
     x, y = points["type"]["elementType"]["fields"]
     old["name"], x["name"], y["name"] = "new", "y", "x"
+    by["name"], metadata["partitionColumns"] = "part", ["part"]
     again["metadata"] = {"delta.columnMapping.id": 9, "delta.columnMapping.physicalName": "col-9"}
     metadata["configuration"]["delta.columnMapping.maxColumnId"] = "9"
     commit(tmp_path, {"metaData": {**metadata, "schemaString": json.dumps(schema)}})
@@ -115,8 +120,8 @@ def test_columns_that_were_renamed_dropped_and_added_again(tmp_path, mode):
         rows(TabularDataset.from_delta(tmp_path))
         == by_deltalake(tmp_path)
         == [
-            {"id": 1, "new": time, "again": None, "points": [{"y": 1, "x": 2}, None]},
-            {"id": 2, "new": None, "again": None, "points": None},
+            {"id": 1, "new": time, "again": None, "points": [{"y": 1, "x": 2}, None], "part": 5},
+            {"id": 2, "new": None, "again": None, "points": None, "part": 6},
         ]
     )
 

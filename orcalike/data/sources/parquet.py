@@ -13,7 +13,7 @@ from more_itertools import duplicates_everseen
 from orcalike.data.columns.nested_types import field_with_leaves
 from orcalike.errors import DataError
 from orcalike.io.files import File
-from orcalike.utils.grouping import grouped_by_size
+from orcalike.utils.grouping import grouped_by_size, widening
 
 _PART_BYTES = 64 * 2**20
 _BATCH_BYTES = 4 * 2**20
@@ -46,7 +46,8 @@ class RowGroups:
             probe = next(batches(_PROBE_ROWS), None)
             row_bytes = probe.nbytes // probe.num_rows if probe else 0
             row_bytes = max(row_bytes, self.size // max(self.rows, 1), 1)
-            for batch in batches(min(max(_BATCH_BYTES // row_bytes, 1), _MAX_BATCH_ROWS)):
+            rows = _BATCH_BYTES * widening(len(present)) // row_bytes
+            for batch in batches(min(max(rows, 1), _MAX_BATCH_ROWS)):
                 table = pa.Table.from_batches([batch]).replace_schema_metadata()
                 own = pa.schema(map(schema.field, table.column_names))
                 yield table if table.schema == own else table.cast(own)

@@ -20,31 +20,14 @@ def count_titles(records: list[Record], options: CsvOptions) -> tuple[int, str |
     """
     if options.skip_rows is not None:
         return 0, None
-    width = usual_width(records)
-    if options.header is False:
+    width, has_header = usual_width(records), options.header is not False
+    if not has_header:
         count = 0 if options.bad_rows == "pad" else _titles_above_rows(records, width)
-    else:
-        count = _titles_above_a_header(records, width)
+    elif count := _titles_above_a_header(records, width):
+        return _confirmed(records, count, width, is_header_given=bool(options.header))
     first, *rest = records[count:]
-    if not count or options.header is False:
-        doubts = _may_be_a_title(first, rest, width, is_header=options.header is not False)
-        return count, _kept(first, first.last_line) if doubts else None
-    if _are_names(first, rest):
-        return count, None
-    is_apart, is_data = (
-        _stands_apart(title := records[count - 1], first),
-        _looks_like_data(first, rest),
-    )
-    if options.header is None:
-        doubt = (
-            f"line {title.first_line}: this is skipped as a title. If it is the header, pass "
-            "`header=True`."
-        )
-        return count, doubt if len(title.cells) == width and not is_apart else None
-    # R leaves the column of row names out of its header.
-    start = next((n for n in range(count) if len(records[n].cells) >= width - is_data), count)
-    doubts = start < count and (is_apart or not is_data)
-    return start, _kept(records[start], first.first_line - 1) if doubts else None
+    doubts = _may_be_a_title(first, rest, width, is_header=has_header)
+    return count, _kept(first, first.last_line) if doubts else None
 
 
 def check_is_header(file: File, first: Record, body: list[Record]) -> None:
@@ -92,6 +75,25 @@ def distinct_names(cells: Iterable[str]) -> tuple[str, ...]:
     return tuple(names)
 
 
+def _confirmed(
+    records: list[Record], count: int, width: int, *, is_header_given: bool
+) -> tuple[int, str | None]:
+    """What looks like a title may be a header with empty names, such as `text,,`."""
+    title, first, *rest = records[count - 1 :]
+    if _are_names(first, rest):
+        return count, None
+    is_apart = _stands_apart(title, first)
+    if not is_header_given:
+        doubt = "this is skipped as a title. If it is the header, pass `header=True`."
+        is_plain = is_apart or len(title.cells) != width
+        return count, None if is_plain else f"line {title.first_line}: {doubt}"
+    is_data = _looks_like_data(first, rest)
+    fewest = width - is_data  # R leaves the column of row names out of its header
+    start = next((n for n in range(count) if len(records[n].cells) >= fewest), count)
+    doubts = start < count and (is_apart or not is_data)
+    return start, _kept(records[start], first.first_line - 1) if doubts else None
+
+
 def _kept(record: Record, skip_rows: int) -> str:
     return (
         f"line {record.first_line}: this is read as a part of the table. If it is a title, pass "
@@ -123,9 +125,8 @@ def _titles_above_a_header(records: list[Record], width: int) -> int:
         names_an_index = len(first.cells) == width == 2 and not first.cells[0].strip()
         if first.filled < usual and first.filled <= max(usual // 2, 1) and not names_an_index:
             continue
-        if len(second.cells) != width or not (
-            _stands_apart(first, second) or len(first.cells) != width
-        ):
+        is_set_off = _stands_apart(first, second) or len(first.cells) != width
+        if len(second.cells) != width or not is_set_off:
             return count
         numeric = numeric_columns(records[count + 2 :])
         if not numeric or any(is_number(second.cells[n]) for n in numeric if n < width):

@@ -26,9 +26,9 @@ from orcalike.datasets.formats.text import (
 from orcalike.errors import DataError
 from orcalike.io.files import File
 from orcalike.utils.checks import counted
+from orcalike.utils.grouping import widening
 
 _BLOCK_CHARACTERS = 4 * 2**20
-_COLUMNS_IN_A_BLOCK = 2000
 _MAX_LINES_IN_A_ROW = 1_000_000
 _UNIT_SEPARATOR = "\x1f"
 _LINES_TO_CLOSE_A_QUOTE = 100
@@ -50,8 +50,7 @@ class TextRows:
 def read_rows(
     file: File, dialect: Dialect, options: CsvOptions, part: FilePart = WHOLE
 ) -> Iterator[TextRows]:
-    # Each column of a block has a fixed cost, so wider tables get larger blocks.
-    size = _BLOCK_CHARACTERS * min(1 + len(dialect.names) // _COLUMNS_IN_A_BLOCK, 8)
+    size = _BLOCK_CHARACTERS * widening(len(dialect.names))
     with open_text(file, dialect.encoding, part) as text:
         for number in range(part.first_line, dialect.first_line):
             read_line(text, file, number)

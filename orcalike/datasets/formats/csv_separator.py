@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import re
+from typing import Self
 
 from orcalike.datasets.formats.csv_dialect import WHITESPACE, Dialect, Record, records_of
 from orcalike.datasets.formats.csv_header import numeric_columns, usual_width
@@ -23,15 +24,8 @@ def choose_separator(file: File, lines: list[str], dialect: Dialect) -> str:
     scores = {separator: _agreement(lines, dialect, separator) for separator in _SEPARATORS}
     best = max(_SEPARATORS, key=scores.__getitem__)
     best = best if scores[best] > 0.5 or best in values[0] else ","
-    # Text holds these too, so they must explain the file better than any usual one does.
-    is_aligned = all(re.search(r"\S  +\S", value) for value in values[1:] or values)
-    for rare in ("::", WHITESPACE):
-        if scores[best] < 1 or (rare == WHITESPACE and is_aligned):
-            other = dataclasses.replace(dialect, separator=rare)
-            usual = dataclasses.replace(dialect, separator=best, spaced=best != "\t")
-            if _explains_better(file, lines, other, usual, scores[best] > 0.5, is_aligned):
-                return rare
-    return best
+    usual = dataclasses.replace(dialect, separator=best, spaced=best != "\t")
+    return _rare_separator(file, lines, usual, scores[best]) or best
 
 
 def is_spaced(lines: list[str], dialect: Dialect) -> bool:
@@ -66,31 +60,62 @@ def _share_of_equal_width(records: list[Record]) -> float:
     return agreeing / max(len(records), 1)
 
 
-def _explains_better(
-    file: File, lines: list[str], rare: Dialect, usual: Dialect, has_rival: bool, is_aligned: bool
-) -> bool:
-    """Asks for `separator` where the only other reading is one column of what looks like rows."""
-    records = records_of(lines, rare, is_a_guess=True)
-    share = _share_of_equal_width(records)
-    if share <= 0.5:
-        return False
-    width, first, numeric = (
-        usual_width(records),
-        records[0].cells,
-        len(numeric_columns(records[1:] or records)),
-    )
-    is_words = rare.separator == WHITESPACE
-    if len(first) == 1 and (is_words or not numeric):  # the name of a single column
-        return False
-    if share == 1 and (not is_words or (numeric > width / 2 and (is_aligned or not has_rival))):
-        rival = records_of(lines, usual)
-        return not is_words or numeric > len(numeric_columns(rival[1:] or rival))
-    has_a_header = len(first) == width and (numeric or (is_aligned and len(records) > 1))
-    if has_rival or not (not is_words or numeric > width / 2 or has_a_header):
-        return False
-    row = next(record for record in records if len(record.cells) == width)
-    raise DataError(
-        f"{file}: the file may be one column of text, or {width} columns such as "
-        f"{str(row.cells[:6])[:200]}. Pass `separator={'r' * is_words}'{rare.separator}'` for "
-        "the columns, or `separator=','` for the text."
-    )
+def _rare_separator(file: File, lines: list[str], usual: Dialect, score: float) -> str | None:
+    """Text holds these too, so they must explain the file better than the best usual one does."""
+    values = [line for line in lines if line.strip()]
+    is_aligned = all(re.search(r"\S  +\S", value) for value in values[1:] or values)
+    has_rival = score > 0.5
+    if score < 1 and (colons := _Trial.of("::", lines, usual)).has_columns:
+        if colons.share == 1:
+            return "::"
+        if not has_rival and (colons.numeric or colons.first_width > 1):
+            raise colons.question(file)
+    if has_rival and not is_aligned:
+        return None
+    words = _Trial.of(WHITESPACE, lines, usual)
+    if not words.has_columns or words.first_width == 1:  # which is the name of a single column
+        return None
+    is_numbers = words.numeric > words.width / 2
+    if words.share == 1 and is_numbers:
+        return (
+            WHITESPACE if words.numeric > _Trial.of(usual.separator, lines, usual).numeric else None
+        )
+    is_table = words.numeric or (is_aligned and len(values) > 1)
+    if not has_rival and (is_numbers or (is_table and words.first_width == words.width)):
+        raise words.question(file)
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Trial:
+    """The first lines, split at one separator."""
+
+    separator: str
+    share: float = 0  # of the records that have `width` fields
+    width: int = 0
+    first_width: int = 0
+    numeric: int = 0  # columns
+    example: str = ""
+
+    @classmethod
+    def of(cls, separator: str, lines: list[str], usual: Dialect) -> Self:
+        spaced = usual.spaced and separator == usual.separator
+        dialect = dataclasses.replace(usual, separator=separator, spaced=spaced)
+        if not (records := records_of(lines, dialect, is_a_guess=True)):
+            return cls(separator)
+        width, numeric = usual_width(records), len(numeric_columns(records[1:] or records))
+        example = str(next(x.cells[:6] for x in records if len(x.cells) == width))[:200]
+        share = _share_of_equal_width(records)
+        return cls(separator, share, width, len(records[0].cells), numeric, example)
+
+    @property
+    def has_columns(self) -> bool:
+        return self.share > 0.5
+
+    def question(self, file: File) -> DataError:
+        raw = "r" * (self.separator == WHITESPACE)
+        return DataError(
+            f"{file}: the file may be one column of text, or {self.width} columns such as "
+            f"{self.example}. Pass `separator={raw}'{self.separator}'` for the columns, or "
+            "`separator=','` for the text."
+        )

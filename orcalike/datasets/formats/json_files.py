@@ -25,6 +25,7 @@ from orcalike.datasets.formats.scanning import (
 from orcalike.datasets.lazy_table import LazyTable, with_types
 from orcalike.errors import DataError, reported_as, warn
 from orcalike.io.files import File
+from orcalike.utils.grouping import widening
 
 _BATCH_CHARACTERS = 4 * 2**20
 _BATCH_ROWS = 16_384  # short rows may still have a cell in many columns
@@ -96,7 +97,7 @@ class _JsonFile:
         with text.open_text(self.file, self.encoding, part) as opened:
             stream = JsonStream(self.file, opened, part.first_line, parse_float)
             for group in constrained_batches(
-                stream.rows(self.records), _BATCH_CHARACTERS, _BATCH_ROWS, lambda x: x[1], False
+                stream.rows(self.records), _BATCH_CHARACTERS, _BATCH_ROWS, _weight, False
             ):
                 yield stream, [line for line, _, _ in group], [row for _, _, row in group]
 
@@ -133,6 +134,11 @@ def scan_json(
         source = dataclasses.replace(one.source, mixed=names)
         tasks += read_tasks(source.file, one.rows, source.read)
     return LazyTable(with_types(pa.schema(shape.arrow_type()), column_types), tuple(tasks))
+
+
+def _weight(row: tuple[int, int, Row]) -> int:
+    _, characters, values = row
+    return characters // widening(len(values))
 
 
 def _scan(file: File, scanner: PartScanner, *, encoding: str | None, **options: Any) -> _Scan:

@@ -15,7 +15,7 @@ _MAX_KEYS_PER_VALUE = 100  # past `_FEW_KEYS`, since every object gets a cell fo
 _SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 
 
-@dataclass
+@dataclass(slots=True)
 class Shape:
     """What has been seen in one place of the rows: in a column, a field or the lists there."""
 
@@ -49,19 +49,23 @@ class Shape:
                 members[name].append(value)
         for name, own in members.items():
             self.members += len(own)
-            self.fields.setdefault(name, Shape()).add(own)
+            if name not in self.fields:
+                self.fields[name] = Shape()
+            self.fields[name].add(own)
 
     def merge(self, later: "Shape") -> None:
+        """It takes over parts of `later`, which must not be used afterwards."""
         for kind, count in later.counts.items():
             self.counts[kind] = self.counts.get(kind, 0) + count
         self.examples = later.examples | self.examples
         self.members += later.members
         self.largest_integer = max(self.largest_integer, later.largest_integer)
         for name, shape in later.fields.items():
-            self.fields.setdefault(name, Shape()).merge(shape)
-        if later.items is not None:
-            self.items = self.items or Shape()
+            if (own := self.fields.setdefault(name, shape)) is not shape:
+                own.merge(shape)
+        if self.items is not None and later.items is not None:
             self.items.merge(later.items)
+        self.items = self.items or later.items
 
     @property
     def is_mixed(self) -> bool:

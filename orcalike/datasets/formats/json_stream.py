@@ -28,7 +28,7 @@ class JsonStream:
         self._file, self._stream = file, stream
         self._decode = json.JSONDecoder(strict=False, parse_float=parse_float).raw_decode
         self._buffer, self._position, self._line = "", 0, first_line
-        self.has_array = False
+        self.has_array, self._last_size = False, 0
 
     def rows(self, key: str | None) -> Iterator[tuple[int, int, dict[str, Any]]]:
         """Each row with its line and its length. With a key, they are the array under it."""
@@ -82,6 +82,9 @@ class JsonStream:
 
     def _value(self) -> tuple[int, int, Any]:
         self._peek()
+        # A row that the buffer cuts off is decoded twice, and it may be as long as the last one.
+        if len(self._buffer) - self._position < 2 * self._last_size:
+            self._read_more()
         while True:
             try:
                 value, end = self._decode(self._buffer, self._position)
@@ -99,6 +102,7 @@ class JsonStream:
                 raise self._invalid(str(error), self._line) from None
         line, size = self._line, end - self._position
         self._advance(end)
+        self._last_size = min(size, _READ_CHARACTERS)
         return line, size, value
 
     def _peek(self) -> str:
