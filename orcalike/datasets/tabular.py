@@ -319,7 +319,8 @@ class TabularDataset(ProvidesSource):
             )
         seed = new_seed() if seed is None else check_int("seed", seed, minimum=0)
         # With the chain of steps in it, a second split with the same seed is independent.
-        key = (seed, self._description.count("random_split"))
+        steps = self.reference.steps if self.reference else ()
+        key = (seed, sum(name == "random_split" for name, *_ in steps))
 
         def half(side: int) -> "TabularDataset":
             split = functools.partial(selection.split, percentage, key, side == 0)

@@ -98,12 +98,16 @@ def save_weights(store: ModelStore, path: locations.Location) -> None:
 def load_weights(store: ModelStore, path: locations.Location) -> None:
     content = storage.read_bytes(path)
     model = store.built_copy()
-    file.weights_from_bytes(model, content, redacted(path))
+    file.weights_from_bytes(model, content, _without_query(path))
     store.adopt(model)
 
 
+def _without_query(path: locations.Location) -> str:
+    return locations.without_query(locations.as_text(path))[0]
+
+
 def _check_suffix(path: locations.Location, suffix: str) -> None:
-    if not locations.without_query(locations.as_text(path))[0].endswith(suffix):
+    if not _without_query(path).endswith(suffix):
         raise ArgumentError(
             f"`path` must end in {suffix!r}, by which Keras knows the format; got "
             f"{redacted(path)!r}."

@@ -58,6 +58,7 @@ def weights_to_bytes(model: Model) -> bytes:
 
 
 def weights_from_bytes(model: Model, content: bytes, name: str) -> None:
+    """Keras knows the format by the end of the name."""
     suffix = next((s for s in (WEIGHTS_SUFFIX, ".keras", ".h5") if name.endswith(s)), "")
     with _temporary_file(suffix or WEIGHTS_SUFFIX, content) as path:
         try:

@@ -61,3 +61,10 @@ def test_files_that_cannot_be_loaded(tmp_path):
     path.write_bytes(path.read_bytes()[:200])
     with pytest.raises(orcalike.ModelError, match="damaged"):
         Estimator.load(path)
+
+
+def test_weights_in_a_directory_that_is_named_like_a_secret(tmp_path):
+    saved, est = estimator(classifier, seed=1), estimator(classifier, seed=2)
+    saved.save(path := tmp_path / "secretary=1" / "model.keras")
+    est.load_weights(path)
+    assert_same_weights(est, saved, 0)
