@@ -61,20 +61,14 @@ def list_files(
     infos = storage.attempt(failure, lambda: _entries(filesystem, root, glob))
     named = {posixpath.relpath(x.path, root): x for x in infos if x.type == pafs.FileType.File}
     names = [name for name in named if _is_data(name) and _matches(name, pattern)]
-    if refuse_logs:
-        transaction_logs.refuse(folder, named, names)
     if pattern is None:
         names = [name for name in names if _has_suffix(name, suffixes)] or names
+    if refuse_logs:
+        transaction_logs.refuse(folder, named, names)
+    chosen = {name: named[name] for name in sorted(names, key=_natural)}
     return [
-        File(
-            filesystem,
-            (x := named[name]).path,
-            x.size,
-            name,
-            locations.join(folder, name),
-            x.mtime_ns,
-        )
-        for name in sorted(names, key=_natural)
+        File(filesystem, x.path, x.size, name, locations.join(folder, name), x.mtime_ns)
+        for name, x in chosen.items()
     ]
 
 

@@ -1,6 +1,7 @@
 """Recognises tables whose directory also holds deleted rows, old versions and unfinished writes."""
 
 import contextlib
+import posixpath
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -59,8 +60,10 @@ def refuse(folder: str, listed: Iterable[str], chosen: list[str]) -> None:
 
 def _with_tables_above(folder: str) -> Iterator[str]:
     yield folder
-    while "=" in (parts := locations.split(folder))[1] or parts[1] == "data":
-        yield (folder := parts[0])
+    while name := posixpath.basename(locations.Uri.of(folder).path.rstrip("/")):
+        if "=" not in name and name != "data":
+            return
+        yield (folder := locations.split(folder)[0])
 
 
 def _logs_in(folder: str) -> Iterator[str]:

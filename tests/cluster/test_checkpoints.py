@@ -20,7 +20,7 @@ from support import (
 
 import orcalike
 from orcalike.io.listing import list_files
-from orcalike.io.locations import read_bytes
+from orcalike.io.storage import read_bytes
 
 X, Y = classified_rows(60)
 FIXTURES = Path(__file__).parents[1] / "fixtures"

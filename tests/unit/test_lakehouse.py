@@ -274,6 +274,8 @@ def test_other_logs_are_refused_and_their_neighbours_are_not(delta, tmp_path):
     pq.write_table(FIRST, tmp_path / "plain" / "a.parquet")
     for path in (tmp_path / "plain", f"{tmp_path}/pla*/*.parquet"):
         assert TabularDataset.from_parquet_files(path).to_arrow() == FIRST
+    (tmp_path / "beside.csv").write_text("a\n1\n")
+    assert TabularDataset.from_delimited_files(tmp_path).to_arrow().num_rows == 1
     named = deltalake.DeltaTable(delta).file_uris()
     assert TabularDataset.from_parquet_files(named).to_arrow().num_rows == len(CURRENT_IDS)
 

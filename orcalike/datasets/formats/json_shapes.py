@@ -43,8 +43,12 @@ class Shape:
         if list in by_kind:
             self.items = self.items or Shape()
             self.items.add([item for items in by_kind[list] for item in items])
+        if dict in by_kind:
+            self._add_objects(by_kind[dict])
+
+    def _add_objects(self, objects: list[dict[str, Any]]) -> None:
         members = defaultdict(list)
-        for one in by_kind.get(dict, ()):
+        for one in objects:
             for name, value in one.items():
                 members[name].append(value)
         for name, own in members.items():
