@@ -149,8 +149,9 @@ def test_the_same_values_at_other_positions_of_a_sparse_vector_are_other_data(tm
         return model
 
     def fit(position):
-        vector = {"type": 0, "size": 50, "indices": [position], "values": [1.0]}
-        table = pa.table({"features": [vector] * 8, "label": [1.0] * 8})
+        fields = [[value] * 8 for value in (0, 50, [position], [1.0])]
+        vectors = pa.StructArray.from_arrays(fields, ["type", "size", "indices", "values"])
+        table = pa.table({"features": vectors, "label": [1.0] * 8})
         est = estimator(wide, 1, model_dir=tmp_path)
         est.fit(table, resume=True, verbose=0)
         return est.get_model().get_weights()[0].ravel()

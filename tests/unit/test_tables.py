@@ -237,10 +237,14 @@ def test_int96_timestamps_are_instants_in_any_year(tmp_path):
     assert TabularDataset.from_parquet_files(tmp_path).to_arrow().to_pylist() == table.to_pylist()
 
 
-def test_parquet_with_views_or_a_repeated_name(tmp_path):
+@pytest.mark.skipif(int(pa.__version__.partition(".")[0]) < 21, reason="it cannot write views")
+def test_parquet_with_views(tmp_path):
     pq.write_table(pa.table({"a": pa.array(["x"] * 9, pa.string_view())}), tmp_path / "a.parquet")
     halves = TabularDataset.from_parquet_files(tmp_path).random_split(0.5)
     assert [x for half in halves for x in half.to_arrow()["a"].to_pylist()] == ["x"] * 9
+
+
+def test_parquet_with_a_repeated_name(tmp_path):
     pq.write_table(pa.table([[1], [2]], names=["a", "a"]), tmp_path / "a.parquet")
     with pytest.raises(DataError, match="several columns named 'a'"):
         TabularDataset.from_parquet_files(tmp_path).to_arrow()
