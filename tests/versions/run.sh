@@ -6,7 +6,7 @@ set -eu
 cd "$(dirname "$0")/../.."
 command -v micromamba >/dev/null || { echo "This needs micromamba, for other Pythons and Javas."; exit 1; }
 unset PYTHONPATH
-extras="[delta,iceberg,keras2,plot,tracking]"
+extras="keras2,plot,tracking"
 
 create() {
   rm -rf "$env" build slim/build
@@ -32,21 +32,21 @@ run_tests() {
   fi
   SPARK_LOCAL_IP=127.0.0.1 timeout 1800 "$@"
 }
-unit_tests() { run_tests -n 2 --dist worksteal -m "not slow" tests/unit tests/threaded; }
+unit_tests() { run_tests -n 2 --dist worksteal -m "not slow" tests/unit tests/threaded "$@"; }
 engine_tests() { run_tests tests/versions/test_engines.py "$@"; }
 readmes_example() { engine_tests -k "readme and classic"; }
 
 # The lowest version of everything that the package asks for.
 oldest() {
   create python=3.11 openjdk=8
-  install --resolution lowest-direct ".$extras" pyspark==3.5.0
-  unit_tests
+  install --resolution lowest-direct ".[$extras]" pyspark==3.5.0
+  unit_tests --ignore tests/unit/test_lakehouse.py # deltalake needs a later pyarrow
   engine_tests
 }
 
 newest() {
   create python=3.13 openjdk=21
-  install "./slim$extras" "pyspark[connect]<4.4"
+  install "./slim[$extras,delta,iceberg]" "pyspark[connect]<4.4"
   unit_tests
   engine_tests
 }
