@@ -34,7 +34,8 @@ class RowGroups:
         with _opened(self.file) as stream:
             # With a buffer, a row group is read as it is needed, not all at once.
             reader = _reader(stream, buffer_size=2**20, pre_buffer=False)
-            schema, known = _schema_of(reader), set(reader.schema_arrow.names)
+            schema = _schema_of(reader)
+            known = set(schema.names)
             present = [name for name in columns if name in known]
             if not present:  # a table without columns would forget its number of rows
                 yield pa.table({"": pa.nulls(self.rows)})

@@ -51,7 +51,7 @@ def records_to_table(
 
 def _array(values: list[Any], kind: pa.DataType | None) -> pa.Array:
     kinds = set(map(type, values))
-    if bool in kinds and kinds & {int, float, SpelledFloat} and kind is None:
+    if bool in kinds and kinds & {int, float} and kind is None:
         raise TypeError("Arrow would read true as 1.0")
     array = pa.array(values, kind if kind is not None and pa.types.is_map(kind) else None)
     return array if kind is None else array.cast(kind)

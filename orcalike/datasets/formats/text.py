@@ -114,8 +114,6 @@ def too_wide(place: str) -> DataError:
 
 def is_smaller_than(limit: int, files: list[File]) -> bool:
     """Once the files are decompressed, which is done no further than the limit."""
-    if sum(file.size for file in files) >= limit:
-        return False
     for file in files:
         with _reading(file), file.open_decompressed() as stream:
             while limit > 0 and (chunk := stream.read(_CHUNK_BYTES)):
