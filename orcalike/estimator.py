@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from orcalike.cluster.budget import WorkerRequest
+from orcalike.cluster.budget import Communication, Compression, WorkerRequest
 from orcalike.cluster.captures import refuse_unserializable
 from orcalike.data.columns.binding import ColumnChoice
 from orcalike.data.columns.labels import weights_by_number
@@ -38,6 +38,7 @@ from orcalike.model.inspection import check_compiled
 from orcalike.model.seeding import new_seed
 from orcalike.model.signature import leaves
 from orcalike.reporting.history import History
+from orcalike.reporting.profile import Profile
 from orcalike.reporting.progress import Display
 from orcalike.tracking import ModelVersion
 from orcalike.utils import checks, markup
@@ -89,6 +90,8 @@ class Estimator:
         transform: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
         experiment: str | None = None,
         check: CheckMode = "warn",
+        communication: Communication = "auto",
+        compression: Compression = None,
     ) -> Self:
         """Creates an estimator and starts its workers, calling `orcalike.init()` if necessary.
 
@@ -120,6 +123,11 @@ class Estimator:
                 `orcalike.tracking`.
             check: What to do if a few rows give another result on several workers than in one
                 process: `"warn"` once, or `"raise"` a `ModelError`. `"off"` skips this self-check.
+            communication: With `"auto"`, the workers of a node exchange gradients through shared
+                memory, and nodes through MultiWorkerMirroredStrategy. `"strategy"` uses that
+                inside a node too, as workers with GPUs always do.
+            compression: `"bfloat16"` rounds the dense gradients that go through the strategy,
+                which halves their traffic. The result is then no longer that of one process.
 
         Returns:
             The estimator. Its workers start in the background.
@@ -137,12 +145,17 @@ class Estimator:
             raise ArgumentError(
                 f"`checkpoint_seconds` must be positive, got {checkpoint_seconds!r}."
             )
-        if check not in ("warn", "raise", "off"):
-            raise ArgumentError(f'`check` must be "warn", "raise" or "off", got {check!r}.')
+        checks.check_choice("check", check, ("warn", "raise", "off"))
         seed = checks.check_optional_int("seed", seed, minimum=0)
         own_seed = new_seed() if seed is None else seed % 2**32
-        sizes = {"cores_per_worker": cores_per_worker, "memory_per_worker": memory_per_worker}
-        request = WorkerRequest.checked(num_workers=num_workers, use_gpu=use_gpu, **sizes)
+        request = WorkerRequest.checked(
+            num_workers=num_workers,
+            cores_per_worker=cores_per_worker,
+            memory_per_worker=memory_per_worker,
+            use_gpu=use_gpu,
+            communication=communication,
+            compression=compression,
+        )
         rules = Rules.checked(classes, fill_nulls, transform)
         max_failures = checks.check_int("max_failures", max_failures, minimum=0)
         workers = Workers(request, max_failures, checkpoint_seconds, check)
@@ -177,6 +190,7 @@ class Estimator:
         verbose: int | str = "auto",
         experiment: str | None = None,
         on_epoch: Callable[[int, dict[str, Any]], None] | None = None,
+        profile: Location | None = None,
     ) -> History:
         """Trains the model. An epoch is every row once, in `ceil(rows / batch_size)` steps.
 
@@ -217,6 +231,8 @@ class Estimator:
             on_epoch: A function `on_epoch(epoch, logs)` that runs on the driver after each epoch,
                 while the workers continue. It may call `save` or `get_model`, or `predict` on a
                 table. It may not change the model or use the workers.
+            profile: A local path or a URI for a timeline of all workers, as a JSON file that
+                Perfetto opens.
 
         Returns:
             The loss and the metrics of each epoch.
@@ -253,7 +269,10 @@ class Estimator:
             inputs.add(validation_data, "validation_data")
         self._warm_up()
         display, hooks = Display(verbose, epochs), self._serialized(callbacks)
-        call = FitCall(self._workers, inputs, display, options, hooks, checkpointing, on_epoch)
+        profiling = None if profile is None else Profile(absolute(profile, "profile"))
+        call = FitCall(
+            self._workers, inputs, display, options, hooks, checkpointing, on_epoch, profiling
+        )
         with self._store.changed_by("fit"):
             if checkpointing is not None:
                 checkpointing.begin(resume=resume, data_config=data_config)

@@ -8,7 +8,7 @@ always leave one CPU a node for tasks.
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 from orcalike.utils import checks
 
@@ -21,6 +21,8 @@ _TOKEN_MEMORY = 2**27
 _CPUS_FOR_TASKS = 1
 
 Resources = dict[str, float]
+Communication = Literal["auto", "strategy"]
+Compression = Literal["bfloat16"] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +34,8 @@ class WorkerRequest:
     cores: int | None = None
     memory: int | None = None
     use_gpu: bool = False
+    communication: Communication = "auto"
+    compression: Compression = None
 
     @classmethod
     def checked(cls, **given: Any) -> "WorkerRequest":
@@ -40,8 +44,18 @@ class WorkerRequest:
         cores = checks.check_optional_int("cores_per_worker", given.get("cores_per_worker"))
         if (memory := given.get("memory_per_worker")) is not None:
             memory = checks.check_bytes("memory_per_worker", memory)
-        use_gpu = bool(given.get("use_gpu"))
-        return cls(count=count, min_count=min_count, cores=cores, memory=memory, use_gpu=use_gpu)
+        communication, compression = given.get("communication", "auto"), given.get("compression")
+        return cls(
+            count=count,
+            min_count=min_count,
+            cores=cores,
+            memory=memory,
+            use_gpu=bool(given.get("use_gpu")),
+            communication=checks.check_choice(
+                "communication", communication, get_args(Communication)
+            ),
+            compression=checks.check_choice("compression", compression, (None, "bfloat16")),
+        )
 
     @property
     def least(self) -> int:
@@ -55,6 +69,8 @@ class WorkerPlan:
     count: int
     threads: int
     resources: Resources  # what each worker holds in Ray
+    shares_memory: bool = True  # with the other workers of its node
+    compression: Compression = None
 
 
 def local_resources(cores: int) -> Resources:
@@ -107,7 +123,13 @@ def plan_workers(request: WorkerRequest, nodes: list[Resources]) -> WorkerPlan |
         resources["memory"] = request.memory or _TOKEN_MEMORY
     if request.use_gpu:
         resources["GPU"] = 1
-    return WorkerPlan(count=count, threads=threads, resources=resources)
+    return WorkerPlan(
+        count=count,
+        threads=threads,
+        resources=resources,
+        shares_memory=request.communication == "auto" and not request.use_gpu,
+        compression=request.compression,
+    )
 
 
 def groups_that_fit(plan: WorkerPlan, nodes: list[Resources]) -> int:

@@ -5,7 +5,7 @@ import contextlib
 import pickle
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from orcalike.errors import ClusterError, ModelError
 from orcalike.model.lazy_tf import Tensor, tf
 from orcalike.utils.phases import phase
+from orcalike.utils.timeline import Timeline
 from orcalike.utils.timeouts import COLLECTIVE_TIMEOUT, timeout
 
 T = TypeVar("T")
@@ -27,6 +28,13 @@ class Cancelled(BaseException):
 
 class PeerLost(ClusterError):
     """A collective failed because another worker died, or could not be reached."""
+
+
+class TimeSpent(NamedTuple):
+    """One worker's seconds in collectives. `waiting` has only what is known to be a wait."""
+
+    exchanging: float = 0.0
+    waiting: float = 0.0
 
 
 class Communicator(abc.ABC):
@@ -64,6 +72,17 @@ class Communicator(abc.ABC):
     def abort(self) -> None:
         """Makes the running collective fail, and every later one. Any thread may call it."""
 
+    def sum_gradients(self, vector: Tensor) -> Tensor:
+        """Like `all_reduce`, but the values may be compressed on their way."""
+        return self.all_reduce(vector)
+
+    def time_spent(self) -> TimeSpent:
+        """Returns the totals since this communicator was created."""
+        return TimeSpent()
+
+    def record_on(self, timeline: Timeline | None) -> None:  # noqa: B027
+        """Puts the collectives inside a graph on the timeline, where they can be seen."""
+
     def min_max(self, values: Sequence[float], purpose: str) -> tuple[np.ndarray, np.ndarray]:
         """Returns the lowest and the highest that any worker has for each value."""
         if len(values) <= _HEADER_VALUES:
@@ -92,7 +111,9 @@ class Communicator(abc.ABC):
 
     def end_command(self, *, succeeded: bool) -> None:
         """After a failure, makes the others raise `Cancelled` from their next call."""
-        if not (succeeded or self.broken or self._all_have_left):
+        if self.broken:
+            self.abort()
+        elif not (succeeded or self._all_have_left):
             with contextlib.suppress(Cancelled, ClusterError):
                 self._exchange_header("leave the command", 0, leaving=True)
         self._all_have_left = False
@@ -111,11 +132,11 @@ class Communicator(abc.ABC):
                     "callback or a data creator that hangs on another worker, or set "
                     f"{COLLECTIVE_TIMEOUT} to wait longer."
                 ) from None
-            if self.broken and self._is_peer_failure(error):
+            if self.broken and self.is_peer_failure(error):
                 raise PeerLost(str(error).strip().partition("\n")[0]) from None
             raise
 
-    def _is_peer_failure(self, error: BaseException) -> bool:
+    def is_peer_failure(self, error: BaseException) -> bool:
         kinds = (tf.errors.UnavailableError, tf.errors.CancelledError, tf.errors.AbortedError)
         return isinstance(error, kinds) or "Collective ops is aborted" in str(error)
 

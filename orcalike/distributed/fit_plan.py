@@ -54,6 +54,27 @@ class FitOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TimeSplit:
+    """Where the seconds of one epoch went, on average over the workers. Validation is left out.
+
+    Attributes:
+        computing: In the model's steps and in callbacks.
+        communicating: In exchanging gradients and metrics.
+        waiting_for_data: In waiting for the worker's own rows.
+        waiting_for_slowest: In waiting for other workers to come to an exchange.
+        slowest_rank: The worker for which the others waited most.
+        slowest_node: The address of that worker's node.
+    """
+
+    computing: float
+    communicating: float
+    waiting_for_data: float
+    waiting_for_slowest: float
+    slowest_rank: int
+    slowest_node: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainingPosition:
     """Where a fit stands: with the model's state, all that is needed to go on from there.
 

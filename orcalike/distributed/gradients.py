@@ -7,9 +7,11 @@ from typing import Any
 from orcalike.distributed.communicator import Communicator
 from orcalike.model.keras_api import KerasApi, keras_api_of
 from orcalike.model.lazy_tf import Model, Tensor, Variable, tf
+from orcalike.utils.grouping import grouped_by_size
 
 # A table of at most so many values is sent whole, which saves the collective for its slices.
 _SMALL_TABLE = 2**18
+_BUCKET_BYTES = 4 * 2**20
 
 
 def accumulators_of(model: Model) -> list[Variable]:
@@ -76,38 +78,39 @@ class GradientReducer:
 def weighted_sum(gradients: list[Tensor], share: Tensor, group: Communicator) -> list[Tensor]:
     """Sums `share` times each gradient over the workers.
 
-    All dense gradients are sent in one collective, and all sparse ones in a second.
+    Dense gradients go in buckets, the last layer's first, so that each can be on its way while the
+    backward pass computes the next. All sparse gradients go together.
     """
     dense = [g for g in gradients if g is not None and not isinstance(g, tf.IndexedSlices)]
     sparse = [g for g in gradients if isinstance(g, tf.IndexedSlices)]
-    if not dense and not sparse:
-        return gradients
     dtype = tf.float64 if any(g.dtype == tf.float64 for g in dense + sparse) else tf.float32
-    share = tf.cast(share, dtype)
-    parts = [tf.reshape(tf.cast(gradient, dtype), [-1]) for gradient in dense]
-    flat = tf.math.multiply_no_nan(tf.concat(parts or [tf.zeros([0], dtype)], 0), share)
+    share, combined = tf.cast(share, dtype), {}
+    for bucket in grouped_by_size(reversed(dense), _BUCKET_BYTES // dtype.size, _known_size):
+        combined.update(zip(map(id, bucket), _sum_bucket(bucket, share, group), strict=True))
     if sparse:
-        own = tf.stack([tf.size(g.indices) for g in sparse]) * tf.cast(share > 0, tf.int32)
-        table = tf.one_hot(group.rank, group.size, dtype=dtype)[:, None] * tf.cast(own, dtype)
-        flat = tf.concat([flat, tf.reshape(table, [-1])], 0)
-    *sums, counts = tf.split(group.all_reduce(flat), [*map(tf.size, parts), -1])
-    combined = {
-        id(g): tf.ensure_shape(tf.cast(tf.reshape(part, tf.shape(g)), g.dtype), g.shape)
-        for g, part in zip(dense, sums, strict=True)
-    }
-    if sparse:
-        counts = tf.cast(tf.reshape(counts, [group.size, len(sparse)]), tf.int32)
-        gathered = _gather_slices(sparse, counts, share, group)
-        combined.update(zip(map(id, sparse), gathered, strict=True))
+        combined.update(zip(map(id, sparse), _gather_slices(sparse, share, group), strict=True))
     return [combined.get(id(gradient)) for gradient in gradients]
 
 
-def _gather_slices(
-    gradients: list[Tensor], counts: Tensor, share: Tensor, group: Communicator
-) -> list[Tensor]:
+def _known_size(gradient: Tensor) -> int:
+    return gradient.shape.num_elements() or 0
+
+
+def _sum_bucket(gradients: list[Tensor], share: Tensor, group: Communicator) -> list[Tensor]:
+    parts = [tf.reshape(tf.cast(gradient, share.dtype), [-1]) for gradient in gradients]
+    total = group.sum_gradients(tf.math.multiply_no_nan(tf.concat(parts, 0), share))
+    return [
+        tf.ensure_shape(tf.cast(tf.reshape(part, tf.shape(g)), g.dtype), g.shape)
+        for g, part in zip(gradients, tf.split(total, list(map(tf.size, parts))), strict=True)
+    ]
+
+
+def _gather_slices(gradients: list[Tensor], share: Tensor, group: Communicator) -> list[Tensor]:
     """Keeps repeated indices apart, since Keras clips and squares them one by one."""
     dtype = share.dtype
     index_dtype = tf.int64 if dtype == tf.float64 else tf.int32
+    own_counts = tf.stack([tf.size(g.indices) for g in gradients]) * tf.cast(share > 0, tf.int32)
+    counts = group.all_gather(own_counts)
     longest = tf.reduce_max(counts, axis=0)
     tables = []
     for number, gradient in enumerate(gradients):

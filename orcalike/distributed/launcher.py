@@ -6,8 +6,7 @@ driver uses, and imports TensorFlow into the controller, which costs seconds and
 
 import importlib
 import itertools
-import json
-import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +21,7 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from orcalike.cluster.budget import WorkerPlan
 from orcalike.cluster.ray_session import nodes_with_cpus
+from orcalike.distributed import rendezvous
 
 _RESERVING_MODULE = "ray.train.v2._internal.execution.worker_group.worker_group"
 
@@ -30,7 +30,7 @@ def run_workers(name: str, coordinator: ActorHandle, plan: WorkerPlan, directory
     _Trainer(
         _worker_main,
         train_loop_config={"coordinator": coordinator, "plan": plan},
-        backend_config=_TfClusterConfig(),
+        backend_config=_RendezvousConfig(plan.shares_memory),
         scaling_config=ScalingConfig(
             num_workers=plan.count,
             use_gpu="GPU" in plan.resources,
@@ -83,24 +83,29 @@ class _RevealController(ControllerCallback):
         vars(module)["placement_group"] = lambda **options: create(name=next(names), **options)
 
 
-class _TfCluster(Backend):
-    """Tells MultiWorkerMirroredStrategy on each worker where the others are."""
+class _Rendezvous(Backend):
+    """Introduces the workers to each other, each time that Ray Train has started them."""
 
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        addresses = [build_address(*pair) for pair in worker_group.execute(get_address_and_port)]
-        execute, ranks = worker_group.execute_single_async, range(len(addresses))
-        ray.get([execute(rank, _set_tf_config, addresses, rank) for rank in ranks])
+        def call(function: Callable[..., Any], arguments: dict[int, Any]) -> dict[int, Any]:
+            start = worker_group.execute_single_async
+            answers = ray.get([start(worker, function, *own) for worker, own in arguments.items()])
+            return dict(zip(arguments, answers, strict=True))
+
+        places = worker_group.execute(_locate)
+        rendezvous.arrange(places, call, share_memory=backend_config.share_memory)
 
 
 @dataclass
-class _TfClusterConfig(BackendConfig):
-    """Selects `_TfCluster` as the back end."""
+class _RendezvousConfig(BackendConfig):
+    """Selects `_Rendezvous` as the back end."""
+
+    share_memory: bool
 
     @property
-    def backend_cls(self) -> type[_TfCluster]:
-        return _TfCluster
+    def backend_cls(self) -> type[_Rendezvous]:
+        return _Rendezvous
 
 
-def _set_tf_config(addresses: list[str], rank: int) -> None:
-    task = {"type": "worker", "index": rank}
-    os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": addresses}, "task": task})
+def _locate() -> tuple[str, str]:
+    return ray.get_runtime_context().get_node_id(), build_address(*get_address_and_port())

@@ -12,13 +12,14 @@ from orcalike.cluster.serialization import SerializedCode
 from orcalike.cluster.sharing import Named
 from orcalike.data.batches.steps import Feed
 from orcalike.data.batches.stream_feed import StreamFeed
-from orcalike.distributed.fit_plan import CheckMode, FitOptions, Logs, TrainingPosition
+from orcalike.distributed.fit_plan import CheckMode, FitOptions, Logs, TimeSplit, TrainingPosition
 from orcalike.errors import OrcalikeError
 from orcalike.model.factory import ModelFactory
 from orcalike.model.lazy_tf import Callback
 from orcalike.model.probing import IndexLimit
 from orcalike.model.state import ModelState
 from orcalike.model.statistics import Moments, Quantiles
+from orcalike.utils.timeline import TraceEvent
 
 # The counts of one layer's terms, as tables in Ray's object store, by the hash of the term.
 TermBuckets = dict[int, list[ray.ObjectRef]]
@@ -133,6 +134,7 @@ class Command:
     working_directory: str
     collective_timeout: float
     check: CheckMode = "warn"
+    profile_from: float | None = None  # where its timeline begins, in seconds, if one is wanted
 
 
 @dataclass(frozen=True)
@@ -144,6 +146,7 @@ class Joined:
     actor: "ray.actor.ActorHandle"
     node: str
     has_gpu: bool
+    notice: str | None = None  # of a slower way to communicate
 
 
 @dataclass(frozen=True)
@@ -181,6 +184,7 @@ class Progress:
     logs: Logs
     first_step: int = 0  # where `rows` and `seconds` count from
     finished: bool = False
+    split: TimeSplit | None = None  # of a finished epoch
 
 
 @dataclass(frozen=True)
@@ -207,6 +211,13 @@ class Output:
     is_warning: bool = False
 
 
+@dataclass(frozen=True)
+class Traced:
+    """One worker's timeline of a command."""
+
+    events: list[TraceEvent]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
     """A worker's last word on a command. A cancelled command has no result and no error."""
@@ -219,4 +230,5 @@ class Outcome:
     broke_collectives: bool = False
 
 
-Event = Joined | StartFailed | RunEnded | Started | Progress | Commit | WroteFile | Output | Outcome
+GroupEvent = Joined | StartFailed | RunEnded
+Event = GroupEvent | Started | Progress | Commit | WroteFile | Output | Traced | Outcome

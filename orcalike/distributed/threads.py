@@ -1,11 +1,12 @@
 """A communicator whose ranks are threads of one process, for tests that need no cluster."""
 
 import threading
+import time
 from collections.abc import Callable
 
 import numpy as np
 
-from orcalike.distributed.communicator import Communicator, Operation
+from orcalike.distributed.communicator import Communicator, Operation, TimeSpent
 from orcalike.model.lazy_tf import Tensor, tf
 
 
@@ -18,7 +19,7 @@ class ThreadCommunicator(Communicator):
 
     def __init__(self, rank: int, barrier: threading.Barrier, values: list[np.ndarray]) -> None:
         super().__init__(rank, barrier.parties, "127.0.0.1")
-        self._barrier, self._values = barrier, values
+        self._barrier, self._values, self._waited = barrier, values, 0.0
 
     @classmethod
     def group(cls, size: int) -> list["ThreadCommunicator"]:
@@ -31,16 +32,20 @@ class ThreadCommunicator(Communicator):
     def all_gather(self, vector: Tensor) -> Tensor:
         return tf.ensure_shape(self._run(np.stack, vector), [self.size, vector.shape[0]])
 
+    def time_spent(self) -> TimeSpent:
+        return TimeSpent(waiting=self._waited)
+
     def abort(self) -> None:
         self._barrier.abort()
 
-    def _is_peer_failure(self, error: BaseException) -> bool:
+    def is_peer_failure(self, error: BaseException) -> bool:
         return self._barrier.broken
 
     def _run(self, combine: Callable[..., np.ndarray], tensor: Tensor) -> Tensor:
         def exchange(value: np.ndarray) -> np.ndarray:
-            self._values[self.rank] = value
+            self._values[self.rank], arrived = value, time.perf_counter()
             self._barrier.wait()
+            self._waited += time.perf_counter() - arrived
             combined = combine(self._values, axis=0)
             self._barrier.wait()
             return combined

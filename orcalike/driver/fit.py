@@ -7,7 +7,16 @@ from dataclasses import dataclass
 from orcalike.data.batches.steps import Feed
 from orcalike.data.batches.table_feed import TableFeed
 from orcalike.distributed.fit_plan import FitOptions, Logs, TrainingPosition
-from orcalike.distributed.messages import Commit, Event, Fit, Progress, Started
+from orcalike.distributed.messages import (
+    Command,
+    Commit,
+    Event,
+    Fit,
+    Progress,
+    Started,
+    Task,
+    Traced,
+)
 from orcalike.driver.adapt import adapt
 from orcalike.driver.call import Call
 from orcalike.driver.callbacks import SerializedCallbacks
@@ -17,6 +26,7 @@ from orcalike.driver.worker_group import WorkerGroup
 from orcalike.errors import NonFiniteLossError, warn
 from orcalike.model.callbacks import restore_attributes
 from orcalike.reporting.history import History
+from orcalike.reporting.profile import Profile
 from orcalike.reporting.progress import starves, warn_of_batch_size, warn_of_slow_input
 from orcalike.utils.checks import counted, listing
 
@@ -29,6 +39,7 @@ class FitCall(Call):
     callbacks: SerializedCallbacks
     checkpointing: Checkpointing | None
     on_epoch: Callable[[int, Logs], None] | None
+    profile: Profile | None
 
     def run(self, record: Callable[[int, Logs], None]) -> History:
         """`record` gets each epoch's logs once."""
@@ -48,6 +59,8 @@ class FitCall(Call):
             if self.position and self.position.callbacks is not None:
                 restore_attributes(self.callbacks.originals, self.position.callbacks)
             self._await_checkpoints()
+            if self.profile is not None:
+                self.profile.write()
         return self._history()
 
     def _adapt_empty_layers(self) -> None:
@@ -58,6 +71,7 @@ class FitCall(Call):
             self.display.say(f"Adapted {counted(len(adapted), 'empty layer')} to `data`: {names}")
 
     def prepare_data(self, group: WorkerGroup) -> None:
+        self._group = group
         self.trace_ahead(group, training=True, class_weight=self.options.class_weight)
         train = self.inputs.read(group.context)["data"]
         if self.position is None:
@@ -102,18 +116,26 @@ class FitCall(Call):
             start=self.position,
         )
 
+    def command(self, task: Task) -> Command:
+        elapsed = self.profile.seconds if self.profile else None
+        return dataclasses.replace(super().command(task), profile_from=elapsed)
+
     def on_event(self, event: Event) -> None:
         super().on_event(event)
         if isinstance(event, Started):
             self._state_plan(None, event.steps)
         elif isinstance(event, Progress) and event.epoch is not None:
-            if event.finished:
+            if event.split is not None:
+                node = self._group.node_of(event.split.slowest_rank)
+                event.split = dataclasses.replace(event.split, slowest_node=node)
                 self._timings[event.epoch] = event
             if starves(event) and not self._has_warned_of_input:
                 self._has_warned_of_input = True
                 warn_of_slow_input(event, self.inputs.feeds["data"].how_to_speed_up)
         elif isinstance(event, Commit) and event.position:
             self._keep(event.position)
+        elif isinstance(event, Traced) and self.profile is not None:
+            self.profile.events += event.events
 
     def can_resume_after(self, event: Event) -> bool:
         at = event.position if isinstance(event, Commit) else None

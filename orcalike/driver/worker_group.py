@@ -35,7 +35,7 @@ class WorkerGroup:
         self._name, self._members = f"orcalike-{uuid.uuid4().hex}", Members(plan.count)
         self._lock, self._has_started = threading.Lock(), False
         self._holder: threading.Thread | None = None
-        self._number, self._polled = 0, time.monotonic()
+        self._number, self._polled, self._next_check = 0, time.monotonic(), 0.0
         self._poll: ray.ObjectRef | None = None
         self._closing: list[ray.ObjectRef] = []
         self._unread: collections.deque[tuple[int | None, Event]] = collections.deque()
@@ -45,6 +45,9 @@ class WorkerGroup:
     @property
     def is_idle(self) -> bool:
         return not self._lock.locked()
+
+    def node_of(self, rank: int) -> str:
+        return self._members[rank].node if rank in self._members else ""
 
     def refuse_nested_call(self) -> None:
         if self._holder is threading.current_thread():
@@ -146,7 +149,9 @@ class WorkerGroup:
             yield event
         if self.closed:
             raise WorkerLost("the workers' controller")
-        self._members.check_alive()
+        if not self._members.are_complete or time.monotonic() > self._next_check:
+            self._members.check_alive()
+            self._next_check = time.monotonic() + _POLL_S  # not for every event: it calls them all
 
     def _wind_down(self, outcomes: dict[int, Outcome]) -> Iterator[Event]:
         """Leaves the group idle, or restarting if a worker is stuck in a collective."""
@@ -182,6 +187,8 @@ class WorkerGroup:
     def _admit(self, member: Joined) -> None:
         self._members.admit(member)
         self._has_started = True
+        if member.notice and member.rank == 0:
+            warn(member.notice)
         if "GPU" in self.plan.resources and not member.has_gpu:
             warn(
                 f"`use_gpu=True`, but TensorFlow finds no GPU on {member.node}, so every worker "

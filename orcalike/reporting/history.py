@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from orcalike.distributed.fit_plan import TimeSplit
 from orcalike.distributed.messages import Progress
 from orcalike.errors import needing_extra
 from orcalike.utils import markup
@@ -26,6 +27,8 @@ class History(dict[str, list[Any]]):
         steps: The number of steps in each epoch.
         waiting_share: The fraction of each epoch in which a worker waited for data.
         checkpoint_seconds: How long the workers paused in each epoch to hand over their state.
+        time_split: Where the time of each epoch went, and which worker was the slowest. It has
+            `None` for an epoch that an earlier program ran.
     """
 
     def __init__(
@@ -47,6 +50,7 @@ class History(dict[str, list[Any]]):
         self.waiting_share = [one.waited / one.seconds if one else math.nan for one in timed]
         self.steps = [one.step if one else math.nan for one in timed]
         self.checkpoint_seconds = [one.committing if one else math.nan for one in timed]
+        self.time_split: list[TimeSplit | None] = [one.split if one else None for one in timed]
 
     @property
     def history(self) -> "History":

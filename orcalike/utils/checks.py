@@ -8,7 +8,7 @@ import re
 import sys
 import time
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from orcalike.errors import ArgumentError
@@ -73,6 +73,13 @@ def check_name(argument: str, value: object) -> str:
             f"`{argument}` must be up to 200 letters, digits, '_', '-' and '.', and begin with a "
             f"letter or digit; got {value!r}."
         )
+    return value
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str | None]) -> Any:
+    if not isinstance(value, str | None) or value not in choices:
+        *first, last = (repr(choice).replace("'", '"') for choice in choices)
+        raise ArgumentError(f"`{name}` must be {', '.join(first)} or {last}, got {value!r}.")
     return value
 
 

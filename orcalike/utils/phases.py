@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from orcalike.utils import timeline
+
 logger = logging.getLogger("orcalike")
 
 _REPORT_EVERY_S = 60.0
@@ -34,7 +36,7 @@ _open: set[_Phase] = set()
 def phase(
     doing: str, limit: float = math.inf, on_limit: Callable[[], None] | None = None
 ) -> Iterator[None]:
-    """Logs a warning for every minute that the block lasts.
+    """Logs a warning for every minute that the block lasts, and puts it on any timeline.
 
     After `limit` seconds, another thread calls `on_limit`, which should make the block end.
     """
@@ -43,7 +45,8 @@ def phase(
     logger.debug("%s is %s", current.thread, doing)
     _open.add(current)
     try:
-        yield
+        with timeline.span(doing):
+            yield
     finally:
         _open.discard(current)
 

@@ -15,7 +15,7 @@ from orcalike.distributed.coordinator_client import CoordinatorClient
 from orcalike.distributed.messages import Command, Outcome, WarmUpTrace
 from orcalike.model.settings import settings_of, using_settings
 from orcalike.utils.phases import logger, phase
-from orcalike.worker import adapt_loop, eval_loop, relay
+from orcalike.worker import adapt_loop, eval_loop, relay, timing
 from orcalike.worker.fit_loop import FitLoop
 from orcalike.worker.replica import Replica
 
@@ -59,7 +59,9 @@ class Worker:
         self._communicator.timeout = command.collective_timeout
         with contextlib.suppress(OSError):  # relative paths mean what they do on the driver
             os.chdir(command.working_directory)
-        with relay.relaying_output(driver):
+        with relay.relaying_output(driver), contextlib.ExitStack() as stack:
+            if (elapsed := command.profile_from) is not None:
+                stack.enter_context(timing.profiling(self._communicator, driver, elapsed))
             replica = self._replicas[command.model_id] = self._take_replica(command)
             replica.check = command.check
             with replica.running(command.id), using_settings(settings_of(replica.model)):

@@ -80,6 +80,7 @@ class FitLoop:
         self._check_weights()
         logs = dict(step_loop.logs)
         summary = step_loop.progress(logs, finished=True)
+        summary.split = step_loop.stopwatch.split()
 
         if self._validation and self._options.validates_after(epoch):
             scores = self._validation.run(callbacks).logs

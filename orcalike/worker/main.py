@@ -1,21 +1,17 @@
 """The start of a worker process: it sets TensorFlow up, and joins the other workers."""
 
 import gc
-import json
 import logging
-import os
 import traceback
 
 import ray
-import ray.train
 
 from orcalike.cluster.budget import WorkerPlan
 from orcalike.cluster.logs import log_handler
 from orcalike.cluster.worker_context import set_process_context
-from orcalike.distributed.communicator import Communicator, SingleProcessCommunicator
+from orcalike.distributed import rendezvous
 from orcalike.distributed.coordinator_client import CoordinatorClient
 from orcalike.distributed.messages import Joined, StartFailed
-from orcalike.distributed.strategy import StrategyCommunicator
 from orcalike.model.keras_api import keras_apis_in_use
 from orcalike.model.lazy_tf import tf
 from orcalike.utils.phases import logger
@@ -23,7 +19,8 @@ from orcalike.worker.commands import Worker
 
 
 def serve(coordinator: "ray.actor.ActorHandle", plan: WorkerPlan) -> None:
-    rank, node = ray.train.get_context().get_world_rank(), ray.util.get_node_ip_address()
+    rank, layout = rendezvous.seat.rank, rendezvous.seat.layout
+    node, actor = ray.util.get_node_ip_address(), ray.get_runtime_context().current_actor
     client = CoordinatorClient(coordinator, None, rank)
     set_process_context(rank, plan.count)
     # Ray relays a worker's stderr to the driver, which writes it to the context's log.
@@ -34,14 +31,11 @@ def serve(coordinator: "ray.actor.ActorHandle", plan: WorkerPlan) -> None:
     except Exception:
         client.post(StartFailed(traceback.format_exc()))
         raise
-    communicator: Communicator = SingleProcessCommunicator(node, has_gpu=has_gpu)
-    if plan.count > 1:
-        communicator = StrategyCommunicator(rank, plan.count, node, has_gpu=has_gpu)
-    attempt = ",".join(json.loads(os.environ["TF_CONFIG"])["cluster"]["worker"])
-    client.post(Joined(attempt, rank, ray.get_runtime_context().current_actor, node, has_gpu))
+    communicator = rendezvous.connect(node, has_gpu=has_gpu, compression=plan.compression)
+    client.post(Joined(layout.attempt, rank, actor, node, has_gpu, layout.notice))
     # If another worker lacks a GPU, this one must not use its own, or their weights would drift.
     with tf.device("/CPU:0" if has_gpu and "CPU" in communicator.device else None):
-        Worker(coordinator, communicator).serve(attempt)
+        Worker(coordinator, communicator).serve(layout.attempt)
 
 
 def _configure_tensorflow(plan: WorkerPlan) -> bool:

@@ -18,6 +18,7 @@ from orcalike.worker.callbacks import Mode, WorkerCallbacks
 from orcalike.worker.metric_merging import MetricMerge
 from orcalike.worker.replica import Replica
 from orcalike.worker.step_function import StepFunction
+from orcalike.worker.timing import Stopwatch, noting_share_in_collectives
 
 # Python gets control back this often: to report, to merge metrics and to notice a stop.
 _EXECUTION_S = 0.4
@@ -52,7 +53,7 @@ class StepLoop:
         self._so_far = Progress(epoch=epoch, steps=steps, first_step=first_step, logs={})
         self.step, self.stopped = first_step, False
         self.logs: Logs = {}
-        self._began = self._reported = time.monotonic()
+        self.stopwatch, self._reported = Stopwatch(self._group), time.monotonic()
 
     def advance(self, data: Prefetcher, limit: int | None, at_most: int | None = None) -> int:
         """Runs some steps, never past step `limit`. Returns 0 once stopped or out of data."""
@@ -90,10 +91,10 @@ class StepLoop:
             self._end_hook()
         if time.monotonic() - self._reported > _REPORT_EVERY_S:
             self._reported = time.monotonic()
-            self._driver.report(self.progress(self.logs))
+            self._driver.notify(self.progress(self.logs))
 
     def progress(self, logs: Logs, *, finished: bool = False) -> Progress:
-        seconds = time.monotonic() - self._began
+        seconds = self.stopwatch.seconds
         return replace(self._so_far, step=self.step, seconds=seconds, logs=logs, finished=finished)
 
     def _end_hook(self) -> None:
@@ -110,6 +111,7 @@ class StepLoop:
         low, high = self._group.min_max([stop, waited, sizes, labels], "start the next steps")
         self.stopped = bool(high[0])
         self._so_far.waited += float(high[1])
+        self.stopwatch.waiting_for_data += waited
         sizes_differ, labels_differ = low[2:] != high[2:]
         remedy = (
             "Every worker calls it and must get the same batches in the same order: sort file "
@@ -133,7 +135,9 @@ class StepLoop:
         start = time.monotonic()
         merge = MetricMerge(replica.model, group, self._function.gathering)
         running = group.running_collectives if self._function.communicates else phase
-        with running(f"running step {self.step + 1}"):
+        first, last = self.step + 1, self.step + sum(block.count for block in blocks)
+        steps = f"step {first}" if first == last else f"steps {first} to {last}"
+        with running(f"running {steps}"), noting_share_in_collectives(group):
             for block in blocks:
                 logs = self._function(block) if block.own_rows else self._run_dummy_row(block)
         replica.sync.rows += training * sum(block.count * block.own_rows for block in blocks)

@@ -1,6 +1,7 @@
 """What every feed gives the training loop: blocks of steps, cut to this worker's share."""
 
 import collections
+import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from typing import Any, Protocol
 from orcalike.data.batches.shuffle import ORDER_VERSION, share_of
 from orcalike.data.columns.packing import STEP_BLOCK_BYTES
 from orcalike.model.signature import Signature
+from orcalike.utils import timeline
 
 _BLOCKS_AHEAD = 2
 
@@ -96,12 +98,19 @@ def places_of(batch_rows: int, rank: int, workers: int) -> tuple[range, int]:
     return (range(start, stop), stop - start) if stop > start else (range(1), 0)
 
 
+def _read(blocks: Iterator[StepBlock]) -> StepBlock | None:
+    with timeline.span("reading rows", "reading ahead"):
+        return next(blocks, None)
+
+
 class Prefetcher:
     """Hands out one pass over the data in portions of any length, and reads ahead on a thread."""
 
     def __init__(self, blocks: Iterator[StepBlock]) -> None:
         self._thread = ThreadPoolExecutor(1, "orcalike-prefetch")
-        self._read = functools.partial(self._thread.submit, next, blocks, None)
+        self._read = functools.partial(
+            self._thread.submit, contextvars.copy_context().run, _read, blocks
+        )
         self._ahead = collections.deque(self._read() for _ in range(_BLOCKS_AHEAD))
         self._rest: StepBlock | None = None
 

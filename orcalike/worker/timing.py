@@ -1,0 +1,68 @@
+"""Where a worker's time goes: as totals for each epoch, and on request as a timeline."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from orcalike.distributed.communicator import Communicator
+from orcalike.distributed.coordinator_client import CoordinatorClient
+from orcalike.distributed.fit_plan import TimeSplit
+from orcalike.distributed.messages import Traced
+from orcalike.utils import timeline
+
+
+class Stopwatch:
+    """Times one epoch on one worker, which adds its waits to `waiting_for_data`."""
+
+    def __init__(self, group: Communicator) -> None:
+        self._group, self.waiting_for_data = group, 0.0
+        self._began, self._before = time.monotonic(), group.time_spent()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def split(self) -> TimeSplit:
+        """A collective. The worker that spends least time in collectives is the one waited for."""
+        group, table = self._group, np.zeros((self._group.size, 4))
+        spent = np.subtract(group.time_spent(), self._before)
+        table[group.rank] = self.seconds, self.waiting_for_data, *spent
+        (table,) = group.sum([table], "compare their times")
+        seconds, for_data, exchanging, waiting = table.T
+        in_collectives = exchanging + waiting
+        return TimeSplit(
+            computing=float((seconds - for_data - in_collectives).mean()),
+            communicating=float(exchanging.min()),
+            waiting_for_data=float(for_data.mean()),
+            waiting_for_slowest=float(in_collectives.mean() - exchanging.min()),
+            slowest_rank=int(in_collectives.argmin()),
+        )
+
+
+@contextlib.contextmanager
+def profiling(group: Communicator, driver: CoordinatorClient, elapsed: float) -> Iterator[None]:
+    """Sends the block's timeline to the driver, on whose own it begins after `elapsed` seconds."""
+    group.barrier("start the profile")  # the clocks of nodes differ
+    name, origin = f"worker {group.rank} on {group.node}", time.perf_counter() - elapsed
+    own = timeline.Timeline(group.rank, name, origin, timeline.MAX_EVENTS // group.size)
+    group.record_on(own)
+    try:
+        with timeline.recording(own):
+            yield
+    finally:
+        group.record_on(None)
+        driver.post(Traced(own.drain()))
+
+
+@contextlib.contextmanager
+def noting_share_in_collectives(group: Communicator) -> Iterator[None]:
+    """For a graph, whose collectives between nodes cannot be put on a timeline one by one."""
+    if (own := timeline.current()) is None:
+        yield
+        return
+    start, before = time.perf_counter(), sum(group.time_spent())
+    yield
+    share = (sum(group.time_spent()) - before) / (time.perf_counter() - start)
+    own.add_value("share of the steps in collectives", share, since=start)
