@@ -50,13 +50,15 @@ class Communicator(abc.ABC):
         size: The number of workers.
         node: The address of this worker's node.
         device: The device on which every worker of the group computes.
+        prefers_one_thread: Whether a step gains nothing from running operations side by side,
+            because the worker has one core, and no collective that could overlap with them.
         timeout: The seconds after which a collective is aborted.
         broken: Whether a collective has failed. The group must then be started again.
     """
 
     def __init__(self, rank: int, size: int, node: str) -> None:
         self.rank, self.size, self.node = rank, size, node
-        self.device = "/CPU:0"
+        self.device, self.prefers_one_thread = "/CPU:0", False
         self.timeout = timeout(COLLECTIVE_TIMEOUT)
         self.broken = self._timed_out = self._all_have_left = False
 

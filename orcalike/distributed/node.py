@@ -19,6 +19,7 @@ class SharedMemoryCommunicator(Communicator):
     def __init__(self, memory: SharedMemory, node: str) -> None:
         super().__init__(memory.rank, memory.size, node)
         self._memory = memory
+        self.prefers_one_thread = tf.config.threading.get_intra_op_parallelism_threads() == 1
         with tf.device("/CPU:0"):
             self._token = tf.Variable(0.0, trainable=False)
 
@@ -51,7 +52,8 @@ class SharedMemoryCommunicator(Communicator):
         if tf.executing_eagerly():
             return tf.constant(exchange(tensor.numpy()))
         # TensorFlow keeps Python calls in order, but not once one of them is inside a branch.
-        with tf.control_dependencies([token := self._token.read_value()]):
+        token = self._token.read_value()
+        with tf.control_dependencies([token]):
             result = tf.numpy_function(exchange, [tensor], tensor.dtype)
         with tf.control_dependencies([result]):
             self._token.assign(token, read_value=False)

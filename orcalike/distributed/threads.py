@@ -20,6 +20,7 @@ class ThreadCommunicator(Communicator):
     def __init__(self, rank: int, barrier: threading.Barrier, values: list[np.ndarray]) -> None:
         super().__init__(rank, barrier.parties, "127.0.0.1")
         self._barrier, self._values, self._waited = barrier, values, 0.0
+        self.prefers_one_thread = self.size > 1
 
     @classmethod
     def group(cls, size: int) -> list["ThreadCommunicator"]:

@@ -17,7 +17,7 @@ from orcalike.model.preprocessor import preprocessed
 from orcalike.model.rows import slice_rows, take_rows
 from orcalike.model.signature import leaves
 from orcalike.model.stateful import check_stateful_rows, stateful_rows, with_known_rows
-from orcalike.worker import xla
+from orcalike.worker import executor, xla
 
 
 @dataclass(eq=False)
@@ -43,7 +43,11 @@ class StepFunction:
         self._loops: dict[int | None, Callable[..., Logs]] = {}
         if self._model.run_eagerly:
             return
+        self._inline = self._communicator.prefers_one_thread
         step = self._trace_step()
+        if self._inline and not executor.can_run_inline(step):
+            self._inline = False
+            step = self._trace_step()
         self._loops[None] = self._as_function(functools.partial(_run_steps, step))
         if xla_rows and not step.structured_outputs and not xla.unsafe_operations(step):
             in_blocks = xla.in_blocks(functools.partial(_run_steps, step), xla_rows)
@@ -85,7 +89,8 @@ class StepFunction:
             function = tf.function(
                 lambda batch, *numbers: step(self.prepared(batch), *numbers), autograph=False
             )
-            return function.get_concrete_function(self._spec, scalar, scalar)
+            with executor.running(inline=self._inline):
+                return function.get_concrete_function(self._spec, scalar, scalar)
 
         step = trace()
         # Keras may have made metrics during the trace, too late to weight them.
@@ -94,8 +99,14 @@ class StepFunction:
     def _as_function(self, loop: Callable[..., Logs]) -> Callable[..., Logs]:
         count, real = tf.TensorSpec((), tf.int32), tf.TensorSpec((), tf.float32)
         function = tf.function(lambda *arguments: loop(*arguments), autograph=False)
-        traced = function.get_concrete_function(self._spec, count, count, count, real, real)
-        return lambda data, *numbers: traced(data, *map(tf.constant, numbers))
+        with executor.running(inline=self._inline):
+            traced = function.get_concrete_function(self._spec, count, count, count, real, real)
+
+        def run(data: Any, *numbers: float) -> Logs:
+            with executor.running(inline=self._inline):
+                return traced(data, *map(tf.constant, numbers))
+
+        return run
 
     def _one_step(self, batch: tuple[Any, ...], share: Any, rows: Any) -> Logs:
         model, training = self._model, self.training

@@ -91,7 +91,7 @@ class StepLoop:
             self._end_hook()
         if time.monotonic() - self._reported > _REPORT_EVERY_S:
             self._reported = time.monotonic()
-            self._driver.notify(self.progress(self.logs))
+            self._driver.report(self.progress(self.logs))
 
     def progress(self, logs: Logs, *, finished: bool = False) -> Progress:
         seconds = self.stopwatch.seconds

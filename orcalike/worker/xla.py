@@ -14,6 +14,7 @@ from typing import Any
 from orcalike.model.keras_api import keras_api_of
 from orcalike.model.lazy_tf import Model, tf
 from orcalike.model.signature import leaves, map_leaves
+from orcalike.worker.executor import nodes_of
 
 _MAX_MULTIPLICATIONS = 16_000_000  # a step and worker: its rows times the model's weights
 _FEWEST_STEPS = 200  # an epoch, for the second of compiling to pay off
@@ -49,10 +50,8 @@ def is_worth_trying(model: Model, spec: Any, rows: int, steps: int) -> bool:
 
 def unsafe_operations(step: Any) -> set[str]:
     """Of a concrete function."""
-    graph = step.graph.as_graph_def()
-    nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
     # The gradient of a mean gathers from a shape, with indices that cannot be wrong.
-    of_data = (n for n in nodes if not (n.op == "GatherV2" and "gradient_tape" in n.name))
+    of_data = (n for n in nodes_of(step) if not (n.op == "GatherV2" and "gradient_tape" in n.name))
     return {node.op for node in of_data} - _SAFE_OPERATIONS
 
 

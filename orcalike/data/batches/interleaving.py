@@ -25,14 +25,25 @@ def interleave(
         return _in_order(concatenate(list(parts)), order)
 
     # Each part is copied to its place while it is in the cache, and the whole is written once.
-    matrices = [np.empty((len(order), *m.shape[1:]), m.dtype) for m in _matrices(first)]
+    matrices = [_room_for(len(order), m) for m in _matrices(first)]
     for number, part in enumerate(parts):
         if part.schema != first.schema:  # a column is sparse in this block
             done = _table(matrices, first.schema).take(np.concatenate(places[:number]))
             return _in_order(concatenate([done, part, *parts]), order)
         for matrix, rows in zip(matrices, _matrices(part), strict=True):
-            matrix[places[number]] = rows
+            _whole_rows(matrix).put(places[number], _whole_rows(rows))
     return _table(matrices, first.schema)
+
+
+def _room_for(rows: int, like: np.ndarray) -> np.ndarray:
+    """From Arrow's pool, which reuses its pages, and aligns them as TensorFlow wants."""
+    buffer = pa.allocate_buffer(rows * like[0].nbytes)
+    return np.frombuffer(buffer, like.dtype).reshape(rows, -1)
+
+
+def _whole_rows(matrix: np.ndarray) -> np.ndarray:
+    """Makes each row one element, which NumPy then copies in one piece."""
+    return matrix.view(f"V{matrix[0].nbytes}")
 
 
 def _in_order(table: pa.Table, order: np.ndarray) -> pa.Table:

@@ -1,7 +1,8 @@
 """A materialized table, as each worker reads its share of it."""
 
+import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,9 @@ class TableReader:
     can_read_ahead = True
 
     def __init__(self, feed: TableFeed, rank: int, workers: int, seed: int) -> None:
+        if feed.table.size <= feed.memory and not feed.table.largest_block:
+            # Fetched once for all epochs. The blocks stay in the object store, and are not copied.
+            feed = replace(feed, table=replace(feed.table, load=functools.cache(feed.table.load)))
         self._feed, self._rank, self._workers, self._seed = feed, rank, workers, seed
         self.spec = tensors.batch_spec(feed.table.binding)
         self.steps: int | None = feed.steps

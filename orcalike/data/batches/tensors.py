@@ -12,6 +12,8 @@ from orcalike.data.columns.mapping import Binding, ColumnMapping
 from orcalike.data.columns.packing import STEP_BLOCK_BYTES, is_sparse
 from orcalike.model.lazy_tf import tf
 
+_ALIGNMENT = 64
+
 
 def to_batch(packed: pa.Table, binding: Binding) -> tuple[Any, ...]:
     columns = zip(packed.columns, binding.mappings, strict=True)
@@ -62,7 +64,16 @@ def to_tensor(packed: pa.Array, mapping: ColumnMapping) -> Any:
         lengths = counts // max(math.prod(mapping.shape[1:]), 1)
         flat = tf.constant(values.reshape(lengths.sum(), *mapping.shape[1:]), mapping.dtype)
         return tf.RaggedTensor.from_row_lengths(flat, lengths.astype(np.int64), validate=False)
-    return tf.constant(to_dense(packed, mapping), mapping.dtype)
+    dense = to_dense(packed, mapping)
+    if dense.dtype.kind in "fiu" and dense.dtype == mapping.dtype and _is_aligned(dense):
+        shared = tf.experimental.dlpack.from_dlpack(pa.array(dense.ravel()).__dlpack__())
+        return tf.reshape(shared, dense.shape)
+    return tf.constant(dense, mapping.dtype)
+
+
+def _is_aligned(array: np.ndarray) -> bool:
+    """TensorFlow can use such memory without a copy. With any other, it aborts the process."""
+    return array.size > 0 and array.ctypes.data % _ALIGNMENT == 0
 
 
 def _spec(mapping: ColumnMapping) -> Any:
