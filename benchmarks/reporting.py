@@ -8,6 +8,13 @@ import time
 from pathlib import Path
 
 RESULTS = Path("outputs", "benchmarks")
+NAMESPACES = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+
+
+def has_namespaces(benchmark):
+    if refused := subprocess.run([*NAMESPACES, "true"], capture_output=True).returncode:
+        print(f"Skipped {benchmark}: creating namespaces needs root.")
+    return not refused
 
 
 def run_script(*command, wrapper=()):

@@ -24,6 +24,13 @@ def succeeds(*command):
     return subprocess.run(command, capture_output=True, timeout=30).returncode == 0
 
 
+@pytest.fixture
+def namespaces():
+    if not succeeds(*NAMESPACES, "true"):
+        pytest.skip("creating namespaces needs root")
+    return NAMESPACES
+
+
 def processes_marked(mark):
     found = []
     for process in psutil.process_iter():

@@ -41,9 +41,10 @@ class Communicator(abc.ABC):
     """Reduces, gathers and broadcasts among the workers of one group.
 
     Every worker must make the same calls in the same order. An implementation provides two
-    collectives on tensors. The methods for NumPy and Python values are built on them, and each
-    starts by reducing a header of a fixed size. A worker that fails sends one more header from
-    `end_command`, so the others stop at their next call and the group stays usable.
+    collectives on tensors, which may not be empty. The methods for NumPy and Python values are
+    built on them, and each starts by reducing a header of a fixed size. A worker that fails sends
+    one more header from `end_command`, so the others stop at their next call and the group stays
+    usable.
 
     Attributes:
         rank: This worker's number, from 0 to `size - 1`.
@@ -169,6 +170,8 @@ class Communicator(abc.ABC):
         return -negated, high
 
     def _reduce(self, vector: np.ndarray, operation: Operation, purpose: str) -> np.ndarray:
+        if not len(vector):
+            return vector
         with self.running_collectives(f"waiting for the other workers to {purpose}"):
             return np.asarray(self.all_reduce(vector, operation))
 

@@ -214,9 +214,8 @@ def bytes_needed(members: int) -> int:
 
 
 def _pieces(array: np.ndarray) -> list[np.ndarray]:
-    """An empty array has one piece, since the members must still meet."""
     flat, length = array.reshape(-1), SLOT_BYTES // array.itemsize
-    return [flat[start : start + length] for start in range(0, len(flat) or 1, length)]
+    return [flat[start : start + length] for start in range(0, len(flat), length)]
 
 
 def _fold(combine: np.ufunc, rows: np.ndarray, total: np.ndarray) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 
 from orcalike.cluster.context import Context
 from orcalike.data.batches.creator_feed import CreatorFeed, creator_feed
-from orcalike.data.batches.materialize import materialize
+from orcalike.data.batches.kept_tables import kept_tables
+from orcalike.data.batches.materialize import MaterializedTable, materialize
 from orcalike.data.batches.steps import Feed
 from orcalike.data.batches.stream_feed import StreamFeed
 from orcalike.data.batches.table_feed import TableFeed, expected_feed
@@ -113,8 +114,7 @@ class Inputs:
         source = self._sources[argument]
         if isinstance(source, CreatorFeed):
             return source
-        materializing = materialize(source, self._bindings[argument], context, argument)
-        table = self._tables.enter_context(materializing)
+        table = self._materialized(source, argument, context)
         self._bindings[argument] = table.binding
         binding = table.binding.padded_to(self._lengths)
         if argument == "data":
@@ -122,6 +122,19 @@ class Inputs:
         table = dataclasses.replace(table, binding=binding)
         shuffle, memory = self._shuffle and argument == "data", context.settings.shuffle_memory
         return TableFeed(table, self.batch_size, argument, shuffle=shuffle, memory=memory)
+
+    def _materialized(
+        self, source: TableSource, argument: str, context: Context
+    ) -> MaterializedTable:
+        binding, kept = self._bindings[argument], kept_tables(context)
+        before = source.cache_entry()
+        if before and (table := kept.find(before, binding, source.transform)):
+            return table
+        table = self._tables.enter_context(materialize(source, binding, context, argument))
+        # This reading may have filled the cache. It must not have overlapped with a refresh.
+        if (entry := source.cache_entry()) and before in (None, entry):
+            kept.keep(entry, binding, table.lasting())
+        return table
 
     def remembered(self) -> RememberedArguments:
         remembered = dataclasses.replace(self.store.remembered, padded_lengths=self._lengths)

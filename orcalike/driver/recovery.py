@@ -6,6 +6,7 @@ from typing import Any
 
 from orcalike.cluster.failures import cluster_failure
 from orcalike.cluster.ray_session import live_node_ids
+from orcalike.data.batches.kept_tables import kept_tables
 from orcalike.distributed.messages import Event, Outcome, Task
 from orcalike.driver.call import Call
 from orcalike.driver.members import WorkerLost
@@ -102,6 +103,7 @@ class RecoveryLoop:
         place = at.describe() if at else "the start of this call"
         if isinstance(lost, DataLost):
             self._call.inputs.close()
+            kept_tables(self._group.context).clear()
         elif lost.out_of_memory:
             is_repeated = place in self._out_of_memory_after  # the same steps need the same memory
             if is_repeated or self._failures > limit:

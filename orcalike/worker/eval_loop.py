@@ -4,6 +4,7 @@ import contextlib
 from typing import Any
 
 from orcalike.data.batches.steps import BatchReader, Feed, Prefetcher, Scanner
+from orcalike.data.batches.table_feed import TableReader
 from orcalike.data.columns.binding import no_rows
 from orcalike.distributed.coordinator_client import CoordinatorClient
 from orcalike.distributed.fit_plan import Logs
@@ -49,15 +50,35 @@ class EvalLoop:
         )
         model.stop_evaluating = False
         callbacks.call("on_test_begin")
-        model.reset_metrics()
-        step_loop.begin(None, self.steps)
-        with contextlib.closing(Prefetcher(self._reader.read(0, 0))) as data:
-            while step_loop.step != self._limit and step_loop.advance(data, self._limit):
-                step_loop.after_steps()
+        if not (self._may_regroup(callbacks) and self._score(step_loop, apart=True)):
+            self._score(step_loop, apart=False)
         if step_loop.step == 0 and not step_loop.stopped:
             raise no_rows(self._feed.argument)
         callbacks.call("on_test_end", dict(step_loop.logs))
         return step_loop.progress(step_loop.logs, finished=True)
+
+    def _may_regroup(self, callbacks: WorkerCallbacks) -> bool:
+        """Whether nothing can tell which rows share a batch, as far as the model's step shows."""
+        assert self._step_loop is not None
+        return (
+            isinstance(self._reader, TableReader)
+            and self._replica.communicator.size > 1
+            and not self._step_loop.function.communicates
+            and callbacks.steps_until_hook("test", 0, 0) is None
+        )
+
+    def _score(self, step_loop: StepLoop, *, apart: bool) -> bool:
+        """Returns False if the self-check has found that the batches must not be regrouped."""
+        reader: Any = self._reader
+        self._replica.model.reset_metrics()
+        step_loop.begin(None, self.steps)
+        blocks = reader.read_apart(self.steps) if apart else reader.read(0, 0)
+        with contextlib.closing(Prefetcher(blocks)) as data:
+            while step_loop.step != self._limit and step_loop.advance(data, self._limit):
+                if apart and step_loop.function.communicates:
+                    return False
+                step_loop.after_steps()
+        return True
 
 
 def evaluate(

@@ -35,13 +35,13 @@ class StepLoop:
     """
 
     _replica: Replica
-    _function: StepFunction
+    function: StepFunction
     _driver: CoordinatorClient
     _callbacks: WorkerCallbacks
     _argument: str
 
     def __post_init__(self) -> None:
-        self._group, function = self._replica.communicator, self._function
+        self._group, function = self._replica.communicator, self.function
         self._mode: Mode = "train" if function.training else "test"
         self._stop_flag = "stop_training" if function.training else "stop_evaluating"
         self.clock, self._created = 0.0, time.monotonic()
@@ -69,8 +69,8 @@ class StepLoop:
             return 0
 
         if not self._is_checked and blocks[0].batch_rows > 1:
-            self._function, self._is_checked = (
-                self._replica.checked(self._function, blocks[0]),
+            self.function, self._is_checked = (
+                self._replica.checked(self.function, blocks[0]),
                 True,
             )
         count = sum(block.count for block in blocks)
@@ -131,15 +131,15 @@ class StepLoop:
 
     def _execute(self, blocks: list[StepBlock]) -> float:
         """Runs the steps, and returns the seconds that the workers took on average."""
-        replica, group, training = self._replica, self._group, self._function.training
+        replica, group, training = self._replica, self._group, self.function.training
         start = time.monotonic()
-        merge = MetricMerge(replica.model, group, self._function.gathering)
-        running = group.running_collectives if self._function.communicates else phase
+        merge = MetricMerge(replica.model, group, self.function.gathering)
+        running = group.running_collectives if self.function.communicates else phase
         first, last = self.step + 1, self.step + sum(block.count for block in blocks)
         steps = f"step {first}" if first == last else f"steps {first} to {last}"
         with running(f"running {steps}"), noting_share_in_collectives(group):
             for block in blocks:
-                logs = self._function(block) if block.own_rows else self._run_dummy_row(block)
+                logs = self.function(block) if block.own_rows else self._run_dummy_row(block)
         replica.sync.rows += training * sum(block.count * block.own_rows for block in blocks)
 
         step_logs = self._weighted_logs(logs, blocks[-1].own_rows)
@@ -168,9 +168,9 @@ class StepLoop:
 
     def _run_dummy_row(self, block: StepBlock) -> Logs:
         """Takes part in steps for which this worker has no row, and undoes their effect."""
-        merge = MetricMerge(self._replica.model, self._group, self._function.gathering)
+        merge = MetricMerge(self._replica.model, self._group, self.function.gathering)
         values = state.read(variables := self._replica.sync.row_statistics())
-        logs = self._function(block)
+        logs = self.function(block)
         merge.undo()
         state.assign(variables, values)
         return logs

@@ -110,10 +110,10 @@ def test_an_executor_lost_while_it_computes_before_it_hands_over_and_for_good(
             executor.kill()
         yield from batches
 
-    def after_another_loss(readers):
+    def after_another_loss(readers, exact):
         monkeypatch.undo()
         os.kill(int(noted.read_text()), signal.SIGKILL)
-        return spark_source.blocks_from(readers)
+        return spark_source.blocks_from(readers, exact=exact)
 
     df = frame(spark, features=X, label=Y)
     calm, disturbed = estimator(with_dropout), estimator(with_dropout)

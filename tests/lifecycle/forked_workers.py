@@ -1,44 +1,59 @@
-"""A program in which real TensorFlow workers, forked and without Ray, train one model."""
+"""Programs in which real TensorFlow workers, forked and without Ray, exchange values and train."""
 
-import json
-import multiprocessing
 import os
-import socket
+import signal
+import subprocess
 from types import SimpleNamespace
 
+import keras
 import numpy as np
+import psutil
 import pytest
 import tensorflow as tf
+from forked import ForkedWorkers
 from support import assert_same_logs, assert_same_weights, batches_of, embedder
 
 import orcalike
 from orcalike.cluster.serialization import serialize
 from orcalike.data.batches.creator_feed import creator_feed
+from orcalike.distributed import rendezvous, shared_memory
+from orcalike.distributed.communicator import PeerLost
 from orcalike.distributed.fit_plan import FitOptions, TrainingPosition
 from orcalike.distributed.messages import CallbackSetup, Commit, Fit
-from orcalike.distributed.strategy import StrategyCommunicator
 from orcalike.model.factory import ModelFactory
 from orcalike.model.state import ModelState
 from orcalike.worker.fit_loop import FitLoop
 from orcalike.worker.replica import Replica
 
-WORKERS, BATCH_SIZE, EPOCHS = 12, 32, 2  # shares of 2 and 3 rows, and in the last batch of 0 and 1
+BATCH_SIZE, EPOCHS = 32, 2  # for 12 workers, shares of 2 and 3 rows, and at the end of 0 and 1
 X = np.random.default_rng(0).integers(32, size=(71, 2))
 Y = np.random.default_rng(1).normal(size=(71, 1)).astype("float32")
-FACTORY = ModelFactory(embedder, {}, seed=7)
+
+worker = SimpleNamespace()
 
 
-def work(rank, addresses, results, have_given_up):
-    task = {"type": "worker", "index": rank}
-    os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": addresses}, "task": task})
-    group = StrategyCommunicator(rank, WORKERS, "127.0.0.1", has_gpu=rank != 5)
+def in_buckets(config):
+    """Its gradients fill two buckets, and one of them is too large for doubling."""
+    layers = [keras.layers.Dense(width, "tanh") for width in (1100, 1000, 1)]
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Rescaling(1 / 32), *layers])
+    model.compile(keras.optimizers.SGD(0.01), "mse")
+    return model
+
+
+def connect(compression=None, *, claims_gpu=False):
+    has_gpu = claims_gpu and rendezvous.seat.rank != 5
+    worker.group = group = rendezvous.connect("node", has_gpu=has_gpu, compression=compression)
     assert group.device == "/CPU:0", "one worker lacks a GPU, so none may use its own"
-    if rank == 0:  # its history of tracing now differs from the others'
+    if group.rank == 0:  # its history of tracing now differs from the others'
         tf.function(group.all_reduce).get_concrete_function(tf.TensorSpec([3]))
+    ports = [one for one in psutil.Process().net_connections() if one.status == "LISTEN"]
+    return SimpleNamespace(rank=group.rank, listens=bool(ports))
 
+
+def fit(creator):
     events = []
-    driver = SimpleNamespace(rank=rank, post=events.append, report=events.append)
-    fit = Fit(
+    driver = SimpleNamespace(rank=worker.group.rank, post=events.append, report=events.append)
+    task = Fit(
         train=creator_feed(batches_of(X, Y), {}, BATCH_SIZE, "data"),
         validation=None,
         options=FitOptions(epochs=EPOCHS),
@@ -46,37 +61,137 @@ def work(rank, addresses, results, have_given_up):
         first_pass=0,
         start=TrainingPosition(epoch=0, pass_number=0),
     )
-    replica = Replica(FACTORY, ModelState(), group)
+    replica = Replica(ModelFactory(creator, {}, seed=7), ModelState(), worker.group)
+    replica.check = "raise"
     with replica.running("fit"):
-        FitLoop(fit, replica, driver).run()
-
-    if rank == 0:
-        results.put([event for event in events if isinstance(event, Commit)][-1])
-    else:  # rank 0 never comes
-        group.timeout = 2
-        with pytest.raises(orcalike.ClusterError) as caught:
-            group.barrier("meet")
-        results.put(str(caught.value))
-    have_given_up.wait(60)
+        FitLoop(task, replica, driver).run()
+    return [event for event in events if isinstance(event, Commit)][-1:]
 
 
-def free_addresses():
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(WORKERS)]
-    return [f"127.0.0.1:{one.getsockname()[1]}" for one in sockets]
+def trained(workers, creator):
+    (commit,) = [commit for own in workers.run(fit, creator) for commit in own]
+    return commit
 
 
-def main():
-    os.environ["TF_NUM_INTEROP_THREADS"] = "2"
-    forking = multiprocessing.get_context("fork")  # before TensorFlow's first operation
-    arguments = free_addresses(), (results := forking.Queue()), (done := forking.Event())
-    for rank in range(WORKERS):
-        forking.Process(target=work, args=(rank, *arguments), daemon=True).start()
-    reports = [results.get(timeout=150) for _ in range(WORKERS)]
-    done.set()
-
-    (commit,) = [report for report in reports if isinstance(report, Commit)]
-    plain = FACTORY.create()
+def assert_as_in_keras(commit, creator, tolerance=1e-5):
+    factory = ModelFactory(creator, {}, seed=7)
+    plain = factory.create()
     expected = plain.fit(X, Y, BATCH_SIZE, EPOCHS, shuffle=False, verbose=0)
-    assert_same_weights(FACTORY.recreate(commit.state), plain)
-    assert_same_logs(orcalike.History(commit.position.history), expected.history)
+    assert_same_weights(factory.recreate(commit.state), plain, tolerance)
+    return expected.history
+
+
+def assert_trained_as_in_keras(commit, creator):
+    expected = assert_as_in_keras(commit, creator)
+    assert_same_logs(orcalike.History(commit.position.history), expected)
+
+
+def exchange():
+    group = worker.group
+    for length in (1, 5, 700_000):
+        rows = np.arange(length) - np.arange(group.size)[:, None]
+        own = tf.constant(rows[group.rank])
+        for shape in ([length], [None]):
+            both = tf.function(
+                lambda x: (group.all_reduce(x), group.all_reduce(x, "max"), group.all_gather(x)),
+                input_signature=[tf.TensorSpec(shape, tf.int64)],
+                autograph=False,
+            )
+            for results in (both(own), both.python_function(own)):
+                found = [result.numpy() for result in results]
+                np.testing.assert_equal(found, [rows.sum(0), rows.max(0), rows])
+
+
+def wait_for_rank_0():
+    if worker.group.rank == 0:
+        return ""
+    worker.group.timeout = 2
+    with pytest.raises(orcalike.ClusterError) as caught:
+        worker.group.barrier("meet")
+    return str(caught.value)
+
+
+def twelve_through_the_strategy():
+    with ForkedWorkers("a" * 12, share_memory=False) as workers:
+        workers.run(connect_with_gpus)
+        commit, reports = trained(workers, embedder), workers.run(wait_for_rank_0)
+    assert_trained_as_in_keras(commit, embedder)
     assert "gave up after 2 s of waiting for the other workers to meet" in str(reports)
+
+
+def connect_with_gpus():
+    return connect(claims_gpu=True)
+
+
+def six_on_three_nodes():
+    with ForkedWorkers("abbccc") as workers:
+        seats = [(seat.rank, seat.listens) for seat in workers.run(connect)]
+        workers.run(exchange)
+        commits = {creator: trained(workers, creator) for creator in (embedder, in_buckets)}
+    assert seats == [(5, True), (3, True), (4, False), (0, True), (1, False), (2, False)]
+    for creator, commit in commits.items():
+        assert_trained_as_in_keras(commit, creator)
+
+
+def bytes_on_loopback():
+    return psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+
+
+def compressed():
+    sent, commits = {}, {}
+    for compression in (None, "bfloat16"):
+        with ForkedWorkers("abcc") as workers:
+            workers.run(connect, compression)
+            before = bytes_on_loopback()
+            workers.run(sum_gradients)
+            sent[compression] = bytes_on_loopback() - before
+            commits[compression] = compression and trained(workers, in_buckets)
+    assert 0.45 < sent["bfloat16"] / sent[None] < 0.55
+    assert_as_in_keras(commits["bfloat16"], in_buckets, 1e-3)
+
+
+def sum_gradients():
+    for length in (100_000, 2_000_000):  # by doubling, and in a ring
+        total = worker.group.sum_gradients(tf.fill([length], worker.group.rank + 0.5))
+        np.testing.assert_array_equal(total, 8)
+
+
+def lose_rank_2():
+    group = worker.group
+    if group.rank == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(PeerLost), group.running_collectives("summing"):
+        tf.function(group.all_reduce, autograph=False)(tf.ones(5))
+    return "noticed"
+
+
+def own_shared_memory(size):
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "none", "/dev/shm"], check=True)
+
+
+def killed_on_one_node():
+    own_shared_memory("64m")
+    with ForkedWorkers("aaaaa") as workers:
+        assert not any(seat.listens for seat in workers.run(connect))
+        assert psutil.disk_usage("/dev/shm").used > 0
+        assert workers.run(lose_rank_2) == ["noticed", "noticed", None, "noticed", "noticed"]
+    assert psutil.disk_usage("/dev/shm").used == 0
+    assert os.listdir("/dev/shm") == []
+
+
+def notice():
+    return rendezvous.seat.layout.notice
+
+
+def with_room_for_one_node():
+    def with_room_on_b(worker):
+        if worker >= 2:
+            shared_memory.DIRECTORY = "."
+        return "127.0.0.1"
+
+    own_shared_memory("3m")
+    with ForkedWorkers("aabb", enter=with_room_on_b) as workers:
+        assert sum(seat.listens for seat in workers.run(connect)) == 3
+        workers.run(exchange)
+        assert "No space left on device" in workers.run(notice)[0]
+        assert "4 MiB free in /dev/shm" in workers.run(notice)[0]

@@ -5,7 +5,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +13,10 @@ import ray
 
 from orcalike.cluster.context import Context
 from orcalike.cluster.failures import explaining_ray_failures
-from orcalike.cluster.ray_session import ANYWHERE, fetch
+from orcalike.cluster.ray_session import ANYWHERE
 from orcalike.data.batches.interleaving import interleave
 from orcalike.data.batches.shuffle import MIN_WINDOWS, WINDOW_BYTES
+from orcalike.data.batches.stored_blocks import StoredBlocks
 from orcalike.data.columns.binding import no_rows
 from orcalike.data.columns.checksum import as_text, joined
 from orcalike.data.columns.flat_values import offsets_of
@@ -67,6 +68,11 @@ class MaterializedTable:
             parts = pool.map(part, numbers, places) if threads > 1 else map(part, numbers, places)
             return interleave(parts, places, packed=self.transform is None)
 
+    def lasting(self) -> "MaterializedTable":
+        """A copy that holds its blocks beyond the end of `materialize`."""
+        assert isinstance(self.load, StoredBlocks)
+        return replace(self, load=StoredBlocks(self.load))
+
     def packed(self, rows: pa.Table) -> tuple[pa.Table, Binding]:
         """Rows of its blocks, ready to become tensors."""
         if self.transform is None:
@@ -87,7 +93,7 @@ def materialize(
     packer: Packer = functools.partial(pack, mappings=binding.mappings)
     if source.transform is not None:  # its rows are checked as they are read
         packer = functools.partial(as_it_is, packer(source.head(binding.columns, 1))[1])
-    packed_blocks: list[ray.ObjectRef] = []
+    packed_blocks = StoredBlocks()
     with contextlib.ExitStack() as stack:
         stack.callback(packed_blocks.clear)  # a traceback may keep this frame, and with it the data
         with explaining_ray_failures(f"reading `{argument}`"):
@@ -98,7 +104,7 @@ def materialize(
                 blocks = stack.enter_context(source.blocks(binding.columns, context))
                 if isinstance(blocks, Generator):  # stops Ray Data when a row is refused
                     stack.callback(blocks.close)
-                load = functools.partial(_fetch, packed_blocks)
+                load = packed_blocks
                 tasks = _pack_tasks(blocks, packer, context, packed_blocks, argument)
             reports = list(_in_turn(tasks))
         seen = [report.mappings for report in reports if report.mappings is not None]
@@ -133,7 +139,11 @@ def _in_turn(tasks: Iterator["ray.ObjectRef"]) -> Iterator[PackReport]:
 
 
 def _pack_tasks(
-    blocks: Iterator[Block], packer: Packer, context: Context, outputs: list[object], argument: str
+    blocks: Iterator[Block],
+    packer: Packer,
+    context: Context,
+    outputs: StoredBlocks,
+    argument: str,
 ) -> Iterator[ray.ObjectRef]:
     memory = context.settings.shuffle_memory
     packed_bytes = min(max(memory // MIN_WINDOWS, _MIN_PACKED_BYTES), WINDOW_BYTES)
@@ -165,10 +175,6 @@ def _survey_tasks(lazy_blocks: LazyBlocks, packer: Packer) -> Iterator["ray.Obje
 def _survey(lazy_blocks: LazyBlocks, packer: Packer, numbers: range) -> PackReport:
     tables = map(lazy_blocks.read, numbers)
     return report_on(packer(table) if table.num_rows else (table, None) for table in tables)
-
-
-def _fetch(packed_blocks: list["ray.ObjectRef"], number: int) -> pa.Table:
-    return fetch(packed_blocks[number], "rows that a node held")
 
 
 def _reread(lazy_blocks: LazyBlocks, packer: Packer, number: int) -> pa.Table:

@@ -1,7 +1,7 @@
 """A materialized table, as each worker reads its share of it."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +18,8 @@ from orcalike.data.columns.packing import STEP_BLOCK_BYTES
 from orcalike.model.signature import Signature
 
 _READING_THREADS = 4
+
+_RowNumbers = Callable[[range, range], np.ndarray]  # of some steps, at some places of their batches
 
 
 @dataclass(frozen=True)
@@ -92,23 +94,22 @@ class TableReader:
     def read(
         self, pass_number: int, first_step: int, order_version: int = ORDER_VERSION
     ) -> Iterator[StepBlock]:
-        feed, table = self._feed, self._feed.table
-        order = RowOrder(
-            rows=table.rows,
-            batch_size=feed.batch_size,
-            seed=(self._seed, pass_number) if feed.shuffle else None,
-            row_bytes=table.size // table.rows,
-            memory=feed.memory,
-            largest_block=table.largest_block,
-            version=order_version,
-        )
-        full_steps = table.rows // feed.batch_size
-        # Rows are fetched in long spans, so that a pass reads each block only a few times.
-        span = max(order.rows_in_memory // 2 // feed.batch_size, 1)
-        for start in range(first_step, full_steps, span):
-            yield from self._blocks(order, range(start, min(start + span, full_steps)))
-        if max(first_step, full_steps) < order.steps:
-            yield from self._blocks(order, range(full_steps, order.steps))
+        order = self._order(pass_number, order_version)
+        return self._read(order, range(first_step, order.steps), order.row_numbers)
+
+    def read_apart(self, steps: int) -> Iterator[StepBlock]:
+        """The rows of the first so many steps, in other batches, each worker from one stretch.
+
+        A worker then loads only the blocks of its stretch. The last batch stays as it is.
+        """
+        order, regrouped = self._order(0, ORDER_VERSION), steps - 1
+
+        def own_stretch(steps: range, places: range) -> np.ndarray:
+            start, rows = places.start * regrouped, len(places)
+            return np.arange(start + steps.start * rows, start + steps.stop * rows)
+
+        yield from self._read(order, range(regrouped), own_stretch)
+        yield from self._read(order, range(regrouped, steps), order.row_numbers)
 
     def scan(self, max_rows: int | None) -> Iterator[Scanned]:
         table = self._feed.table
@@ -124,14 +125,35 @@ class TableReader:
     def has_plain_values(self, input_number: int) -> bool:
         return tensors.has_plain_values(self._feed.table.binding.mappings[input_number])
 
-    def _blocks(self, order: RowOrder, steps: range) -> Iterator[StepBlock]:
+    def _order(self, pass_number: int, version: int) -> RowOrder:
+        feed, table = self._feed, self._feed.table
+        return RowOrder(
+            rows=table.rows,
+            batch_size=feed.batch_size,
+            seed=(self._seed, pass_number) if feed.shuffle else None,
+            row_bytes=table.size // table.rows,
+            memory=feed.memory,
+            largest_block=table.largest_block,
+            version=version,
+        )
+
+    def _read(self, order: RowOrder, steps: range, rows_of: _RowNumbers) -> Iterator[StepBlock]:
+        full_steps = min(order.rows // order.batch_size, steps.stop)
+        # Rows are fetched in long spans, so that a pass reads each block only a few times.
+        span = max(order.rows_in_memory // 2 // order.batch_size, 1)
+        for start in range(steps.start, full_steps, span):
+            yield from self._blocks(order, range(start, min(start + span, full_steps)), rows_of)
+        if full_steps in steps:
+            yield from self._blocks(order, range(full_steps, steps.stop), rows_of)
+
+    def _blocks(self, order: RowOrder, steps: range, rows_of: _RowNumbers) -> Iterator[StepBlock]:
         table = self._feed.table
         batch_rows = order.batch_rows(steps.start)
         places, own_rows = places_of(batch_rows, self._rank, self._workers)
         # Small files are mostly latency, so several are read at a time.
         small_files = 0 < table.largest_block * _READING_THREADS < self._feed.memory
         threads = _READING_THREADS if small_files else 1
-        packed = table.take(order.row_numbers(steps, places), threads)
+        packed = table.take(rows_of(steps, places), threads)
         row_bytes = max(order.row_bytes, tensors.tensor_bytes(table.binding), 1)
         step_bytes = -(-batch_rows // self._workers) * row_bytes
         steps_at_once = max(STEP_BLOCK_BYTES // step_bytes, 1)

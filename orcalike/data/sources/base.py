@@ -1,6 +1,7 @@
 """What an input must offer to be trained on as a table."""
 
 import abc
+import collections
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,10 +12,19 @@ import ray
 
 from orcalike.cluster.context import Context
 from orcalike.cluster.ray_session import ANYWHERE
-from orcalike.data.sources.ray_data import ReadFunction, dataset_from_readers, in_order
+from orcalike.data.sources.ray_data import (
+    ReadFunction,
+    dataset_from_readers,
+    in_order,
+    object_store_bytes,
+)
+from orcalike.data.sources.spark_cache import CacheEntry
+from orcalike.utils.grouping import grouped_by_size
 from orcalike.utils.timeouts import FETCH_TIMEOUT_S
 
-_SMALL_BYTES = 2**20
+_SMALL_BYTES, _EXACTLY_SMALL_BYTES = 2**20, 2**30
+_TASK_BYTES = 16 * 2**20
+_MAX_TASK_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True)
@@ -78,6 +88,10 @@ class TableSource(abc.ABC):
     def lazy_blocks(self, columns: Sequence[str]) -> LazyBlocks | None:
         return None
 
+    def cache_entry(self) -> CacheEntry | None:
+        """Where the user has cached these rows, which cannot change while that entry exists."""
+        return None
+
     @property
     @abc.abstractmethod
     def schema(self) -> pa.Schema: ...
@@ -110,13 +124,26 @@ def blocks_of(dataset: "ray.data.Dataset") -> Iterator[Block]:
             yield Block(ref, metadata.num_rows, metadata.size_bytes)
 
 
-def blocks_from(readers: list[tuple[ReadFunction, int]]) -> Iterator[Block]:
-    """A small table is read by one task, which saves planning and running a Ray Dataset."""
-    if sum(size for _, size in readers) > _SMALL_BYTES:
+def blocks_from(readers: list[tuple[ReadFunction, int]], *, exact: bool = False) -> Iterator[Block]:
+    """A small table is read by plain tasks, which saves the seconds of starting Ray Data.
+
+    It may be far larger if the sizes are `exact`, and each task's output is therefore bounded.
+    """
+    sizes = [size for _, size in readers]
+    limit = min(_EXACTLY_SMALL_BYTES, object_store_bytes() // 8) if exact else _SMALL_BYTES
+    if sum(sizes) > limit or max(sizes, default=0) > _MAX_TASK_BYTES:
         yield from blocks_of(dataset_from_readers(readers))
         return
-    table, measures = _read_all.options(name="orcalike.read").remote([read for read, _ in readers])
-    yield Block(table, *ray.get(measures, timeout=FETCH_TIMEOUT_S))
+    groups = grouped_by_size(readers, _TASK_BYTES, lambda reader: reader[1])
+    task = _read_all.options(name="orcalike.read")
+    pending = collections.deque(task.remote([read for read, _ in group]) for group in groups)
+    try:
+        while pending:
+            table, measures = pending.popleft()
+            yield Block(table, *ray.get(measures, timeout=FETCH_TIMEOUT_S))
+    finally:
+        for table, _ in pending:
+            ray.cancel(table)
 
 
 @ray.remote(num_returns=2, **ANYWHERE)

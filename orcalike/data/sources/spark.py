@@ -16,15 +16,14 @@ from orcalike.data.sources.base import Block, NewColumns, TableSource, blocks_fr
 from orcalike.data.sources.flight import sent_to_ray
 from orcalike.data.sources.ray_data import ReadFunction
 from orcalike.data.sources.raydp import spark_to_ray
+from orcalike.data.sources.spark_cache import CacheEntry, cache_entry
 from orcalike.data.sources.spark_types import arrow_schema
+from orcalike.data.sources.spark_udf import as_udf
 from orcalike.data.sources.staging import staged
 from orcalike.errors import ArgumentError
-from orcalike.utils.grouping import grouped_by_size
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
-
-_PREDICTED_BYTES = 8 * 2**20  # at a time; Spark's own batches are too small to fill the model's
 
 
 class SparkSource(TableSource):
@@ -55,7 +54,7 @@ class SparkSource(TableSource):
     @contextlib.contextmanager
     def blocks(self, columns: Sequence[str], context: Context) -> Iterator[Iterator[Block]]:
         with self.partitions(columns, context) as readers:
-            yield blocks_from(readers)
+            yield blocks_from(readers, exact=runs_on_raydp(self._df.sparkSession))
 
     @contextlib.contextmanager
     def partitions(
@@ -74,25 +73,19 @@ class SparkSource(TableSource):
             yield self._run(convert)
 
     def with_columns(self, new: NewColumns) -> "DataFrame":
-        from pyspark.sql.pandas.types import from_arrow_type
-        from pyspark.sql.types import StructField, StructType
+        from pyspark.sql import functions
 
-        names = self._df.columns + [field.name for field in new.fields]
-        aliased = with_plain_names(self._df)
-        added = [StructField(f.name, from_arrow_type(f.type)) for f in new.fields]
-        schema = StructType(aliased.schema.fields + added)
-        positions, names_out = self._positions(new.inputs), schema.names
+        plain = with_plain_names(self._df)
+        aliases, names = plain.columns, self._df.columns + [field.name for field in new.fields]
+        # As one text, since a call into Java for each column takes seconds on a wide table.
+        inputs = functions.expr(
+            f"struct({', '.join(aliases[n] for n in self._positions(new.inputs))})"
+        )
+        nested = plain.withColumn("new", as_udf(new)(inputs))
+        return nested.select("*", "new.*").drop("new").toDF(*names)
 
-        def append(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-            for group in grouped_by_size(batches, _PREDICTED_BYTES, lambda batch: batch.nbytes):
-                inputs = pa.Table.from_batches(group).select(positions).rename_columns(new.inputs)
-                columns, first = new.compute(inputs), 0
-                for batch in group:
-                    own = [column.slice(first, len(batch)) for column in columns]
-                    first += len(batch)
-                    yield pa.record_batch(batch.columns + own, names=names_out)
-
-        return aliased.mapInArrow(append, schema).toDF(*names)
+    def cache_entry(self) -> CacheEntry | None:
+        return cache_entry(self._df)
 
     def _select(self, columns: Sequence[str]) -> "DataFrame":
         aliased = with_plain_names(self._df)

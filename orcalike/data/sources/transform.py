@@ -18,6 +18,7 @@ from orcalike.data.columns.missing_values import Fill, filled
 from orcalike.data.columns.packing import STEP_BLOCK_BYTES
 from orcalike.data.columns.types import CONVERSION_ERRORS, is_nested, kind_of, to_arrow_array
 from orcalike.data.sources.base import Block, LazyBlocks, NewColumns, TableSource
+from orcalike.data.sources.spark_cache import CacheEntry
 from orcalike.errors import DataError, blaming_user_code, reported_as
 from orcalike.utils.checks import counted, listing, type_name
 
@@ -104,6 +105,9 @@ class TransformedSource(TableSource):
         self, columns: Sequence[str], context: Context
     ) -> contextlib.AbstractContextManager[Iterator[Block]]:
         return self._raw.blocks(self._needed_for(columns), context)
+
+    def cache_entry(self) -> CacheEntry | None:
+        return self._raw.cache_entry()
 
     def with_columns(self, new: NewColumns) -> Any:
         return self._raw.with_columns(dataclasses.replace(new, inputs=self._needed_for(new.inputs)))
