@@ -46,7 +46,7 @@ def stock(folder, rows):
     from training import Case
 
     dataset = peers.stock_dataset(start_stock_spark().read.parquet(f"{folder}/in"))
-    case = Case("cold", WIDE, rows, BATCH, 2, epochs=EPOCHS)
+    case = Case("cold", WIDE, rows, BATCH, epochs=EPOCHS)
     return {"loss": peers.stock(case, dataset, save_to=folder)[1]}
 
 
@@ -110,7 +110,7 @@ def compare(rows, rounds, sides):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=2_048_000)
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--sides", nargs="*", default=list(SIDES))
     parser.add_argument("--run", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()

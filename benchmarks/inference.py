@@ -47,6 +47,7 @@ def measure(folder, rows, rounds):
     small = df.limit(1000).cache()
     est.fit(small, verbose=0)
     evaluations = [timed(est.evaluate, small, verbose=0) for _ in range(12)][2:]
+    epoch = [timed(est.fit, small, 50, 1000, verbose=0) / 50 for _ in range(3)]
     est.save(f"{folder}/model.keras")
     udf = spark_udf(f"{folder}/model.keras")
 
@@ -74,7 +75,7 @@ def measure(folder, rows, rounds):
         totals[side] = tuple(written.selectExpr("count(*)", "sum(prediction * label)").first())
     if not np.allclose(*totals.values(), rtol=1e-4):
         sys.exit(f"The two sides wrote different predictions: {totals}")
-    return {"predict": seconds, "copy": timed(write, df), "evaluate": evaluations}
+    return {"predict": seconds, "copy": timed(write, df), "evaluate": evaluations, "epoch": epoch}
 
 
 if __name__ == "__main__":
@@ -87,4 +88,5 @@ if __name__ == "__main__":
     save("inference", results)
     print_race(results["predict"])
     print(f"Spark copies the table, without a prediction, in {results['copy']:.1f} s")
+    print(f"An epoch of one step takes {spread([1000 * s for s in results['epoch']])} ms")
     print(f"A warm evaluate of 1,000 cached rows takes {spread(results['evaluate'], 2)} s")

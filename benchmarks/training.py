@@ -23,6 +23,7 @@ import orcalike
 CORES = os.cpu_count()
 OURS, STOCK, STOCK_DEFAULTS = "orcalike", "stock, tuned", "stock"
 KERAS, KERAS_TUNED, CEILING = "plain Keras", "plain Keras, tuned", "no communication"
+ONE_WORKER, STRATEGY = "orcalike, 1 worker", "orcalike, through the strategy"
 _LOSS_TOLERANCE = 0.15
 
 
@@ -32,8 +33,8 @@ class Case:
     workload: Workload
     rows: int
     batch: int
-    workers: int
-    peers: tuple[str, ...] = (STOCK,)
+    peers: tuple[str, ...] = ()
+    workers: int = 2
     epochs: int = 3
     accumulation: int | None = None
 
@@ -46,21 +47,20 @@ class Case:
         return self.workload.model(keras, steps_per_execution, **options)
 
 
+ALONE = (ONE_WORKER, KERAS, KERAS_TUNED)
 CASES = [
-    Case("wide, batch 4096, 2 workers", WIDE, 614_400, 4096, 2, (STOCK, CEILING)),
-    Case("wide, batch 256, 2 workers", WIDE, 204_800, 256, 2, (STOCK_DEFAULTS, STOCK, CEILING)),
-    Case("wide, batch 4096, 1 worker", WIDE, 614_400, 4096, 1, (KERAS, KERAS_TUNED)),
-    Case("wide, batch 256, 1 worker", WIDE, 204_800, 256, 1, (KERAS, KERAS_TUNED)),
-    Case("wide, 8 steps of 256, 2 workers", WIDE, 204_800, 256, 2, (KERAS, KERAS_TUNED), 3, 8),
-    Case("recommender", RECOMMENDER, 614_400, 4096, 2),
-    Case("text", TEXT, 102_400, 512, 2),
-    Case("images", IMAGES, 25_600, 128, 2),
+    Case("wide, batch 4096", WIDE, 614_400, 4096, (CEILING, STRATEGY, *ALONE, STOCK)),
+    Case("wide, batch 256", WIDE, 204_800, 256, (CEILING, STRATEGY, *ALONE, STOCK, STOCK_DEFAULTS)),
+    Case("wide, 8 steps of 256", WIDE, 204_800, 256, (KERAS_TUNED,), accumulation=8),
+    Case("recommender", RECOMMENDER, 614_400, 4096, ALONE),
+    Case("text", TEXT, 102_400, 512, ALONE),
+    Case("images", IMAGES, 25_600, 128, ALONE),
 ]
 
 
 class Bench:
     def __init__(self, folder):
-        peers.start_ray(cpus=4 * CORES + 1)
+        peers.start_ray(cpus=5 * CORES + 1)
         self._spark = orcalike.init(cores=CORES).spark
         peers.isolate_raydps_fetch()
         self._folder = folder
@@ -79,19 +79,20 @@ class Bench:
             processes = enumerate(self._alone(case.threads, n) for n in range(case.workers))
             return ray.get([one.graph_loop.remote(case, files, n) for n, one in processes])[0]
         df = self._spark.read.parquet(files)
-        if side != OURS:
+        if side in (STOCK, STOCK_DEFAULTS):
             return peers.stock(case, self._converted(files), tuned=side == STOCK)
         import keras
 
+        workers = 1 if side == ONE_WORKER else case.workers
         est = orcalike.Estimator.from_keras(
             lambda config: case.model(keras),
-            num_workers=case.workers,
-            cores_per_worker=case.threads,
+            num_workers=workers,
+            cores_per_worker=max(CORES // workers, 1),
+            communication="strategy" if side == STRATEGY else "auto",
         )
         timer = epoch_timer(keras)
         history = est.fit(df, case.epochs, case.batch, callbacks=[timer], verbose=0)
-        waiting, pause = history.waiting_share[-1], history.checkpoint_seconds[-1]
-        print(f"  waited {waiting:.0%} of the last epoch for data, paused {pause:.2f} s after it")
+        print(f"  {history.time_split[-1]}")
         return timer.ends, history["loss"][-1], int(est.get_model().optimizer.iterations)
 
     def _write(self, features, rows):
@@ -165,7 +166,7 @@ def plot(results):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="*", default=[""], help="parts of the names of cases")
     parser.add_argument("--sides", nargs="*", help="by default all")
     options = parser.parse_args()

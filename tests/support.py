@@ -11,9 +11,13 @@ import tensorflow as tf
 
 from orcalike import Estimator
 from orcalike.cluster.budget import WORKER_SLOT
+from orcalike.distributed.communicator import SingleProcessCommunicator
+from orcalike.distributed.node import SharedMemoryCommunicator
+from orcalike.distributed.shared_memory import SharedMemory
 from orcalike.distributed.threads import ThreadCommunicator
 
 SEED = 7
+DEFAULTS = {"seed": SEED}  # of `estimator`
 
 
 def classified_rows(rows, width=4, classes=3):
@@ -117,7 +121,7 @@ def visits(est):
 
 
 def estimator(creator, workers=2, **options):
-    return Estimator.from_keras(creator, num_workers=workers, **{"seed": SEED, **options})
+    return Estimator.from_keras(creator, num_workers=workers, **DEFAULTS | options)
 
 
 def plain_twin(est, creator, config=None):
@@ -155,6 +159,21 @@ def assert_like_keras(creator, data, workers, batch_size=8, **options):
 def on_every_rank(size, function):
     with ThreadPoolExecutor(size) as threads:
         return list(threads.map(function, ThreadCommunicator.group(size)))
+
+
+def sharing_memory(size, function):
+    """The same on the real shared memory."""
+    if size == 1:
+        return [function(SingleProcessCommunicator())]
+    members = [SharedMemory(rank, size) for rank in range(size)]
+    try:
+        for member in members:
+            member.join([one.invitation for one in members])
+        with ThreadPoolExecutor(size) as threads:
+            return list(threads.map(function, [SharedMemoryCommunicator(m, "") for m in members]))
+    finally:
+        for member in members:
+            member.close()
 
 
 def logged_steps(folder, tag):

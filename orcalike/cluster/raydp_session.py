@@ -3,6 +3,8 @@
 import contextlib
 import importlib.metadata
 import importlib.util
+import os
+import re
 import uuid
 import weakref
 from collections.abc import Mapping
@@ -35,10 +37,15 @@ _JAVA_OPTIONS = " ".join(
 # The master does next to nothing, so the quick compiler is all it needs. It also counts each
 # restart against the number of executors and would refuse to replace one; 0 lifts that limit.
 _MASTER_OPTIONS = "-XX:TieredStopAtLevel=1 -Dspark.executor.instances=0"
+# A conversion makes much short-lived garbage, and takes two thirds of the time with these.
+_EXECUTOR_OPTIONS = "-XX:+UseParallelGC -XX:+UseTransparentHugePages"
+# On one machine the driver plans few tasks, and optimising its code costs more than it saves.
+_LOCAL_DRIVER_OPTIONS = "-XX:TieredStopAtLevel=1"
 _MASTER_ACTOR = "RAY_APP_MASTER"
 _MASTER = "spark.ray.raydp_spark_master"
 _JVMS = ("driver", "executor", "ray.raydp_app_master")
 _JAVA_OPTION_KEYS = [f"spark.{jvm}.extraJavaOptions" for jvm in _JVMS]
+_JAVA_VARIABLES = ("JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS")
 _DEFAULTS = {
     "spark.ray.raydp_spark_executor.actor.resource.cpu": "0",  # see `budget`
     # PySpark turns this on, and a partition's size on disk would say nothing of its real size.
@@ -66,6 +73,17 @@ def spark_settings(user_conf: Mapping[str, Any]) -> dict[str, str]:
         settings[key] = f"{_JAVA_OPTIONS} {settings.get(key, '')}".strip()
     settings[_JAVA_OPTION_KEYS[-1]] = f"{_MASTER_OPTIONS} {settings[_JAVA_OPTION_KEYS[-1]]}"
     return settings
+
+
+def tuned_jvms(user_conf: Mapping[str, Any], *, is_local: bool) -> dict[str, str]:
+    """Returns the driver's and the executors' Java options. The user's come last, and win."""
+    driver, executor = (str(user_conf.get(key, "")) for key in _JAVA_OPTION_KEYS[:2])
+    given = [executor, *(os.environ.get(name, "") for name in _JAVA_VARIABLES)]
+    if not re.search(r"\+Use\w+GC", " ".join(given)):  # Java refuses to start with two collectors
+        executor = f"{_EXECUTOR_OPTIONS} {executor}"
+    if is_local:
+        driver = f"{_LOCAL_DRIVER_OPTIONS} {driver}"
+    return dict(zip(_JAVA_OPTION_KEYS, (driver, executor), strict=False))
 
 
 def master_beside_driver(user_conf: Mapping[str, Any]) -> dict[str, str]:

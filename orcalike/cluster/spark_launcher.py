@@ -83,7 +83,8 @@ class SparkLauncher:
         else:
             ours = {"spark.local.dir": str(self._scratch.new_folder("spark"))}
         importlib.import_module("raydp")  # which sets up its loggers and its exit hook
-        conf = ours | self._conf
+        jvms = raydp_session.tuned_jvms(self._conf, is_local=self._scratch is not None)
+        conf = ours | self._conf | jvms
         return functools.partial(raydp_session.start_spark, executors, cores, memory, conf)
 
 

@@ -1,6 +1,7 @@
 """Turns one worker's gradients into those of the whole batch, with the least communication."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,7 +85,7 @@ def weighted_sum(gradients: list[Tensor], share: Tensor, group: Communicator) ->
     dense = [g for g in gradients if g is not None and not isinstance(g, tf.IndexedSlices)]
     sparse = [g for g in gradients if isinstance(g, tf.IndexedSlices)]
     dtype = tf.float64 if any(g.dtype == tf.float64 for g in dense + sparse) else tf.float32
-    share, combined = tf.cast(share, dtype), {}
+    share, combined = tf.cast(share, dtype), dict[int, Tensor]()
     for bucket in grouped_by_size(reversed(dense), _BUCKET_BYTES // dtype.size, _known_size):
         combined.update(zip(map(id, bucket), _sum_bucket(bucket, share, group), strict=True))
     if sparse:
@@ -96,7 +97,7 @@ def _known_size(gradient: Tensor) -> int:
     return gradient.shape.num_elements() or 0
 
 
-def _sum_bucket(gradients: list[Tensor], share: Tensor, group: Communicator) -> list[Tensor]:
+def _sum_bucket(gradients: Sequence[Tensor], share: Tensor, group: Communicator) -> list[Tensor]:
     parts = [tf.reshape(tf.cast(gradient, share.dtype), [-1]) for gradient in gradients]
     total = group.sum_gradients(tf.math.multiply_no_nan(tf.concat(parts, 0), share))
     return [

@@ -50,8 +50,8 @@ seat = Seat()
 def arrange(places: Sequence[tuple[str, str]], call: CallWorkers, *, share_memory: bool) -> None:
     """`places` gives each worker's node and address."""
     by_node: dict[str, list[int]] = {}
-    for worker, (node, _) in enumerate(places):
-        by_node.setdefault(node, []).append(worker)
+    for worker, (node_id, _) in enumerate(places):
+        by_node.setdefault(node_id, []).append(worker)
     # The fullest first, so that sums keep their order when the nodes come back in another.
     nodes = sorted(by_node.values(), key=len, reverse=True)
     sharing = [node for node in nodes if share_memory and len(node) > 1]

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import support
 from quick_spark import QUICK_SPARK
 
 import orcalike
@@ -18,6 +19,14 @@ WARM_DAEMON = {
 def context():
     with orcalike.init(spark_conf=QUICK_SPARK | WARM_DAEMON) as context:
         yield context
+
+
+@pytest.fixture(scope="module", params=["auto", pytest.param("strategy", marks=pytest.mark.slow)])
+def communication(request):
+    """Runs a module's tests through shared memory, and again through the strategy."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(support.DEFAULTS, "communication", request.param)
+        yield request.param
 
 
 @pytest.fixture(scope="module")

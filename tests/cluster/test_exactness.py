@@ -19,6 +19,8 @@ from support import (
     small_regressor,
 )
 
+pytestmark = pytest.mark.usefixtures("communication")
+
 # With batches of 5, no batch divides between 2 workers and the last has one row.
 X, Y = classified_rows(41)
 TARGET = X[:, :1] - 2 * X[:, 1:2]

@@ -36,7 +36,7 @@ def test_many_small_steps_through_xla():
 
 
 @pytest.mark.parametrize("ids", [50, 70_000], ids=["sent whole", "sent as slices"])
-def test_embeddings_with_repeated_and_negative_ids(ids):
+def test_embeddings_with_repeated_and_negative_ids(communication, ids):
     def creator(config):
         layers = [keras.layers.Embedding(ids, 4), keras.layers.Flatten(), keras.layers.Dense(1)]
         model = keras.Sequential([keras.Input((3,), dtype="int64"), *layers])
@@ -50,7 +50,7 @@ def accumulating(config):
     return smooth_classifier({"gradient_accumulation_steps": 4, "global_clipnorm": 0.5})
 
 
-def test_accumulation_sends_gradients_from_inside_a_branch():
+def test_accumulation_sends_gradients_from_inside_a_branch(communication):
     assert_trains_like_keras(accumulating, (X, Y), 2, 10)
 
 

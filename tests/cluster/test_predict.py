@@ -1,12 +1,15 @@
 """A prediction sits beside its own row."""
 
 import random
+from collections.abc import Iterator
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 from pyspark.ml.feature import VectorAssembler
 from pyspark.sql import functions as F
+from spark_checks import assert_only_features_cross, assert_values_cross_unchanged
 from support import classified_rows, estimator, frame, predictions, regressor
 
 import orcalike
@@ -82,3 +85,25 @@ def test_dropout_that_stays_on_is_independent_in_every_partition_and_call(spark)
     est = estimator(creator)
     df = spark.range(0, 2, 1, 2).selectExpr("array_repeat(1.0f, 40) features")
     assert len({tuple(row) for _ in range(3) for row in predictions(est.predict(df))}) == 6
+
+
+def test_only_the_features_cross_and_other_columns_of_any_type_stay(spark):
+    assert_only_features_cross(spark)
+
+
+def test_large_integers_beside_nulls_and_a_predicted_nan_cross_unchanged(spark):
+    assert_values_cross_unchanged(spark)
+
+
+def test_the_users_own_pandas_functions_before_and_after_get_pandas(spark):
+    @F.pandas_udf("double")
+    def doubled(batches: Iterator[pd.Series]) -> Iterator[pd.Series]:
+        return (batch.mul(2).astype("float64") for batch in batches)
+
+    def creator(config):
+        return keras.Sequential([keras.Input((1,), name="features"), keras.layers.Rescaling(3)])
+
+    df = spark.range(0, 5, 1, 1).select(doubled(F.col("id")).alias("features"))
+    result = estimator(creator).predict(df).select(doubled("prediction").alias("prediction"))
+    for _ in range(2):  # the second time in processes that have predicted
+        assert predictions(result).tolist() == [0, 12, 24, 36, 48]

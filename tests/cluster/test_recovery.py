@@ -42,7 +42,7 @@ def fault(hook, iteration, mark, rank=1, how=signal.SIGKILL):
 
 
 @pytest.mark.slow
-def test_a_worker_killed_in_a_step(spark, tmp_path, capsys):
+def test_a_worker_killed_in_a_step(communication, spark, tmp_path, capsys):
     df = frame(spark, features=X, label=Y)
     calm, disturbed = estimator(with_dropout), estimator(with_dropout)
     expected = calm.fit(df, 4, 10, verbose=0)
@@ -56,7 +56,7 @@ def test_a_worker_killed_in_a_step(spark, tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_a_killed_controller_frees_its_placement_group_and_is_replaced():
+def test_a_killed_controller_frees_its_placement_group_and_is_replaced(communication):
     calm, disturbed = estimator(regressor), estimator(regressor)
     calm.fit((X, Y), 2, verbose=0)
     disturbed.fit((X, Y), verbose=0)
@@ -79,7 +79,9 @@ def test_a_killed_controller_frees_its_placement_group_and_is_replaced():
 
 
 @pytest.mark.slow
-def test_a_frozen_worker_is_replaced_and_a_slow_one_waited_for(tmp_path, capsys, monkeypatch):
+def test_a_frozen_worker_is_replaced_and_a_slow_one_waited_for(
+    communication, tmp_path, capsys, monkeypatch
+):
     calm, disturbed = estimator(with_dropout), estimator(with_dropout)
     expected = calm.fit((X, Y), 3, 10, verbose=0)
     monkeypatch.setenv("ORCALIKE_FREEZE_TIMEOUT_S", "6")

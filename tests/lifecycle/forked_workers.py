@@ -194,4 +194,4 @@ def with_room_for_one_node():
         assert sum(seat.listens for seat in workers.run(connect)) == 3
         workers.run(exchange)
         assert "No space left on device" in workers.run(notice)[0]
-        assert "4 MiB free in /dev/shm" in workers.run(notice)[0]
+        assert "4.0 MiB free in /dev/shm" in workers.run(notice)[0]

@@ -1,15 +1,25 @@
 """The shortcuts that make training fast give plain Keras's results."""
 
+import collections
+import dataclasses
+
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import (
+    assert_same_logs,
     assert_same_weights,
     classified_rows,
     estimator,
     plain_twin,
+    small_regressor,
     smooth_classifier,
 )
+
+from orcalike.data.batches.table_feed import TableFeed
 
 X, Y = classified_rows(61)
 
@@ -52,3 +62,66 @@ def test_mixed_precision_skips_the_same_overflowing_steps_as_keras():
     est, plain, *_ = assert_trains_like_keras(creator, (X, labels), 2, 10, tolerance=2e-3)
     scale = float(est.get_model().optimizer.dynamic_scale)
     assert scale == float(plain.optimizer.dynamic_scale) < 2**15
+
+
+@pytest.fixture
+def loaded_blocks(monkeypatch):
+    """Cuts tables into blocks of 10 rows, and notes which of them each worker loads."""
+    loads, opened = collections.defaultdict(set), TableFeed.open
+
+    def noting(feed, rank, *arguments):
+        whole = feed.table.take(np.arange(feed.table.rows))
+
+        def load(number):
+            loads[rank].add(number)
+            return whole.slice(10 * number, 10)
+
+        offsets = np.r_[0 : whole.num_rows : 10, whole.num_rows]
+        table = dataclasses.replace(feed.table, load=load, offsets=offsets)
+        return opened(dataclasses.replace(feed, table=table), rank, *arguments)
+
+    monkeypatch.setattr(TableFeed, "open", noting)
+    return loads
+
+
+def test_in_evaluation_a_worker_loads_only_its_own_blocks(loaded_blocks):
+    (x, y), est = classified_rows(125), estimator(smooth_classifier, 3)
+    expected = plain_twin(est, smooth_classifier).evaluate(x, y, 6, 0, return_dict=True)
+    assert_same_logs(est.evaluate((x, y), 6, verbose=0), expected)
+    assert loaded_blocks == {0: {0, 1, 2, 3, 12}, 1: {4, 5, 6, 7, 12}, 2: {8, 9, 10, 11, 12}}
+
+
+@settings(max_examples=6)
+@given(st.integers(1, 61), st.integers(1, 20), st.none() | st.integers(1, 9))
+def test_evaluation_scores_the_rows_that_keras_scores(rows, batch_size, steps):
+    est, scored = estimator(smooth_classifier, 3), min(rows, (steps or rows) * batch_size)
+    plain = plain_twin(est, smooth_classifier)
+    expected = plain.test_on_batch(X[:scored], Y[:scored], return_dict=True)
+    found = est.evaluate((X[:rows], Y[:rows]), batch_size, steps=steps, verbose=0)
+    assert_same_logs(found, expected)
+
+
+def test_a_batch_hook_sees_the_batches_that_keras_makes():
+    class Losses(keras.callbacks.Callback):
+        def on_test_begin(self, logs=None):
+            self.seen = []
+
+        def on_test_batch_end(self, batch, logs=None):
+            self.seen.append(logs["loss"])
+
+    est, ours, theirs = estimator(smooth_classifier), Losses(), Losses()
+    est.evaluate((X, Y), 10, callbacks=[ours], verbose=0)
+    plain_twin(est, smooth_classifier).evaluate(X, Y, 10, verbose=0, callbacks=[theirs])
+    np.testing.assert_allclose(ours.seen, theirs.seen, atol=1e-5)
+
+
+def test_a_branch_that_was_traced_before_gets_the_usual_executor():
+    def creator(config):
+        @tf.function(input_signature=[tf.TensorSpec([None, 4])], autograph=False)
+        def doubled(x):
+            return tf.cond(tf.size(x) > 0, lambda: 2 * x, lambda: x)
+
+        doubled.get_concrete_function()
+        return small_regressor(keras.layers.Lambda(doubled, output_shape=(4,)))
+
+    assert_trains_like_keras(creator, (X, Y), 2, 10)

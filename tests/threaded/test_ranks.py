@@ -12,8 +12,8 @@ from support import (
     classified_rows,
     embedder,
     estimator,
-    on_every_rank,
     plain_twin,
+    sharing_memory,
     small_regressor,
 )
 
@@ -55,7 +55,7 @@ def test_dense_and_sparse_gradients_are_summed_by_share(ranks, seed):
     expected = np.zeros((9, 3))
     for count, own_ids, own_values in zip(rows, ids, values, strict=True):
         np.add.at(expected, own_ids, own_values * count / 32)
-    for dense, nothing, sparse in on_every_rank(ranks, reduce):
+    for dense, nothing, sparse in sharing_memory(ranks, reduce):
         assert nothing is None
         np.testing.assert_allclose(dense, rows @ np.array([v[0] for v in values]) / 32, atol=1e-5)
         np.testing.assert_allclose(tf.convert_to_tensor(sparse), expected, atol=1e-5)
@@ -70,7 +70,7 @@ def test_values_are_reduced_and_broadcast(ranks, length, content):
         return bounds, total, group.broadcast((group.rank, content), "share")
 
     whole = np.arange(length) - np.arange(ranks)[:, None]
-    for result in on_every_rank(ranks, exchange):
+    for result in sharing_memory(ranks, exchange):
         np.testing.assert_equal(result, ((whole.min(0), whole.max(0)), whole.sum(0), (0, content)))
 
 
@@ -85,7 +85,7 @@ def test_a_rank_that_fails_or_disagrees_stops_the_others_and_the_group_stays_usa
         group.end_command(succeeded=False)
         return group.sum([1], "count")
 
-    assert on_every_rank(3, work) == [[3]] * 3
+    assert sharing_memory(3, work) == [[3]] * 3
 
 
 def test_a_trainable_weight_that_the_step_changes_from_its_own_rows_is_an_error():

@@ -3,7 +3,7 @@ from packaging.version import Version
 
 from orcalike import ClusterError
 from orcalike.cluster import java
-from orcalike.cluster.raydp_session import spark_settings
+from orcalike.cluster.raydp_session import spark_settings, tuned_jvms
 
 
 @pytest.fixture
@@ -53,3 +53,13 @@ def test_the_users_java_options_are_added_to_ours():
     settings = spark_settings({"spark.executor.extraJavaOptions": "-Dmine=1", "spark.flag": True})
     assert settings["spark.executor.extraJavaOptions"].endswith("=ALL-UNNAMED -Dmine=1")
     assert settings["spark.flag"] == "true"
+
+
+def test_the_users_java_options_come_last_and_their_collector_stands_alone(monkeypatch):
+    executor, driver = (f"spark.{role}.extraJavaOptions" for role in ("executor", "driver"))
+    monkeypatch.delenv("JAVA_TOOL_OPTIONS", raising=False)
+    ours = tuned_jvms({executor: "-Dmine"}, is_local=False)
+    assert ours == {driver: "", executor: "-XX:+UseParallelGC -XX:+UseTransparentHugePages -Dmine"}
+    assert tuned_jvms({executor: "-XX:+UseG1GC"}, is_local=True)[executor] == "-XX:+UseG1GC"
+    monkeypatch.setenv("JAVA_TOOL_OPTIONS", "-XX:+UseZGC")
+    assert tuned_jvms({}, is_local=True) == {driver: "-XX:TieredStopAtLevel=1 ", executor: ""}

@@ -84,3 +84,32 @@ def test_accumulation_communicates_once_an_update():
     step = StepFunction(model, collectives, SPEC, training=True)
     step(StepBlock(data=data, count=20, batch_rows=4, own_rows=2, size=0))
     assert int(calls) == 2
+
+
+def test_a_bucket_is_sent_before_the_earlier_layers_gradients_are_computed():
+    class Noting(SingleProcessCommunicator):
+        def all_reduce(self, vector, operation="sum"):
+            sent.append(vector)
+            return vector
+
+    def ancestors(tensor):
+        found, new = set(), {tensor.op}
+        while new:
+            found |= new
+            new = {x.op for op in new for x in op.inputs} - found
+        return {op.name for op in found if op.name.startswith("gradient_tape")}
+
+    def creator(config):
+        sizes = {"low": 1000, "middle": 1000, "high": 1000, "last": 1}
+        layers = [keras.layers.Dense(size, name=name) for name, size in sizes.items()]
+        model = keras.Sequential([keras.Input((4,)), *layers])
+        model.compile("sgd", "mse")
+        return model
+
+    sent, collectives = [], Noting()
+    collectives.size = 2
+    StepFunction(created(creator), collectives, SPEC, training=True)
+    first, second = (" ".join(ancestors(bucket)) for bucket in sent[-2:])
+    assert "/high" in first
+    assert "/low" not in first
+    assert "/low" in second

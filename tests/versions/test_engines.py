@@ -14,6 +14,11 @@ import pytest
 import tenacity
 from pages import blocks
 from quick_spark import QUICK_JVM, QUICK_SPARK
+from spark_checks import (
+    assert_only_features_cross,
+    assert_values_cross_unchanged,
+    counted_conversions,
+)
 from support import (
     assert_same_logs,
     assert_same_weights,
@@ -108,6 +113,19 @@ def test_a_saved_model_goes_on_through_a_killed_worker(spark, tmp_path, capsys):
     plain.fit(X, Y, 20, 4, **IN_ORDER)
     assert mark.exists()
     assert_same_weights(loaded, plain)
+
+
+def test_predict_sends_only_its_features_and_changes_no_value(spark):
+    assert_only_features_cross(spark)
+    assert_values_cross_unchanged(spark)
+
+
+def test_a_cached_dataframe_is_converted_once(spark, monkeypatch):
+    df, est = frame(spark, features=X, label=Y).cache(), estimator(smooth_regressor)
+    conversions = counted_conversions(monkeypatch)
+    assert est.evaluate(df, verbose=0) == est.evaluate(df, verbose=0)
+    assert len(conversions) == (2 if is_connect(spark) else 1)
+    df.unpersist()
 
 
 def test_adapt_and_the_converter_on_raw_columns(spark):

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 
 def arrow_schema(df: "DataFrame") -> pa.Schema:
+    from pyspark.errors import PySparkException
     from pyspark.sql.pandas.types import to_arrow_type
 
     # Spark 4.2 must be told the zone that earlier versions assume.
@@ -20,7 +21,7 @@ def arrow_schema(df: "DataFrame") -> pa.Schema:
     def arrow_field(field: Any) -> pa.Field:
         try:
             kind = to_arrow_type(field.dataType, **zone)
-        except TypeError:
+        except (TypeError, ValueError, PySparkException):
             kind = pa.null()  # unusable as a feature, which the binding says by its Spark name
         return pa.field(field.name, kind, metadata={DECLARED_TYPE: field.dataType.simpleString()})
 
