@@ -98,8 +98,11 @@ class Alone:
 
     def keras_fit(self, case, folder, tuned):
         import keras
+        import tensorflow as tf
 
         x, y = _arrays(case, folder)
+        if getattr(x, "dtype", None) == object:  # Keras takes texts and bytes only as a tensor
+            x = tf.constant(x)
         model = case.model(keras, _STEPS_AT_ONCE if tuned else 1)
         timer = epoch_timer(keras)
         history = model.fit(x, y, case.batch, case.epochs, verbose=0, callbacks=[timer])

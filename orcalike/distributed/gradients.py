@@ -112,38 +112,36 @@ def _gather_slices(gradients: list[Tensor], share: Tensor, group: Communicator) 
     index_dtype = tf.int64 if dtype == tf.float64 else tf.int32
     own_counts = tf.stack([tf.size(g.indices) for g in gradients]) * tf.cast(share > 0, tf.int32)
     counts = group.all_gather(own_counts)
-    longest = tf.reduce_max(counts, axis=0)
-    tables = []
+    longest, parts = tf.reduce_max(counts, axis=0), []
     for number, gradient in enumerate(gradients):
-        own = counts[group.rank, number]
-        width = tf.reduce_prod(tf.shape(gradient.values)[1:])
-        values = tf.reshape(tf.cast(gradient.values[:own], dtype) * share, [own, width])
+        own, padding = own_counts[number], [[0, longest[number] - own_counts[number]]]
         indices = tf.bitcast(tf.cast(gradient.indices[:own], index_dtype), dtype)
-        table = tf.concat([indices[:, None], values], axis=1)
-        tables.append(tf.pad(table, [[0, longest[number] - own], [0, 0]]))
-    payload = tf.concat([tf.reshape(table, [-1]) for table in tables], 0)
-    *parts, _ = tf.split(group.all_gather(_padded(payload)), [*map(tf.size, tables), -1], axis=1)
+        values = tf.cast(gradient.values[:own], dtype) * share
+        inner = [[0, 0]] * (gradient.values.shape.rank - 1)
+        parts += [tf.pad(indices, padding), tf.reshape(tf.pad(values, padding + inner), [-1])]
+    received = group.all_gather(tf.concat([*parts, _padding(parts)], 0))
+    *parts, _ = tf.split(received, [*map(tf.size, parts), -1], axis=1)
 
     gathered = []
     for number, gradient in enumerate(gradients):
-        shape = tf.concat([[group.size], tf.shape(tables[number])], 0)
-        used = tf.sequence_mask(counts[:, number], longest[number])
-        table = tf.gather_nd(tf.reshape(parts[number], shape), tf.where(used))
-        table = tf.ensure_shape(table, [None, None])
-        rows = tf.concat([tf.shape(table)[:1], tf.shape(gradient.values)[1:]], 0)
-        values = tf.cast(tf.reshape(table[:, 1:], rows), gradient.dtype)
+        used = tf.where(tf.reshape(tf.sequence_mask(counts[:, number], longest[number]), [-1]))[
+            :, 0
+        ]
+        indices = tf.gather(tf.bitcast(tf.reshape(parts[2 * number], [-1]), index_dtype), used)
+        rows = tf.concat([[group.size * longest[number]], tf.shape(gradient.values)[1:]], 0)
+        values = tf.cast(tf.gather(tf.reshape(parts[2 * number + 1], rows), used), gradient.dtype)
         values = tf.ensure_shape(values, [None, *gradient.values.shape[1:]])
-        indices = tf.cast(tf.bitcast(table[:, 0], index_dtype), gradient.indices.dtype)
+        indices = tf.cast(indices, gradient.indices.dtype)
         gathered.append(tf.IndexedSlices(values, indices, gradient.dense_shape))
     return gathered
 
 
-def _padded(vector: Tensor) -> Tensor:
-    """Rounds the length up by an eighth at most, since each new length has a cost to set up."""
-    length = tf.size(vector)
+def _padding(parts: list[Tensor]) -> Tensor:
+    """Rounds their length up by an eighth at most, since each new length has a cost to set up."""
+    length = tf.add_n(list(map(tf.size, parts)))
     magnitude = tf.math.log(tf.cast(tf.maximum(length, 1), tf.float64)) / math.log(2)
     unit = tf.bitwise.left_shift(1, tf.maximum(tf.cast(magnitude, tf.int32) - 3, 6))
-    return tf.pad(vector, [[0, unit - length % unit]])
+    return tf.zeros([unit - length % unit], parts[0].dtype)
 
 
 def _dense(gradient: Tensor, weight: Variable) -> Tensor:

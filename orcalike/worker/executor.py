@@ -1,4 +1,4 @@
-"""Runs a step's operations one after another on the calling thread, where a worker has one core.
+"""Runs a step's operations one after another on one thread, where a worker has one core.
 
 TensorFlow's usual executor hands them from thread to thread, which with a core for each worker
 gains nothing and costs a fifth of a small step. Both executors compute the same values.
@@ -9,24 +9,30 @@ from typing import Any
 
 from orcalike.model.lazy_tf import tf
 
-# Python that calls TensorFlow again could run any graph.
-_UNSUPPORTED = frozenset({"EagerPyFunc", "Enter", "Merge", "Switch"})
+THREADS_HELD = 2  # of the pool, by a running loop; a data creator needs others meanwhile
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_UNSUPPORTED = ("EagerPyFunc", "Enter", "Merge", "Switch")
 
 
 def running(*, inline: bool) -> contextlib.AbstractContextManager[None]:
-    """A function must be both traced and called inside it."""
+    """A loop must be both traced and called inside it."""
     if not inline:
         return contextlib.nullcontext()
     return tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
 
 
 def can_run_inline(step: Any) -> bool:
-    """A branch or a loop that was traced earlier, as in a SavedModel, needs the usual executor."""
-    return not any(
-        node.op in _UNSUPPORTED
-        or ("_lower_using_switch_merge" in node.attr and node.attr["_lower_using_switch_merge"].b)
-        for node in nodes_of(step)
-    )
+    """Each nested function would hold one more thread of the pool, and could wait for ever."""
+    return not any(map(_runs_a_function, nodes_of(step)))
+
+
+def _runs_a_function(node: Any) -> bool:
+    if node.op in _CALLS:  # which TensorFlow replaces with their bodies, unless told otherwise
+        return any(
+            name in node.attr and node.attr[name].b for name in ("_noinline", "_XlaMustCompile")
+        )
+    has_function = any(value.HasField("func") or value.list.func for value in node.attr.values())
+    return has_function or node.op in _UNSUPPORTED
 
 
 def nodes_of(function: Any) -> list[Any]:

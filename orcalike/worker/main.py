@@ -15,6 +15,7 @@ from orcalike.distributed.messages import Joined, StartFailed
 from orcalike.model.keras_api import keras_apis_in_use
 from orcalike.model.lazy_tf import tf
 from orcalike.utils.phases import logger
+from orcalike.worker import executor
 from orcalike.worker.commands import Worker
 
 
@@ -41,7 +42,8 @@ def serve(coordinator: "ray.actor.ActorHandle", plan: WorkerPlan) -> None:
 def _configure_tensorflow(plan: WorkerPlan) -> bool:
     """Returns whether this worker has a GPU."""
     tf.config.threading.set_intra_op_parallelism_threads(plan.threads)
-    tf.config.threading.set_inter_op_parallelism_threads(max(plan.threads, 2))
+    held = executor.THREADS_HELD * (plan.threads == 1 and plan.count > 1 and plan.shares_memory)
+    tf.config.threading.set_inter_op_parallelism_threads(max(plan.threads, 2) + held)
     # Ray shows a worker only the GPU that it holds, but shows all to one that holds none.
     gpus = tf.config.list_physical_devices("GPU")[: int(plan.resources.get("GPU", 0))]
     tf.config.set_visible_devices(gpus, "GPU")

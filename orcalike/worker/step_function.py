@@ -43,11 +43,8 @@ class StepFunction:
         self._loops: dict[int | None, Callable[..., Logs]] = {}
         if self._model.run_eagerly:
             return
-        self._inline = self._communicator.prefers_one_thread
         step = self._trace_step()
-        if self._inline and not executor.can_run_inline(step):
-            self._inline = False
-            step = self._trace_step()
+        self._inline = self._communicator.prefers_one_thread and executor.can_run_inline(step)
         self._loops[None] = self._as_function(functools.partial(_run_steps, step))
         if xla_rows and not step.structured_outputs and not xla.unsafe_operations(step):
             in_blocks = xla.in_blocks(functools.partial(_run_steps, step), xla_rows)
@@ -89,8 +86,7 @@ class StepFunction:
             function = tf.function(
                 lambda batch, *numbers: step(self.prepared(batch), *numbers), autograph=False
             )
-            with executor.running(inline=self._inline):
-                return function.get_concrete_function(self._spec, scalar, scalar)
+            return function.get_concrete_function(self._spec, scalar, scalar)
 
         step = trace()
         # Keras may have made metrics during the trace, too late to weight them.

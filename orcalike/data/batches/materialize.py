@@ -22,7 +22,7 @@ from orcalike.data.columns.checksum import as_text, joined
 from orcalike.data.columns.flat_values import offsets_of
 from orcalike.data.columns.mapping import Binding, ColumnMapping, merged_mappings
 from orcalike.data.columns.pack_task import Packer, PackReport, as_it_is, pack_block, report_on
-from orcalike.data.columns.packing import pack
+from orcalike.data.columns.packing import concatenate, pack
 from orcalike.data.sources.base import Block, LazyBlocks, TableSource
 from orcalike.data.sources.transform import Transform
 from orcalike.errors import DataError
@@ -53,20 +53,24 @@ class MaterializedTable:
 
     def take(self, row_numbers: np.ndarray, threads: int = 1) -> pa.Table:
         """Copies the rows out, holding one block a thread at a time."""
+        if len(self.offsets) == 2:
+            return self._block(0).take(row_numbers)
         homes = np.searchsorted(self.offsets, row_numbers, side="right") - 1
         by_block = np.argsort(homes.astype(np.min_scalar_type(len(self.offsets))), kind="stable")
         numbers, starts = np.unique(homes[by_block], return_index=True)
         places = np.split(by_block, starts[1:])
 
         def part(number: int, wanted: np.ndarray) -> pa.Table:
-            packed_block = self.load(int(number))
-            if packed_block.num_rows != self.offsets[number + 1] - self.offsets[number]:
-                raise DataError("A file has changed during this call. Leave it unchanged.")
-            return packed_block.take(row_numbers[wanted] - self.offsets[number])
+            return self._block(int(number)).take(row_numbers[wanted] - self.offsets[number])
 
         with ThreadPoolExecutor(threads) as pool:
             parts = pool.map(part, numbers, places) if threads > 1 else map(part, numbers, places)
             return interleave(parts, places, packed=self.transform is None)
+
+    def in_one_block(self) -> "MaterializedTable":
+        """A copy in this process's memory, from which rows are taken in a third of the time."""
+        whole = concatenate(list(map(self.load, range(len(self.offsets) - 1)))).combine_chunks()
+        return replace(self, load=[whole].__getitem__, offsets=np.array([0, self.rows]))
 
     def lasting(self) -> "MaterializedTable":
         """A copy that holds its blocks beyond the end of `materialize`."""
@@ -79,6 +83,12 @@ class MaterializedTable:
             return rows, self.binding
         packed, mappings = pack(self.transform.apply(rows), self.binding.mappings)
         return packed, self.binding.covering(map(ColumnMapping.aligned, mappings))
+
+    def _block(self, number: int) -> pa.Table:
+        block = self.load(number)
+        if block.num_rows != self.offsets[number + 1] - self.offsets[number]:
+            raise DataError("A file has changed during this call. Leave it unchanged.")
+        return block
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ from orcalike.data.columns.packing import STEP_BLOCK_BYTES
 from orcalike.model.signature import Signature
 
 _READING_THREADS = 4
+_MAX_COPIES = 4
 
 _RowNumbers = Callable[[range, range], np.ndarray]  # of some steps, at some places of their batches
 
@@ -80,10 +81,11 @@ class TableReader:
     can_read_ahead = True
 
     def __init__(self, feed: TableFeed, rank: int, workers: int, seed: int) -> None:
-        if feed.table.size <= feed.memory and not feed.table.largest_block:
-            # Fetched once for all epochs. The blocks stay in the object store, and are not copied.
-            feed = replace(feed, table=replace(feed.table, load=functools.cache(feed.table.load)))
         self._feed, self._rank, self._workers, self._seed = feed, rank, workers, seed
+        self._table, self._passes = feed.table, 0
+        self._fits = feed.table.size <= feed.memory and not feed.table.largest_block
+        if self._fits:  # its blocks are fetched once, and stay in the object store
+            self._table = replace(feed.table, load=functools.cache(feed.table.load))
         self.spec = tensors.batch_spec(feed.table.binding)
         self.steps: int | None = feed.steps
         self.even_rows: int | None = feed.batch_size
@@ -94,8 +96,12 @@ class TableReader:
     def read(
         self, pass_number: int, first_step: int, order_version: int = ORDER_VERSION
     ) -> Iterator[StepBlock]:
-        order = self._order(pass_number, order_version)
-        return self._read(order, range(first_step, order.steps), order.row_numbers)
+        order, self._passes = self._order(pass_number, order_version), self._passes + 1
+        # The copy pays off only over several passes, and for a worker that reads much of it.
+        is_read_often = self._feed.shuffle and self._passes == 2 and self._workers <= _MAX_COPIES
+        if is_read_often and self._fits and self._table.transform is None:
+            self._table = self._table.in_one_block()
+        yield from self._read(order, range(first_step, order.steps), order.row_numbers)
 
     def read_apart(self, steps: int) -> Iterator[StepBlock]:
         """The rows of the first so many steps, in other batches, each worker from one stretch.
@@ -141,21 +147,26 @@ class TableReader:
         full_steps = min(order.rows // order.batch_size, steps.stop)
         # Rows are fetched in long spans, so that a pass reads each block only a few times.
         span = max(order.rows_in_memory // 2 // order.batch_size, 1)
+        if self._fits and len(self._table.offsets) == 2:
+            span = STEP_BLOCK_BYTES // self._step_bytes(order, order.batch_size) or 1
         for start in range(steps.start, full_steps, span):
             yield from self._blocks(order, range(start, min(start + span, full_steps)), rows_of)
         if full_steps in steps:
             yield from self._blocks(order, range(full_steps, steps.stop), rows_of)
 
+    def _step_bytes(self, order: RowOrder, batch_rows: int) -> int:
+        row_bytes = max(order.row_bytes, tensors.tensor_bytes(self._table.binding), 1)
+        return -(-batch_rows // self._workers) * row_bytes
+
     def _blocks(self, order: RowOrder, steps: range, rows_of: _RowNumbers) -> Iterator[StepBlock]:
-        table = self._feed.table
+        table = self._table
         batch_rows = order.batch_rows(steps.start)
         places, own_rows = places_of(batch_rows, self._rank, self._workers)
         # Small files are mostly latency, so several are read at a time.
         small_files = 0 < table.largest_block * _READING_THREADS < self._feed.memory
         threads = _READING_THREADS if small_files else 1
         packed = table.take(rows_of(steps, places), threads)
-        row_bytes = max(order.row_bytes, tensors.tensor_bytes(table.binding), 1)
-        step_bytes = -(-batch_rows // self._workers) * row_bytes
+        step_bytes = self._step_bytes(order, batch_rows)
         steps_at_once = max(STEP_BLOCK_BYTES // step_bytes, 1)
         for first in range(0, len(steps), steps_at_once):
             count = min(steps_at_once, len(steps) - first)
