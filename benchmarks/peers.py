@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import pyarrow.parquet as pq
 import ray
 from reporting import epoch_timer
@@ -101,7 +102,9 @@ class Alone:
         import tensorflow as tf
 
         x, y = _arrays(case, folder)
-        if getattr(x, "dtype", None) == object:  # Keras takes texts and bytes only as a tensor
+        if (
+            isinstance(x, np.ndarray) and x.dtype.hasobject
+        ):  # Keras takes texts and bytes only as a tensor
             x = tf.constant(x)
         model = case.model(keras, _STEPS_AT_ONCE if tuned else 1)
         timer = epoch_timer(keras)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from orcalike.cluster.context import Context, init, shutdown
     from orcalike.cluster.worker_context import WorkerContext, worker_context
     from orcalike.datasets.converter import SparkConverter, make_spark_converter
+    from orcalike.distributed.fit_plan import TimeSplit
     from orcalike.estimator import Estimator
     from orcalike.reporting.history import History
     from orcalike.tuning import AutoEstimator
@@ -51,6 +52,7 @@ __all__ = [
     "ShippingError",
     "SparkConverter",
     "StorageError",
+    "TimeSplit",
     "TrackingError",
     "UserCodeError",
     "WorkerContext",
@@ -69,6 +71,7 @@ _HOMES = {
     "Estimator": "estimator",
     "History": "reporting.history",
     "SparkConverter": "datasets.converter",
+    "TimeSplit": "distributed.fit_plan",
     "WorkerContext": "cluster.worker_context",
     "init": "cluster.context",
     "make_spark_converter": "datasets.converter",

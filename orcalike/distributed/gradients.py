@@ -111,7 +111,7 @@ def _gather_slices(gradients: list[Tensor], share: Tensor, group: Communicator) 
     dtype = share.dtype
     index_dtype = tf.int64 if dtype == tf.float64 else tf.int32
     own_counts = tf.stack([tf.size(g.indices) for g in gradients]) * tf.cast(share > 0, tf.int32)
-    counts = group.all_gather(own_counts)
+    counts = tf.cast(group.all_gather(tf.cast(own_counts, tf.int64)), tf.int32)  # as a GPU needs
     longest, parts = tf.reduce_max(counts, axis=0), []
     for number, gradient in enumerate(gradients):
         own, padding = own_counts[number], [[0, longest[number] - own_counts[number]]]

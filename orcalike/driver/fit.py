@@ -27,7 +27,12 @@ from orcalike.errors import NonFiniteLossError, warn
 from orcalike.model.callbacks import restore_attributes
 from orcalike.reporting.history import History
 from orcalike.reporting.profile import Profile
-from orcalike.reporting.progress import starves, warn_of_batch_size, warn_of_slow_input
+from orcalike.reporting.progress import (
+    starves,
+    warn_of_batch_size,
+    warn_of_shared_pools,
+    warn_of_slow_input,
+)
 from orcalike.utils.checks import counted, listing
 
 
@@ -85,6 +90,7 @@ class FitCall(Call):
         if isinstance(train, TableFeed):
             rows, epochs = train.table.rows, options.epochs - options.initial_epoch
             self._state_plan(rows, options.steps_per_epoch or train.steps)
+            warn_of_shared_pools(train, self.workers.count)
             if options.steps_per_epoch is None:
                 warn_of_batch_size(rows, train.batch_size, train.steps, epochs)
         checkpointing, classes = self.checkpointing, self.callbacks.classes

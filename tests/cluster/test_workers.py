@@ -1,6 +1,7 @@
 """Workers stay warm, are shared, and give their resources back."""
 
 import gc
+import json
 import os
 
 import keras
@@ -45,3 +46,15 @@ def test_a_worker_group_starts_no_helper_that_would_do_nothing():
     started = {actor["ActorClassName"] for actor in ray._private.state.actors().values()}
     assert "TrainController" in started
     assert not started & {"DatasetManager", "PlacementGroupCleaner"}
+
+
+def test_only_the_strategy_opens_a_port(communication, tmp_path):
+    def note_ports(logs):
+        port = json.loads(os.environ["TF_CONFIG"])["cluster"]["worker"][1].rpartition(":")[2]
+        if any(one.laddr.port == int(port) for one in psutil.Process().net_connections()):
+            (tmp_path / "listens").touch()
+
+    callback = keras.callbacks.LambdaCallback(on_train_end=note_ports)
+    history = estimator(regressor).fit(classified_rows(8), callbacks=[callback], verbose=0)
+    assert (tmp_path / "listens").exists() == (communication == "strategy")
+    assert history.time_split[0].communicating > 0

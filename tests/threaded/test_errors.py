@@ -125,3 +125,15 @@ def test_a_loss_that_turns_nan_keeps_the_last_good_weights():
 def test_bad_arguments(shared, options, message):
     with pytest.raises(orcalike.ArgumentError, match=message):
         shared.fit(DATA, **options)
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ({"communication": "mpi"}, '`communication` must be "auto" or "strategy", got \'mpi\''),
+        ({"compression": "fp16"}, "`compression` must be None or \"bfloat16\", got 'fp16'"),
+    ],
+)
+def test_an_unknown_way_to_communicate(option, message):
+    with pytest.raises(orcalike.ArgumentError, match=message):
+        estimator(regressor, **option)

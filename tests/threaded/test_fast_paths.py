@@ -115,7 +115,7 @@ def test_a_batch_hook_sees_the_batches_that_keras_makes():
     np.testing.assert_allclose(ours.seen, theirs.seen, atol=1e-5)
 
 
-def test_a_branch_that_was_traced_before_gets_the_usual_executor():
+def test_a_step_with_a_branch_gets_the_usual_executor():
     def creator(config):
         @tf.function(input_signature=[tf.TensorSpec([None, 4])], autograph=False)
         def doubled(x):
@@ -125,3 +125,12 @@ def test_a_branch_that_was_traced_before_gets_the_usual_executor():
         return small_regressor(keras.layers.Lambda(doubled, output_shape=(4,)))
 
     assert_trains_like_keras(creator, (X, Y), 2, 10)
+
+
+def test_later_passes_over_a_small_table_keep_their_order(loaded_blocks):
+    at_once, one_by_one = estimator(smooth_classifier), estimator(smooth_classifier)
+    for _ in range(3):
+        one_by_one.fit((X, Y), 1, 8, verbose=0)
+    at_once.fit((X, Y), 3, 8, verbose=0)
+    assert_same_weights(at_once, one_by_one, 0)
+    assert loaded_blocks == {rank: set(range(7)) for rank in (0, 1)}

@@ -21,6 +21,7 @@ ORDER_VERSION = 2
 MIN_WINDOWS = 64  # in memory at a time
 WINDOW_BYTES = 4 * 2**20
 _WINDOWS_A_POOL = 16
+POOL_BYTES = _WINDOWS_A_POOL * WINDOW_BYTES
 _FEWEST_WINDOWS_A_PASS = 1024  # a table of a few pools is cheap to read in shorter windows
 _MIN_ROW_BYTES = 64  # a row costs this much in indices alone
 
