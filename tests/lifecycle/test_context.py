@@ -38,7 +38,7 @@ def test_importing_loading_exporting_and_predicting_a_pandas_frame_start_nothing
 
 
 @pytest.mark.slow
-def test_a_local_run_is_quiet_restarts_and_exposes_only_tensorflows_port(run_program):
+def test_a_local_run_is_quiet_restarts_and_exposes_no_port(run_program):
     """It runs in an environment that is not activated, and on a network where we may make one."""
     network = [*NAMESPACES, "sh", "-ec", WITH_A_LAN_ADDRESS, "sh"]
     result = run_program(
@@ -76,7 +76,7 @@ def test_a_local_run_is_quiet_restarts_and_exposes_only_tensorflows_port(run_pro
         listening = [s for s in psutil.net_connections() if s.status == "LISTEN" and s.pid in ours]
         exposed = [ours[s.pid].cmdline()[0] for s in listening if not is_loopback(s)]
         assert len(listening) > 20
-        assert exposed == ["ray::RayTrainWorker"] * 2, exposed
+        assert exposed == [], exposed
         """,
         wrapper=network if succeeds(*NAMESPACES, "true") else (),
         PATH="/usr/bin:/bin:/usr/sbin",
