@@ -3,7 +3,7 @@
     step = rows a worker * seconds a row + rounds * latency + stretch * bytes sent / bandwidth
 
 The three constants come from the wide model on two nodes, with a fast link and with one of
-200 Mbit/s. The check uses slower links. The projection adds the fetching of rows, and the CPU time
+50 Mbit/s. The check uses other links. The projection adds the fetching of rows, and the CPU time
 of the driver and of the coordinator. The nodes are network namespaces, so this needs root.
 """
 
@@ -23,17 +23,17 @@ from orcalike.data.batches.stored_blocks import StoredBlocks
 from orcalike.distributed.coordinator import OrcalikeCoordinator
 from orcalike.distributed.messages import Progress
 from orcalike.distributed.rounds import reduction_rounds
+from orcalike.driver.members import seconds_between_checks
 
 GRADIENT_BYTES, ROW_BYTES = 4 * 27_301, 4 * 70
 ROWS, MEGABITS = 1_100_000_000, 10_000
 CLUSTER = Path(__file__).parents[1] / "tests" / "multinode" / "cluster.sh"
 # Workers, batch size, steps, and megabits a second.
 FITTED = [(w, batch, 2**18 // max(batch, 1024), None) for w in (1, 2) for batch in (1024, 8192)]
-FITTED += [(2, 256, 300, None), (2, 256, 50, 200), (2, 1024, 50, 200)]
+FITTED += [(2, 256, 300, None), (2, 256, 50, 50), (2, 1024, 50, 50)]
 CHECKED = [(2, batch, 40, rate) for rate in (100, 25) for batch in (512, 4096)]
 CALLS = 500
-# In each second of training: small reductions between blocks of steps, and the driver's pings.
-AGREEMENTS, PINGS = 3 / 0.4, 2
+AGREEMENTS = 3 / 0.4  # small reductions between blocks of steps, in each second of training
 
 
 def terms(workers, batch, megabits):
@@ -59,7 +59,8 @@ def epoch_seconds(constants, cpu, nodes, batch, memory):
     steps = ROWS / batch * step_seconds(constants, nodes, batch, MEGABITS)
     steps *= 1 + AGREEMENTS * reduction_rounds(nodes) * constants[1]
     of_a_worker = steps + fetched * WINDOW_BYTES * 8 / (MEGABITS * 1e6)
-    of_the_driver = nodes * fetched * cpu["fetch"] / (1 - PINGS * nodes * cpu["ping"])
+    pinging = nodes * cpu["ping"] / seconds_between_checks(nodes)
+    of_the_driver = nodes * fetched * cpu["fetch"] / (1 - pinging)
     # Each worker asks the coordinator for the command, and tells it the outcome.
     return max(of_a_worker, of_the_driver) + 2 * nodes * cpu["coordinator"]
 

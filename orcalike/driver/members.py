@@ -7,7 +7,13 @@ import ray
 from orcalike.distributed.messages import Joined
 from orcalike.utils.timeouts import FREEZE_TIMEOUT, timeout
 
+_CHECK_EVERY_S, _MOST_PINGS_A_SECOND = 0.5, 100
 _MEMORY_MONITOR = "running low on memory"  # what Ray says of a process that it killed for that
+
+
+def seconds_between_checks(workers: int) -> float:
+    """A check calls every worker, which with hundreds of them would keep the driver busy."""
+    return max(_CHECK_EVERY_S, workers / _MOST_PINGS_A_SECOND)
 
 
 class WorkerLost(Exception):

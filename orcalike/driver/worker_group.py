@@ -15,7 +15,7 @@ from orcalike.cluster.failures import cluster_failure
 from orcalike.distributed.communicator import PeerLost
 from orcalike.distributed.coordinator import remove_placement_groups, start_coordinator
 from orcalike.distributed.messages import Command, Event, Joined, Outcome, RunEnded, StartFailed
-from orcalike.driver.members import Members, WorkerLost
+from orcalike.driver.members import Members, WorkerLost, seconds_between_checks
 from orcalike.errors import ArgumentError, ClusterError, warn
 from orcalike.reporting.progress import tell_user
 from orcalike.utils.checks import counted
@@ -151,7 +151,7 @@ class WorkerGroup:
             raise WorkerLost("the workers' controller")
         if not self._members.are_complete or time.monotonic() > self._next_check:
             self._members.check_alive()
-            self._next_check = time.monotonic() + _POLL_S  # not for every event: it calls them all
+            self._next_check = time.monotonic() + seconds_between_checks(len(self._members))
 
     def _wind_down(self, outcomes: dict[int, Outcome]) -> Iterator[Event]:
         """Leaves the group idle, or restarting if a worker is stuck in a collective."""

@@ -65,6 +65,11 @@ def read(variables: list[Variable]) -> list[np.ndarray]:
     return [np.asarray(variable.numpy()) for variable in variables]
 
 
+def view(variable: Variable) -> np.ndarray:
+    """For reading at once. It saves the copy that `numpy()` makes."""
+    return np.asarray(tf.convert_to_tensor(variable))
+
+
 def assign(variables: list[Variable], values: list[np.ndarray]) -> None:
     for variable, value in zip(variables, values, strict=True):
         is_bytes = value.dtype.kind == "V"  # as bfloat16 comes back from a NumPy file

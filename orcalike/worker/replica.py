@@ -21,7 +21,7 @@ from orcalike.model.keras_api import keras_api_of
 from orcalike.model.lazy_tf import tf
 from orcalike.model.seeding import derive_seed, seeded
 from orcalike.model.signature import Signature
-from orcalike.model.state import ModelState, capture_variables, name_of, restore_variables
+from orcalike.model.state import ModelState, capture_variables, name_of, restore_variables, view
 from orcalike.model.stateful import refuse_stateful
 from orcalike.model.step_building import has_parts_to_build
 from orcalike.utils.phases import phase
@@ -179,7 +179,7 @@ class Replica:
 
     def check_finite(self, where: str) -> None:
         for variable in self.model.trainable_variables:
-            if not np.isfinite(variable.numpy()).all():
+            if not np.isfinite(view(variable)).all():
                 name = name_of(variable)
                 raise NonFiniteLossError(f"The weight {name!r} became NaN or infinite {where}.")
 

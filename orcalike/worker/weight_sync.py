@@ -14,7 +14,13 @@ from orcalike.distributed.gradients import accumulators_of
 from orcalike.errors import ModelError, warn
 from orcalike.model.keras_api import keras_api_of
 from orcalike.model.lazy_tf import Model, Variable, tf
-from orcalike.model.state import loose_variables, name_of, optimizer_variables, other_variables
+from orcalike.model.state import (
+    loose_variables,
+    name_of,
+    optimizer_variables,
+    other_variables,
+    view,
+)
 
 _WATCHED_VALUES = 2**16  # around each batch hook, where reading a large model would cost too much
 _ROUNDING = 1e-4  # of a weight's largest value; different processors may round that differently
@@ -116,6 +122,6 @@ class WeightSync:
 
 
 def _checksum(variable: Variable) -> int:
-    value = np.ascontiguousarray(variable.numpy())
+    value = np.ascontiguousarray(view(variable))
     is_text = value.dtype == object
     return zlib.crc32(repr(value.tolist()).encode() if is_text else value.view("u1").data)
