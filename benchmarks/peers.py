@@ -42,10 +42,10 @@ def stock_dataset(df):
     return ray.data.from_spark(df).map_batches(as_arrays, batch_format="pyarrow").materialize()
 
 
-def stock(case, dataset, *, tuned=True, save_to=None):
+def stock(case, dataset, *, save_to=None):
     """`from_spark`, `TensorflowTrainer`, `to_tf` and `tf_keras`.
 
-    Tuned, it runs many steps in one graph, reads further ahead, and has threads to match its cores.
+    It runs many steps in one graph, reads further ahead, and has threads to match its cores.
     """
     from ray.train.tensorflow import TensorflowTrainer, prepare_dataset_shard
 
@@ -53,10 +53,9 @@ def stock(case, dataset, *, tuned=True, save_to=None):
         import tensorflow as tf
         import tf_keras
 
-        if tuned:
-            tf.config.threading.set_intra_op_parallelism_threads(case.threads)
+        tf.config.threading.set_intra_op_parallelism_threads(case.threads)
         with tf.distribute.MultiWorkerMirroredStrategy().scope():
-            model = case.workload.model(tf_keras, _STEPS_AT_ONCE if tuned else 1)
+            model = case.workload.model(tf_keras, _STEPS_AT_ONCE)
         shard, features = ray.train.get_dataset_shard("train"), case.workload.features
         ends = [time.perf_counter()]
         for _ in range(case.epochs):
@@ -65,7 +64,7 @@ def stock(case, dataset, *, tuned=True, save_to=None):
                 features if len(features) > 1 else features[0],
                 "label",
                 batch_size=case.batch,
-                prefetch_batches=8 if tuned else 1,
+                prefetch_batches=8,
             )
             steps = case.rows // case.batch
             history = model.fit(prepare_dataset_shard(batches), steps_per_epoch=steps, verbose=0)
@@ -102,10 +101,8 @@ class Alone:
         import tensorflow as tf
 
         x, y = _arrays(case, folder)
-        if (
-            isinstance(x, np.ndarray) and x.dtype.hasobject
-        ):  # Keras takes texts and bytes only as a tensor
-            x = tf.constant(x)
+        if isinstance(x, np.ndarray) and x.dtype.hasobject:
+            x = tf.constant(x)  # Keras takes texts and bytes only as a tensor
         model = case.model(keras, _STEPS_AT_ONCE if tuned else 1)
         timer = epoch_timer(keras)
         history = model.fit(x, y, case.batch, case.epochs, verbose=0, callbacks=[timer])

@@ -1,7 +1,8 @@
 """Warm training speed: orcalike and each peer in turns, on one cluster, from the same files.
 
 A side's figure is the median over its epochs but the first. Its last loss and its number of
-updates are checked against orcalike's, so that no side wins by doing less.
+updates are checked against orcalike's, so that no side wins by doing less. A side's processes end
+with its turn, because each idle Ray process takes about 1% of a core.
 """
 
 import argparse
@@ -21,9 +22,10 @@ from workloads import IMAGES, RECOMMENDER, TEXT, WIDE, Workload
 import orcalike
 
 CORES = os.cpu_count()
-OURS, STOCK, STOCK_DEFAULTS = "orcalike", "stock, tuned", "stock"
+OURS, STOCK = "orcalike", "stock recipe"
 KERAS, KERAS_TUNED, CEILING = "plain Keras", "plain Keras, tuned", "no communication"
 ONE_WORKER, STRATEGY = "orcalike, 1 worker", "orcalike, through the strategy"
+TURNS = (ONE_WORKER, OURS, CEILING, KERAS_TUNED, KERAS, STRATEGY, STOCK)
 _LOSS_TOLERANCE = 0.15
 
 
@@ -50,7 +52,7 @@ class Case:
 ALONE = (ONE_WORKER, KERAS, KERAS_TUNED)
 CASES = [
     Case("wide, batch 4096", WIDE, 614_400, 4096, (CEILING, STRATEGY, *ALONE, STOCK)),
-    Case("wide, batch 256", WIDE, 204_800, 256, (CEILING, STRATEGY, *ALONE, STOCK, STOCK_DEFAULTS)),
+    Case("wide, batch 256", WIDE, 204_800, 256, (CEILING, STRATEGY, *ALONE, STOCK)),
     Case("wide, 8 steps of 256", WIDE, 204_800, 256, (KERAS_TUNED,), accumulation=8),
     Case("recommender", RECOMMENDER, 614_400, 4096, ALONE),
     Case("text", TEXT, 102_400, 512, ALONE),
@@ -65,10 +67,16 @@ class Bench:
         peers.isolate_raydps_fetch()
         self._folder = folder
         self._files = functools.cache(self._write)
-        self._converted = functools.lru_cache(1)(
+        self._converted = functools.cache(
             lambda files: peers.stock_dataset(self._spark.read.parquet(files))
         )
         self._alone = functools.cache(lambda threads, rank: peers.Alone.remote(threads))
+        self._estimators = []
+
+    def end_turn(self):
+        self._alone.cache_clear()  # Ray ends an actor that has no handle
+        while self._estimators:
+            self._estimators.pop().shutdown()
 
     def run(self, case, side):
         files = self._files(tuple(case.workload.features), case.rows)
@@ -79,8 +87,8 @@ class Bench:
             processes = enumerate(self._alone(case.threads, n) for n in range(case.workers))
             return ray.get([one.graph_loop.remote(case, files, n) for n, one in processes])[0]
         df = self._spark.read.parquet(files)
-        if side in (STOCK, STOCK_DEFAULTS):
-            return peers.stock(case, self._converted(files), tuned=side == STOCK)
+        if side == STOCK:
+            return peers.stock(case, self._converted(files))
         import keras
 
         workers = 1 if side == ONE_WORKER else case.workers
@@ -90,6 +98,7 @@ class Bench:
             cores_per_worker=max(CORES // workers, 1),
             communication="strategy" if side == STRATEGY else "auto",
         )
+        self._estimators.append(est)
         timer = epoch_timer(keras)
         history = est.fit(df, case.epochs, case.batch, callbacks=[timer], verbose=0)
         print(f"  {history.time_split[-1]}")
@@ -102,19 +111,22 @@ class Bench:
 
 
 def measure(cases, rounds, sides):
-    results = {case.name: {} for case in cases}
+    results = {
+        case.name: {side: {"rows_per_second": []} for side in (OURS, *case.peers) if side in sides}
+        for case in cases
+    }
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(folder)
-        for case in cases:
-            turns = [side for side in (OURS, *case.peers) if not sides or side in sides]
-            for number in range(rounds):
-                for side in turns[:: -1 if number % 2 else 1]:
+        for number in range(rounds):
+            for side in TURNS[:: -1 if number % 2 else 1]:
+                for case in (case for case in cases if side in results[case.name]):
                     ends, loss, updates = bench.run(case, side)
                     speeds = list(case.rows / np.diff(ends)[1:])
                     print(f"{case.name}: {side}: {spread(speeds)}, loss {loss:.4f}", flush=True)
-                    entry = results[case.name].setdefault(side, {"rows_per_second": []})
+                    entry = results[case.name][side]
                     entry["rows_per_second"] += speeds
                     entry.update(loss=loss, updates=updates)
+                bench.end_turn()
             save("training", results)
     return results
 
@@ -168,7 +180,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="*", default=[""], help="parts of the names of cases")
-    parser.add_argument("--sides", nargs="*", help="by default all")
+    parser.add_argument("--sides", nargs="*", choices=TURNS, default=TURNS)
     options = parser.parse_args()
     chosen = [case for case in CASES if any(part in case.name for part in options.only)]
     report(measure(chosen, options.rounds, options.sides))
