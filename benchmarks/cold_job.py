@@ -76,7 +76,7 @@ def raydp_estimator(folder, rows):
     return {"loss": None}  # it reports none
 
 
-SIDES = {"orcalike": ours, "stock, tuned": stock, "RayDP's TFEstimator": raydp_estimator}
+SIDES = {"orcalike": ours, "stock recipe": stock, "RayDP's TFEstimator": raydp_estimator}
 
 
 def compare(rows, rounds, sides):
