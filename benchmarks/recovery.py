@@ -1,14 +1,17 @@
-"""Kills a process at seeded random moments of a fit, and measures what checkpoints cost.
+"""Kills processes at seeded random moments of a fit, and measures what that and checkpoints cost.
 
 This process holds the Ray cluster and does the killing. A child is the driver: it runs one fit
 for each line that it reads, and is started again, to resume, where it was the victim.
 """
 
 import argparse
+import collections
+import contextlib
 import json
 import os
 import random
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -23,10 +26,18 @@ from workloads import WIDE
 
 import orcalike
 
-WRITING = "driver, while it writes a checkpoint"
-VICTIMS = ["worker 0", "worker 1"] * 4 + ["driver", WRITING]
-EPOCHS, STEPS = 4, 25
+BOTH, REFORMING = "both workers at once", "a worker, and another while the group forms again"
+WRITING = "the driver, while it writes a checkpoint"
+VICTIMS = ["rank 0", "rank 1", BOTH, REFORMING] * 2 + ["the driver", WRITING]
+GROUPS = {
+    "2 workers": {"num_workers": 2},
+    "2 workers and a spare": {"num_workers": 2, "spare_workers": 1},
+    "1 to 2 workers": {"num_workers": (1, 2)},
+}
+EPOCHS, STEPS, BATCH = 3, 200, 64
 HANG_S = 240
+
+Step = collections.namedtuple("Step", "pid attempt number moment")
 
 
 def model_creator(config):
@@ -44,31 +55,41 @@ def wide_arrays(rows):
     return columns["features"].flatten().to_numpy().reshape(rows, -1), columns["label"]
 
 
+def step_notes(folder):
+    import keras
+
+    class StepNotes(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            self.attempt = {time.time()}  # a set is no part of the state that a fit keeps
+
+        def on_train_batch_end(self, batch, logs=None):
+            number = int(self.model.optimizer.iterations)
+            with open(folder / f"rank {orcalike.worker_context().rank}", "a") as log:
+                print(os.getpid(), *self.attempt, number, time.time(), file=log)
+
+    return StepNotes()
+
+
 def drive(address):
     orcalike.init(address)
-    options = {"num_workers": 2, "seed": 1, "checkpoint_seconds": 0.3}
     for line in sys.stdin:
-        folder = Path(line.strip())
-        est = orcalike.Estimator.from_keras(model_creator, model_dir=folder / "run", **options)
-        import keras
-
-        def note_step(batch, logs, folder=folder):
-            with open(folder / f"worker {orcalike.worker_context().rank}", "a") as log:
-                print(os.getpid(), time.time(), file=log)
-
-        notes = keras.callbacks.LambdaCallback(on_train_batch_end=note_step)
-        data = wide_arrays(64 * STEPS)
-        history = est.fit(data, EPOCHS, 64, callbacks=[notes], resume=True, verbose=0)
+        folder, steps, options = json.loads(line)
+        folder, began = Path(folder), time.time()
+        (folder / "began").write_text(str(began))
+        options |= {"model_dir": folder / "run", "seed": 1}
+        est = orcalike.Estimator.from_keras(model_creator, **options)
+        data, notes = wide_arrays(BATCH * steps), step_notes(folder)
+        history = est.fit(data, EPOCHS, BATCH, callbacks=[notes], resume=True, verbose=0)
         np.savez(folder / "draft.npz", history["loss"], *est.get_model().get_weights())
         (folder / "draft.npz").rename(folder / "result.npz")
 
 
-def steps_of(folder, worker="worker 0"):
-    lines = (folder / worker).read_text().split("\n")[:-1] if (folder / worker).exists() else []
-    return [(int(pid), float(moment)) for pid, moment in map(str.split, lines)]
+def steps_of(folder, rank="rank 0"):
+    lines = (folder / rank).read_text().split("\n")[:-1] if (folder / rank).exists() else []
+    return [Step(int(pid), *map(float, rest)) for pid, *rest in map(str.split, lines)]
 
 
-def wait_until(condition, pause=0.002):
+def wait_until(condition, pause=0.05):
     deadline = time.monotonic() + HANG_S
     while not condition():
         if time.monotonic() > deadline:
@@ -77,34 +98,42 @@ def wait_until(condition, pause=0.002):
 
 
 class Killer:
-    def __init__(self):
-        self._driver = None
+    def __init__(self, steps, **options):
+        self._driver, self._steps, self._options = None, steps, options
 
     def run(self, folder, victim=None, step=0, delay=0.0):
-        """Returns the seconds from the kill to the next step, and the results."""
+        """Returns the seconds from the kill to the next step, those repeated, and the results."""
         folder.mkdir()
         self._order(folder)
-        pause = None
+        pause = repeated = None
         if victim:
             wait_until(lambda: len(steps_of(folder)) >= step)
-            time.sleep(delay)
-            if victim == WRITING:
-                self._stop_inside_a_write(folder)
-            pid = steps_of(folder, victim)[-1][0] if "worker" in victim else self._driver.pid
-            before = steps_of(folder)[-1][0]
-            os.kill(pid, signal.SIGKILL)
-            killed = time.time()
-            if "driver" in victim:
-                self._driver.wait()
-                self._order(folder)
-        wait_until((folder / "result.npz").exists, 0.2)
+            killed = self._kill(folder, victim, delay)
+        wait_until((folder / "result.npz").exists, 0.5)
         if victim:
-            pause = next(moment for pid, moment in steps_of(folder) if pid != before) - killed
-        return pause, list(np.load(folder / "result.npz").values())
+            first, *_ = steps = steps_of(folder)
+            resumed = next(one for one in steps if one.attempt != first.attempt)
+            lost = [x for x in steps if x.attempt == first.attempt and x.number >= resumed.number]
+            pause, repeated = resumed.moment - killed, killed - lost[0].moment if lost else 0
+        return pause, repeated, list(np.load(folder / "result.npz").values())
 
     def close(self):
         self._driver.stdin.close()
         self._driver.wait(HANG_S)
+
+    def _kill(self, folder, victim, delay):
+        if victim == WRITING:
+            self._stop_inside_a_write(folder)
+        ranks = {name: [steps_of(folder, name)[-1].pid] for name in ("rank 0", "rank 1")}
+        both = dict.fromkeys((BOTH, REFORMING), ranks["rank 1"] + ranks["rank 0"])
+        killed = time.time()
+        for pid in (ranks | both).get(victim, [self._driver.pid]):
+            os.kill(pid, signal.SIGKILL)
+            time.sleep(delay * (victim == REFORMING))
+        if "driver" in victim:
+            self._driver.wait()
+            self._order(folder)
+        return killed
 
     def _stop_inside_a_write(self, folder):
         def has_draft():
@@ -122,23 +151,43 @@ class Killer:
         if self._driver is None or self._driver.poll() is not None:
             command = [sys.executable, __file__, "--drive", ray.get_runtime_context().gcs_address]
             self._driver = subprocess.Popen(command, stdin=subprocess.PIPE, text=True)
-        print(folder, file=self._driver.stdin, flush=True)
+        print(json.dumps([str(folder), self._steps, self._options]), file=self._driver.stdin)
+        self._driver.stdin.flush()
 
 
-def kill_runs(folder, count):
-    killer, moments, pauses = Killer(), random.Random(0), {}
-    _, calm = killer.run(folder / "calm")
-    for number in range(count):
-        victim = VICTIMS[number % len(VICTIMS)]
-        step = moments.randrange(2, (EPOCHS - 2 if victim == WRITING else EPOCHS) * STEPS - 15)
-        pause, results = killer.run(folder / str(number), victim, step, moments.random() / 25)
-        error = max(np.abs(a - b).max() for a, b in zip(results, calm, strict=True))
-        print(f"{victim}, after step {step}: {pause:.1f} s, off by {error:.1g}", flush=True)
-        if error > 1e-5:
-            sys.exit("That run ended with other weights or another history than the calm one")
-        pauses.setdefault(victim.rstrip(" 01"), []).append(pause)
-    killer.close()
+def exactness(folder, count):
+    """Half of the runs have a spare, with which the group forms again within a second."""
+    moments, pauses, calm = random.Random(0), collections.defaultdict(list), None
+    for spares in (0, 1):
+        options = {"num_workers": 2, "spare_workers": spares, "checkpoint_seconds": 1.5}
+        with contextlib.closing(Killer(STEPS, **options)) as killer:
+            calm = calm or killer.run(folder / "calm")[-1]
+            for number in range(count // 2):
+                victim = VICTIMS[number % len(VICTIMS)]
+                step = moments.randrange(2, (EPOCHS - 1) * STEPS - 50)
+                delay = moments.random() * (0.5 if spares else 5)
+                pause, _, results = killer.run(folder / f"{spares}-{number}", victim, step, delay)
+                print(f"Killed {victim} after step {step}: {pause:.1f} s", flush=True)
+                if not all(map(np.array_equal, results, calm)):
+                    sys.exit("That run ended with other weights or losses than the calm one")
+                pauses[victim].append(pause)
     return pauses
+
+
+def latency(folder, rounds):
+    """Each fit has a new driver and new workers, and so measures a cold start too."""
+    moments, found = random.Random(0), {name: collections.defaultdict(list) for name in GROUPS}
+    for number in range(rounds):
+        for name, options in GROUPS.items():
+            run, steps = folder / f"{name} {number}", 5 * STEPS
+            with contextlib.closing(Killer(steps, **options)) as killer:
+                step = moments.randrange(steps // 2, steps - 50)
+                pause, repeated, _ = killer.run(run, f"rank {number % 2}", step)
+            cold = steps_of(run)[0].moment - float((run / "began").read_text())
+            print(f"{name}: cold {cold:.1f} s, pause {pause:.1f} s, {repeated:.1f} s repeated")
+            for measure, value in {"cold": cold, "pause": pause, "repeated": repeated}.items():
+                found[name][measure].append(value)
+    return found
 
 
 def checkpoint_cost(folder, epochs):
@@ -161,18 +210,33 @@ def checkpoint_cost(folder, epochs):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=4, help="of one timed kill in each group")
     parser.add_argument("--epochs", type=int, default=15, help="of the run without a kill")
     parser.add_argument("--drive", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.drive:
         sys.exit(drive(options.drive))
     with orcalike.init(), tempfile.TemporaryDirectory() as scratch:
-        seconds = kill_runs(Path(scratch), options.kills)
+        timed = latency(Path(scratch), options.rounds)
+        cold = statistics.median(timed["2 workers"]["cold"])  # a spare would lengthen it
+        print_table(
+            ["Group", "Seconds to the next step", f"Of a cold start of {cold:.1f} s", "Repeated"],
+            [
+                (
+                    name,
+                    spread(one["pause"], 1),
+                    f"{statistics.median(one['pause']) / cold:.2f}",
+                    spread(one["repeated"], 1),
+                )
+                for name, one in timed.items()
+            ],
+        )
+        seconds = exactness(Path(scratch), options.kills)
         print_table(
             ["Killed", "Runs", "Seconds to the next step"],
             [(victim, len(values), spread(values, 1)) for victim, values in seconds.items()],
         )
         cost = checkpoint_cost(Path(scratch, "long"), options.epochs)
-    save("recovery", {"seconds_to_next_step": seconds, "cost": cost})
+    save("recovery", {"latency": timed, "seconds_to_next_step": seconds, "cost": cost})
     print(json.dumps(cost))
     print(f"Checkpoints cost {(cost['pauses'] + cost['writing']) / cost['training']:.1%}")

@@ -59,7 +59,7 @@ def connect():
 
     from orcalike.distributed import rendezvous
 
-    group = rendezvous.connect("", has_gpu=False, compression=None)
+    group = rendezvous.connect(rendezvous.this_worker.seat, "", has_gpu=False, compression=None)
     ways = {
         "orcalike": group.all_reduce,
         "ring all-reduce": lambda x: group._of_all("sum", "/CPU:0", x),

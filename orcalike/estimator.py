@@ -24,6 +24,7 @@ from orcalike.driver.evaluate import EvaluateCall
 from orcalike.driver.export import export_model
 from orcalike.driver.fit import FitCall
 from orcalike.driver.inputs import Inputs
+from orcalike.driver.model_facts import is_compiled, model_name
 from orcalike.driver.model_store import ModelStore
 from orcalike.driver.predict import PredictCall, store_of_part
 from orcalike.driver.provenance import Provenance, check_experiment
@@ -92,6 +93,7 @@ class Estimator:
         check: CheckMode = "warn",
         communication: Communication = "auto",
         compression: Compression = None,
+        spare_workers: int = 0,
     ) -> Self:
         """Creates an estimator and starts its workers, calling `orcalike.init()` if necessary.
 
@@ -128,6 +130,8 @@ class Estimator:
                 inside a node too, as workers with GPUs always do.
             compression: `"bfloat16"` rounds the dense gradients that go through the strategy,
                 which halves their traffic. The result is then no longer that of one process.
+            spare_workers: How many more workers to keep started, so that one can take a lost
+                worker's place at once. Each needs the room of a worker.
 
         Returns:
             The estimator. Its workers start in the background.
@@ -155,6 +159,7 @@ class Estimator:
             use_gpu=use_gpu,
             communication=communication,
             compression=compression,
+            spare_workers=spare_workers,
         )
         rules = Rules.checked(classes, fill_nulls, transform)
         max_failures = checks.check_int("max_failures", max_failures, minimum=0)
@@ -461,7 +466,7 @@ class Estimator:
         Raises:
             UserCodeError: Your own code raised an exception.
         """
-        return self._store.fresh_copy()
+        return self._store.fresh_copy(device=None)
 
     def save(self, path: Location) -> None:
         """Writes a standard `.keras` file, which also records the columns, classes and fills.
@@ -578,7 +583,7 @@ class Estimator:
         size = "not built yet" if state.weights is None else f"{weights:,} weights"
         facts = {
             "Workers": self._workers.count,
-            "Model": f"{store.model.name}, {size}",
+            "Model": f"{store.fact(model_name)}, {size}",
             "Inputs": state.inputs and state.inputs.describe(),
             "Features": checks.listing(leaves(remembered.features)),
             "Labels": checks.listing(leaves(remembered.labels)),
@@ -601,11 +606,12 @@ class Estimator:
         )
 
     def _serialized(self, callbacks: Sequence[Any] | None) -> SerializedCallbacks:
-        return SerializedCallbacks(callbacks, self._store.model, self._given_config)
+        return SerializedCallbacks(callbacks, self._store.any_copy, self._given_config)
 
     def _batch_size(self, given: int | None) -> int:
         return checks.check_optional_int("batch_size", given) or self._store.remembered.batch_size
 
     def _warm_up(self) -> None:
         self._workers.acquire()  # the workers start while the model is built and the data read
-        check_compiled(self._store.model)
+        if not self._store.fact(is_compiled):
+            check_compiled(self._store.model)

@@ -1,4 +1,4 @@
-"""A checkpoint as bytes: a NumPy `.npz` archive of arrays and one JSON entry, with no pickle.
+"""A checkpoint as a file: a NumPy `.npz` archive of arrays and one JSON entry, with no pickle.
 
 ZIP keeps a CRC-32 of every entry, which is the checksum.
 """
@@ -7,19 +7,18 @@ import io
 import json
 import zipfile
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from orcalike.distributed.fit_plan import TrainingPosition
 from orcalike.errors import ModelError, reported_as
 from orcalike.model.signature import TensorSpecs
-from orcalike.model.state import ModelState
+from orcalike.model.state import VARIABLES, ModelState
 from orcalike.utils.checks import too_new
 
 FORMAT_VERSION = 3
 _INDEX = "index.json"
-_VARIABLES = ("weights", "optimizer", "others", "random")
 
 
 class DamagedCheckpoint(ModelError):
@@ -58,6 +57,16 @@ class Checkpoint:
 
 
 def to_bytes(checkpoint: Checkpoint) -> bytes:
+    write(checkpoint, output := io.BytesIO())
+    return output.getvalue()
+
+
+def from_bytes(content: bytes, name: str) -> Checkpoint:
+    return read(io.BytesIO(content), name)
+
+
+def write(checkpoint: Checkpoint, output: IO[bytes]) -> None:
+    """NumPy writes each array in pieces, so the file is never in memory."""
     fields = dict(vars(checkpoint))
     state, position = fields.pop("state"), fields.pop("position")
     fields["lineage"] = checkpoint.lineage and vars(checkpoint.lineage)
@@ -66,22 +75,20 @@ def to_bytes(checkpoint: Checkpoint) -> bytes:
         "inputs": state.inputs.to_json(),
         "vocabularies": state.vocabularies,
         "boundaries": state.boundaries,
-        "state": {name: getattr(state, name) for name in _VARIABLES},
+        "state": {name: getattr(state, name) for name in VARIABLES},
     }
     arrays: list[np.ndarray] = []
     index = {"format_version": FORMAT_VERSION, "checkpoint": _encoded(fields, arrays)}
-    output = io.BytesIO()
     with zipfile.ZipFile(output, "w") as archive:
         archive.writestr(_INDEX, json.dumps(index))
         for number, array in enumerate(arrays):
             with archive.open(f"{number}.npy", "w", force_zip64=True) as entry:
                 np.lib.format.write_array(entry, array, allow_pickle=False)
-    return output.getvalue()
 
 
-def from_bytes(content: bytes, name: str) -> Checkpoint:
+def read(file: IO[bytes], name: str) -> Checkpoint:
     with reported_as(DamagedCheckpoint, f"{name} is damaged", Exception):
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        with zipfile.ZipFile(file) as archive:
             index = json.loads(archive.read(_INDEX))
             if index["format_version"] > FORMAT_VERSION:
                 refusal = too_new(name, index["format_version"], FORMAT_VERSION)

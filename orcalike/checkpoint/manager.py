@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from orcalike.checkpoint.format import Checkpoint, DamagedCheckpoint, from_bytes, to_bytes
+from orcalike.checkpoint.format import Checkpoint, DamagedCheckpoint, read, write
 from orcalike.errors import StorageError, warn
 from orcalike.io import locations, storage
 from orcalike.utils.redaction import redacted
@@ -39,7 +39,9 @@ class CheckpointManager:
         for number in reversed(numbers):
             name = redacted(self._location(number))
             try:
-                yield from_bytes(storage.read_bytes(self._location(number)), name), name
+                with storage.local_copy(self._location(number)) as file:
+                    found = read(file, name)
+                yield found, name
             except DamagedCheckpoint as error:
                 damaged += 1
                 warn(f"Skipped a checkpoint: {error}")
@@ -77,7 +79,8 @@ class CheckpointManager:
             checkpoint, earlier = self._waiting.pop(), self.numbers()
             newest = max(earlier, default=0)
             self._is_shared |= self._written is not None and newest > self._written
-            storage.write_bytes(self._location(newest + 1), to_bytes(checkpoint))
+            with storage.replacing(self._location(newest + 1)) as file:
+                write(checkpoint, file)
             self._written = newest + 1
             for number in earlier[: 1 - KEPT]:
                 storage.delete_file(self._location(number))

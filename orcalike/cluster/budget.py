@@ -7,7 +7,7 @@ always leave one CPU a node for tasks.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 from orcalike.utils import checks
@@ -31,6 +31,7 @@ class WorkerRequest:
 
     count: int | None = None
     min_count: int | None = None  # that will do, where `count` is the top of a range
+    spares: int = 0
     cores: int | None = None
     memory: int | None = None
     use_gpu: bool = False
@@ -48,6 +49,7 @@ class WorkerRequest:
         return cls(
             count=count,
             min_count=min_count,
+            spares=checks.check_int("spare_workers", given.get("spare_workers", 0), minimum=0),
             cores=cores,
             memory=memory,
             use_gpu=bool(given.get("use_gpu")),
@@ -71,6 +73,14 @@ class WorkerPlan:
     resources: Resources  # what each worker holds in Ray
     shares_memory: bool = True  # with the other workers of its node
     compression: Compression = None
+    spares: int = 0  # processes beyond `count`, which wait to replace a worker
+
+    @property
+    def processes(self) -> int:
+        return self.count + self.spares
+
+    def has_workers_like(self, other: "WorkerPlan") -> bool:
+        return replace(other, count=self.count, spares=self.spares) == self
 
 
 def local_resources(cores: int) -> Resources:
@@ -97,7 +107,8 @@ def room_for(request: WorkerRequest, nodes: list[Resources]) -> int:
 def demand(request: WorkerRequest) -> list[Resources]:
     """What an autoscaler must provide for `room_for` to reach the request."""
     needs = {"CPU": request.cores or 1, "GPU": int(request.use_gpu), "memory": request.memory or 0}
-    return [{name: size for name, size in needs.items() if size}] * (request.count or 1)
+    processes = (request.count or 1) + request.spares
+    return [{name: size for name, size in needs.items() if size}] * processes
 
 
 def plan_workers(request: WorkerRequest, nodes: list[Resources]) -> WorkerPlan | None:
@@ -106,7 +117,9 @@ def plan_workers(request: WorkerRequest, nodes: list[Resources]) -> WorkerPlan |
     if room < request.least:
         return None
     hosts = [node for node in nodes if _workers_that_fit(request, node)]
-    count = min(request.count or (room if request.use_gpu else len(hosts)), room)
+    default = max(room - request.spares, 1) if request.use_gpu else len(hosts)
+    count = min(request.count or default, room)
+    spares = min(request.spares, room - count)
     workers_per_node = math.ceil(count / len(hosts))
     smallest_host = min(map(usable_cores, hosts))
     threads = request.cores or max(smallest_host // workers_per_node, 1)
@@ -116,8 +129,8 @@ def plan_workers(request: WorkerRequest, nodes: list[Resources]) -> WorkerPlan |
         resources = {"CPU": 0, WORKER_SLOT: 1}
     else:
         # On every node, since a task cannot use the leftovers of several.
-        spare = max(smallest_host - _CPUS_FOR_TASKS, 0) / workers_per_node
-        share = min(request.cores or 1, spare)
+        free = max(smallest_host - _CPUS_FOR_TASKS, 0) / math.ceil((count + spares) / len(hosts))
+        share = min(request.cores or 1, free)
         resources["CPU"] = math.floor(share) or math.floor(share * 100) / 100
     if request.memory or not any(resources.values()):  # Ray cannot place what needs nothing
         resources["memory"] = request.memory or _TOKEN_MEMORY
@@ -129,14 +142,22 @@ def plan_workers(request: WorkerRequest, nodes: list[Resources]) -> WorkerPlan |
         resources=resources,
         shares_memory=request.communication == "auto" and not request.use_gpu,
         compression=request.compression,
+        spares=spares,
     )
+
+
+def room_on(node: Resources, request: WorkerRequest, plan: WorkerPlan) -> int:
+    """The plan may have been made for other nodes, so what its workers hold is a limit too."""
+    free = capacity([node])
+    limits = [free.get(name, 0) / size for name, size in plan.resources.items() if size]
+    return min(_workers_that_fit(request, node), math.floor(round(min(limits), 6)))
 
 
 def groups_that_fit(plan: WorkerPlan, nodes: list[Resources]) -> int:
     """Side by side, by what they hold."""
     total = capacity(nodes)
     workers = min(total.get(name, 0) / size for name, size in plan.resources.items() if size)
-    return max(math.floor(workers / plan.count), 1)
+    return max(math.floor(workers / plan.processes), 1)
 
 
 def groups_with_own_cores(plan: WorkerPlan, nodes: list[Resources]) -> int:
@@ -161,6 +182,8 @@ def refusal(request: WorkerRequest, nodes: list[Resources]) -> str:
     workers = (request.min_count, request.count) if request.min_count else request.least
     asked = [f"num_workers={workers}"]
     has = [checks.counted(len(nodes), "node"), checks.counted(cores, "core")]
+    if request.spares:
+        asked.append(f"spare_workers={request.spares}")
     if request.cores:
         asked.append(f"cores_per_worker={request.cores}")
     if request.memory:

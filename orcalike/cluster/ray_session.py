@@ -20,6 +20,8 @@ from orcalike.utils.timeouts import FETCH_TIMEOUT_S
 # For our tasks, which in a Tune trial would otherwise be confined to its placement group.
 ANYWHERE = {"scheduling_strategy": "DEFAULT"}
 
+NODE_LABEL = "ray.io/node-id"
+
 _CONNECT_TIMEOUT_S = 10
 _EXIT_TIMEOUT_S = 3
 
@@ -93,7 +95,13 @@ def fetch(reference: ray.ObjectRef, what: str) -> Any:
 
 
 def live_nodes_by_id() -> dict[str, Resources]:
-    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    """Leaves out the nodes that have been given notice, on which Ray starts nothing more."""
+    alive, draining = (node for node in ray.nodes() if node["Alive"]), draining_node_ids()
+    return {node["NodeID"]: node["Resources"] for node in alive if node["NodeID"] not in draining}
+
+
+def draining_node_ids() -> set[str]:
+    return set(ray._private.state.state.get_draining_nodes())
 
 
 def live_nodes() -> list[Resources]:
@@ -108,7 +116,7 @@ def this_node() -> str:
 def nodes_with_cpus() -> dict[str, str]:
     """A label selector. Ray would put what holds no CPU on a head that offers none."""
     closed = [node for node, resources in live_nodes_by_id().items() if not resources.get("CPU")]
-    return {"ray.io/node-id": f"!in({','.join(closed)})"} if closed else {}
+    return {NODE_LABEL: f"!in({','.join(closed)})"} if closed else {}
 
 
 def live_node_ids() -> set[str]:

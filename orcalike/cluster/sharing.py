@@ -8,7 +8,7 @@ import numbers
 import sys
 import types
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,12 +24,13 @@ Named = list[tuple[str, Any]]
 _CONTAINERS = (dict, list, set, np.ndarray, types.SimpleNamespace)
 
 
-def shared_objects(callbacks: list[Callback], model: Model, config: Any) -> Named:
+def shared_objects(callbacks: list[Callback], get_model: Callable[[], Model], config: Any) -> Named:
     """Returns those that can be changed. `config` is the user's own; the model has a copy."""
     roots: Named = [(f"callbacks[{number}]", one) for number, one in enumerate(callbacks)]
     of_callbacks = list(reachable(roots, _may_hold_users_objects))
     if not (hooks := _users_functions(of_callbacks)):
         return []
+    model = get_model()
     layers = keras_api_of(model).layers(model)
     parts: Named = [("model", part) for layer in layers for part in (vars(layer), type(layer))]
     of_model = list(reachable(parts, _may_hold_users_objects))

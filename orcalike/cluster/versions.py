@@ -11,11 +11,13 @@ from orcalike.utils.private_names import check_private_names
 SPARK_VERSIONS = ">=3.5,<4.4"  # the tested ones; a later one is given a try
 
 _RAY = {
+    "ray._common.network_utils": "build_address",
     "ray._common.utils": "get_system_memory",
     "ray._private.parameter": "RayParams",
     "ray._private.ray_constants": "ENABLE_RAY_CLUSTER",
     "ray._private.serialization:SerializationContext": "set_in_band_serialization",
     "ray._private.services": "get_webui_url_from_internal_kv",
+    "ray._private.state:GlobalState": "get_draining_nodes",
     "ray._private.utils": "get_num_cpus",
     "ray._private.worker": "_global_node get_dashboard_url global_worker print_worker_logs",
     "ray._private.worker:Worker": (
@@ -25,14 +27,16 @@ _RAY = {
 }
 # These take seconds to import, so the process that needs them checks them.
 _RAY_LIBRARIES = {
-    "ray._common.network_utils": "build_address",
     "ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator": (
         "get_or_create_autoscaling_coordinator"
     ),
     "ray.data:Dataset": "iter_internal_ref_bundles",
-    "ray.train._internal.utils": "get_address_and_port",
+    "ray.train.backend:Backend": "has_replica_groups",
     "ray.train.v2._internal.execution.callback:ControllerCallback": "after_controller_start",
     "ray.train.v2._internal.execution.worker_group.worker_group": "placement_group",
+    "ray.train.v2._internal.execution.worker_group.worker_group:WorkerGroup": (
+        "get_replica_groups replace_replica_group"
+    ),
     "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer": "_create_default_callbacks",
 }
 _RAY_ON_SPARK = {

@@ -11,7 +11,8 @@ import ray
 
 from orcalike.cluster.context import Context, init
 from orcalike.data.columns.binding import check_all_exist
-from orcalike.data.sources.base import Block, NewColumns, TableSource, blocks_of
+from orcalike.data.sources.base import Block, NewColumns, T, TableSource, blocks_of
+from orcalike.data.sources.handles import in_object_store
 from orcalike.data.sources.ray_data import ReadFunction, dataset_from_readers
 from orcalike.data.sources.ray_dataset import with_columns
 from orcalike.errors import ArgumentError, DataError
@@ -79,6 +80,9 @@ class LazyTableSource(TableSource):
     def blocks(self, columns: Sequence[str], context: Context) -> Iterator[Iterator[Block]]:
         table = self.lazy_table.select(columns)
         yield blocks_of(dataset_from_readers(table.readers(), table.schema))
+
+    def share(self, value: T) -> Callable[[], T]:
+        return in_object_store(value)
 
     def with_columns(self, new: NewColumns) -> "ray.data.Dataset":
         return with_columns(self.lazy_table.to_ray(), new)

@@ -54,7 +54,7 @@ class Communicator(abc.ABC):
         prefers_one_thread: Whether a step gains nothing from running operations side by side,
             because the worker has one core, and no collective that could overlap with them.
         timeout: The seconds after which a collective is aborted.
-        broken: Whether a collective has failed. The group must then be started again.
+        broken: Whether a collective has failed. The group must then form again.
     """
 
     def __init__(self, rank: int, size: int, node: str) -> None:
@@ -101,13 +101,18 @@ class Communicator(abc.ABC):
         sums = np.split(self._reduce(flat, "sum", purpose), np.cumsum([a.size for a in arrays]))
         return [total.reshape(array.shape) for array, total in zip(arrays, sums, strict=False)]
 
-    def broadcast(self, value: T, purpose: str) -> T:
-        """Returns rank 0's value, which may hold NumPy arrays."""
-        content = pickle.dumps(value) if self.rank == 0 and self.size > 1 else b""
-        _, (length,) = self.min_max([len(content)], purpose)
-        words = np.frombuffer(content.ljust(int(length) // 8 * 8 + 8, b"\0"), np.int64)
-        words = self._reduce(words, "sum", purpose)
-        return value if self.rank == 0 else pickle.loads(words.data)
+    def broadcast(self, value: T, purpose: str, sender: int = 0) -> T:
+        """Returns the sender's value, which may hold NumPy arrays."""
+        content = pickle.dumps(value) if self.rank == sender and self.size > 1 else b""
+        words = self._reduce(self._as_words(content, purpose), "sum", purpose)
+        return value if self.rank == sender else pickle.loads(words.data)
+
+    def gather_values(self, value: T, purpose: str) -> list[T]:
+        """Returns each worker's value, by rank."""
+        words = self._as_words(pickle.dumps(value), purpose)
+        with self.running_collectives(f"waiting for the other workers to {purpose}"):
+            rows = np.asarray(self.all_gather(tf.constant(words)))
+        return [pickle.loads(row.data) for row in rows]
 
     def barrier(self, purpose: str) -> None:
         self.min_max([], purpose)
@@ -143,6 +148,9 @@ class Communicator(abc.ABC):
         kinds = (tf.errors.UnavailableError, tf.errors.CancelledError, tf.errors.AbortedError)
         return isinstance(error, kinds) or "Collective ops is aborted" in str(error)
 
+    def _forget_failure(self) -> None:
+        self.broken = self._timed_out = self._all_have_left = False
+
     def _time_out(self) -> None:
         self._timed_out = True
         self.abort()
@@ -163,6 +171,11 @@ class Communicator(abc.ABC):
                 "every worker."
             )
         return low[3 : 3 + len(values)], high[3 : 3 + len(values)]
+
+    def _as_words(self, content: bytes, purpose: str) -> np.ndarray:
+        """Pads the bytes to one length on all workers."""
+        _, (length,) = self.min_max([len(content)], purpose)
+        return np.frombuffer(content.ljust(int(length) // 8 * 8 + 8, b"\0"), np.int64)
 
     def _bounds(self, values: Sequence[float], purpose: str) -> tuple[np.ndarray, np.ndarray]:
         vector = np.asarray(values, np.float64)

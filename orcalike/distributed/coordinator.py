@@ -1,31 +1,42 @@
 """The actor through which the driver commands one worker group, and hears from it.
 
-Workers exchange no values here; they use their communicator. The actor lives on the driver's
-node. It also owns the Ray Train run, so ending it ends every process of the run.
+Workers exchange no values here; they use their communicator. A large state passes by as references.
+The actor lives on the driver's node. It also owns the Ray Train runs, so ending it ends every
+process of the group.
 """
 
 import asyncio
+import collections
 import contextlib
 import threading
 import traceback
+from collections.abc import Callable
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orcalike.cluster.budget import WorkerPlan
 from orcalike.cluster.versions import check_ray_libraries
-from orcalike.distributed.messages import Commit, Event, RunEnded
+from orcalike.distributed.messages import (
+    Commit,
+    CommitPart,
+    Event,
+    RunEnded,
+    TookSnapshot,
+    Wish,
+)
 from orcalike.errors import OrcalikeError
-from orcalike.utils.timeouts import CALL_TIMEOUT_S
 
+_ABORT_S = 3  # a controller does not answer while it waits for a place for a worker
 _LONG_POLL_S = 30
+_MOST_CALLS = 100_000  # each worker waits in one, and a group may grow
 _WORKER_ENVIRONMENT = {
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_V2_ENABLED": "1",
-    # The controller cannot be aborted while it waits for resources; after this it tries again.
+    # After so long a wait for resources, the controller asks for them anew.
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "20",
 }
 
@@ -37,109 +48,154 @@ class OrcalikeCoordinator:
     """
 
     def __init__(self) -> None:
-        self._number = 0
-        self._attempt: str | None = None
+        self._number, self._wish = 0, Wish.CANCEL
+        self._workers: set[str] = set()
         self._command: list[ray.ObjectRef] = []
-        self._cancelled = False
-        self._submitted = asyncio.Event()
+        self._variables: list[ray.ObjectRef] = []
         self._events: list[tuple[int | None, Event]] = []
-        self._has_events = asyncio.Event()
-        self._taken = asyncio.Event()
-        self._controller: ray.actor.ActorHandle | None = None
-        self._has_controller = asyncio.Event()
+        self._driver_has_part = False
+        self._controllers: dict[str, ray.actor.ActorHandle | None] = {}  # by the name of the run
+        # One for each thing that is waited for, so that an event wakes no idle worker.
+        self._changes = collections.defaultdict[str, asyncio.Event](asyncio.Event)
 
-    async def launch(self, name: str, plan: WorkerPlan, directory: str) -> None:
+    async def launch(self, name: str, plan: WorkerPlan, nodes: list[str], directory: str) -> None:
+        """Starts a run of the plan's workers and spares, each on its node, or anywhere."""
         loop, me = asyncio.get_running_loop(), ray.get_runtime_context().current_actor
+        self._controllers[name] = None
 
         def run() -> None:
             try:
                 check_ray_libraries()
                 from orcalike.distributed.launcher import run_workers  # takes seconds to import
 
-                run_workers(name, me, plan, directory)
+                run_workers(name, me, plan, nodes, directory)
             except BaseException as error:
-                is_ours = isinstance(error, OrcalikeError)
-                ended = RunEnded(str(error) if is_ours else traceback.format_exc())
-                asyncio.run_coroutine_threadsafe(self.post(None, ended), loop)
-                remove_placement_groups(name)
+                if name in self._controllers:
+                    is_ours = isinstance(error, OrcalikeError)
+                    ended = RunEnded(str(error) if is_ours else traceback.format_exc())
+                    asyncio.run_coroutine_threadsafe(self.post(None, ended), loop)
+                    remove_placement_groups(name)
 
         threading.Thread(target=run, daemon=True).start()
 
-    async def adopt(self, controller: "ray.actor.ActorHandle") -> None:
-        self._controller = controller
-        self._has_controller.set()
+    async def adopt(self, name: str, controller: "ray.actor.ActorHandle") -> None:
+        self._controllers[name] = controller
+        self._announce("controllers")
+
+    async def end_run(self, name: str) -> None:
+        """Ends its workers, and frees its resources."""
+        await self._until("controllers", lambda: self._controllers.get(name, True) is not None)
+        if (controller := self._controllers.pop(name, None)) is not None:
+            with contextlib.suppress(ray.exceptions.RayError, TimeoutError):
+                await asyncio.wait_for(controller.abort.remote(), _ABORT_S)
+            ray.kill(controller)
+        remove_placement_groups(name)
 
     async def close(self) -> None:
-        """Aborts the run, which frees its resources, and then exits."""
-        await _wait(self._has_controller, _LONG_POLL_S)
-        if self._controller is not None:
-            with contextlib.suppress(ray.exceptions.RayError, TimeoutError):
-                await asyncio.wait_for(self._controller.abort.remote(), CALL_TIMEOUT_S)
+        await asyncio.gather(*map(self.end_run, list(self._controllers)))
         ray.kill(ray.get_runtime_context().current_actor)
 
-    async def submit(self, number: int, attempt: str | None, command: list[ray.ObjectRef]) -> None:
-        """Offers a command to the workers of this attempt, or to any workers for `None`."""
+    async def submit(self, number: int, workers: set[str], command: list[ray.ObjectRef]) -> None:
         if number > self._number:
-            self._number, self._attempt, self._command = number, attempt, command
-            self._cancelled = False
-            self._submitted.set()
-            self._submitted = asyncio.Event()
+            self._number, self._workers, self._command = number, workers, command
+            self._wish, self._variables = Wish.GO_ON, []
+            self._announce("command")
+
+    async def pause(self, number: int) -> None:
+        if self.wish(number) is Wish.GO_ON:
+            self._wish = Wish.PAUSE
 
     async def cancel(self, number: int, *, forget: bool = False) -> None:
         """With `forget`, it also drops the command, which holds the last references to its data."""
         if number == self._number:
-            self._cancelled = True
+            self._wish, self._variables = Wish.CANCEL, []
             self._command = [] if forget else self._command
+            self._announce("driver")
 
-    async def next_command(self, attempt: str, seen: int) -> tuple[int, list[ray.ObjectRef]]:
+    async def next_command(self, worker: str, seen: int) -> tuple[int, list[ray.ObjectRef]]:
         """Waits a while for a command after number `seen`. The list is empty if none has come."""
-        if not self._has_command(attempt, seen):
-            await _wait(self._submitted, _LONG_POLL_S)
-        return (self._number, self._command) if self._has_command(attempt, seen) else (seen, [])
 
-    async def post(self, number: int | None, event: Event) -> bool:
-        """Keeps an event for the driver, and returns whether its command is still wanted.
+        def has_come() -> bool:
+            return bool(self._command) and self._number > seen and worker in self._workers
 
-        A commit waits until the driver has taken the one before, so that commits do not pile up.
+        is_there = await self._until("command", has_come)
+        return (self._number, self._command) if is_there else (seen, [])
+
+    async def supply(self, number: int, variables: list[ray.ObjectRef]) -> None:
+        """Offers the command's variables to the workers. An empty list takes them back."""
+        if self.wish(number) is not Wish.CANCEL:
+            self._variables = variables
+            self._announce("driver")
+
+    async def variables(self, number: int) -> list[ray.ObjectRef]:
+        """Waits for `supply`. The list is empty if the command is cancelled first."""
+        await self._hold(number, lambda: not self._variables)
+        return self._variables if number == self._number else []
+
+    async def post(self, number: int | None, event: Event) -> Wish:
+        """Keeps an event for the driver.
+
+        A commit waits until the driver has taken the one before, and a snapshot replaces the one
+        before, so that neither piles up.
         """
-        while isinstance(event, Commit) and self._holds_commit() and self.is_wanted(number):
-            self._taken.clear()
-            await _wait(self._taken, _LONG_POLL_S)
+        if isinstance(event, Commit):
+            await self._hold(number, lambda: self._holds(Commit))
+        if isinstance(event, TookSnapshot):
+            self._events = [one for one in self._events if not isinstance(one[1], TookSnapshot)]
         self._events.append((number, event))
-        self._has_events.set()
-        return self.is_wanted(number)
+        self._announce("events")
+        return self.wish(number)
+
+    async def await_room(self, number: int) -> Wish:
+        """Returns once the driver has stored all parts of the last large commit."""
+        await self._hold(number, lambda: self._driver_has_part or self._holds(CommitPart))
+        return self.wish(number)
 
     async def poll(self, timeout: float) -> list[tuple[int | None, Event]]:
-        await _wait(self._has_events, timeout)
-        self._has_events.clear()
-        self._taken.set()
+        """The driver asks again when it has dealt with all that it got."""
+        self._driver_has_part = False
+        self._announce("driver")
+        await self._until("events", lambda: bool(self._events), timeout)
+        self._driver_has_part = self._holds(CommitPart)
         events, self._events = self._events, []
+        self._announce("driver")
         return events
 
-    def is_wanted(self, number: int | None) -> bool:
-        return number == self._number and not self._cancelled
+    def wish(self, number: int | None) -> Wish:
+        return self._wish if number == self._number else Wish.CANCEL
 
-    def _has_command(self, attempt: str, seen: int) -> bool:
-        return bool(self._command) and self._number > seen and self._attempt in (attempt, None)
+    def _holds(self, kind: type) -> bool:
+        return any(isinstance(event, kind) for _, event in self._events)
 
-    def _holds_commit(self) -> bool:
-        return any(isinstance(event, Commit) for _, event in self._events)
+    async def _hold(self, number: int | None, must_wait: Callable[[], bool]) -> None:
+        while not await self._until(
+            "driver", lambda: not must_wait() or self.wish(number) is Wish.CANCEL
+        ):
+            pass
+
+    async def _until(
+        self, subject: str, is_met: Callable[[], bool], timeout: float = _LONG_POLL_S
+    ) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while not is_met():
+                    await self._changes[subject].wait()
+        return is_met()
+
+    def _announce(self, subject: str) -> None:
+        if (change := self._changes.pop(subject, None)) is not None:
+            change.set()
 
 
-def start_coordinator(
-    name: str, plan: WorkerPlan, legacy_keras: bool, directory: str
-) -> "ray.actor.ActorHandle":
-    """Returns at once. The coordinator then starts the workers."""
+def start_coordinator(legacy_keras: bool) -> "ray.actor.ActorHandle":
     here = ray.get_runtime_context().get_node_id()
     variables = {**_WORKER_ENVIRONMENT, "TF_USE_LEGACY_KERAS": str(int(legacy_keras))}
-    coordinator = ray.remote(
+    return ray.remote(
         num_cpus=0,
-        max_concurrency=2 * plan.count + 16,
+        max_concurrency=_MOST_CALLS,
         scheduling_strategy=NodeAffinitySchedulingStrategy(here, soft=False),
         runtime_env={"env_vars": variables},
     )(OrcalikeCoordinator).remote()
-    coordinator.launch.remote(name, plan, directory)
-    return coordinator
 
 
 def remove_placement_groups(run_name: str) -> None:
@@ -148,8 +204,3 @@ def remove_placement_groups(run_name: str) -> None:
         if group["name"].startswith(run_name) and group["state"] != "REMOVED":
             with contextlib.suppress(ValueError):  # it has gone meanwhile
                 ray.util.remove_placement_group(ray.util.get_placement_group(group["name"]))
-
-
-async def _wait(event: asyncio.Event, timeout: float) -> None:
-    with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(event.wait(), timeout)

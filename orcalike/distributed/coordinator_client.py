@@ -5,45 +5,73 @@ import time
 import ray
 
 from orcalike.distributed.communicator import Cancelled
-from orcalike.distributed.messages import Commit, Event
+from orcalike.distributed.messages import Commit, Event, VariablesWanted, Wish
 from orcalike.utils.phases import phase
 
-_LISTEN_EVERY_S = 1.0
+_LISTEN_EVERY_S = 0.5
 
 
 class CoordinatorClient:
-    """Sends the events of command `number`, and learns whether the driver has cancelled it."""
+    """Sends the events of command `number`, and learns what the driver wants of that command.
+
+    Attributes:
+        wish: The driver's, as last heard.
+    """
 
     def __init__(self, coordinator: "ray.actor.ActorHandle", number: int | None, rank: int) -> None:
         self.coordinator, self.number, self.rank = coordinator, number, rank
+        self.wish = Wish.GO_ON
         self._unanswered: list[ray.ObjectRef] = []
         self._listened = time.monotonic()
 
     def post(self, event: Event) -> None:
         """Returns when the coordinator has this event, after all earlier ones."""
-        self._is_still_wanted()
+        self._listen()
         self._unanswered.append(self.coordinator.post.remote(self.number, event))
-        self._is_still_wanted()
+        self._listen()
 
     def report(self, event: Event) -> None:
         """Sends an event that all workers have, from rank 0, which seldom waits for the answer."""
         if self.rank != 0:
             return
         # The coordinator holds a commit back while it has one, and two held ones could swap.
-        if isinstance(event, Commit) and not self._is_still_wanted():
-            raise Cancelled
+        if isinstance(event, Commit):
+            self._listen_or_leave()
         self._unanswered.append(self.coordinator.post.remote(self.number, event))
         if time.monotonic() - self._listened > _LISTEN_EVERY_S:
             self._listened = time.monotonic()
-            if not self._is_still_wanted():
-                raise Cancelled
+            self._listen_or_leave()
 
     def check_wanted(self) -> None:
-        if not ray.get(self.coordinator.is_wanted.remote(self.number)):
+        self._unanswered.append(self.coordinator.wish.remote(self.number))
+        self._listen_or_leave()
+
+    def await_room(self) -> None:
+        """Returns once the driver has stored the last large commit."""
+        self._listen()
+        self._unanswered.append(self.coordinator.await_room.remote(self.number))
+        self._listen_or_leave()
+
+    def ask_for_variables(self) -> list[ray.ObjectRef]:
+        self.post(VariablesWanted())
+        with phase("waiting for the driver to send the model's variables"):
+            if not (references := ray.get(self.coordinator.variables.remote(self.number))):
+                raise Cancelled
+        return references
+
+    def release_variables(self) -> None:
+        """Call it once every worker has them."""
+        if self.rank == 0:
+            self.coordinator.supply.remote(self.number, [])
+
+    def _listen_or_leave(self) -> None:
+        self._listen()
+        if self.wish is Wish.CANCEL:
             raise Cancelled
 
-    def _is_still_wanted(self) -> bool:
+    def _listen(self) -> None:
         """Waits for the answers to all that has been sent."""
-        answers, self._unanswered = self._unanswered, []
-        with phase("waiting for the driver to take its report"):
-            return not answers or all(ray.get(answers))
+        if answers := self._unanswered:
+            self._unanswered = []
+            with phase("waiting for the driver to take its report"):
+                self.wish = max(ray.get(answers), key=lambda wish: wish.value)

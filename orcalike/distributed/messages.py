@@ -1,6 +1,7 @@
 """What the driver asks of the workers, and what they report."""
 
 import contextlib
+import enum
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -64,6 +65,8 @@ class Fit:
     callbacks: CallbackSetup
     first_pass: int
     start: TrainingPosition
+    id: str = ""  # of the steps, which is the same whenever a loss makes them run again
+    snapshot: "Snapshot | None" = None  # the driver's, in case no worker has one
 
 
 @dataclass(frozen=True)
@@ -124,29 +127,41 @@ Task = Fit | Evaluate | Predict | Adapt | MergeTerms | WarmUpTrace
 
 @dataclass(frozen=True, kw_only=True)
 class Command:
-    """A task and its model. A worker that holds this version of the model does not fetch it."""
+    """A task and its model. A worker that holds this version of the model does not fetch it.
+
+    A large state is fetched without its variables, which a worker must ask for if it needs them.
+    """
 
     id: str
     task: Task
     model_id: str
     version: str
     fetch_model: Callable[[], tuple[SerializedCode[ModelFactory], ModelState]]
+    is_large: bool = False
     working_directory: str
     collective_timeout: float
     check: CheckMode = "warn"
     profile_from: float | None = None  # where its timeline begins, in seconds, if one is wanted
 
 
-@dataclass(frozen=True)
-class Joined:
-    """A worker is ready for commands."""
+class Wish(enum.Enum):
+    """What the driver wants of a command that is running."""
 
-    attempt: str  # changes each time that Ray Train restarts the group
-    rank: int
+    GO_ON = enum.auto()
+    PAUSE = enum.auto()  # a fit commits where it is, and ends
+    CANCEL = enum.auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Joined:
+    """A worker's process is up, and can take a seat in the group."""
+
+    id: str
+    slot: tuple[str, int]  # the Ray Train run and its place in that, which a replacement inherits
     actor: "ray.actor.ActorHandle"
+    node_id: str
     node: str
     has_gpu: bool
-    notice: str | None = None  # of a slower way to communicate
 
 
 @dataclass(frozen=True)
@@ -158,7 +173,7 @@ class StartFailed:
 
 @dataclass(frozen=True)
 class RunEnded:
-    """The Ray Train run has failed, and will start no more workers."""
+    """A Ray Train run has failed, and will start no more workers."""
 
     reason: str
 
@@ -191,8 +206,58 @@ class Progress:
 class Commit:
     """A good state of the model's variables, which the driver keeps from now on."""
 
-    state: ModelState
+    state: ModelState | None  # `None` if they are those of the commit before
     position: TrainingPosition | None
+
+
+@dataclass(frozen=True)
+class CommitPart:
+    """One worker's share of a large commit's arrays: lists of offsets with their bytes."""
+
+    chunks: list[ray.ObjectRef]
+
+
+@dataclass(frozen=True)
+class CommitOutline:
+    """A large commit, pickled without its arrays. It follows all of its parts."""
+
+    pickled: bytes
+    sizes: list[int]  # of the arrays
+
+
+@dataclass(frozen=True)
+class VariablesWanted:
+    """A worker lacks the variables of a large state."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    """A fit between two steps, from which it can go on exactly. Every worker holds the same.
+
+    Attributes:
+        fit: The id of its task.
+        position: `None` for that of the last commit.
+        state: The variables, under the version of the last commit.
+        statistics: What each rank has filled from its own rows, and the number of those rows.
+    """
+
+    fit: str
+    position: TrainingPosition | None
+    state: ModelState
+    statistics: list[tuple[list[np.ndarray], int]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class TookSnapshot:
+    """The workers hold a snapshot. A small one comes along, for the loss of all of them."""
+
+    place: str
+    snapshot: Snapshot | None
+
+
+@dataclass(frozen=True)
+class Paused:
+    """The result of a fit that has committed and ended early, as the driver wished."""
 
 
 @dataclass(frozen=True)
@@ -231,4 +296,5 @@ class Outcome:
 
 
 GroupEvent = Joined | StartFailed | RunEnded
-Event = GroupEvent | Started | Progress | Commit | WroteFile | Output | Traced | Outcome
+StateEvent = Commit | CommitPart | CommitOutline | VariablesWanted | TookSnapshot
+Event = GroupEvent | StateEvent | Started | Progress | WroteFile | Output | Traced | Outcome

@@ -1,6 +1,5 @@
 """The communicators of workers that share a node's memory."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -23,16 +22,20 @@ class SharedMemoryCommunicator(Communicator):
         with tf.device("/CPU:0"):
             self._token = tf.Variable(0.0, trainable=False)
 
+    def rejoin(self, memory: SharedMemory) -> None:
+        """Goes on in a new group, with the same rank and size. Traced graphs stay valid."""
+        self._memory = memory
+        self._forget_failure()
+
     def all_reduce(self, tensor: Tensor, operation: Operation = "sum") -> Tensor:
-        reduce = functools.partial(self._memory.reduce, combine=_UFUNCS[operation])
-        return self._run(reduce, tensor, tensor.shape)
+        return self._run(lambda x: self._memory.reduce(x, _UFUNCS[operation]), tensor, tensor.shape)
 
     def all_gather(self, vector: Tensor) -> Tensor:
-        return self._run(self._memory.gather, vector, [self.size, vector.shape[0]])
+        return self._run(lambda x: self._memory.gather(x), vector, [self.size, vector.shape[0]])
 
     def from_first(self, tensor: Tensor) -> Tensor:
         """Returns rank 0's tensor. The others pass one of the same shape."""
-        return self._run(self._memory.broadcast, tensor, tensor.shape)
+        return self._run(lambda x: self._memory.broadcast(x), tensor, tensor.shape)
 
     def time_spent(self) -> TimeSpent:
         return TimeSpent(self._memory.exchanging, self._memory.waiting)

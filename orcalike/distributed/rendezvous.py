@@ -1,16 +1,19 @@
 """Gives each worker its rank, and connects it to its node's workers and to the other nodes.
 
-Ray Train's controller runs `arrange`, which calls the functions below it on the workers. Each
-worker then calls `connect`.
+The driver runs `arrange` whenever the group forms, which calls the functions below it on the
+workers. Each worker then connects when it takes its next command.
 """
 
 import itertools
 import json
 import os
+import socket
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
+
+from ray._common.network_utils import build_address
 
 from orcalike.cluster.budget import Compression
 from orcalike.cluster.ray_session import environment
@@ -27,28 +30,47 @@ CallWorkers = Callable[[Callable[..., Any], dict[int, tuple[Any, ...]]], dict[in
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """The workers of one attempt. Those that cannot share memory count as nodes of their own."""
+    """The workers of one formation. Those that cannot share memory count as nodes of their own."""
 
-    attempt: str
+    formation: str
+    workers: list[int]  # their numbers in `arrange`, by rank
     addresses: list[str]  # for TensorFlow, by rank
     node_sizes: list[int]
     notice: str | None = None  # for the user
 
 
-@dataclass
+@dataclass(frozen=True)
 class Seat:
-    """What `arrange` has left in a worker's process."""
+    """One worker's place in a formation."""
 
-    memory: SharedMemory | None = None
-    rank: int = field(init=False)
-    layout: Layout = field(init=False)
+    rank: int
+    layout: Layout
+    memory: SharedMemory | None
+
+    @property
+    def firsts(self) -> list[int]:
+        """The rank of each node's first worker."""
+        return [0, *itertools.accumulate(self.layout.node_sizes[:-1])]
+
+    @property
+    def uses_strategy(self) -> bool:
+        return len(self.firsts) > 1 and self.rank in self.firsts
 
 
-seat = Seat()
+class ThisWorker:
+    """What `arrange` leaves in a worker's process."""
+
+    seat: Seat
+    invited: SharedMemory | None = None
+    communicator: Communicator | None = None
+    is_connecting = False
 
 
-def arrange(places: Sequence[tuple[str, str]], call: CallWorkers, *, share_memory: bool) -> None:
-    """`places` gives each worker's node and address."""
+this_worker = ThisWorker()
+
+
+def arrange(places: Sequence[tuple[str, str]], call: CallWorkers, *, share_memory: bool) -> Layout:
+    """`places` gives each worker's node and address. On one node, the ranks follow their order."""
     by_node: dict[str, list[int]] = {}
     for worker, (node_id, _) in enumerate(places):
         by_node.setdefault(node_id, []).append(worker)
@@ -64,8 +86,15 @@ def arrange(places: Sequence[tuple[str, str]], call: CallWorkers, *, share_memor
             notice = _fallback_notice(places[node[0]][1].rpartition(":")[0], len(node), error)
     order = list(itertools.chain(*nodes))
     addresses = [places[worker][1] for worker in order]
-    layout = Layout(attempt=uuid.uuid4().hex, addresses=addresses, node_sizes=sizes, notice=notice)
+    layout = Layout(
+        formation=uuid.uuid4().hex,
+        workers=order,
+        addresses=addresses,
+        node_sizes=sizes,
+        notice=notice,
+    )
     call(_take_seat, {worker: (rank, layout) for rank, worker in enumerate(order)})
+    return layout
 
 
 def _share_memory(nodes: list[list[int]], call: CallWorkers) -> dict[int, OSError]:
@@ -86,25 +115,48 @@ def _fallback_notice(host: str, workers: int, error: OSError) -> str:
     )
 
 
+def call_here(actor: object, function: Callable[..., Any], *arguments: Any) -> Any:
+    """For Ray's `__ray_call__`, which passes the actor first."""
+    return function(*arguments)
+
+
+def free_address(host: str) -> str | None:
+    """Returns `None` on a worker that still waits for the members of an earlier formation."""
+    if this_worker.is_connecting:
+        return None
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.create_server(("", 0), family=family) as probe:
+        return build_address(host, probe.getsockname()[1])
+
+
+def abort() -> bool:
+    """Ends the collective that this worker is in. Nothing ends its wait to connect: then False."""
+    if (communicator := this_worker.communicator) is not None:
+        communicator.abort()
+    return not this_worker.is_connecting
+
+
 def _invite(rank: int, size: int) -> Invitation | OSError:
     try:
-        seat.memory = SharedMemory(rank, size)
+        this_worker.invited = SharedMemory(rank, size)
     except OSError as error:
         return error
-    return seat.memory.invitation
+    return this_worker.invited.invitation
 
 
 def _join(invitations: list[Invitation]) -> OSError | None:
-    assert seat.memory is not None
+    assert this_worker.invited is not None
     try:
-        seat.memory.join(invitations)
+        this_worker.invited.join(invitations)
     except OSError as error:
         return error
     return None
 
 
 def _take_seat(rank: int, layout: Layout) -> None:
-    seat.rank, seat.layout = rank, layout
+    size_of_node = [size for size in layout.node_sizes for _ in range(size)][rank]
+    memory, this_worker.invited = this_worker.invited, None
+    this_worker.seat = Seat(rank, layout, memory if size_of_node > 1 else None)
     os.environ["TF_CONFIG"] = _tf_config(layout.addresses, rank)  # for user code that reads it
 
 
@@ -113,21 +165,18 @@ def _tf_config(addresses: list[str], index: int) -> str:
     return json.dumps({"cluster": {"worker": addresses}, "task": task})
 
 
-def connect(node: str, *, has_gpu: bool, compression: Compression) -> Communicator:
-    """Call it before any other TensorFlow operation."""
-    rank, sizes, addresses = seat.rank, seat.layout.node_sizes, seat.layout.addresses
-    firsts = [0, *itertools.accumulate(sizes[:-1])]
+def connect(seat: Seat, node: str, *, has_gpu: bool, compression: Compression) -> Communicator:
+    """For a seat that uses the strategy, call it before any other TensorFlow operation."""
+    sizes, addresses, firsts = seat.layout.node_sizes, seat.layout.addresses, seat.firsts
     between = inside = None
-    if len(sizes) > 1 and rank in firsts:
-        index = firsts.index(rank)
+    if seat.uses_strategy:
+        index = firsts.index(seat.rank)
         with environment(TF_CONFIG=_tf_config([addresses[first] for first in firsts], index)):
             between = StrategyCommunicator(
                 index, len(sizes), node, has_gpu=has_gpu, compression=compression
             )
-    if rank in firsts and sizes[firsts.index(rank)] == 1:
-        seat.memory = None
     if seat.memory is not None:
         inside = SharedMemoryCommunicator(seat.memory, node)
     if 1 < len(sizes) < len(addresses):
-        return HierarchicalCommunicator(rank, sizes, inside, between)
+        return HierarchicalCommunicator(seat.rank, sizes, inside, between)
     return inside or between or SingleProcessCommunicator(node, has_gpu=has_gpu)

@@ -6,14 +6,13 @@ behaves as in one process, and saving or reading a metric on one worker never wa
 """
 
 import functools
-import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from orcalike.cluster.budget import Compression
-from orcalike.distributed import rounds
+from orcalike.distributed import rounds, tf_runtime
 from orcalike.distributed.communicator import Communicator, Operation, TimeSpent
 from orcalike.model.lazy_tf import Tensor, tf
 
@@ -42,6 +41,7 @@ class StrategyCommunicator(Communicator):
     ) -> None:
         super().__init__(rank, size, node)
         self._strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        self._runtime = tf_runtime.current()
         self._compression = compression
         self._traced = functools.cache(self._trace)
         with tf.device(_CPU):
@@ -88,8 +88,7 @@ class StrategyCommunicator(Communicator):
 
     def abort(self) -> None:
         # A collective's own `timeout_seconds` would start a sleeping thread for every step.
-        context = importlib.import_module("tensorflow.python.eager.context").context()
-        context.abort_collective_ops(tf.errors.DEADLINE_EXCEEDED, "The deadline has passed.")
+        self._runtime.abort_collective_ops(tf.errors.ABORTED, "The group has been given up.")
 
     def _is_on_gpu(self) -> bool:
         return self.device == _GPU and not tf.executing_eagerly()

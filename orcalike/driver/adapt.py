@@ -10,6 +10,7 @@ import pyarrow as pa
 from orcalike.distributed.messages import Adapt, AdaptResult, MergeTerms, TermBuckets
 from orcalike.driver.call import Call
 from orcalike.driver.inputs import Inputs
+from orcalike.driver.model_facts import has_empty_layer
 from orcalike.driver.model_store import ModelStore
 from orcalike.driver.recovery import RecoveryLoop
 from orcalike.driver.worker_group import WorkerGroup
@@ -73,6 +74,8 @@ def empty_layers(store: ModelStore) -> list[int]:
 
     Weights that were trained behind an empty Normalization expect it to stay empty.
     """
+    if not store.fact(has_empty_layer):
+        return []
     layers, optimizer = adaptable_layers(store.model), getattr(store.model, "optimizer", None)
     empty = [number for number, layer in enumerate(layers) if layer.is_empty]
     if empty and (store.remembered.passes or int(getattr(optimizer, "iterations", 0))):
@@ -81,7 +84,7 @@ def empty_layers(store: ModelStore) -> list[int]:
 
 
 def check_adapted(store: ModelStore) -> None:
-    for layer in adaptable_layers(store.model):
+    for layer in adaptable_layers(store.model) if store.fact(has_empty_layer) else ():
         if layer.is_empty and layer.kind != "moments" and layer.shown.built:
             raise ModelError(f"The {layer.title} is still empty. Call `adapt` or `fit` first.")
 

@@ -72,8 +72,8 @@ class TableBinder:
 
     def _for_these_images(self, known: Signature) -> Signature:
         """A preprocessor resizes images, so each table may have a size of its own."""
-        model = self.store.model
-        if not preprocessor.has_preprocessor(model) or list(map(_rank, known.inputs.items)) != [3]:
+        has_preprocessor = self.store.fact(preprocessor.has_preprocessor)
+        if not has_preprocessor or list(map(_rank, known.inputs.items)) != [3]:
             return known
         bound = columns.bind_features(self.source.schema, known.inputs, self.features)
         (seen,) = self._as_seen(bound.columns_by_tensor("input"))[0].items
@@ -83,7 +83,7 @@ class TableBinder:
         return dataclasses.replace(known, inputs=inputs)
 
     def _as_seen(self, choice: Any, argument: str = "feature_cols") -> tuple[TensorSpecs, Any]:
-        source, floatx = self.source, floatx_of(self.store.model)
+        source, floatx = self.source, self.store.fact(floatx_of)
         fills = self.store.rules.fills_for(source)
         return columns.infer_inputs(source.schema, source.head, choice, fills, floatx, argument)
 
@@ -122,7 +122,7 @@ class TableBinder:
     def _build_by_step(self, binding: Binding, *, on_trial: bool) -> None:
         store, inputs = self.store, self.store.state.inputs
         assert inputs is not None
-        is_needed = has_parts_to_build(store.model) or (on_trial and only_trains(store.model))
+        is_needed = store.fact(has_parts_to_build) or (on_trial and only_trains(store.model))
         if inputs.rest is not None or not is_needed:
             return
         if not (head := self.source.head(binding.columns, _ROWS_TO_LEARN_LABELS)).num_rows:

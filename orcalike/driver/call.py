@@ -5,12 +5,12 @@ import functools
 import os
 import uuid
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import ray
 
 from orcalike.cluster.ray_session import fetch
-from orcalike.distributed import messages
+from orcalike.distributed import large_state, messages
 from orcalike.distributed.fit_plan import TrainingPosition
 from orcalike.driver.inputs import Inputs
 from orcalike.driver.worker_group import WorkerGroup
@@ -30,15 +30,27 @@ class Call(abc.ABC):
 
     Attributes:
         position: Where a fit stood at its last commit. Other calls start from their beginning.
+        can_pause: Whether it can commit on request, and go on from there.
     """
 
     workers: Workers
     inputs: Inputs
     display: Display
     position: TrainingPosition | None = field(default=None, init=False)
+    can_pause: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         self.store = self.inputs.store
+
+    @property
+    def committed(self) -> str:
+        """Where the last commit is from, in words."""
+        return self.position.describe() if self.position else "the start of this call"
+
+    @property
+    def place(self) -> str:
+        """Where it goes on after a loss, in words."""
+        return self.committed
 
     def prepare_data(self, group: WorkerGroup) -> None:
         self.inputs.read(group.context)
@@ -49,7 +61,8 @@ class Call(abc.ABC):
 
     def on_event(self, event: messages.Event) -> None:
         if isinstance(event, messages.Commit):
-            self.store.state = self.store.state.with_variables(event.state)
+            if event.state is not None:
+                self.store.state = self.store.state.with_variables(event.state)
             self.position = event.position or self.position
         elif isinstance(event, messages.Progress):
             self.display.show(event)
@@ -65,18 +78,21 @@ class Call(abc.ABC):
         self.results = results
         return None
 
-    def can_resume_after(self, event: messages.Event) -> bool:
-        """Whether the call may stop here, and go on with more workers."""
-        return False
+    def make_durable(self) -> None:  # noqa: B027
+        """Returns when the last commit will outlive this process, if it is to."""
 
     def command(self, task: messages.Task) -> messages.Command:
         state = self.store.state
+        if is_large := large_state.is_large(state):
+            self.store.release_model()
+            state = state.without_variables()
         return messages.Command(
             id=uuid.uuid4().hex,
             task=task,
             model_id=self.store.model_id,
             version=state.version,
             fetch_model=functools.partial(fetch, ray.put((self.store.code, state)), "the model"),
+            is_large=is_large,
             working_directory=os.getcwd(),
             collective_timeout=timeout(COLLECTIVE_TIMEOUT),
             check=self.workers.check,

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import ray
@@ -22,7 +22,10 @@ class SerializedCallbacks:
     """The callbacks of one call, checked and ready to be sent to the workers."""
 
     def __init__(
-        self, callbacks: Callback | Iterable[Callback] | None, model: Model, config: Any
+        self,
+        callbacks: Callback | Iterable[Callback] | None,
+        model: Callable[[], Model],
+        config: Any,
     ) -> None:
         self.originals = _as_list(callbacks)
         self.classes = [type(callback).__name__ for callback in self.originals]

@@ -10,6 +10,7 @@ from orcalike.inference.serving import Serving
 from orcalike.inference.signature_names import as_keyword
 from orcalike.io import locations, storage
 from orcalike.model.classes import classes_by_output
+from orcalike.model.devices import avoid_gpu_kernels
 from orcalike.model.prediction import check_has_outputs
 from orcalike.model.signature import leaves
 from orcalike.utils.checks import listing
@@ -26,6 +27,7 @@ def export_model(store: ModelStore, path: locations.Location) -> None:
             "Give it a directory of its own, such as 'models/clicks/1'."
         )
     model = store.built_copy()
+    avoid_gpu_kernels(model)
     check_adapted(store)
     signature, remembered = store.signature(), store.remembered
     check_has_outputs(signature.outputs)

@@ -1,6 +1,7 @@
 """One call of `fit`, on the driver: its plan, its checkpoints, and how it ends."""
 
 import dataclasses
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from orcalike.distributed.messages import (
     Progress,
     Started,
     Task,
+    TookSnapshot,
     Traced,
 )
 from orcalike.driver.adapt import adapt
@@ -45,12 +47,14 @@ class FitCall(Call):
     checkpointing: Checkpointing | None
     on_epoch: Callable[[int, Logs], None] | None
     profile: Profile | None
+    can_pause = True
 
     def run(self, record: Callable[[int, Logs], None]) -> History:
         """`record` gets each epoch's logs once."""
         self._record, self._timings = record, dict[int, Progress]()
         self._has_stated_plan = self._has_warned_of_input = False
-        self._has_work = True
+        self._has_work, self._id = True, uuid.uuid4().hex
+        self._snapshot: TookSnapshot | None = None  # since the last commit
         try:
             self.inputs.bind()
             self._adapt_empty_layers()
@@ -63,7 +67,7 @@ class FitCall(Call):
             self.inputs.close()
             if self.position and self.position.callbacks is not None:
                 restore_attributes(self.callbacks.originals, self.position.callbacks)
-            self._await_checkpoints()
+            self.make_durable()
             if self.profile is not None:
                 self.profile.write()
         return self._history()
@@ -83,6 +87,7 @@ class FitCall(Call):
             self._begin(train)
         elif train.fingerprint != self._fingerprint:  # it was lost, and has been read again
             self.position = restarted_epoch(self.position)
+            self._id, self._snapshot = uuid.uuid4().hex, None
         self._fingerprint: str = train.fingerprint
 
     def _begin(self, train: Feed) -> None:
@@ -120,6 +125,8 @@ class FitCall(Call):
             callbacks=self.callbacks.setup(),
             first_pass=self._first_pass,
             start=self.position,
+            id=self._id,
+            snapshot=self._snapshot.snapshot if self._snapshot else None,
         )
 
     def command(self, task: Task) -> Command:
@@ -139,13 +146,20 @@ class FitCall(Call):
                 self._has_warned_of_input = True
                 warn_of_slow_input(event, self.inputs.feeds["data"].how_to_speed_up)
         elif isinstance(event, Commit) and event.position:
+            self._snapshot = None
             self._keep(event.position)
+        elif isinstance(event, TookSnapshot):
+            self._snapshot = event
         elif isinstance(event, Traced) and self.profile is not None:
             self.profile.events += event.events
 
-    def can_resume_after(self, event: Event) -> bool:
-        at = event.position if isinstance(event, Commit) else None
-        return at is not None and not self.options.ends_at(at)
+    @property
+    def place(self) -> str:
+        took = self._snapshot
+        has_survivor = any(
+            one.id in self._group.members.alive for one in self._group.members.seated
+        )
+        return took.place if took and (took.snapshot or has_survivor) else self.committed
 
     def _state_plan(self, rows: int | None, steps: int | None) -> None:
         if not self._has_stated_plan:
@@ -161,13 +175,13 @@ class FitCall(Call):
             self._next_epoch = epoch + 1
             self._record(epoch, logs)
             if self.on_epoch is not None:
-                self._await_checkpoints()
+                self.make_durable()
                 self.on_epoch(epoch, dict(logs))
 
     def _remember(self, at: TrainingPosition) -> None:
         self.store.remembered = dataclasses.replace(self.inputs.remembered(), passes=at.next_pass)
 
-    def _await_checkpoints(self) -> None:
+    def make_durable(self) -> None:
         if self.checkpointing is not None:
             self.checkpointing.wait()
 

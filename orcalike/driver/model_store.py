@@ -2,24 +2,31 @@
 
 import contextlib
 import dataclasses
+import gc
 import threading
 import uuid
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from orcalike.checkpoint.format import Checkpoint
 from orcalike.cluster.serialization import SerializedCode, as_it_is_now, serialize
 from orcalike.cluster.worker_context import acting_as
 from orcalike.data.sources.rules import Rules
+from orcalike.distributed.large_state import LARGE_BYTES, is_large
+from orcalike.driver import state_files
+from orcalike.driver.model_facts import FACTS
 from orcalike.errors import ArgumentError, ModelError
+from orcalike.model.devices import CPU, use_only_gpus
 from orcalike.model.factory import ModelFactory
 from orcalike.model.inspection import declared_inputs, with_lengths
 from orcalike.model.keras_api import keras_api_of
-from orcalike.model.lazy_tf import Model
+from orcalike.model.lazy_tf import Model, tf
 from orcalike.model.preprocessor import has_preprocessor
 from orcalike.model.settings import current_settings, with_settings_of
 from orcalike.model.signature import Shape, Signature, TensorSpecs
-from orcalike.model.state import ModelState, capture_variables, restore_variables
+from orcalike.model.state import ModelState, capture_variables, restore_variables, variable_bytes
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass
@@ -38,7 +45,7 @@ class ModelStore:
     """Holds a model's factory and its latest state, from which any process can rebuild it.
 
     It calls the creator on the driver too, at first use, to get the first weights and to find
-    mistakes early.
+    mistakes early. It lets go of that copy if it is large, and builds another only on demand.
 
     Attributes:
         code: The factory, serialized. Read `state` first, which may change it.
@@ -51,37 +58,68 @@ class ModelStore:
         self.model_id = uuid.uuid4().hex
         self._workers, self._state = workers, ModelState()
         self._model: Model | None = None
-        self._layer_classes: list[str] = []
+        self._facts: dict[Callable[[Model], Any], Any] = {}  # of a model that has been released
+        self._layer_classes: list[str] | None = None
         self._signature: Signature | None = None
         self._changing = threading.Lock()
 
     @property
     def model(self) -> Model:
         """The driver's own copy. Its weights may be old; `fresh_copy` has the latest."""
-        return self._create() if self._model is None else self._model
+        self._ensure_created()
+        if (model := self._model) is None:
+            model = self._model = self.fresh_copy()
+        return model
 
     @property
     def state(self) -> ModelState:
-        self.model  # noqa: B018  (which gives the first weights)
+        self._ensure_created()
         return self._state
 
     @state.setter
     def state(self, state: ModelState) -> None:
-        self._state = state
+        self._state = state_files.on_disk_if_large(state)
 
     @property
     def layer_classes(self) -> list[str]:
         """The classes of the layers, in the model as its creator returns it."""
-        self.model  # noqa: B018
-        return self._layer_classes
+        self._ensure_created()
+        return self._layer_classes or []
 
-    def as_rank_0(self) -> contextlib.AbstractContextManager[None]:
-        return acting_as(0, self._workers)
+    def fact(self, question: Callable[[Model], T]) -> T:
+        """Returns `question(model)`. For one of `FACTS`, a released model is not built again."""
+        if self._model is None and question in self._facts:
+            return self._facts[question]
+        return question(self.model)
 
-    def fresh_copy(self) -> Model:
+    def any_copy(self) -> Model:
+        """For a look at its layers. Its variables may be those that the creator gave it."""
         state = self.state
+        if (model := self._model) is not None:
+            return model
         with self.as_rank_0():
-            return self.factory.recreate(state)
+            return self.factory.recreate(state.without_variables())
+
+    def release_model(self) -> None:
+        """Frees the driver's copies of a large model."""
+        if is_large(self._state):
+            if (model := self._model) is not None:
+                self._facts = {question: question(model) for question in FACTS}
+            self._model = model = None
+            gc.collect()  # a Keras model is full of cycles
+
+    @contextlib.contextmanager
+    def as_rank_0(self, device: str | None = CPU) -> Iterator[None]:
+        """The driver has reserved no GPU."""
+        with acting_as(0, self._workers), tf.device(device):
+            yield
+
+    def fresh_copy(self, device: str | None = CPU) -> Model:
+        state = self.state
+        with self.as_rank_0(device):
+            model = self.factory.recreate(state)
+        state_files.unmap_pages()
+        return model
 
     def built_copy(self) -> Model:
         model = self.fresh_copy()
@@ -102,15 +140,16 @@ class ModelStore:
                     "`fit(table, epochs=0)` or `predict(table)`."
                 )
             try:
-                signature = self.factory.build(self.model, inputs, on_trial=on_trial)
-                with with_settings_of(self.model):
+                with tf.device(CPU):
+                    signature = self.factory.build(self.model, inputs, on_trial=on_trial)
+                with with_settings_of(self.model), tf.device(CPU):
                     self._signature = with_lengths(self.model, signature)
             except BaseException:
                 if self.state.inputs is None:  # it may be half built, for the wrong columns
                     self._model = self.fresh_copy()
                 raise
             if self.state.weights is None:
-                self.state = self.state.with_variables(capture_variables(self.model))
+                self.state = self.state.with_variables(_variables_of(self.model))
             if self.state.inputs is None:
                 self.state = self.state.changed(inputs=inputs)
         return self._signature
@@ -133,11 +172,11 @@ class ModelStore:
         old, new = self.state, self.state.with_preprocessing_of(model)
         if (new.vocabularies, new.boundaries) != (old.vocabularies, old.boundaries):
             self.model_id = uuid.uuid4().hex  # graphs that were traced from it hold the old tables
-        self._model, self.state = model, new.with_variables(capture_variables(model))
+        self._model, self.state = model, new.with_variables(_variables_of(model))
 
     def replace(self, factory: ModelFactory, state: ModelState, model: Model | None = None) -> None:
         """Starts over from this factory and state. After an error, nothing has changed."""
-        code = _serialized(factory)
+        code, state = _serialized(factory), state_files.on_disk_if_large(state)
         with self.as_rank_0():
             self._model = factory.recreate(state) if model is None else model
         self.factory, self.code, self.state, self._signature = factory, code, state, None
@@ -170,7 +209,13 @@ class ModelStore:
             raise ModelError("The layers differ.")
         self.replace(dataclasses.replace(self.factory, seed=checkpoint.seed), checkpoint.state)
 
-    def _create(self) -> Model:
+    def _ensure_created(self) -> None:
+        if self._layer_classes is None:
+            self._create()
+
+    def _create(self) -> None:
+        if self.factory.use_gpu:
+            use_only_gpus([])  # they are for the workers
         settings = self.factory.settings or current_settings()
         factory = dataclasses.replace(self.factory, settings=settings)
         # Serialized again, so that the workers see the variables that this call sees.
@@ -178,14 +223,19 @@ class ModelStore:
         with self.as_rank_0():
             model = factory.create()
         self.factory = dataclasses.replace(factory, creator=as_it_is_now(factory.creator))
-        self._layer_classes = [type(layer).__name__ for layer in keras_api_of(model).layers(model)]
         declared = declared_inputs(model)
         # What a preprocessor takes shows only in the data.
         state = ModelState(inputs=None if has_preprocessor(model) else declared)
         state = state.with_preprocessing_of(model)
-        self.state = state.with_variables(capture_variables(model)) if declared else state
+        self.state = state.with_variables(_variables_of(model)) if declared else state
         self._model = model
-        return model
+        self._layer_classes = [type(layer).__name__ for layer in keras_api_of(model).layers(model)]
+
+
+def _variables_of(model: Model) -> ModelState:
+    """A large state is about to be written to a file, and needs no copy in between."""
+    with tf.device(CPU):  # where an optimizer is built
+        return capture_variables(model, as_views=variable_bytes(model) >= LARGE_BYTES)
 
 
 def _serialized(factory: ModelFactory) -> SerializedCode[ModelFactory]:

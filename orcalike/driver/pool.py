@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections.abc import Callable
 
 from orcalike.cluster import budget, ray_session
 from orcalike.cluster.context import Context
@@ -24,42 +25,63 @@ class WorkerPool:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._groups: dict[str, WorkerGroup] = {}  # the one that was used last comes last
-        self._key_of_user: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
+        self._groups: list[WorkerGroup] = []  # the one that was used last comes last
+        self._group_of_user: weakref.WeakKeyDictionary[object, WorkerGroup] = (
+            weakref.WeakKeyDictionary()
+        )
 
-    def acquire(self, plan: budget.WorkerPlan, legacy_keras: bool, user: object) -> WorkerGroup:
-        key = repr((plan, legacy_keras))
+    def acquire(
+        self,
+        plan: budget.WorkerPlan,
+        legacy_keras: bool,
+        user: object,
+        serves: Callable[[WorkerGroup], bool],
+    ) -> WorkerGroup:
+        """Returns the user's group if that still `serves`, or else one with this plan."""
         with _lock:
-            if self._key_of_user.get(user) != key:
+            group = self._group_of_user.get(user)
+            if group is None or group.closed or not serves(group):
                 self.release(user)
-            if (group := self._groups.pop(key, None)) is None or group.closed:
-                self.make_room(plan)
-                group = WorkerGroup(self._context, plan, legacy_keras)
-            self._groups[key], self._key_of_user[user] = group, key
+                group = self._group_with(plan, legacy_keras, serves)
+            self._groups = [one for one in self._groups if not one.closed and one is not group]
+            self._groups.append(group)
+            self._group_of_user[user] = group
         group.refuse_nested_call()
         return group
 
     def release(self, user: object) -> None:
         """Closes the user's group, unless another user has it too."""
         with _lock:
-            key = self._key_of_user.pop(user, None)
-            if key in self._groups and key not in self._key_of_user.values():
-                self._groups[key].close()
+            group = self._group_of_user.pop(user, None)
+            if group is not None and group not in self._group_of_user.values():
+                group.close()
 
     def close(self, *, wait: bool = False) -> None:
         """A group's resources stay taken if this process ends before the group has closed."""
-        for group in self._groups.values():
+        for group in self._groups:
             group.close(wait=wait)
 
     def make_room(self, plan: budget.WorkerPlan, groups: int = 1) -> None:
         """Closes idle groups, the one unused for longest first, until so many new ones fit."""
         capacity = budget.capacity(ray_session.live_nodes())
-        for candidate in list(self._groups.values()):
-            plans = [plan] * groups + [one.plan for one in self._groups.values() if not one.closed]
+        for candidate in list(self._groups):
+            held = [(one.runs.slots, one.plan) for one in self._groups if not one.closed]
+            held.append((groups * plan.processes, plan))
             if all(
-                sum(p.count * p.resources.get(name, 0) for p in plans) <= capacity.get(name, 0)
+                sum(count * p.resources.get(name, 0) for count, p in held) <= capacity.get(name, 0)
                 for name in plan.resources
             ):
                 return
             if candidate.is_idle:
                 candidate.close()
+
+    def _group_with(
+        self, plan: budget.WorkerPlan, legacy_keras: bool, serves: Callable[[WorkerGroup], bool]
+    ) -> WorkerGroup:
+        for group in self._groups:
+            if not group.closed and (group.plan, group.legacy_keras) == (plan, legacy_keras):
+                if serves(group):
+                    return group
+                group.close()
+        self.make_room(plan)
+        return WorkerGroup(self._context, plan, legacy_keras)

@@ -8,8 +8,10 @@ from orcalike.cluster.serialization import serialize
 from orcalike.data.sources.base import TableSource
 from orcalike.data.sources.in_memory import InMemorySource
 from orcalike.distributed.messages import Predict
+from orcalike.driver import state_files
 from orcalike.driver.adapt import check_adapted
 from orcalike.driver.call import Call
+from orcalike.driver.model_facts import is_stateful, loose_variable_count
 from orcalike.driver.model_store import ModelStore
 from orcalike.driver.recovery import RecoveryLoop
 from orcalike.inference.predictor import Predictor
@@ -17,7 +19,8 @@ from orcalike.model.classes import classes_by_output
 from orcalike.model.part import PartCreator
 from orcalike.model.prediction import join_predictions
 from orcalike.model.settings import settings_of
-from orcalike.model.stateful import refuse_stateful, stateful_layers
+from orcalike.model.state import ModelState
+from orcalike.model.stateful import refuse_stateful
 
 
 def store_of_part(store: ModelStore, using: Callable[[Any], Any], workers: int) -> ModelStore:
@@ -25,15 +28,19 @@ def store_of_part(store: ModelStore, using: Callable[[Any], Any], workers: int) 
     check_adapted(store)
     if store.state.weights is None:
         store.built_copy()  # which says that there are none yet
-    creator = PartCreator(store.factory, store.state, using)
+    creator = PartCreator(store.factory, _for_inference(store), using)
     serialize(using, {"using": using})  # for an error that names this argument
-    factory = replace(store.factory, creator=creator, settings=settings_of(store.model), changes=())
+    factory = replace(store.factory, creator=creator, settings=store.fact(settings_of), changes=())
     part = ModelStore(factory, replace(store.rules, classes=None), workers)
     known, inputs = store.remembered.features or {}, part.state.inputs
     names = [spec.name for spec in inputs.items] if inputs else []
     features = {name: known[name] for name in names} if set(names) <= set(known) else None
     part.remembered = replace(store.remembered, features=features or None)
     return part
+
+
+def _for_inference(store: ModelStore) -> ModelState:
+    return store.state.for_inference(store.fact(loose_variable_count))
 
 
 @dataclass
@@ -58,12 +65,13 @@ class PredictCall(Call):
 
     def _predict_table(self, source: TableSource) -> Any:
         store, binding = self.store, self.inputs.bind()["data"]
-        if not isinstance(source, InMemorySource):
+        has_state = store.fact(is_stateful)
+        if has_state and not isinstance(source, InMemorySource):
             remedy = "Predict a pandas DataFrame or arrays, with their rows in order."
             refuse_stateful(store.model, "across the partitions of a table", remedy)
         predictor = Predictor(
-            state=store.state,
-            factory=store.code,
+            version=store.state.version,
+            fetch_model=source.share((store.code, _for_inference(store))),
             binding=binding,
             outputs=store.signature().outputs,
             classes=classes_by_output(store.rules.classes, store.signature()),
@@ -72,9 +80,11 @@ class PredictCall(Call):
             padded_lengths=store.remembered.padded_lengths,
             use_gpu=store.factory.use_gpu,
         )
+        store.release_model()
+        state_files.unmap_pages()
         result = source.with_columns(predictor.as_columns(source.names, self.output_cols))
-        if stateful_layers(store.model):  # as in Keras, the next call goes on from here
-            store.state = store.state.with_variables(predictor.variables())
+        if has_state:  # as in Keras, the next call goes on from here
+            store.state = predictor.carried_on(store.state)
         return result
 
     def _takes_as_inputs(self, parts: tuple[Any, ...]) -> bool:

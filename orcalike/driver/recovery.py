@@ -7,9 +7,11 @@ from typing import Any
 from orcalike.cluster.failures import cluster_failure
 from orcalike.cluster.ray_session import live_node_ids
 from orcalike.data.batches.kept_tables import kept_tables
-from orcalike.distributed.messages import Event, Outcome, Task
+from orcalike.distributed.messages import Outcome, Paused, Task
 from orcalike.driver.call import Call
+from orcalike.driver.execution import Execution
 from orcalike.driver.members import WorkerLost
+from orcalike.driver.notices import Notices
 from orcalike.errors import DataLost
 from orcalike.reporting.progress import tell_user
 from orcalike.utils.checks import counted
@@ -19,7 +21,7 @@ _KEPT = "The estimator keeps its last good state."
 
 
 class State(enum.Enum):
-    """Where a call stands. A loss, or a change of the nodes, leads back to the first state."""
+    """Where a call stands. A loss, a pause or a change of the nodes leads back to the first."""
 
     ACQUIRING_WORKERS = "choosing a worker group for the nodes that are up"
     PREPARING_DATA = "preparing the data"
@@ -32,8 +34,8 @@ class RecoveryLoop:
 
     def __init__(self, call: Call) -> None:
         self._call, self._workers, self._scaling = call, call.workers, call.workers.scaling
-        self._nodes_with_data: set[str] = set()
-        self._failures = 0
+        self._notices = Notices(call.workers)
+        self._failures, self._is_recovering = 0, False
         self._out_of_memory_after: set[str] = set()
 
     def run(self) -> None:
@@ -49,23 +51,19 @@ class RecoveryLoop:
                 try:
                     state = steps[state]()
                 except (WorkerLost, DataLost) as lost:
+                    self._heed_sigterm()
                     state = self._recover(lost)
+                self._heed_sigterm()
         finally:
             self._scaling.withdraw()
 
     def _acquire_workers(self) -> State:
         """This comes first, because a group that no longer fits would hold the CPUs for reading."""
-        before, at = self._workers.count, self._call.position
-        self._group = self._workers.acquire()
-        if self._workers.count != before:
-            where = f", from {at.describe()}" if at else ""
-            tell_user(f"Going on with {counted(self._workers.count, 'worker')}{where}")
+        self._group, self._need = self._workers.acquire(is_recovering=self._is_recovering)
+        self._is_recovering = True
         return State.PREPARING_DATA
 
     def _prepare_data(self) -> State:
-        if not self._nodes_with_data <= live_node_ids():  # a lost node took its rows along
-            self._call.inputs.close()
-        self._nodes_with_data = live_node_ids()
         with phase(State.PREPARING_DATA.value):
             self._call.prepare_data(self._group)
         return State.RUNNING
@@ -74,33 +72,50 @@ class RecoveryLoop:
         call, group = self._call, self._group
         with group.reserved(), contextlib.closing(call.display):
             with phase("waiting for the workers to start"):
-                if not group.await_workers(self._nodes_are_unchanged):
+                if not group.await_workers(self._need, self._nodes_are_unchanged):
                     return State.ACQUIRING_WORKERS
+            if self._workers.count != group.size:
+                self._workers.count = group.size
+                where = f", from {call.place}" if call.position else ""
+                tell_user(f"Going on with {counted(group.size, 'worker')}{where}")
             task: Task | None = call.task()
             while task is not None:
-                results: list[Any] = [None] * group.plan.count
-                with contextlib.closing(group.run(call.command(task))) as events:
-                    for event in events:
-                        call.on_event(event)
-                        if isinstance(event, Outcome):
-                            results[event.rank] = event.result
-                        elif self._should_grow_after(event):
-                            return State.ACQUIRING_WORKERS
+                results = self._execute(task)
+                if isinstance(results[0], Paused):
+                    return State.ACQUIRING_WORKERS
                 task = call.finish(results)
         return State.FINISHED
 
+    def _execute(self, task: Task) -> list[Any]:
+        """Returns each worker's result."""
+        call, group, notices = self._call, self._group, self._notices
+        results: list[Any] = [None] * group.size
+        events = Execution(group, call.command(task), call.store.state).events(
+            lambda: call.can_pause and notices.want_pause(group)
+        )
+        deferring = notices.deferring_sigterm() if call.can_pause else contextlib.nullcontext()
+        with deferring, contextlib.closing(events):
+            for event in events:
+                call.on_event(event)
+                if isinstance(event, Outcome):
+                    results[event.rank] = event.result
+            return results
+        return [Paused()]  # without a commit, since there was no time for one
+
     def _nodes_are_unchanged(self) -> bool:
         """A worker's connection breaks at once, but Ray needs seconds to give its node up."""
-        return self._nodes_with_data <= live_node_ids() and self._scaling.plan() == self._group.plan
+        return live_node_ids() == self._need.room.keys()
 
-    def _should_grow_after(self, event: Event) -> bool:
-        self._scaling.ask_for_more(count := self._workers.count)
-        return self._call.can_resume_after(event) and self._scaling.has_room_for_more(count)
+    def _heed_sigterm(self) -> None:
+        if self._notices.has_sigterm:
+            self._call.make_durable()
+            tell_user(f"Got SIGTERM; the estimator keeps its state from {self._call.committed}")
+            self._notices.deliver_sigterm()
 
     def _recover(self, lost: WorkerLost | DataLost) -> State:
         self._failures += 1
-        at, limit = self._call.position, self._workers.max_failures
-        place = at.describe() if at else "the start of this call"
+        call, limit = self._call, self._workers.max_failures
+        place = call.committed
         if isinstance(lost, DataLost):
             self._call.inputs.close()
             kept_tables(self._group.context).clear()
@@ -118,6 +133,6 @@ class RecoveryLoop:
                 f"Lost {lost}. That makes {counted(self._failures, 'failure')}, more than "
                 f"max_failures={limit}. {_KEPT}"
             ) from None
-        action = f"resuming from {place}" if at else "retrying"
+        action = f"resuming from {call.place}" if call.position else "retrying"
         tell_user(f"Lost {lost}; {action} (failure {self._failures} of {limit})")
         return State.ACQUIRING_WORKERS

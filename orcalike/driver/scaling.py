@@ -4,7 +4,7 @@ import time
 import uuid
 
 from orcalike.cluster import autoscaling, budget
-from orcalike.cluster.ray_session import live_nodes
+from orcalike.cluster.ray_session import live_nodes, live_nodes_by_id
 from orcalike.errors import ClusterError
 from orcalike.reporting.progress import tell_user
 from orcalike.utils.checks import counted
@@ -28,11 +28,12 @@ class Scaling:
 
     def expected_workers(self) -> int:
         """Refuses a request that the cluster can never meet."""
-        if (plan := self.plan()) is not None:
-            return plan.count
-        if not autoscaling.autoscaler_present():
-            raise ClusterError(budget.refusal(self.request, live_nodes()))
-        return self.request.least
+        request, nodes = self.request, live_nodes()
+        has_room = budget.room_for(request, nodes) >= request.least + request.spares
+        if not has_room and not autoscaling.autoscaler_present():
+            raise ClusterError(budget.refusal(request, nodes))
+        plan = budget.plan_workers(request, nodes)
+        return request.least if plan is None else plan.count
 
     def groups_at_once(self, wanted: int | None) -> int:
         """Of a search's trials. One without room would wait for ever for workers that stay warm."""
@@ -67,14 +68,15 @@ class Scaling:
             plan = self.plan()
         return plan
 
-    def ask_for_more(self, workers: int) -> None:
-        """Call often: keeps an autoscaler informed while fewer workers run than may."""
-        if self.request.min_count is not None and workers < (self.request.count or 0):
+    def ask_for_more(self, plan: budget.WorkerPlan) -> None:
+        """Call often: keeps an autoscaler informed while the nodes hold fewer than are wanted."""
+        if plan.processes < (self.request.count or 0) + self.request.spares:
             self._ask()
 
-    def has_room_for_more(self, workers: int) -> bool:
-        plan = None if self.request.min_count is None else self.plan()
-        return plan is not None and plan.count > workers
+    def room_by_node(self, plan: budget.WorkerPlan) -> dict[str, int]:
+        """How many workers of a group that was started with this plan each node can hold."""
+        nodes = live_nodes_by_id().items()
+        return {name: budget.room_on(node, self.request, plan) for name, node in nodes}
 
     def withdraw(self) -> None:
         if self._asked is not None:

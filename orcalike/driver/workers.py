@@ -1,11 +1,11 @@
 """An estimator's way to its cluster and to its worker group."""
 
-from orcalike.cluster.budget import WorkerRequest
+from orcalike.cluster.budget import WorkerPlan, WorkerRequest
 from orcalike.cluster.context import init
 from orcalike.distributed.fit_plan import CheckMode
 from orcalike.driver.pool import WorkerPool, pool_of
 from orcalike.driver.scaling import Scaling
-from orcalike.driver.worker_group import WorkerGroup
+from orcalike.driver.worker_group import Need, WorkerGroup
 from orcalike.model.keras_api import legacy_keras_chosen
 
 
@@ -15,7 +15,7 @@ class Workers:
     Attributes:
         count: How many the estimator had at its last call, or expects to get.
         max_failures: How many losses one call survives.
-        commit_seconds: How often they hand their state to the driver inside an epoch.
+        commit_seconds: How often they commit their state to the driver inside an epoch.
         check: What they do if the self-check finds a difference.
     """
 
@@ -40,11 +40,28 @@ class Workers:
         if self.scaling.plan() is not None:  # or `acquire` would wait for nodes
             self.acquire()
 
-    def acquire(self) -> WorkerGroup:
-        """Returns a group that fits the nodes that are up. A new one starts in the background."""
-        group = self.connect().acquire(self.scaling.await_plan(), self._legacy_keras, self)
-        self.count = group.plan.count
-        return group
+    def acquire(self, *, is_recovering: bool = False) -> tuple[WorkerGroup, Need]:
+        """Returns a group that fits the nodes that are up. A new one starts in the background.
+
+        A call that is recovering keeps its survivors, even if they were planned for other nodes.
+        """
+        pool, plan = self.connect(), self.scaling.await_plan()
+
+        def need_of(group: WorkerGroup) -> Need:
+            return self.need(group, plan, may_shrink=is_recovering)
+
+        def serves(group: WorkerGroup) -> bool:
+            is_fit = is_recovering or plan.has_workers_like(group.plan)
+            return is_fit and group.can_meet(need_of(group))
+
+        group = pool.acquire(plan, self._legacy_keras, self, serves)
+        if not is_recovering:
+            self.count = plan.count
+        return group, need_of(group)
+
+    def need(self, group: WorkerGroup, plan: WorkerPlan, *, may_shrink: bool = True) -> Need:
+        least = self.scaling.request.min_count if may_shrink else None
+        return Need(plan, least or plan.count, self.scaling.room_by_node(group.plan))
 
     def release(self) -> None:
         if self._pool is not None:

@@ -9,6 +9,7 @@ import cachetools
 import numpy as np
 import pyarrow as pa
 
+from orcalike.cluster.reserved_gpus import reserved_gpus
 from orcalike.cluster.serialization import SerializedCode
 from orcalike.data.batches.tensors import batch_spec, tensor_bytes, to_batch
 from orcalike.data.columns.flat_values import as_one_array
@@ -19,20 +20,25 @@ from orcalike.data.sources.base import NewColumns
 from orcalike.data.sources.transform import Transform
 from orcalike.inference.output_columns import output_names, output_types, to_arrow
 from orcalike.model.classes import Classes
+from orcalike.model.devices import CPU, avoid_gpu_kernels, use_only_gpus
 from orcalike.model.factory import ModelFactory
+from orcalike.model.keras_api import keras_api_of
 from orcalike.model.lazy_tf import Model, tf
 from orcalike.model.prediction import check_has_outputs, join_predictions, prediction_function
 from orcalike.model.rows import slice_rows
 from orcalike.model.signature import TensorSpecs, layout_of, leaves, map_leaves
-from orcalike.model.state import ModelState, capture_variables
+from orcalike.model.state import ModelState, loose_variables, read
 
 
 @dataclass(frozen=True, kw_only=True)
 class Predictor:
-    """A model at one moment, and how to run it on a table. Any process can receive one."""
+    """A model at one moment, and how to run it on a table. Any process can receive one.
 
-    factory: SerializedCode[ModelFactory]
-    state: ModelState
+    It holds only a handle of the model, which a process fetches if it has not built that version.
+    """
+
+    version: str
+    fetch_model: Callable[[], tuple[SerializedCode[ModelFactory], ModelState]]
     binding: Binding
     outputs: TensorSpecs
     classes: dict[str, Classes]
@@ -66,12 +72,24 @@ class Predictor:
             slices = (table.slice(n, rows) for table in tables for n in range(0, len(table), rows))
             tables = map(transform.apply, slices)
         # On a GPU, an index that is out of range would give zeros and no error.
-        with tf.device(None if self.use_gpu else "/CPU:0"):
+        with tf.device(None if self.has_gpu() else CPU):
             return join_predictions([self._arrays(table, row_by_row) for table in tables])
 
-    def variables(self) -> ModelState:
-        """Returns those of this process's copy of the model."""
-        return capture_variables(_model(self)[0])
+    def carried_on(self, state: ModelState) -> ModelState:
+        """Returns `state` with what this process's predictions have changed in the model."""
+        model = _model(self)[0]
+        api, loose = keras_api_of(model), read(loose_variables(model))
+        return state.changed(
+            weights=read(api.weights(model)),
+            others=loose + state.others[len(loose) :],
+            random=read(api.random_states(model)),
+        )
+
+    def has_gpu(self) -> bool:
+        """A task's process sees no GPU but those that the task has reserved."""
+        if (reserved := reserved_gpus()) is None:
+            return False
+        return use_only_gpus(reserved if self.use_gpu else [])
 
     def _arrays(self, table: pa.Table, row_by_row: bool) -> Any:
         packed, mappings = pack(table, self.binding.mappings)
@@ -105,12 +123,15 @@ def _without_padding(array: np.ndarray, lengths: np.ndarray, row_by_row: bool) -
 
 
 # Spark and Ray reuse their Python processes, so each builds a model and traces it only once.
-@cachetools.cached(cachetools.LRUCache(2), lambda of: of.state.version, threading.Lock())
+@cachetools.cached(cachetools.LRUCache(2), lambda of: of.version, threading.Lock())
 def _model(of: Predictor) -> tuple[Model, dict[str, Callable[[Any, int], Any]]]:
-    state = of.state
-    if not of.factory.is_from_this_process:  # or every executor would draw the same dropout masks
+    factory, state = of.fetch_model()
+    if not factory.is_from_this_process:  # or every executor would draw the same dropout masks
         draw = np.random.default_rng().integers
         state = state.changed(
             random=[draw(2**30, size=x.shape).astype(x.dtype) for x in state.random]
         )
-    return of.factory.load().recreate(state), {}
+    model = factory.load().recreate(state)
+    if not of.has_gpu():
+        avoid_gpu_kernels(model)
+    return model, {}

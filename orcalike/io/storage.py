@@ -9,7 +9,7 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import pyarrow as pa
 import pyarrow.fs as pafs
@@ -85,6 +85,22 @@ def read_bytes(location: Location) -> bytes:
             return stream.read()
 
     return attempt(f"Cannot read {location}", read)
+
+
+@contextlib.contextmanager
+def local_copy(location: Location) -> Iterator[IO[bytes]]:
+    """Opens a file that may be too large for memory. A remote one is downloaded first."""
+    filesystem, path = resolve(location)
+    with tempfile.NamedTemporaryFile(prefix="orcalike-") as copy:
+        if not is_local(filesystem):
+            ends = {
+                "source_filesystem": filesystem,
+                "destination_filesystem": pafs.LocalFileSystem(),
+            }
+            attempt(f"Cannot read {location}", lambda: pafs.copy_files(path, copy.name, **ends))
+        name = path if is_local(filesystem) else copy.name
+        with attempt(f"Cannot read {location}", lambda: open(name, "rb")) as file:
+            yield file
 
 
 def write_bytes(location: Location, content: bytes) -> None:

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
+
 from orcalike.errors import ModelError, missing_extra, warn
 from orcalike.model.keras_names import check_keras_names
 from orcalike.model.lazy_tf import Model, Variable, tf, without_collections
@@ -253,11 +255,19 @@ class Keras3:
         return list(model._compile_loss.metrics) if model._compile_loss else []
 
     def refresh_after_restore(self, model: Model) -> bool:
-        """Normalization computes with constants copied from its weights. True if there is one."""
+        """Normalization computes with constants copied from its weights. True if one changes."""
         layers = [x for x in self.layers(model) if isinstance(x, self.keras.layers.Normalization)]
+
+        def constants() -> list[Any]:
+            found = (
+                getattr(layer, name, None) for layer in layers for name in ("mean", "variance")
+            )
+            return [np.asarray(constant).tolist() for constant in found]
+
+        before = constants()
         for layer in layers:
             layer.finalize_state()
-        return bool(layers)
+        return constants() != before
 
     def reducing(self, optimizer: Any, reduce: Reducer) -> contextlib.AbstractContextManager[Any]:
         """While this lasts, gradients pass through `reduce` before the optimizer sees them."""

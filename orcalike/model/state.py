@@ -1,6 +1,9 @@
 """Copies what a model has learned to and from NumPy arrays."""
 
+import contextlib
+import math
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,6 +21,7 @@ from orcalike.model.preprocessing import (
 from orcalike.model.signature import TensorSpecs, leaves
 from orcalike.model.stateful import stateful_layers
 
+VARIABLES = ("weights", "optimizer", "others", "random")  # the kinds that a state has
 _RANK_STRIDE = 7919
 
 
@@ -31,6 +35,7 @@ class ModelState:
         others: Loose variables, loss scales and the optimizers of sub-models. Files of versions 1
             and 2 have none, and the creator's values then stay.
         random: The state of its random generators, as on rank 0.
+        is_for_inference: Whether it lacks the optimizers' variables, which then are not built.
         version: A name for this state, by which a process knows that it already holds it.
     """
 
@@ -41,7 +46,24 @@ class ModelState:
     optimizer: list[np.ndarray] = field(default_factory=list)
     others: list[np.ndarray] = field(default_factory=list)
     random: list[np.ndarray] = field(default_factory=list)
+    is_for_inference: bool = False
     version: str = field(default_factory=lambda: uuid.uuid4().hex, repr=False)
+
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        return [array for name in VARIABLES for array in getattr(self, name) or ()]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays)
+
+    def without_variables(self) -> "ModelState":
+        """The same version, from which a model gets its creator's variables."""
+        return replace(self, weights=None, optimizer=[], others=[], random=[])
+
+    def for_inference(self, loose: int) -> "ModelState":
+        """The same version without the optimizers. The model has so many loose variables."""
+        return replace(self, optimizer=[], others=self.others[:loose], is_for_inference=True)
 
     def changed(self, **changes: Any) -> "ModelState":
         """Returns a new version."""
@@ -66,7 +88,7 @@ def read(variables: list[Variable]) -> list[np.ndarray]:
 
 
 def view(variable: Variable) -> np.ndarray:
-    """For reading at once. It saves the copy that `numpy()` makes."""
+    """Saves the copy that `numpy()` makes. While it lives, an update must copy the variable."""
     return np.asarray(tf.convert_to_tensor(variable))
 
 
@@ -110,22 +132,33 @@ def other_variables(model: Model) -> list[Variable]:
     ]
 
 
-def capture_variables(model: Model) -> ModelState:
+def capture_variables(model: Model, rank: int = 0, *, as_views: bool = False) -> ModelState:
     api = keras_api_of(model)
+
+    def values(variables: list[Variable]) -> list[np.ndarray]:
+        return list(map(view, variables)) if as_views else read(variables)
+
     return ModelState(
-        weights=read(api.weights(model)),
-        optimizer=read(optimizer_variables(model)),
-        others=read(other_variables(model)),
-        random=read(api.random_states(model)),
+        weights=values(api.weights(model)),
+        optimizer=values(optimizer_variables(model)),
+        others=values(other_variables(model)),
+        random=[np.asarray(x - _stream_offset(x, rank)) for x in read(api.random_states(model))],
     )
+
+
+def variable_bytes(model: Model) -> int:
+    api = keras_api_of(model)
+    variables = api.weights(model) + optimizer_variables(model) + other_variables(model)
+    return sum(math.prod(v.shape) * tf.as_dtype(v.dtype).size for v in variables)
 
 
 def restore_variables(model: Model, state: ModelState, rank: int = 0) -> bool:
     """Returns whether functions traced from the model are now out of date."""
     api = keras_api_of(model)
-    variables = api.weights(model) + optimizer_variables(model)
+    variables = api.weights(model) + ([] if state.is_for_inference else optimizer_variables(model))
     values = (state.weights or []) + state.optimizer + state.others
-    variables += other_variables(model) if state.others else []
+    if state.others:
+        variables += loose_variables(model) if state.is_for_inference else other_variables(model)
     if [tuple(variable.shape) for variable in variables] != [value.shape for value in values]:
         raise ModelError(
             "`model_creator` built another model than at its first call: the shapes of its "
@@ -133,7 +166,21 @@ def restore_variables(model: Model, state: ModelState, rank: int = 0) -> bool:
             "every worker; pass what varies in `config`."
         )
     assign(variables, values)
-    # Each rank gets a stream of its own, or all would draw the same dropout masks.
-    streams = [value + np.asarray(rank * _RANK_STRIDE, value.dtype) for value in state.random]
-    assign(api.random_states(model), streams)
+    assign(api.random_states(model), [x + _stream_offset(x, rank) for x in state.random])
     return api.refresh_after_restore(model)
+
+
+def _stream_offset(random_state: np.ndarray, rank: int) -> np.ndarray:
+    """Each rank gets a stream of its own, or all would draw the same dropout masks."""
+    return np.asarray(rank * _RANK_STRIDE, random_state.dtype)
+
+
+@contextlib.contextmanager
+def restoring(variables: list[Variable]) -> Iterator[None]:
+    """TensorFlow copies a value that has been read only if its variable is then changed."""
+    values = [tf.identity(variable) for variable in variables]
+    try:
+        yield
+    finally:
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)

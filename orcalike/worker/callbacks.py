@@ -1,6 +1,7 @@
 """Runs Keras callbacks on every worker, and returns their state to the driver."""
 
 import contextlib
+import copy
 import itertools
 import numbers
 from typing import Any, Literal
@@ -99,7 +100,7 @@ class WorkerCallbacks:
 
     def begin_training(self, at: TrainingPosition) -> None:
         """The callbacks go on from this position: patience, best score, log file."""
-        if (earlier_states := at.callbacks) is None:
+        if at.callbacks is None:
             self.call("on_train_begin")
             return
         with contextlib.ExitStack() as stack:
@@ -108,14 +109,17 @@ class WorkerCallbacks:
                     drop_rows_from(at.epoch, logger.filename, logger.sep)
                 stack.enter_context(overriding(logger, "append", True))
             self.call("on_train_begin")
-            # A logger works out afresh from its file whether a header is due.
-            pairs = zip(self.all, earlier_states, strict=True)
-            kept = [{} if _is_csv_logger(callback) else state for callback, state in pairs]
-            callbacks.restore_attributes(self.all, kept)
-        self._shared.accept()
+        self.restore(at)
         if self._boards:
             self._steps_before = steps_logged(self._boards[0]) * self._steps_per_execution
             self._replica.api.count_steps(self._replica.model, self._steps_before, training=True)
+
+    def restore(self, at: TrainingPosition) -> None:
+        # A logger works out afresh from its file whether a header is due.
+        pairs = zip(self.all, at.callbacks or [{}] * len(self.all), strict=True)
+        kept = [{} if _is_csv_logger(callback) else state for callback, state in pairs]
+        callbacks.restore_attributes(self.all, copy.deepcopy(kept))
+        self._shared.accept()
 
     def states(self) -> list[dict[str, Any]]:
         """Returns the attributes that are plain data, such as EarlyStopping's `best` and `wait`."""

@@ -1,5 +1,6 @@
 """The epochs of `fit`, on a worker."""
 
+import collections
 import contextlib
 import dataclasses
 import math
@@ -11,23 +12,35 @@ from orcalike.data.columns.binding import no_rows
 from orcalike.distributed.coordinator_client import CoordinatorClient
 from orcalike.distributed.fit_plan import Logs, TrainingPosition
 from orcalike.distributed.gradients import steps_until_update
-from orcalike.distributed.messages import Fit, Started
+from orcalike.distributed.messages import Fit, Paused, Started
 from orcalike.errors import NonFiniteLossError
 from orcalike.model import state
+from orcalike.worker import snapshots
 from orcalike.worker.callbacks import WorkerCallbacks
 from orcalike.worker.eval_loop import EvalLoop, steps_of
 from orcalike.worker.replica import Replica
 from orcalike.worker.step_loop import StepLoop
 
-_COMMIT_COST = 0.02  # the largest fraction of the time that commits inside an epoch may take
+_KEEPING_COST = 0.02  # the largest fraction of an epoch that commits may take, and snapshots too
+_SNAPSHOT_EVERY_S = 1.0
+
+
+class _Pausing(Exception):
+    """The fit has committed, and ends here because the driver has asked for a pause."""
 
 
 class FitLoop:
     """Trains from the task's position on, and commits after each epoch and now and then in one."""
 
-    def __init__(self, task: Fit, replica: Replica, driver: CoordinatorClient) -> None:
-        self._task, self._replica, self._driver = task, replica, driver
-        self._model, self._at = replica.model, task.start
+    def __init__(
+        self, task: Fit, replica: Replica, driver: CoordinatorClient, held: snapshots.Snapshots
+    ) -> None:
+        """The replica has the variables of the task's snapshot, if that has one."""
+        self._task, self._replica, self._driver, self._snapshots = task, replica, driver, held
+        self._model, self._at = (
+            replica.model,
+            (task.snapshot and task.snapshot.position) or task.start,
+        )
         self._options = options = task.options
         self._this_pass: Prefetcher | None = None
         self._next_pass: Prefetcher | None = None
@@ -42,34 +55,57 @@ class FitLoop:
         replica.prepare(reader, driver)
         driver.report(Started(self._steps))
         function = replica.step_function(reader, training=True, class_weight=options.class_weight)
+        self._takes_snapshots, self._snapshot_due = snapshots.is_worth_taking(replica), math.inf
+        self._snapshot_costs: collections.deque[float] = collections.deque([0], maxlen=3)
         self._callbacks = WorkerCallbacks(task, replica, driver, self._steps)
         self._step_loop = StepLoop(replica, function, driver, self._callbacks, task.train.argument)
 
-    def run(self) -> None:
+    def run(self) -> Paused | None:
         with self._callbacks, contextlib.ExitStack() as stack:
             stack.callback(self._stop_reading)
             self._model.stop_training = False
-            self._callbacks.begin_training(self._at)
-            logs = self._at.history[-1][1] if self._at.history else {}
-            while not self._options.ends_at(self._at):
-                logs = self._epoch(self._at.epoch)
+            with self._undoing_hook(self._at.callbacks is not None):
+                self._callbacks.begin_training(self._at)
+            logs, first_epoch = self._at.history[-1][1] if self._at.history else {}, self._at.epoch
+            self._plan_snapshot()
+            try:
+                while not self._options.ends_at(self._at):
+                    if self._step_loop.must_pause:
+                        raise _Pausing
+                    logs = self._epoch(self._at.epoch, is_first=self._at.epoch == first_epoch)
+            except _Pausing:
+                return Paused()
             if self._at.history:
                 self._replica.api.finish_training(self._model)
             self._callbacks.call("on_train_end", logs)
             self._commit()
+            self._snapshots.clear()
+        return None
+
+    def _undoing_hook(self, has_run: bool) -> contextlib.AbstractContextManager[None]:
+        """A fit that goes on repeats a hook, which must not halve the learning rate twice."""
+        if not (has_run and self._callbacks.all):
+            return contextlib.nullcontext()
+        return state.restoring(self._replica.sync.variables())
 
     def _stop_reading(self) -> None:
         for prefetcher in filter(None, (self._this_pass, self._next_pass)):
             prefetcher.close()
 
-    def _epoch(self, epoch: int) -> Logs:
+    def _epoch(self, epoch: int, *, is_first: bool) -> Logs:
         callbacks, step_loop, replica = self._callbacks, self._step_loop, self._replica
-        self._committing_s = 0.0
+        self._committing_s, has_begun = 0.0, self._at.step_in_epoch > 0
         self._model.reset_metrics()
-        callbacks.call("on_epoch_begin", epoch)
-        # Checksums read every weight, so only after this hook, or `on_train_begin`, has run.
-        if callbacks.has_epoch_begin_hook or (callbacks.all and epoch == self._task.start.epoch):
+        with self._undoing_hook(has_begun):
+            callbacks.call("on_epoch_begin", epoch)
+        if has_begun:
+            callbacks.restore(self._at)
+        # Checksums may read every weight, so only after this hook, or `on_train_begin`, has run.
+        if callbacks.has_epoch_begin_hook or (callbacks.all and is_first):
             replica.sync.synchronize(after_steps=False)
+        if is_first and self._task.snapshot is not None:
+            snapshots.restore_statistics(self._task.snapshot, replica)
+            self._task = dataclasses.replace(self._task, snapshot=None)  # frees its memory
         step_loop.begin(epoch, self._steps, self._at.step_in_epoch)
         if self._at.metrics is not None:
             state.assign(replica.api.metric_variables(self._model), self._at.metrics)
@@ -104,7 +140,8 @@ class FitLoop:
             if self._reader.can_read_ahead and data.has_read_all and not is_last:
                 self._next_pass = self._next_pass or self._read(at.at_next_pass())
             # Inside an update, averaging the accumulators would make the rounding depend on time.
-            until_update = steps_until_update(self._model) if self._commit_is_due() else 0
+            until_update = steps_until_update(self._model) if self._keeping_is_due() else 0
+            self._replica.sync.forget_scans()
             count = step_loop.advance(data, limit, at_most=until_update or None)
             if step_loop.stopped:
                 return
@@ -120,14 +157,16 @@ class FitLoop:
             self._check_loss(step_loop.step - count + 1, step_loop.step)
             self._move(step_in_epoch=step_loop.step, step_in_pass=at.step_in_pass + count)
             step_loop.after_steps()
-            if self._commit_is_due() and not steps_until_update(self._model):
-                self._commit_inside_epoch()
+            if self._keeping_is_due() and not steps_until_update(self._model):
+                self._keep_progress()
 
     def _read(self, at: TrainingPosition) -> Prefetcher:
         return Prefetcher(self._reader.read(at.pass_number, at.step_in_pass, at.order_version))
 
-    def _commit_is_due(self) -> bool:
-        return self._step_loop.clock > self._commit_due and self._step_loop.step != self._steps
+    def _keeping_is_due(self) -> bool:
+        step_loop = self._step_loop
+        is_due = step_loop.must_pause or step_loop.clock > min(self._commit_due, self._snapshot_due)
+        return is_due and step_loop.step != self._steps
 
     def _check_loss(self, first: int, last: int) -> None:
         loss = self._step_loop.logs.get("loss", 0.0)
@@ -138,17 +177,41 @@ class FitLoop:
             raise NonFiniteLossError(f"The loss became {found} in epoch {epoch}, at {steps}.")
 
     def _check_weights(self) -> None:
+        start = time.monotonic()
         self._replica.sync.synchronize(after_steps=True)
         self._replica.check_finite(f"in epoch {self._at.epoch + 1}")
-
-    def _commit_inside_epoch(self) -> None:
-        start, replica = time.monotonic(), self._replica
-        self._check_weights()
         self._committing_s += time.monotonic() - start
+
+    def _keep_progress(self) -> None:
+        """Commits or takes a snapshot, unless a callback has asked to stop, which neither holds."""
+        replica, step_loop = self._replica, self._step_loop
+        if replica.communicator.min_max([bool(self._model.stop_training)], "keep their state")[1]:
+            return
+        start = time.monotonic()
         self._move(metrics=state.read(replica.api.metric_variables(self._model)))
-        self._commit()
-        _, (cost,) = replica.communicator.min_max([time.monotonic() - start], "end a commit")
-        self._commit_due = max(self._commit_due, self._step_loop.clock + cost / _COMMIT_COST)
+        if step_loop.must_pause or step_loop.clock > self._commit_due:
+            self._check_weights()
+            self._commit()
+            if step_loop.must_pause:
+                raise _Pausing
+            self._commit_due = max(self._commit_due, step_loop.clock + self._affordable(start))
+        else:
+            self._callbacks.files.flush()
+            at = dataclasses.replace(self._at, callbacks=self._callbacks.states())
+            self._snapshots.take(self._task.id, at, replica, self._driver)
+            self._snapshot_costs.append(self._affordable(start))
+            self._committing_s += time.monotonic() - start
+            self._plan_snapshot()
+
+    def _affordable(self, start: float) -> float:
+        """Returns the seconds of training that pay for the work since `start`."""
+        _, (cost,) = self._replica.communicator.min_max([time.monotonic() - start], "go on")
+        return cost / _KEEPING_COST
+
+    def _plan_snapshot(self) -> None:
+        if self._takes_snapshots:  # by the least of the last costs, since one may have been a stall
+            pause = max(min(self._snapshot_costs), _SNAPSHOT_EVERY_S)
+            self._snapshot_due = self._step_loop.clock + pause
 
     def _commit(self) -> None:
         start = time.monotonic()
@@ -157,6 +220,9 @@ class FitLoop:
         self._callbacks.files.flush()
         self._move(callbacks=self._callbacks.states())
         self._replica.commit(self._driver, self._at)
+        if self._takes_snapshots:
+            self._snapshots.note_commit(self._task.id, self._replica)
+        self._plan_snapshot()
         self._commit_due = self._step_loop.clock + self._options.commit_seconds
         self._committing_s += time.monotonic() - start
 

@@ -9,21 +9,20 @@ from collections.abc import Iterator
 from typing import Any
 
 from orcalike.cluster.serialization import is_user_file
-from orcalike.distributed.communicator import Communicator
 from orcalike.distributed.coordinator_client import CoordinatorClient
 from orcalike.distributed.messages import Outcome, Output
 from orcalike.errors import OrcalikeError, UserCodeError
 from orcalike.model.lazy_tf import tf
 
 
-def outcome_of(error: BaseException, communicator: Communicator) -> Outcome:
+def outcome_of(error: BaseException, rank: int, *, is_broken: bool) -> Outcome:
     while isinstance(error, UserCodeError) and error.__cause__:  # worded for the driver's process
         error = error.__cause__
     return Outcome(
-        rank=communicator.rank,
-        error=_for_driver(error, communicator.rank),
+        rank=rank,
+        error=_for_driver(error, rank),
         out_of_memory=isinstance(error, MemoryError | tf.errors.ResourceExhaustedError),
-        broke_collectives=communicator.broken,
+        broke_collectives=is_broken,
     )
 
 

@@ -3,12 +3,10 @@
 import contextlib
 import dataclasses
 import itertools
-import weakref
-from collections.abc import Iterator, Mapping, MutableMapping
-
-import numpy as np
+from collections.abc import Iterator, Mapping
 
 from orcalike.data.batches.steps import BatchReader, Feed, Scanner, StepBlock
+from orcalike.distributed import large_state
 from orcalike.distributed.communicator import Communicator
 from orcalike.distributed.coordinator_client import CoordinatorClient
 from orcalike.distributed.fit_plan import CheckMode, Logs, TrainingPosition
@@ -21,15 +19,22 @@ from orcalike.model.keras_api import keras_api_of
 from orcalike.model.lazy_tf import tf
 from orcalike.model.seeding import derive_seed, seeded
 from orcalike.model.signature import Signature
-from orcalike.model.state import ModelState, capture_variables, name_of, restore_variables, view
+from orcalike.model.state import (
+    ModelState,
+    capture_variables,
+    name_of,
+    restore_variables,
+    variable_bytes,
+)
 from orcalike.model.stateful import refuse_stateful
 from orcalike.model.step_building import has_parts_to_build
 from orcalike.utils.phases import phase
 from orcalike.worker import xla
-from orcalike.worker.mismatch import Mismatch
-from orcalike.worker.self_check import check_step
+from orcalike.worker.self_check import Verdict, check_step
 from orcalike.worker.step_function import StepFunction
 from orcalike.worker.weight_sync import WeightSync
+
+Verdicts = dict[str, Verdict]  # of the self-check, by what a step was traced for
 
 
 class Replica:
@@ -41,18 +46,26 @@ class Replica:
         check: What the current command wants of the self-check.
     """
 
-    def __init__(self, factory: ModelFactory, state: ModelState, communicator: Communicator):
+    def __init__(
+        self,
+        factory: ModelFactory,
+        state: ModelState,
+        communicator: Communicator,
+        verdicts: Verdicts | None = None,
+        *,
+        is_outline: bool = False,
+    ) -> None:
+        """An outline is a state whose variables are to come later, through `catch_up`."""
         self.factory, self.communicator = factory, communicator
         self.model = factory.recreate(state, communicator.rank)
         self.api = keras_api_of(self.model)
-        self.version: str | None = state.version
+        self.version: str | None = None if is_outline else state.version
         self.sync = WeightSync(self.model, communicator)
-        self._has_weights, self._inputs = state.weights is not None, state.inputs
+        self._has_weights, self._inputs = is_outline or state.weights is not None, state.inputs
         self._signatures: dict[str, Signature] = {}
         self._functions: dict[str, StepFunction] = {}
-        self._mismatches: MutableMapping[StepFunction, Mismatch | None] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._verdicts = {} if verdicts is None else verdicts
+        self._committed: list[int] | None = None  # the checksums of a large state
         self.check: CheckMode = "warn"
         self._has_warned = False
 
@@ -63,7 +76,7 @@ class Replica:
         if restore_variables(self.model, state, self.communicator.rank):
             self._functions.clear()
         self.version, self._inputs = state.version, state.inputs
-        self.sync = WeightSync(self.model, self.communicator)
+        self.sync, self._committed = WeightSync(self.model, self.communicator), None
         return True
 
     @contextlib.contextmanager
@@ -75,6 +88,8 @@ class Replica:
         except BaseException:
             self.version = None
             raise
+        finally:
+            self.sync.forget_scans()
 
     def open(self, feed: Feed, first_pass: int = 0) -> BatchReader:
         group = self.communicator
@@ -129,7 +144,8 @@ class Replica:
         rows = reader.even_rows if training and group.size == 1 else None
         if rows and not xla.is_worth_trying(model, reader.spec, rows, reader.steps or 0):
             rows = None
-        trainable = list(map(id, model.trainable_variables))
+        numbers = {id(weight): number for number, weight in enumerate(self.api.weights(model))}
+        trainable = [numbers.get(id(weight), id(weight)) for weight in model.trainable_variables]
         key = repr((reader.spec, training, class_weight, trainable, rows))
         if key not in self._functions:
             with self._tracing():
@@ -146,18 +162,23 @@ class Replica:
         """Runs the self-check once for each function, and returns the function to go on with."""
         if self.communicator.size == 1 or self.check == "off":
             return function
-        # A worker that has lost its copy of the model must not run the check alone.
-        _, (is_due,) = self.communicator.min_max([function not in self._mismatches], "check")
-        if is_due:
+        group = self.communicator
+        key = next(key for key, known in self._functions.items() if known is function)
+        verdict = self._verdicts.get(key)
+        # A new worker takes the verdict of one that has it.
+        (lowest,), (highest,) = group.min_max([group.rank if verdict else -1], "check")
+        if highest < 0:
             with phase("running the self-check"):
-                verdict = check_step(self.model, self.communicator, function, block)
-            if verdict.gather_everything:
-                key = next(key for key, known in self._functions.items() if known is function)
-                with self._tracing():
-                    function = dataclasses.replace(function, gathering=Gathering.of_everything())
-                self._functions[key] = function
-            self._mismatches[function] = verdict.mismatch
-        if (mismatch := self._mismatches[function]) is not None:
+                verdict = check_step(self.model, group, function, block)
+        elif lowest < 0:
+            verdict = group.broadcast(verdict, "share the self-check's verdict", int(highest))
+        assert verdict is not None
+        self._verdicts[key] = verdict
+        if verdict.gather_everything and not function.gathering.own_methods:
+            with self._tracing():
+                function = dataclasses.replace(function, gathering=Gathering.of_everything())
+            self._functions[key] = function
+        if (mismatch := verdict.mismatch) is not None:
             if self.check == "raise":
                 raise ModelError(mismatch.message)
             if self.communicator.rank == 0 and not self._has_warned:
@@ -178,15 +199,27 @@ class Replica:
         return {name: plain_value(value) for name, value in compute().items()}
 
     def check_finite(self, where: str) -> None:
-        for variable in self.model.trainable_variables:
-            if not np.isfinite(view(variable)).all():
-                name = name_of(variable)
-                raise NonFiniteLossError(f"The weight {name!r} became NaN or infinite {where}.")
+        for variable in self.sync.non_finite():
+            name = name_of(variable)
+            raise NonFiniteLossError(f"The weight {name!r} became NaN or infinite {where}.")
 
     def commit(self, driver: CoordinatorClient, position: TrainingPosition | None) -> None:
-        """Hands rank 0's variables to the driver."""
+        """A collective, which hands the variables to the driver. They must be equal everywhere."""
+        group = self.communicator
+        is_large = variable_bytes(self.model) >= large_state.LARGE_BYTES
+        if is_large and not self._has_changed():
+            driver.report(Commit(None, position))
+            return
         self.version = version = next(self._versions)
-        if driver.rank == 0:
-            state = capture_variables(self.model)
+        if is_large or driver.rank == 0:
+            state = capture_variables(self.model, as_views=is_large)
             state = dataclasses.replace(state, inputs=self._inputs, version=version)
-            driver.report(Commit(state, position))
+            if is_large:
+                large_state.send_commit(Commit(state, position), group, driver)
+            else:
+                driver.report(Commit(state, position))
+
+    def _has_changed(self) -> bool:
+        before, self._committed = self._committed, self.sync.checksums()
+        _, (changed,) = self.communicator.min_max([before != self._committed], "commit")
+        return bool(changed)

@@ -21,7 +21,7 @@ from orcalike.distributed.whole_batch import Gathering
 from orcalike.model.keras_api import keras_api_of, overriding
 from orcalike.model.lazy_tf import Model, Tensor, Variable, tf
 from orcalike.model.rows import slice_rows
-from orcalike.model.state import loose_variables
+from orcalike.model.state import loose_variables, restoring
 from orcalike.utils.phases import logger
 from orcalike.worker.metric_merging import MetricMerge
 from orcalike.worker.mismatch import Mismatch, StepResult, compare
@@ -106,7 +106,7 @@ class _Trial:
         share = rows / self._total
         with contextlib.ExitStack() as stack:
             # The random states go on, so that a step that depends on them shows it.
-            stack.enter_context(_restoring(api.weights(model) + loose_variables(model)))
+            stack.enter_context(restoring(api.weights(model) + loose_variables(model)))
             model.reset_metrics()
             merge = MetricMerge(model, group, gathering)
             for optimizer in api.optimizers(model) + api.inner_optimizers(model):
@@ -182,22 +182,11 @@ class _Guard(Communicator):
 @contextlib.contextmanager
 def _keeping_metrics_and_seeds(model: Model) -> Iterator[None]:
     api = keras_api_of(model)
-    with _restoring(api.random_states(model) + api.metric_variables(model)):
+    with restoring(api.random_states(model) + api.metric_variables(model)):
         try:
             yield
         finally:
             model.reset_metrics()  # an eager model has only now made some of them
-
-
-@contextlib.contextmanager
-def _restoring(variables: list[Variable]) -> Iterator[None]:
-    """TensorFlow copies a value that has been read only if its variable is then changed."""
-    values = [tf.identity(variable) for variable in variables]
-    try:
-        yield
-    finally:
-        for variable, value in zip(variables, values, strict=True):
-            variable.assign(value)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from orcalike.data.batches.steps import Prefetcher, StepBlock
 from orcalike.distributed.coordinator_client import CoordinatorClient
 from orcalike.distributed.fit_plan import Logs
-from orcalike.distributed.messages import Progress, plain_value
+from orcalike.distributed.messages import Progress, Wish, plain_value
 from orcalike.errors import DataError, warn
 from orcalike.model import state
 from orcalike.utils.phases import phase
@@ -24,6 +24,7 @@ from orcalike.worker.timing import Stopwatch, noting_share_in_collectives
 _EXECUTION_S = 0.4
 _MAX_GROWTH = 16
 _REPORT_EVERY_S = 0.2
+_PAUSE, _STOP = 1, 2
 
 
 @dataclass
@@ -32,6 +33,7 @@ class StepLoop:
 
     Attributes:
         clock: The seconds since it was created. It is equal on all workers, so they decide alike.
+        must_pause: Whether the driver has asked for a pause. It is equal on all workers too.
     """
 
     _replica: Replica
@@ -44,7 +46,7 @@ class StepLoop:
         self._group, function = self._replica.communicator, self.function
         self._mode: Mode = "train" if function.training else "test"
         self._stop_flag = "stop_training" if function.training else "stop_evaluating"
-        self.clock, self._created = 0.0, time.monotonic()
+        self.clock, self._created, self.must_pause = 0.0, time.monotonic(), False
         self._pace, self._steps_so_far, self._hook_step = 1, 0, 0
         self._warned = self._between_hooks = self._hook_due = self._is_checked = False
         self.begin(None, None)
@@ -108,8 +110,9 @@ class StepLoop:
         stop = bool(getattr(self._replica.model, self._stop_flag, False))
         sizes = zlib.crc32(repr([(block.count, block.batch_rows) for block in blocks]).encode())
         labels = zlib.crc32(repr([block.fingerprint for block in blocks]).encode())
-        low, high = self._group.min_max([stop, waited, sizes, labels], "start the next steps")
-        self.stopped = bool(high[0])
+        wish = _STOP if stop else _PAUSE * (self._driver.wish is Wish.PAUSE)
+        low, high = self._group.min_max([wish, waited, sizes, labels], "start the next steps")
+        self.stopped, self.must_pause = bool(high[0] == _STOP), bool(high[0] == _PAUSE)
         self._so_far.waited += float(high[1])
         self.stopwatch.waiting_for_data += waited
         sizes_differ, labels_differ = low[2:] != high[2:]

@@ -19,8 +19,8 @@ from orcalike.model.state import (
     name_of,
     optimizer_variables,
     other_variables,
-    view,
 )
+from orcalike.worker.scans import Scans, checksum
 
 _WATCHED_VALUES = 2**16  # around each batch hook, where reading a large model would cost too much
 _ROUNDING = 1e-4  # of a weight's largest value; different processors may round that differently
@@ -37,6 +37,7 @@ class WeightSync:
         self._model, self._group, self._api = model, communicator, keras_api_of(model)
         self.rows = 0
         self._watched: list[Variable] = []
+        self._scans = Scans()
         self._hook_changes = 0  # a checksum of what batch hooks have changed
 
     def row_statistics(self) -> list[Variable]:
@@ -53,12 +54,12 @@ class WeightSync:
     def watching_batch_hook(self) -> Iterator[None]:
         """Notes what the block does to the smallest variables, which include the learning rate."""
         if not self._watched and self._group.size > 1:
-            by_size = sorted(self._variables(), key=lambda v: math.prod(v.shape))
+            by_size = sorted(self.variables(), key=lambda v: math.prod(v.shape))
             totals = itertools.accumulate(math.prod(v.shape) for v in by_size)
             self._watched = by_size[: sum(total <= _WATCHED_VALUES for total in totals)]
-        before = list(map(_checksum, self._watched))
+        before = list(map(checksum, self._watched))
         yield
-        after = enumerate(map(_checksum, self._watched))
+        after = enumerate(map(checksum, self._watched))
         if changes := [(number, now) for number, now in after if now != before[number]]:
             self._hook_changes = zlib.crc32(repr(changes).encode(), self._hook_changes)
 
@@ -67,8 +68,8 @@ class WeightSync:
         group, rows, watched = self._group, self.rows, self._watched
         if group.size == 1:
             return
-        variables = self._variables()
-        checksums = [self._hook_changes, *map(_checksum, variables)]
+        variables = self.variables()
+        checksums = [self._hook_changes, *self._checksums(variables)]
         self.rows, self._hook_changes, self._watched = 0, 0, []
         hooks_differ, *differs = np.not_equal(*group.min_max(checksums, "compare their weights"))
         differing = list(itertools.compress(variables, differs))
@@ -85,7 +86,23 @@ class WeightSync:
             for variable, value in zip(others, values, strict=True):
                 variable.assign(value)
 
-    def _variables(self) -> list[Variable]:
+    def checksums(self) -> list[int]:
+        """Of all that a commit holds."""
+        return self._checksums(self.variables() + self._api.random_states(self._model))
+
+    def non_finite(self) -> Iterator[Variable]:
+        trainable = self._model.trainable_variables
+        return (v for v in trainable if not self._scans.of(v, for_finite=True).is_finite)
+
+    def forget_scans(self) -> None:
+        """Call it before steps, which would have to copy each variable that a scan still holds."""
+        self._scans = Scans()
+
+    def _checksums(self, variables: list[Variable]) -> list[int]:
+        trainable = set(map(id, self._model.trainable_variables))
+        return [self._scans.of(v, for_finite=id(v) in trainable).checksum for v in variables]
+
+    def variables(self) -> list[Variable]:
         return (
             self._api.weights(self._model)
             + optimizer_variables(self._model)
@@ -119,9 +136,3 @@ class WeightSync:
                     raise ModelError(message)
                 advice = "If a batch hook changed it, all is well: every worker now has rank 0's."
                 warn(f"{message} {advice}")
-
-
-def _checksum(variable: Variable) -> int:
-    value = np.ascontiguousarray(view(variable))
-    is_text = value.dtype == object
-    return zlib.crc32(repr(value.tolist()).encode() if is_text else value.view("u1").data)

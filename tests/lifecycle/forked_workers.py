@@ -24,6 +24,7 @@ from orcalike.model.factory import ModelFactory
 from orcalike.model.state import ModelState
 from orcalike.worker.fit_loop import FitLoop
 from orcalike.worker.replica import Replica
+from orcalike.worker.snapshots import Snapshots
 
 BATCH_SIZE, EPOCHS = 32, 2  # for 12 workers, shares of 2 and 3 rows, and at the end of 0 and 1
 X = np.random.default_rng(0).integers(32, size=(71, 2))
@@ -41,8 +42,10 @@ def in_buckets(config):
 
 
 def connect(compression=None, *, claims_gpu=False):
-    has_gpu = claims_gpu and rendezvous.seat.rank != 5
-    worker.group = group = rendezvous.connect("node", has_gpu=has_gpu, compression=compression)
+    has_gpu = claims_gpu and rendezvous.this_worker.seat.rank != 5
+    worker.group = group = rendezvous.connect(
+        rendezvous.this_worker.seat, "node", has_gpu=has_gpu, compression=compression
+    )
     assert group.device == "/CPU:0", "one worker lacks a GPU, so none may use its own"
     if group.rank == 0:  # its history of tracing now differs from the others'
         tf.function(group.all_reduce).get_concrete_function(tf.TensorSpec([3]))
@@ -52,7 +55,9 @@ def connect(compression=None, *, claims_gpu=False):
 
 def fit(creator):
     events = []
-    driver = SimpleNamespace(rank=worker.group.rank, post=events.append, report=events.append)
+    driver = SimpleNamespace(
+        rank=worker.group.rank, post=events.append, report=events.append, wish=None
+    )
     task = Fit(
         train=creator_feed(batches_of(X, Y), {}, BATCH_SIZE, "data"),
         validation=None,
@@ -64,7 +69,7 @@ def fit(creator):
     replica = Replica(ModelFactory(creator, {}, seed=7), ModelState(), worker.group)
     replica.check = "raise"
     with replica.running("fit"):
-        FitLoop(task, replica, driver).run()
+        FitLoop(task, replica, driver, Snapshots()).run()
     return [event for event in events if isinstance(event, Commit)][-1:]
 
 
@@ -180,7 +185,7 @@ def killed_on_one_node():
 
 
 def notice():
-    return rendezvous.seat.layout.notice
+    return rendezvous.this_worker.seat.layout.notice
 
 
 def with_room_for_one_node():

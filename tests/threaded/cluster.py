@@ -1,13 +1,14 @@
 """A cluster inside the test's process: the real driver, coordinator and workers, without Ray.
 
 Each worker is a thread with a `ThreadCommunicator`. An object reference is a future, and a task
-runs at once. Like Ray Train, the cluster restarts a whole group when one of its workers dies.
+runs at once. Like Ray Train, the cluster replaces a dead worker on its node, if that is still up.
 """
 
 import asyncio
 import concurrent.futures
 import contextlib
 import inspect
+import itertools
 import threading
 import uuid
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from types import SimpleNamespace
 import ray
 
 from orcalike.cluster.budget import WORKER_SLOT
+from orcalike.distributed import rendezvous
 from orcalike.distributed.coordinator import OrcalikeCoordinator
 from orcalike.distributed.messages import Joined
 from orcalike.distributed.threads import ThreadCommunicator
@@ -31,33 +33,61 @@ class Reference(concurrent.futures.Future):
 
 
 class WorkerThread(threading.Thread):
-    """It is also the handle of its own actor."""
+    """It is also the handle of its own actor, and its own connection."""
 
-    def __init__(self, group, attempt, communicator):
+    has_gpu = False
+
+    def __init__(self, group, slot, node):
         super().__init__(daemon=True)
-        self.group, self.attempt, self.communicator = group, attempt, communicator
-        self.cause_of_death, self.is_frozen = None, False
-        self.__ray_ready__ = SimpleNamespace(remote=self._ping)
+        self.group, self.slot, self.node, self.id = group, slot, node, uuid.uuid4().hex
+        self.cause_of_death = self.communicator = self.seat = None
+        self.__ray_ready__ = SimpleNamespace(remote=lambda: self._answer(lambda: True))
+        self.__ray_call__ = SimpleNamespace(remote=self._call)
 
     def run(self):
         with contextlib.suppress(SystemExit):
-            joined = Joined(self.attempt, self.communicator.rank, self, "127.0.0.1", False)
+            places = {"slot": self.slot, "node_id": self.node, "node": self.node}
+            joined = Joined(id=self.id, actor=self, has_gpu=False, **places)
             ray.get(self.group.post.remote(None, joined))
-            Worker(self.group, self.communicator).serve(self.attempt)
+            Worker(self.group, self).serve(self.id)
+
+    def communicator_for(self, seat, drop_models):
+        if self.communicator not in (None, seat.communicator):
+            drop_models()
+        self.communicator = seat.communicator
+        return self.communicator
 
     def kill(self, cause="ray.kill"):
-        self.cause_of_death = self.cause_of_death or cause
-        self.communicator.abort()
-        if cause == "ray.kill":
-            self.group.restart(self.attempt)
+        is_news, self.cause_of_death = not self.cause_of_death, self.cause_of_death or cause
+        self._abort()
+        if is_news:
+            self.group.replace(self)
 
-    def _ping(self):
+    def _abort(self):
+        if self.seat:
+            self.seat.communicator.abort()
+        return True
+
+    def _call(self, _, function, *arguments):
+        own = {rendezvous.abort: self._abort, rendezvous.free_address: lambda host: host}
+        return self._answer(lambda: own.get(function, lambda: function(self))(*arguments))
+
+    def _answer(self, work):
         answer = Reference()
         if self.cause_of_death:
-            answer.set_exception(ray.exceptions.RayError(self.cause_of_death))
-        elif not self.is_frozen:
-            answer.set_result(True)
+            answer.set_exception(ray.exceptions.RayActorError(error_msg=self.cause_of_death))
+        else:
+            answer.set_result(work())
         return answer
+
+
+def _arrange(places, call, share_memory):
+    ranks = range(len(places))
+    layout = SimpleNamespace(formation=uuid.uuid4().hex, workers=ranks, notice=None)
+    for rank, communicator in enumerate(ThreadCommunicator.group(len(places))):
+        seat = SimpleNamespace(rank=rank, layout=layout, communicator=communicator)
+        call(lambda worker, seat=seat: setattr(worker, "seat", seat), {rank: ()})
+    return layout
 
 
 def die(cause="killed"):
@@ -74,26 +104,37 @@ def _exit_if_dead():
 class Group:
     """The handle of a coordinator, and its workers."""
 
-    def __init__(self, loop, size, starts):
-        self._loop, self._size, self._coordinator = loop, size, OrcalikeCoordinator()
+    def __init__(self, cluster):
+        self._cluster, self._loop, self._coordinator = cluster, cluster.loop, OrcalikeCoordinator()
         self.close = SimpleNamespace(remote=self._close)
-        self.workers, self.attempt = [], None
-        if starts:
-            self.restart(None)
+        self.launch = SimpleNamespace(remote=self._launch)
+        self.end_run = SimpleNamespace(remote=self._end_run)
+        self.workers, self._runs = [], set()
 
-    def restart(self, attempt):
-        if attempt == self.attempt:
-            self._close()
-            self.attempt = uuid.uuid4().hex
-            ranks = ThreadCommunicator.group(self._size)
-            self.workers = [WorkerThread(self, self.attempt, rank) for rank in ranks]
-            for worker in self.workers:
-                worker.start()
+    def replace(self, worker):
+        self.workers.remove(worker)
+        if worker.slot[0] in self._runs and worker.node in self._cluster.slots:
+            self._start(worker.slot, worker.node)
+
+    def _launch(self, name, plan, nodes, directory):
+        self._runs.add(name)
+        anywhere = itertools.islice(itertools.cycle(self._cluster.slots), plan.processes)
+        for number, node in enumerate(nodes or anywhere):
+            self._start((name, number), node)
+
+    def _start(self, slot, node):
+        if self._cluster.starts_workers:
+            self.workers.append(worker := WorkerThread(self, slot, node))
+            worker.start()
+
+    def _end_run(self, name):
+        self._runs.discard(name)
+        for worker in [one for one in self.workers if one.slot[0] == name]:
+            worker.kill()
 
     def _close(self):
-        self.attempt = None
-        for worker in self.workers:
-            worker.kill()
+        for name in list(self._runs):
+            self._end_run(name)
         return Reference.to(None)
 
     def __getattr__(self, name):
@@ -113,8 +154,8 @@ class ThreadedCluster:
 
     def __init__(self, patch):
         self.slots, self.groups, self.starts_workers = {"first": 64}, [], True
-        self._loop = asyncio.new_event_loop()
-        self.coordinator_thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self.draining, self.loop = set(), asyncio.new_event_loop()
+        self.coordinator_thread = threading.Thread(target=self.loop.run_forever, daemon=True)
         self.coordinator_thread.start()
         for name, function in {
             "init": None,
@@ -132,11 +173,18 @@ class ThreadedCluster:
         }.items():
             patch.setattr(f"ray.{name}", function)
         patch.setattr(worker_group, "start_coordinator", self._start)
+        patch.setattr(rendezvous, "arrange", _arrange)
+        patch.setattr(ray._private.state.state, "get_draining_nodes", lambda: self.draining)
         # The real one redirects the whole process's output, which here is the driver's too.
         patch.setattr(relay, "relaying_output", contextlib.nullcontext)
 
-    def _start(self, name, plan, legacy_keras, directory):
-        self.groups.append(Group(self._loop, plan.count, self.starts_workers))
+    def remove_node(self, name):
+        self.slots = {other: slots for other, slots in self.slots.items() if other != name}
+        for worker in [one for group in self.groups for one in group.workers if one.node == name]:
+            worker.kill("killed")
+
+    def _start(self, legacy_keras):
+        self.groups.append(Group(self))
         return self.groups[-1]
 
     def _get(self, reference, timeout=None):

@@ -13,7 +13,8 @@ from orcalike.compat.data import bridge, rows
 from orcalike.compat.data.shard import SparkXShards
 from orcalike.data.columns.binding import no_rows
 from orcalike.data.sources.arrays import ArraySource
-from orcalike.data.sources.base import Block, NewColumns, TableSource, blocks_from
+from orcalike.data.sources.base import Block, NewColumns, T, TableSource, blocks_from
+from orcalike.data.sources.handles import broadcast
 from orcalike.data.sources.in_memory import InMemorySource, PandasSource
 from orcalike.data.sources.spark import SparkSource
 from orcalike.errors import DataError
@@ -60,6 +61,9 @@ class ShardSource(TableSource):
         pieces = SparkSource(bridge.as_pieces(tables), argument)
         with pieces.partitions(["piece"], context) as readers:
             yield blocks_from([(functools.partial(_unpacked, one), size) for one, size in readers])
+
+    def share(self, value: T) -> Callable[[], T]:
+        return broadcast(self._rdd.context, value)
 
     def with_columns(self, new: NewColumns) -> SparkXShards:
         attach, argument = self._attach, self._argument

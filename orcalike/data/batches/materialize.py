@@ -75,7 +75,7 @@ class MaterializedTable:
     def lasting(self) -> "MaterializedTable":
         """A copy that holds its blocks beyond the end of `materialize`."""
         assert isinstance(self.load, StoredBlocks)
-        return replace(self, load=StoredBlocks(self.load))
+        return replace(self, load=replace(self.load, references=self.load.references.copy()))
 
     def packed(self, rows: pa.Table) -> tuple[pa.Table, Binding]:
         """Rows of its blocks, ready to become tensors."""
@@ -105,7 +105,8 @@ def materialize(
         packer = functools.partial(as_it_is, packer(source.head(binding.columns, 1))[1])
     packed_blocks = StoredBlocks()
     with contextlib.ExitStack() as stack:
-        stack.callback(packed_blocks.clear)  # a traceback may keep this frame, and with it the data
+        # A traceback may keep this frame, and with it the data.
+        stack.callback(packed_blocks.references.clear)
         with explaining_ray_failures(f"reading `{argument}`"):
             if lazy_blocks is not None and lazy_blocks.size > _total_store() * _STORE_SHARE:
                 load: Callable[[int], pa.Table] = functools.partial(_reread, lazy_blocks, packer)
@@ -117,6 +118,7 @@ def materialize(
                 load = packed_blocks
                 tasks = _pack_tasks(blocks, packer, context, packed_blocks, argument)
             reports = list(_in_turn(tasks))
+        packed_blocks.digests = [report.digest for report in reports for _ in report.rows]
         seen = [report.mappings for report in reports if report.mappings is not None]
         if not seen:
             raise no_rows(argument)
@@ -169,7 +171,7 @@ def _pack_tasks(
         count = min(max(-(-block.size // packed_bytes), 1), block.rows)
         task = pack_block.options(num_returns=count + 1, name="orcalike.pack")
         report, *packed = task.remote(block.ref, packer, count)
-        outputs += packed
+        outputs.references += packed
         yield report
 
 

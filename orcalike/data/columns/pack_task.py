@@ -1,5 +1,7 @@
 """The Ray task that packs one block of a table, and what it reports to the driver."""
 
+import functools
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +11,13 @@ import pyarrow as pa
 import ray
 
 from orcalike.cluster.ray_session import ANYWHERE
-from orcalike.data.columns.checksum import Checksums, checksums_of, joined
+from orcalike.data.columns.checksum import Checksums, as_text, checksums_of, joined
 from orcalike.data.columns.mapping import ColumnMapping, merged_mappings
 from orcalike.data.columns.packing import Packed
 
 Packer = Callable[[pa.Table], Packed]
+
+_REBUILDS = 16  # of one block, each after the loss of its node
 
 
 @dataclass(frozen=True)
@@ -25,18 +29,27 @@ class PackReport:
     size: int
     checksums: Checksums
 
+    @functools.cached_property
+    def digest(self) -> int:
+        return zlib.crc32(f"{self.rows} {as_text(self.checksums)}".encode())
+
 
 def as_it_is(mappings: list[ColumnMapping], table: pa.Table) -> Packed:
     return table.take(np.arange(table.num_rows)), mappings  # a slice would be stored with its whole
 
 
-# No retries: rebuilding one block could mix rows of two runs of a query. All is read again.
-@ray.remote(max_retries=0, **ANYWHERE)
+@ray.remote(max_retries=_REBUILDS, **ANYWHERE)
 def pack_block(block: Any, packer: Packer, count: int) -> list[Any]:
+    """Returns a report, and then so many packed blocks, each after the report's digest.
+
+    Ray rebuilds a lost node's blocks by running this task again, with those that fed it. A query
+    may then give other rows, which the digest shows.
+    """
     table = as_arrow(block)
     bounds = [table.num_rows * number // count for number in range(count + 1)]
     packed = [packer(table[bounds[n] : bounds[n + 1]]) for n in range(count)]
-    return [report_on(packed), *(packed_block for packed_block, _ in packed)]
+    report = report_on(packed)
+    return [report, *((report.digest, packed_block) for packed_block, _ in packed)]
 
 
 def report_on(packed: Iterable[tuple[pa.Table, list[ColumnMapping] | None]]) -> PackReport:

@@ -5,7 +5,7 @@ import collections
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import ray
@@ -21,6 +21,8 @@ from orcalike.data.sources.ray_data import (
 from orcalike.data.sources.spark_cache import CacheEntry
 from orcalike.utils.grouping import grouped_by_size
 from orcalike.utils.timeouts import FETCH_TIMEOUT_S
+
+T = TypeVar("T")
 
 _SMALL_BYTES, _EXACTLY_SMALL_BYTES = 2**20, 2**30
 _TASK_BYTES = 16 * 2**20
@@ -87,6 +89,10 @@ class TableSource(abc.ABC):
 
     def lazy_blocks(self, columns: Sequence[str]) -> LazyBlocks | None:
         return None
+
+    def share(self, value: T) -> Callable[[], T]:
+        """Returns a small handle, with which whatever computes `with_columns` gets the value."""
+        return lambda: value
 
     def cache_entry(self) -> CacheEntry | None:
         """Where the user has cached these rows, which cannot change while that entry exists."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import pyarrow as pa
 import ray
@@ -11,7 +11,8 @@ from orcalike.cluster.context import Context
 from orcalike.cluster.failures import explaining_ray_failures
 from orcalike.data.columns.binding import no_rows
 from orcalike.data.columns.pack_task import as_arrow
-from orcalike.data.sources.base import Block, NewColumns, TableSource, blocks_of
+from orcalike.data.sources.base import Block, NewColumns, T, TableSource, blocks_of
+from orcalike.data.sources.handles import in_object_store
 from orcalike.data.sources.ray_data import in_order
 
 _ROWS_TO_LEARN_TYPES = 100
@@ -48,6 +49,9 @@ class RayDatasetSource(TableSource):
     def blocks(self, columns: Sequence[str], context: Context) -> Iterator[Iterator[Block]]:
         whole = set(columns) == set(self.schema.names)  # selecting would copy every block
         yield blocks_of(self._dataset if whole else self._dataset.select_columns(list(columns)))
+
+    def share(self, value: T) -> Callable[[], T]:
+        return in_object_store(value)
 
     def with_columns(self, new: NewColumns) -> "ray.data.Dataset":
         return with_columns(self._dataset, new)

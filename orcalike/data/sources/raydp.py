@@ -7,6 +7,8 @@ same two calls into RayDP's JVM code.
 
 import contextlib
 import functools
+import itertools
+import random
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,6 +34,7 @@ _MAX_PARTITION_BYTES = 512 * 2**20
 _COPIES_ON_HEAP = 5  # that an executor makes of a partition while it hands it over
 _ASSUMED_COMPRESSION = 8
 _MAX_SPLITS = 3
+_EXECUTOR = "raydp-executor-"  # and its id, as the name of its actor
 _MERGED_BYTES = 4 * 2**20
 
 _converting = threading.Lock()  # a conversion changes a setting of the whole session
@@ -159,20 +162,30 @@ def _cached_size(context: Any, rdd: int, index: int) -> int:
 
 
 def _fetch(partition: _Partition) -> Iterator[pa.Table]:
+    """Any executor can hand a partition over. If that is lost, Spark computes it again first."""
     with _calling_java():
-        try:
-            executor = ray.get_actor(f"raydp-executor-{partition.executor}")
-            reply = executor.getRDDPartition.remote(*partition.request)
-            stream = ray.get(reply, timeout=FETCH_TIMEOUT_S)
-        except (ValueError, ray.exceptions.RayActorError):
-            raise DataLost(f"Spark's executor-{partition.executor}") from None
-        except ray.exceptions.CrossLanguageError as error:  # which Ray cannot unpickle
-            cause = str(error).partition("Caused by: ")[2][:200]
-            raise DataLost(f"a partition of Spark's ({cause})") from None
-        del reply
+        own, stream = _EXECUTOR + partition.executor, None
+        for name in itertools.chain([own], _other_executors(own)):
+            try:
+                reply = ray.get_actor(name).getRDDPartition.remote(*partition.request)
+                stream = ray.get(reply, timeout=FETCH_TIMEOUT_S)
+                del reply
+                break
+            except (ValueError, ray.exceptions.RayActorError):
+                continue
+            except ray.exceptions.CrossLanguageError as error:  # which Ray cannot unpickle
+                cause = str(error).partition("Caused by: ")[2][:200]
+                raise DataLost(f"a partition of Spark's ({cause})") from None
+    if stream is None:
+        raise DataLost(f"Spark's executor-{partition.executor}")
     batches = pa.ipc.open_stream(stream)
     for group in grouped_by_size(batches, _MERGED_BYTES, lambda batch: batch.nbytes):
         yield pa.Table.from_batches(group).replace_schema_metadata().combine_chunks()
+
+
+def _other_executors(own: str) -> Iterator[str]:
+    names = [x for x in ray.util.list_named_actors() if x.startswith(_EXECUTOR) and x != own]
+    yield from random.sample(names, len(names))
 
 
 @contextlib.contextmanager

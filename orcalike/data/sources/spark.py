@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -12,8 +12,9 @@ from orcalike.cluster.raydp_session import runs_on_raydp
 from orcalike.cluster.spark import is_connect, with_plain_names
 from orcalike.cluster.spark_jobs import check_session, run_spark_job
 from orcalike.cluster.versions import check_spark
-from orcalike.data.sources.base import Block, NewColumns, TableSource, blocks_from
+from orcalike.data.sources.base import Block, NewColumns, T, TableSource, blocks_from
 from orcalike.data.sources.flight import sent_to_ray
+from orcalike.data.sources.handles import broadcast
 from orcalike.data.sources.ray_data import ReadFunction
 from orcalike.data.sources.raydp import spark_to_ray
 from orcalike.data.sources.spark_cache import CacheEntry, cache_entry
@@ -71,6 +72,13 @@ class SparkSource(TableSource):
 
         with contextlib.ExitStack() as stack:
             yield self._run(convert)
+
+    def share(self, value: T) -> Callable[[], T]:
+        return (
+            super().share(value)
+            if is_connect(session := self._df.sparkSession)
+            else broadcast(session.sparkContext, value)
+        )
 
     def with_columns(self, new: NewColumns) -> "DataFrame":
         from pyspark.sql import functions

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from orcalike.data.columns.flat_values import as_one_array, read_flat_values
 from orcalike.data.columns.missing_values import Fill, filled
 from orcalike.data.columns.packing import STEP_BLOCK_BYTES
 from orcalike.data.columns.types import CONVERSION_ERRORS, is_nested, kind_of, to_arrow_array
-from orcalike.data.sources.base import Block, LazyBlocks, NewColumns, TableSource
+from orcalike.data.sources.base import Block, LazyBlocks, NewColumns, T, TableSource
 from orcalike.data.sources.spark_cache import CacheEntry
 from orcalike.errors import DataError, blaming_user_code, reported_as
 from orcalike.utils.checks import counted, listing, type_name
@@ -108,6 +108,9 @@ class TransformedSource(TableSource):
 
     def cache_entry(self) -> CacheEntry | None:
         return self._raw.cache_entry()
+
+    def share(self, value: T) -> Callable[[], T]:
+        return self._raw.share(value)
 
     def with_columns(self, new: NewColumns) -> Any:
         return self._raw.with_columns(dataclasses.replace(new, inputs=self._needed_for(new.inputs)))

@@ -1,0 +1,59 @@
+"""Reads a variable once for both its checksum and its finiteness, and not again while unchanged.
+
+TensorFlow never changes a buffer that a tensor still holds, but gives the variable a new one. A
+scan that holds its tensor can therefore tell from an address whether it is still true.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+
+from orcalike.model.lazy_tf import Variable
+from orcalike.model.state import view
+
+_PIECE_BYTES = 2**18  # which stays in the processor's cache from the first look to the second
+_CHECKSUM_BITS = 52  # since workers compare them as floats
+
+
+@dataclass(frozen=True)
+class Scan:
+    """`is_finite` is `None` if nobody has asked."""
+
+    checksum: int
+    is_finite: bool | None
+
+
+class Scans:
+    """The scans of one model's variables since its last step."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[np.ndarray, Scan]] = {}
+
+    def of(self, variable: Variable, *, for_finite: bool) -> Scan:
+        value = view(variable)
+        held, known = self._known.get(id(variable), (None, None))
+        is_unchanged = held is not None and np.may_share_memory(held, value)
+        if known and is_unchanged and not (for_finite and known.is_finite is None):
+            return known
+        found = scan(value, for_finite=for_finite)
+        # Each reading is a copy on a GPU, and after a sparse update. Holding that has no use.
+        if np.may_share_memory(value, view(variable)):
+            self._known[id(variable)] = value, found
+        return found
+
+
+def scan(value: np.ndarray, *, for_finite: bool) -> Scan:
+    digest, is_finite = xxhash.xxh3_64(), True if for_finite else None
+    if value.dtype == object:
+        value, is_finite = np.frombuffer(repr(value.tolist()).encode(), np.uint8), True
+    flat, length = np.ascontiguousarray(value).reshape(-1), _PIECE_BYTES // value.itemsize
+    for start in range(0, len(flat), length):
+        piece = flat[start : start + length]
+        digest.update(piece.view(np.uint8).data)
+        is_finite = is_finite and bool(np.isfinite(piece).all())
+    return Scan(digest.intdigest() % 2**_CHECKSUM_BITS, is_finite)
+
+
+def checksum(variable: Variable) -> int:
+    return scan(view(variable), for_finite=False).checksum
