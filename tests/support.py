@@ -9,7 +9,7 @@ import pandas as pd
 import ray
 import tensorflow as tf
 
-from orcalike import Estimator
+from orcalike import Estimator, worker_context
 from orcalike.cluster.budget import WORKER_SLOT
 from orcalike.distributed.communicator import SingleProcessCommunicator
 from orcalike.distributed.node import SharedMemoryCommunicator
@@ -200,3 +200,20 @@ def hosts_of(kind):
     actors = [one for one in ray._private.state.actors().values() if one["State"] == "ALIVE"]
     chosen = [one for one in actors if kind in one["ActorClassName"] + one["Name"]]
     return sorted(one["Address"]["IPAddress"] for one in chosen)
+
+
+def struck_together(ranks, iteration, folder, strike):
+    """A callback in which these workers wait for each other, once, and then all call `strike`."""
+
+    class Strike(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            mark = folder / f"struck {(rank := worker_context().rank)}"
+            is_due = rank in ranks and int(self.model.optimizer.iterations) == iteration
+            if is_due and not mark.exists():
+                mark.touch()
+                while len(list(folder.glob("struck *"))) < len(ranks):
+                    time.sleep(0.001)
+                time.sleep(0.1)
+                strike()
+
+    return Strike()

@@ -16,6 +16,7 @@ from orcalike.errors import ModelError, reported_as
 from orcalike.model.signature import TensorSpecs
 from orcalike.model.state import VARIABLES, ModelState
 from orcalike.utils.checks import too_new
+from orcalike.utils.mapped_files import release_pages
 
 FORMAT_VERSION = 3
 _INDEX = "index.json"
@@ -84,6 +85,7 @@ def write(checkpoint: Checkpoint, output: IO[bytes]) -> None:
         for number, array in enumerate(arrays):
             with archive.open(f"{number}.npy", "w", force_zip64=True) as entry:
                 np.lib.format.write_array(entry, array, allow_pickle=False)
+            release_pages()
 
 
 def read(file: IO[bytes], name: str) -> Checkpoint:

@@ -12,6 +12,7 @@ import psutil
 import ray
 
 from orcalike.cluster.budget import Resources, local_resources
+from orcalike.cluster.reaper import reaping
 from orcalike.cluster.scratch import FULLEST
 from orcalike.errors import ClusterError, DataLost
 from orcalike.model.lazy_tf import native_stderr_to
@@ -62,12 +63,13 @@ def local_ray(
         node = ray._private.worker._global_node
         roots = [info.process.pid for infos in node.all_processes.values() for info in infos]
         processes = list(map(psutil.Process, roots))
-        try:
-            yield
-        finally:
-            # Ray ends its own children, but not theirs: RayDP's JVM and Spark's Python workers.
-            with ending_descendants_of(processes):
-                ray.shutdown()
+        with reaping(processes):
+            try:
+                yield
+            finally:
+                # Ray ends its own children, but not theirs: RayDP's JVM and Spark's Python workers.
+                with ending_descendants_of(processes):
+                    ray.shutdown()
 
 
 @contextlib.contextmanager

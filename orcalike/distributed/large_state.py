@@ -21,7 +21,7 @@ from orcalike.model.state import ModelState
 from orcalike.utils.grouping import grouped_by_size
 
 LARGE_BYTES = 16 * 2**20  # of variables; a smaller state travels inside a message
-CHUNK_BYTES = 8 * 2**20
+CHUNK_BYTES = 32 * 2**20  # Ray stores chunks of a quarter of this several times as slowly
 _ALIGNMENT = 64
 
 Piece = tuple[int, np.ndarray]  # an offset, and the bytes that belong there
@@ -70,7 +70,9 @@ def send_commit(commit: Commit, group: Communicator, driver: CoordinatorClient) 
         chunks += _in_chunks(pieces_of(buffers, len(common)))
         driver.await_room()
     group.barrier("begin a commit")
-    driver.post(CommitPart(list(map(ray.put, chunks))))
+    part = CommitPart(list(map(ray.put, chunks)))
+    group.barrier("store a commit")  # or the driver would take a core from those that still copy
+    driver.post(part)
     group.barrier("end a commit")
     if group.rank == 0:
         driver.post(CommitOutline(pickled, list(map(len, buffers))))

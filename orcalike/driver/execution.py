@@ -93,6 +93,8 @@ class Execution:
                 if self._is_broken():
                     members.dissolve()
                 yield from self._collect(group.events(_WINDING_DOWN_POLL_S))
+            if self._loss is not None:  # the dead may have had a last word
+                yield from self._collect(group.events(_WINDING_DOWN_POLL_S))
         finally:
             self._is_over = True
             group.coordinator.cancel.remote(group.number, forget=True)

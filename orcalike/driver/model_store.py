@@ -12,7 +12,7 @@ from orcalike.checkpoint.format import Checkpoint
 from orcalike.cluster.serialization import SerializedCode, as_it_is_now, serialize
 from orcalike.cluster.worker_context import acting_as
 from orcalike.data.sources.rules import Rules
-from orcalike.distributed.large_state import LARGE_BYTES, is_large
+from orcalike.distributed import large_state
 from orcalike.driver import state_files
 from orcalike.driver.model_facts import FACTS
 from orcalike.errors import ArgumentError, ModelError
@@ -24,7 +24,15 @@ from orcalike.model.lazy_tf import Model, tf
 from orcalike.model.preprocessor import has_preprocessor
 from orcalike.model.settings import current_settings, with_settings_of
 from orcalike.model.signature import Shape, Signature, TensorSpecs
-from orcalike.model.state import ModelState, capture_variables, restore_variables, variable_bytes
+from orcalike.model.state import (
+    ModelState,
+    capture_variables,
+    optimizer_variables,
+    restore_variables,
+    variable_bytes,
+    view_without_optimizers,
+)
+from orcalike.utils.mapped_files import release_pages
 
 T = TypeVar("T")
 
@@ -102,7 +110,7 @@ class ModelStore:
 
     def release_model(self) -> None:
         """Frees the driver's copies of a large model."""
-        if is_large(self._state):
+        if large_state.is_large(self._state):
             if (model := self._model) is not None:
                 self._facts = {question: question(model) for question in FACTS}
             self._model = model = None
@@ -118,7 +126,9 @@ class ModelStore:
         state = self.state
         with self.as_rank_0(device):
             model = self.factory.recreate(state)
-        state_files.unmap_pages()
+            if not state.has_optimizers:
+                optimizer_variables(model)
+        release_pages()
         return model
 
     def built_copy(self) -> Model:
@@ -149,7 +159,7 @@ class ModelStore:
                     self._model = self.fresh_copy()
                 raise
             if self.state.weights is None:
-                self.state = self.state.with_variables(_variables_of(self.model))
+                self.state = self.state.with_variables(_first_variables_of(self.model))
             if self.state.inputs is None:
                 self.state = self.state.changed(inputs=inputs)
         return self._signature
@@ -200,6 +210,8 @@ class ModelStore:
         self.replace(factory, state.with_variables(variables), model)
 
     def checkpoint(self, **of_the_fit: Any) -> Checkpoint:
+        if not self.state.has_optimizers:
+            self.state = self.state.with_variables(_variables_of(self.fresh_copy()))
         seed, layers = self.factory.seed, self.layer_classes
         return Checkpoint(state=self.state, seed=seed, layers=layers, **of_the_fit)
 
@@ -227,15 +239,22 @@ class ModelStore:
         # What a preprocessor takes shows only in the data.
         state = ModelState(inputs=None if has_preprocessor(model) else declared)
         state = state.with_preprocessing_of(model)
-        self.state = state.with_variables(_variables_of(model)) if declared else state
+        self.state = state.with_variables(_first_variables_of(model)) if declared else state
         self._model = model
         self._layer_classes = [type(layer).__name__ for layer in keras_api_of(model).layers(model)]
+
+
+def _first_variables_of(model: Model) -> ModelState:
+    """A large model's optimizers are left for the workers to build, if they have no state yet."""
+    api, weights = keras_api_of(model), view_without_optimizers(model)
+    is_fresh = not any(map(api.is_built, api.optimizers(model) + api.inner_optimizers(model)))
+    return weights if is_fresh and large_state.is_large(weights) else _variables_of(model)
 
 
 def _variables_of(model: Model) -> ModelState:
     """A large state is about to be written to a file, and needs no copy in between."""
     with tf.device(CPU):  # where an optimizer is built
-        return capture_variables(model, as_views=variable_bytes(model) >= LARGE_BYTES)
+        return capture_variables(model, as_views=variable_bytes(model) >= large_state.LARGE_BYTES)
 
 
 def _serialized(factory: ModelFactory) -> SerializedCode[ModelFactory]:

@@ -11,7 +11,6 @@ from orcalike.driver.members import seconds_between_checks
 from orcalike.driver.worker_group import WorkerGroup
 from orcalike.driver.workers import Workers
 from orcalike.reporting.progress import tell_user
-from orcalike.utils.checks import listing
 
 _COMMIT_S = 20  # Kubernetes, for one, kills a process 30 s after SIGTERM
 
@@ -64,7 +63,7 @@ class Notices:
         draining = draining_node_ids()
         if leaving := {one.node for one in group.members.seated if one.node_id in draining}:
             if new := sorted(leaving - self._announced):
-                tell_user(f"Committing, because {listing(new)} will leave the cluster")
+                tell_user(f"Committing, because {' and '.join(new)} will leave the cluster")
             self._announced |= leaving
             return True
         scaling = self._workers.scaling

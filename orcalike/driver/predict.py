@@ -8,7 +8,6 @@ from orcalike.cluster.serialization import serialize
 from orcalike.data.sources.base import TableSource
 from orcalike.data.sources.in_memory import InMemorySource
 from orcalike.distributed.messages import Predict
-from orcalike.driver import state_files
 from orcalike.driver.adapt import check_adapted
 from orcalike.driver.call import Call
 from orcalike.driver.model_facts import is_stateful, loose_variable_count
@@ -21,6 +20,7 @@ from orcalike.model.prediction import join_predictions
 from orcalike.model.settings import settings_of
 from orcalike.model.state import ModelState
 from orcalike.model.stateful import refuse_stateful
+from orcalike.utils.mapped_files import release_pages
 
 
 def store_of_part(store: ModelStore, using: Callable[[Any], Any], workers: int) -> ModelStore:
@@ -81,7 +81,7 @@ class PredictCall(Call):
             use_gpu=store.factory.use_gpu,
         )
         store.release_model()
-        state_files.unmap_pages()
+        release_pages()
         result = source.with_columns(predictor.as_columns(source.names, self.output_cols))
         if has_state:  # as in Keras, the next call goes on from here
             store.state = predictor.carried_on(store.state)

@@ -4,7 +4,6 @@ A new commit must be whole before the old one may go, so in memory the driver wo
 two. The files have no name, and the kernel removes each with its last array.
 """
 
-import mmap
 import os
 import pickle
 import tempfile
@@ -12,7 +11,6 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import ray
 
 from orcalike.cluster.context import running_context
@@ -22,8 +20,7 @@ from orcalike.distributed.messages import Commit, CommitOutline, CommitPart, Eve
 from orcalike.errors import DataLost, StorageError
 from orcalike.model.state import VARIABLES, ModelState
 from orcalike.utils.grouping import grouped_by_size
-
-_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+from orcalike.utils.mapped_files import is_mapped, map_file, release_pages
 
 
 class _StateFile:
@@ -51,24 +48,17 @@ class _StateFile:
     def load(self, pickled: bytes, sizes: list[int]) -> Any:
         offsets = large_state.offsets_of(sizes)
         self._file.truncate(max(offsets[-1], 1))
-        _maps.add(mapped := mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))
+        whole, places = map_file(self._file), zip(offsets, sizes, strict=False)
         self._close()
-        whole, places = memoryview(mapped), zip(offsets, sizes, strict=False)
         return pickle.loads(pickled, buffers=[whole[at : at + size] for at, size in places])
 
 
 def on_disk_if_large(state: ModelState) -> ModelState:
-    if sum(x.nbytes for x in state.arrays if not _is_mapped(x)) < large_state.LARGE_BYTES:
+    if sum(x.nbytes for x in state.arrays if not is_mapped(x)) < large_state.LARGE_BYTES:
         return state
     (pickled, buffers), file = large_state.taken_apart(state), _StateFile()
     file.write(large_state.pieces_of(buffers))
     return file.load(pickled, list(map(len, buffers)))
-
-
-def unmap_pages() -> None:
-    """For use after reading a state. Its pages are read from the file again when next needed."""
-    for mapped in list(_maps):
-        mapped.madvise(mmap.MADV_DONTNEED)
 
 
 def put_variables(state: ModelState) -> list[ray.ObjectRef]:
@@ -76,7 +66,7 @@ def put_variables(state: ModelState) -> list[ray.ObjectRef]:
     references = [ray.put({name: len(getattr(state, name)) for name in VARIABLES})]
     for arrays in grouped_by_size(state.arrays, large_state.CHUNK_BYTES, lambda x: x.nbytes):
         references.append(ray.put(arrays))
-        unmap_pages()
+        release_pages()
     return references
 
 
@@ -108,10 +98,3 @@ class CommitReceiver:
             file, self._file = self._file, None
             return file.load(event.pickled, event.sizes)[-1]
         return event
-
-
-def _is_mapped(array: np.ndarray) -> bool:
-    base: Any = array
-    while isinstance(base, np.ndarray):
-        base = base.base
-    return isinstance(getattr(base, "obj", None), mmap.mmap)

@@ -35,7 +35,7 @@ class ModelState:
         others: Loose variables, loss scales and the optimizers of sub-models. Files of versions 1
             and 2 have none, and the creator's values then stay.
         random: The state of its random generators, as on rank 0.
-        is_for_inference: Whether it lacks the optimizers' variables, which then are not built.
+        has_optimizers: Whether it has their variables. If not, they stay as the creator made them.
         version: A name for this state, by which a process knows that it already holds it.
     """
 
@@ -46,7 +46,7 @@ class ModelState:
     optimizer: list[np.ndarray] = field(default_factory=list)
     others: list[np.ndarray] = field(default_factory=list)
     random: list[np.ndarray] = field(default_factory=list)
-    is_for_inference: bool = False
+    has_optimizers: bool = True
     version: str = field(default_factory=lambda: uuid.uuid4().hex, repr=False)
 
     @property
@@ -63,7 +63,7 @@ class ModelState:
 
     def for_inference(self, loose: int) -> "ModelState":
         """The same version without the optimizers. The model has so many loose variables."""
-        return replace(self, optimizer=[], others=self.others[:loose], is_for_inference=True)
+        return replace(self, optimizer=[], others=self.others[:loose], has_optimizers=False)
 
     def changed(self, **changes: Any) -> "ModelState":
         """Returns a new version."""
@@ -146,6 +146,16 @@ def capture_variables(model: Model, rank: int = 0, *, as_views: bool = False) ->
     )
 
 
+def view_without_optimizers(model: Model) -> ModelState:
+    api = keras_api_of(model)
+    return ModelState(
+        weights=list(map(view, api.weights(model))),
+        others=read(loose_variables(model)),
+        random=read(api.random_states(model)),
+        has_optimizers=False,
+    )
+
+
 def variable_bytes(model: Model) -> int:
     api = keras_api_of(model)
     variables = api.weights(model) + optimizer_variables(model) + other_variables(model)
@@ -155,10 +165,10 @@ def variable_bytes(model: Model) -> int:
 def restore_variables(model: Model, state: ModelState, rank: int = 0) -> bool:
     """Returns whether functions traced from the model are now out of date."""
     api = keras_api_of(model)
-    variables = api.weights(model) + ([] if state.is_for_inference else optimizer_variables(model))
+    variables = api.weights(model) + (optimizer_variables(model) if state.has_optimizers else [])
     values = (state.weights or []) + state.optimizer + state.others
     if state.others:
-        variables += loose_variables(model) if state.is_for_inference else other_variables(model)
+        variables += other_variables(model) if state.has_optimizers else loose_variables(model)
     if [tuple(variable.shape) for variable in variables] != [value.shape for value in values]:
         raise ModelError(
             "`model_creator` built another model than at its first call: the shapes of its "

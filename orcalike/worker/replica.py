@@ -23,6 +23,7 @@ from orcalike.model.state import (
     ModelState,
     capture_variables,
     name_of,
+    optimizer_variables,
     restore_variables,
     variable_bytes,
 )
@@ -58,7 +59,9 @@ class Replica:
         """An outline is a state whose variables are to come later, through `catch_up`."""
         self.factory, self.communicator = factory, communicator
         self.model = factory.recreate(state, communicator.rank)
-        self.api = keras_api_of(self.model)
+        self.api, self._has_run = keras_api_of(self.model), False
+        if is_outline or not state.has_optimizers:
+            optimizer_variables(self.model)  # which builds them
         self.version: str | None = None if is_outline else state.version
         self.sync = WeightSync(self.model, communicator)
         self._has_weights, self._inputs = is_outline or state.weights is not None, state.inputs
@@ -73,6 +76,8 @@ class Replica:
         """Takes the driver's state, or returns False if the model must be created again."""
         if not self._has_weights or state.weights is None:
             return False
+        if self._has_run and not state.has_optimizers:
+            return False
         if restore_variables(self.model, state, self.communicator.rank):
             self._functions.clear()
         self.version, self._inputs = state.version, state.inputs
@@ -82,6 +87,7 @@ class Replica:
     @contextlib.contextmanager
     def running(self, command_id: str) -> Iterator[None]:
         """All workers name the commits of a command alike, without asking the driver."""
+        self._has_run = True
         self._versions = (f"{command_id}/{number}" for number in itertools.count())
         try:
             yield

@@ -36,11 +36,17 @@ class Scans:
         is_unchanged = held is not None and np.may_share_memory(held, value)
         if known and is_unchanged and not (for_finite and known.is_finite is None):
             return known
-        found = scan(value, for_finite=for_finite)
+        self._hold(variable, value, found := scan(value, for_finite=for_finite))
+        return found
+
+    def skip(self, variable: Variable) -> None:
+        """Gives it the checksum 0 until it changes."""
+        self._hold(variable, view(variable), Scan(0, None))
+
+    def _hold(self, variable: Variable, value: np.ndarray, found: Scan) -> None:
         # Each reading is a copy on a GPU, and after a sparse update. Holding that has no use.
         if np.may_share_memory(value, view(variable)):
             self._known[id(variable)] = value, found
-        return found
 
 
 def scan(value: np.ndarray, *, for_finite: bool) -> Scan:

@@ -7,12 +7,15 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+import ray.data
 from pyspark.ml.feature import VectorAssembler
 from pyspark.sql import functions as F
 from spark_checks import assert_only_features_cross, assert_values_cross_unchanged
-from support import classified_rows, estimator, frame, predictions, regressor
+from support import classified_rows, estimator, frame, predictions, regressor, small_regressor
 
 import orcalike
+from orcalike.data.sources import ray_dataset
+from orcalike.data.sources import spark as spark_source
 
 X, Y = classified_rows(30)
 
@@ -107,3 +110,30 @@ def test_the_users_own_pandas_functions_before_and_after_get_pandas(spark):
     result = estimator(creator).predict(df).select(doubled("prediction").alias("prediction"))
     for _ in range(2):  # the second time in processes that have predicted
         assert predictions(result).tolist() == [0, 12, 24, 36, 48]
+
+
+@pytest.mark.parametrize("engine", ["spark", "ray"])
+def test_only_the_weights_are_sent_apart_from_the_tasks(engine, spark, monkeypatch):
+    def creator(config):
+        return small_regressor(*(keras.layers.Dense(700) for _ in range(2)), optimizer="adam")
+
+    def note_size(share):
+        def noting(*arguments):
+            sizes["shared"] = len(ray.cloudpickle.dumps(arguments[-1]))
+            return share(*arguments)
+
+        return noting
+
+    (est := estimator(creator)).fit((X, Y), verbose=0)
+    model, sizes = est.get_model(), {}
+    if engine == "spark":
+        monkeypatch.setattr(spark_source, "broadcast", note_size(spark_source.broadcast))
+        lazy = est.predict(frame(spark, features=X).repartition(3))
+        rows = [(row.features, row.prediction) for row in lazy.collect()]
+    else:
+        monkeypatch.setattr(ray_dataset, "in_object_store", note_size(ray_dataset.in_object_store))
+        lazy = est.predict(ray.data.from_pandas(pd.DataFrame({"features": list(X)})))
+        rows = [(row["features"], row["prediction"]) for row in lazy.take_all()]
+    features, found = map(np.array, zip(*rows, strict=True))
+    np.testing.assert_allclose(found, model(features)[:, 0], atol=1e-4)
+    assert sizes["shared"] == pytest.approx(4 * model.count_params(), rel=0.05)

@@ -16,6 +16,8 @@ from support import (
     estimator,
     frame,
     regressor,
+    small_regressor,
+    struck_together,
     with_dropout,
 )
 
@@ -41,18 +43,48 @@ def fault(hook, iteration, mark, rank=1, how=signal.SIGKILL):
     return type("Fault", (keras.callbacks.Callback,), {hook: strike})()
 
 
+def noting_processes(folder):
+    def note(logs):
+        with open(folder / f"rank {orcalike.worker_context().rank}", "a") as file:
+            print(os.getpid(), file=file)
+
+    return keras.callbacks.LambdaCallback(on_train_begin=note)
+
+
+def processes_of(folder, workers):
+    return [len(set((folder / f"rank {n}").read_text().split())) for n in range(workers)]
+
+
 @pytest.mark.slow
-def test_a_worker_killed_in_a_step(communication, spark, tmp_path, capsys):
+def test_a_worker_killed_in_a_step_is_replaced_alone(communication, spark, tmp_path, capsys):
     df = frame(spark, features=X, label=Y)
     calm, disturbed = estimator(with_dropout), estimator(with_dropout)
     expected = calm.fit(df, 4, 10, verbose=0)
-    killer = fault("on_train_batch_begin", 15, tmp_path / "step")
-    history = disturbed.fit(df, 4, 10, callbacks=[killer], verbose=0)
+    hooks = [fault("on_train_batch_begin", 15, tmp_path / "step", 0), noting_processes(tmp_path)]
+    history = disturbed.fit(df, 4, 10, callbacks=hooks, verbose=0)
 
-    line = r"Lost .*worker 1 on .*; resuming from the end of epoch 2 \(failure 1 of 3\)\n"
+    line = r"Lost worker 0 on .*; resuming from the end of epoch 2 \(failure 1 of 3\)\n"
     assert re.fullmatch(line, capsys.readouterr().out)
+    assert processes_of(tmp_path, 2) == [2, 1]
     assert_same_weights(disturbed, calm, 0)
     assert_same_logs(history, expected)
+
+
+def of_20_megabytes(config):
+    layers = [keras.layers.Dense(1300), keras.layers.Dropout(0.3), keras.layers.Dense(1300)]
+    return small_regressor(*layers, optimizer="adam")
+
+
+@pytest.mark.slow
+def test_two_of_three_workers_killed_at_once_with_a_large_state(tmp_path, capsys):
+    with estimator(of_20_megabytes, 3) as calm, estimator(of_20_megabytes, 3) as disturbed:
+        expected = calm.fit((X, Y), 3, 10, verbose=0)
+        faults = [struck_together((0, 2), 15, tmp_path, lambda: os.kill(os.getpid(), 9))]
+        hooks = [*faults, noting_processes(tmp_path)]
+        assert_same_logs(disturbed.fit((X, Y), 3, 10, callbacks=hooks, verbose=0), expected)
+    assert capsys.readouterr().out.count("Lost") == 1
+    assert processes_of(tmp_path, 3) == [2, 1, 2]
+    assert_same_weights(disturbed, calm, 0)
 
 
 @pytest.mark.slow

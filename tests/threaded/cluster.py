@@ -109,11 +109,13 @@ class Group:
         self.close = SimpleNamespace(remote=self._close)
         self.launch = SimpleNamespace(remote=self._launch)
         self.end_run = SimpleNamespace(remote=self._end_run)
-        self.workers, self._runs = [], set()
+        self.workers, self._runs, self._waiting = [], set(), set()
 
     def replace(self, worker):
         self.workers.remove(worker)
-        if worker.slot[0] in self._runs and worker.node in self._cluster.slots:
+        if worker.node not in self._cluster.slots:  # for which Ray Train then waits for ever
+            self._waiting.add(worker.slot[0])
+        if worker.slot[0] in self._runs - self._waiting:
             self._start(worker.slot, worker.node)
 
     def _launch(self, name, plan, nodes, directory):

@@ -21,24 +21,9 @@ from support import (
 import orcalike
 from orcalike.utils import phases
 from threaded.cluster import die
+from threaded.faults import fault, once
 
 X, Y = classified_rows(60)
-
-
-def once(mark, rank, action):
-    if orcalike.worker_context().rank == rank and not mark.exists():
-        mark.touch()
-        action()
-
-
-def fault(hook, iteration, mark, rank=1, action=die):
-    """A callback that strikes in this hook, after so many updates."""
-
-    def strike(self, *_, **__):
-        if int(self.model.optimizer.iterations) == iteration:
-            once(mark, rank, action)
-
-    return type("Fault", (keras.callbacks.Callback,), {hook: strike})()
 
 
 def test_workers_killed_in_a_step_in_validation_and_before_a_commit(tmp_path, capsys):
@@ -79,7 +64,7 @@ def test_a_worker_killed_in_evaluate_in_predict_and_while_idle(cluster, tmp_path
 
     calm.fit((X, Y), 2, 10, verbose=0)
     est.fit((X, Y), 1, 10, verbose=0)
-    for worker in (worker for group in cluster.groups for worker in group.workers):
+    for worker in [worker for group in cluster.groups for worker in group.workers]:
         worker.kill("killed")
     est.fit((X, Y), 1, 10, verbose=0)
     assert_same_weights(est, calm, 0)
@@ -109,28 +94,6 @@ def test_running_out_of_memory_twice_ends_the_retries(tmp_path, capsys):
     with pytest.raises(orcalike.ClusterError, match=message):
         est.fit(batches_of(X, Y), 2, callbacks=[hog], verbose=0)
     assert capsys.readouterr().out.count("ran out of memory; resuming") == 1
-
-
-def test_a_fit_follows_the_nodes_as_they_go_and_come(cluster, monkeypatch, tmp_path, capsys):
-    def change_the_nodes(epoch, logs):
-        if epoch == 0:
-            del cluster.slots["second"]
-        if epoch == 2:
-            cluster.slots["third"] = 1
-
-    monkeypatch.setattr(cluster, "slots", {"first": 1, "second": 1})
-    calm, est = estimator(regressor), estimator(regressor, (1, 2))
-    expected = calm.fit((X, Y), 5, 7, verbose=0)
-    killer = fault("on_train_batch_begin", 12, tmp_path / "mark")
-    history = est.fit((X, Y), 5, 7, callbacks=[killer], on_epoch=change_the_nodes, verbose=0)
-
-    assert re.findall("Going on with (.) worker|^Lost", capsys.readouterr().out, re.M) == [
-        "",
-        "1",
-        "2",
-    ]
-    assert_same_weights(est, calm)
-    assert_same_logs(history, expected)
 
 
 def test_a_wait_for_other_work_is_explained_and_ends(cluster, monkeypatch, capsys):

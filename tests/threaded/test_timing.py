@@ -25,7 +25,7 @@ def napping(rank):
 def test_a_slow_worker_is_named_and_the_parts_add_up():
     history = estimator(regressor, 3).fit((X, Y), 2, 8, callbacks=[napping(2)], verbose=0)
     split = history.time_split[1]
-    assert (split.slowest_rank, split.slowest_node) == (2, "127.0.0.1")
+    assert (split.slowest_rank, split.slowest_node) == (2, "first")
     assert split.waiting_for_slowest > 1.8 * NAP_S  # two of three workers, in three steps
     assert split.computing > NAP_S
     parts = split.computing, split.communicating, split.waiting_for_data, split.waiting_for_slowest
