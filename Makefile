@@ -78,7 +78,8 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports --no-cache
 
 bench: java
-	for name in training cold_job inference adapt recovery rounds cost_model scaling coordinator self_check readers; do \
+	for name in training cold_job inference adapt recovery repeated_kills large_model \
+			rounds cost_model scaling coordinator self_check readers; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; done
 
 constraints:

@@ -17,12 +17,14 @@ _RAY = {
     "ray._private.ray_constants": "ENABLE_RAY_CLUSTER",
     "ray._private.serialization:SerializationContext": "set_in_band_serialization",
     "ray._private.services": "get_webui_url_from_internal_kv",
+    "ray._private.state": "actors",
     "ray._private.state:GlobalState": "get_draining_nodes",
     "ray._private.utils": "get_num_cpus",
     "ray._private.worker": "_global_node get_dashboard_url global_worker print_worker_logs",
     "ray._private.worker:Worker": (
         "get_serialization_context load_code_from_local set_load_code_from_local"
     ),
+    "ray.actor:ActorHandle": "_actor_id",
     "ray.cloudpickle.cloudpickle": "_DYNAMIC_CLASS_TRACKER_BY_ID _extract_code_globals",
 }
 # These take seconds to import, so the process that needs them checks them.

@@ -10,6 +10,7 @@ import functools
 import itertools
 import random
 import threading
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -34,6 +35,7 @@ _MAX_PARTITION_BYTES = 512 * 2**20
 _COPIES_ON_HEAP = 5  # that an executor makes of a partition while it hands it over
 _ASSUMED_COMPRESSION = 8
 _MAX_SPLITS = 3
+_CHECK_EVERY_S = 1
 _EXECUTOR = "raydp-executor-"  # and its id, as the name of its actor
 _MERGED_BYTES = 4 * 2**20
 
@@ -164,23 +166,30 @@ def _cached_size(context: Any, rdd: int, index: int) -> int:
 def _fetch(partition: _Partition) -> Iterator[pa.Table]:
     """Any executor can hand a partition over. If that is lost, Spark computes it again first."""
     with _calling_java():
-        own, stream = _EXECUTOR + partition.executor, None
-        for name in itertools.chain([own], _other_executors(own)):
-            try:
-                reply = ray.get_actor(name).getRDDPartition.remote(*partition.request)
-                stream = ray.get(reply, timeout=FETCH_TIMEOUT_S)
-                del reply
-                break
-            except (ValueError, ray.exceptions.RayActorError):
-                continue
-            except ray.exceptions.CrossLanguageError as error:  # which Ray cannot unpickle
-                cause = str(error).partition("Caused by: ")[2][:200]
-                raise DataLost(f"a partition of Spark's ({cause})") from None
+        own = _EXECUTOR + partition.executor
+        streams = (_ask(name, partition) for name in itertools.chain([own], _other_executors(own)))
+        stream = next((stream for stream in streams if stream is not None), None)
     if stream is None:
         raise DataLost(f"Spark's executor-{partition.executor}")
     batches = pa.ipc.open_stream(stream)
     for group in grouped_by_size(batches, _MERGED_BYTES, lambda batch: batch.nbytes):
         yield pa.Table.from_batches(group).replace_schema_metadata().combine_chunks()
+
+
+def _ask(name: str, partition: _Partition) -> bytes | None:
+    """Returns `None` if that executor is dead. Ray would wait for ever for room to restart it."""
+    try:
+        executor, deadline = ray.get_actor(name), time.monotonic() + FETCH_TIMEOUT_S
+        reply = executor.getRDDPartition.remote(*partition.request)
+        while not ray.wait([reply], timeout=_CHECK_EVERY_S)[0] and time.monotonic() < deadline:
+            if ray._private.state.actors(executor._actor_id.hex())["State"] != "ALIVE":
+                return None
+        return ray.get(reply, timeout=_CHECK_EVERY_S)
+    except (ValueError, ray.exceptions.RayActorError):
+        return None
+    except ray.exceptions.CrossLanguageError as error:  # which Ray cannot unpickle
+        cause = str(error).partition("Caused by: ")[2][:200]
+        raise DataLost(f"a partition of Spark's ({cause})") from None
 
 
 def _other_executors(own: str) -> Iterator[str]:
