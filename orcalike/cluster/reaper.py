@@ -1,6 +1,6 @@
 """Ends a local cluster's processes when the driver is killed, and so cannot.
 
-Most of Ray's processes end with their parent, but its agents would stay for ever.
+Most of Ray's processes end with their parent, but its agents go on looking for the cluster.
 """
 
 import contextlib

@@ -293,6 +293,7 @@ class Outcome:
     error: OrcalikeError | None = None
     out_of_memory: bool = False
     broke_collectives: bool = False
+    has_renewed_runtime: bool = False  # see `tf_runtime`
 
 
 GroupEvent = Joined | StartFailed | RunEnded

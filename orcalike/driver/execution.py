@@ -11,11 +11,22 @@ from orcalike.distributed.messages import Command, Event, Outcome, VariablesWant
 from orcalike.driver.members import WorkerLost, seconds_between_checks
 from orcalike.driver.state_files import CommitReceiver, put_variables
 from orcalike.driver.worker_group import WorkerGroup
+from orcalike.errors import UserCodeError
 from orcalike.model.state import ModelState
 
 _GRACE_S = 4  # for workers to leave a cancelled command, before they are replaced
 _GRACE_AFTER_LOSS_S = 20  # longer, since a survivor may be in a long step, and is worth the wait
 _WINDING_DOWN_POLL_S = 0.02
+
+
+class RuntimeInDoubt(Exception):
+    """User code has failed on a worker whose TensorFlow runtime was renewed, perhaps for that.
+
+    A library may have kept a table or a traced function from before.
+    """
+
+    def __init__(self, error: UserCodeError) -> None:
+        self.error = error
 
 
 class Execution:
@@ -111,6 +122,8 @@ class Execution:
         for failure in failures:
             if failure.out_of_memory:
                 raise WorkerLost(f"the step of worker {failure.rank}", out_of_memory=True) from None
+            if failure.has_renewed_runtime and isinstance(failure.error, UserCodeError):
+                raise RuntimeInDoubt(failure.error)
             if failure.error and not isinstance(failure.error, PeerLost):
                 raise failure.error from None
         if self._loss is not None:

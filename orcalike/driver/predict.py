@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from orcalike.cluster.serialization import serialize
+from orcalike.cluster.serialization import SerializedCode, serialize
 from orcalike.data.sources.base import TableSource
 from orcalike.data.sources.in_memory import InMemorySource
 from orcalike.distributed.messages import Predict
@@ -15,6 +15,8 @@ from orcalike.driver.model_store import ModelStore
 from orcalike.driver.recovery import RecoveryLoop
 from orcalike.inference.predictor import Predictor
 from orcalike.model.classes import classes_by_output
+from orcalike.model.factory import ModelFactory
+from orcalike.model.file import ArchiveCreator
 from orcalike.model.part import PartCreator
 from orcalike.model.prediction import join_predictions
 from orcalike.model.settings import settings_of
@@ -43,6 +45,13 @@ def _for_inference(store: ModelStore) -> ModelState:
     return store.state.for_inference(store.fact(loose_variable_count))
 
 
+def _code_to_send(store: ModelStore) -> SerializedCode[ModelFactory]:
+    """A loaded model's creator holds its whole file."""
+    if not isinstance(creator := store.factory.creator, ArchiveCreator):
+        return store.code
+    return serialize(replace(store.factory, creator=creator.for_inference()), {"path": creator})
+
+
 @dataclass
 class PredictCall(Call):
     """A table is predicted where its rows are. Only a data creator needs the workers."""
@@ -69,9 +78,10 @@ class PredictCall(Call):
         if has_state and not isinstance(source, InMemorySource):
             remedy = "Predict a pandas DataFrame or arrays, with their rows in order."
             refuse_stateful(store.model, "across the partitions of a table", remedy)
+        code = store.code if isinstance(source, InMemorySource) else _code_to_send(store)
         predictor = Predictor(
             version=store.state.version,
-            fetch_model=source.share((store.code, _for_inference(store))),
+            fetch_model=source.share((code, _for_inference(store))),
             binding=binding,
             outputs=store.signature().outputs,
             classes=classes_by_output(store.rules.classes, store.signature()),

@@ -9,7 +9,7 @@ from orcalike.cluster.ray_session import live_node_ids
 from orcalike.data.batches.kept_tables import kept_tables
 from orcalike.distributed.messages import Outcome, Paused, Task
 from orcalike.driver.call import Call
-from orcalike.driver.execution import Execution
+from orcalike.driver.execution import Execution, RuntimeInDoubt
 from orcalike.driver.members import WorkerLost
 from orcalike.driver.notices import Notices
 from orcalike.errors import DataLost
@@ -35,7 +35,9 @@ class RecoveryLoop:
     def __init__(self, call: Call) -> None:
         self._call, self._workers, self._scaling = call, call.workers, call.workers.scaling
         self._notices = Notices(call.workers)
-        self._failures, self._is_recovering = 0, False
+        self._failures, self._is_recovering, self._has_restarted_all = 0, False, False
+        self._nodes_with_data: set[str] = set()
+        self._has_lost_worker = False  # since the data was read
         self._out_of_memory_after: set[str] = set()
 
     def run(self) -> None:
@@ -53,6 +55,8 @@ class RecoveryLoop:
                 except (WorkerLost, DataLost) as lost:
                     self._heed_sigterm()
                     state = self._recover(lost)
+                except RuntimeInDoubt as doubt:
+                    state = self._restart_all(doubt)
                 self._heed_sigterm()
         finally:
             self._scaling.withdraw()
@@ -64,6 +68,8 @@ class RecoveryLoop:
         return State.PREPARING_DATA
 
     def _prepare_data(self) -> State:
+        if not self._call.inputs.feeds:
+            self._nodes_with_data, self._has_lost_worker = set(self._need.room), False
         with phase(State.PREPARING_DATA.value):
             self._call.prepare_data(self._group)
         return State.RUNNING
@@ -112,8 +118,20 @@ class RecoveryLoop:
             tell_user(f"Got SIGTERM; the estimator keeps its state from {self._call.committed}")
             self._notices.deliver_sigterm()
 
+    def _restart_all(self, doubt: RuntimeInDoubt) -> State:
+        if self._has_restarted_all:
+            raise doubt.error from None
+        self._has_restarted_all = True
+        self._group.close()
+        headline = str(doubt.error).partition("\n")[0]
+        tell_user(f"Restarting all workers, in case a change of the group caused this: {headline}")
+        return State.ACQUIRING_WORKERS
+
     def _recover(self, lost: WorkerLost | DataLost) -> State:
-        self._failures += 1
+        # A node that takes both a worker and rows along is one failure.
+        went_with_node = isinstance(lost, DataLost) and not self._nodes_with_data <= live_node_ids()
+        self._failures += not (went_with_node and self._has_lost_worker)
+        self._has_lost_worker = isinstance(lost, WorkerLost)
         call, limit = self._call, self._workers.max_failures
         place = call.committed
         if isinstance(lost, DataLost):

@@ -6,6 +6,7 @@ import importlib.util
 import io
 import json
 import tempfile
+import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -28,6 +29,7 @@ from orcalike.utils.checks import too_new
 FORMAT_VERSION = 3
 _NOTES_ENTRY = "orcalike.json"
 _VARIABLES_ENTRY = "orcalike.npz"
+_WEIGHTS_ENTRY = "model.weights.h5"
 _HDF5 = b"\x89HDF"
 _LEARNED_IN_CONFIG = "learned_vocabularies_in_config"
 WEIGHTS_SUFFIX = ".weights.h5"
@@ -102,6 +104,7 @@ class ArchiveCreator:
     custom_objects: dict[str, Any]
     safe_mode: bool
     compile: bool = True
+    has_optimizer_state: bool = True
 
     def __call__(self, config: object) -> Any:
         notes = read_notes(self.content, self.name)
@@ -112,6 +115,7 @@ class ArchiveCreator:
             with (
                 _temporary_file(".h5" if self._is_h5 else ".keras", content) as path,
                 self.api().before_loading_state(functools.partial(_build_as_saved, notes)),
+                contextlib.nullcontext() if self.has_optimizer_state else _skipping_optimizer(),
             ):
                 model = self.api().keras.models.load_model(str(path), **options)
         except (OSError, TypeError, ValueError, zipfile.BadZipFile) as error:
@@ -139,6 +143,29 @@ class ArchiveCreator:
         registered = self.api().keras.saving.get_custom_objects()
         used = {name: entry for name, entry in registered.items() if json.dumps(name) in config}
         return replace(self, custom_objects={**used, **self.custom_objects})
+
+    def for_inference(self) -> "ArchiveCreator":
+        """Leaves out the optimizer's state, which only Keras 3 can load a model without."""
+        import h5py
+
+        if self._is_h5 or self.api() is not KERAS_3:
+            return self
+        with (
+            zipfile.ZipFile(io.BytesIO(self.content)) as old,
+            zipfile.ZipFile(rewritten := io.BytesIO(), "w") as new,
+        ):
+            for name in old.namelist():
+                content = old.read(name)
+                if name == _WEIGHTS_ENTRY:
+                    with (
+                        h5py.File(io.BytesIO(content)) as source,
+                        h5py.File(smaller := io.BytesIO(), "w") as target,
+                    ):
+                        for group in source.keys() - {"optimizer"}:
+                            source.copy(group, target)
+                    content = smaller.getvalue()
+                new.writestr(name, content)
+        return replace(self, content=rewritten.getvalue(), has_optimizer_state=False)
 
     def api(self) -> KerasApi:
         if not self._is_h5:
@@ -176,6 +203,13 @@ def _build_as_saved(notes: Mapping[str, Any], model: Model) -> None:
     if _saved_rest(notes) and has_parts_to_build(model):
         build_by_step(model, TensorSpecs.from_json(notes["inputs"]))
         optimizer_variables(model)
+
+
+@contextlib.contextmanager
+def _skipping_optimizer() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
+        yield
 
 
 @contextlib.contextmanager

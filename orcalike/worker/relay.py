@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from orcalike.cluster.serialization import is_user_file
+from orcalike.distributed import tf_runtime
 from orcalike.distributed.coordinator_client import CoordinatorClient
 from orcalike.distributed.messages import Outcome, Output
 from orcalike.errors import OrcalikeError, UserCodeError
@@ -23,6 +24,7 @@ def outcome_of(error: BaseException, rank: int, *, is_broken: bool) -> Outcome:
         error=_for_driver(error, rank),
         out_of_memory=isinstance(error, MemoryError | tf.errors.ResourceExhaustedError),
         broke_collectives=is_broken,
+        has_renewed_runtime=tf_runtime.was_renewed(),
     )
 
 

@@ -112,8 +112,10 @@ def test_the_users_own_pandas_functions_before_and_after_get_pandas(spark):
         assert predictions(result).tolist() == [0, 12, 24, 36, 48]
 
 
-@pytest.mark.parametrize("engine", ["spark", "ray"])
-def test_only_the_weights_are_sent_apart_from_the_tasks(engine, spark, monkeypatch):
+@pytest.mark.parametrize("engine, is_loaded", [("spark", False), ("spark", True), ("ray", False)])
+def test_only_weights_are_sent_apart_from_the_tasks(
+    engine, is_loaded, spark, monkeypatch, tmp_path
+):
     def creator(config):
         return small_regressor(*(keras.layers.Dense(700) for _ in range(2)), optimizer="adam")
 
@@ -126,6 +128,9 @@ def test_only_the_weights_are_sent_apart_from_the_tasks(engine, spark, monkeypat
 
     (est := estimator(creator)).fit((X, Y), verbose=0)
     model, sizes = est.get_model(), {}
+    if is_loaded:  # then the file's weights go too
+        est.save(tmp_path / "model.keras")
+        est = orcalike.Estimator.load(tmp_path / "model.keras")
     if engine == "spark":
         monkeypatch.setattr(spark_source, "broadcast", note_size(spark_source.broadcast))
         lazy = est.predict(frame(spark, features=X).repartition(3))
@@ -136,4 +141,4 @@ def test_only_the_weights_are_sent_apart_from_the_tasks(engine, spark, monkeypat
         rows = [(row["features"], row["prediction"]) for row in lazy.take_all()]
     features, found = map(np.array, zip(*rows, strict=True))
     np.testing.assert_allclose(found, model(features)[:, 0], atol=1e-4)
-    assert sizes["shared"] == pytest.approx(4 * model.count_params(), rel=0.05)
+    assert sizes["shared"] == pytest.approx(4 * model.count_params() * (1 + is_loaded), rel=0.05)

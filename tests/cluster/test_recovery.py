@@ -70,6 +70,32 @@ def test_a_worker_killed_in_a_step_is_replaced_alone(communication, spark, tmp_p
     assert_same_logs(history, expected)
 
 
+def with_a_librarys_table(config):
+    import tensorflow as tf
+
+    if not hasattr(tf, "kept_table"):
+        pairs = tf.lookup.KeyValueTensorInitializer(["scale"], [2.0])
+        tf.kept_table = tf.lookup.StaticHashTable(pairs, 0.0)
+
+    class Scale(keras.layers.Layer):
+        def call(self, inputs):
+            return inputs * tf.kept_table.lookup(tf.constant("scale"))
+
+    return small_regressor(Scale(), optimizer=keras.optimizers.SGD(0.001))
+
+
+@pytest.mark.slow
+def test_all_restart_if_a_library_has_kept_a_part_of_the_old_runtime(
+    communication, tmp_path, capsys
+):
+    calm, disturbed = estimator(with_a_librarys_table), estimator(with_a_librarys_table)
+    expected = calm.fit((X, Y), 2, 10, verbose=0)
+    killer = fault("on_train_batch_begin", 8, tmp_path / "mark")
+    assert_same_logs(disturbed.fit((X, Y), 2, 10, callbacks=[killer], verbose=0), expected)
+    assert ("Restarting all workers" in capsys.readouterr().out) == (communication == "strategy")
+    assert_same_weights(disturbed, calm, 0)
+
+
 def of_20_megabytes(config):
     layers = [keras.layers.Dense(1300), keras.layers.Dropout(0.3), keras.layers.Dense(1300)]
     return small_regressor(*layers, optimizer="adam")

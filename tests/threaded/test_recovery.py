@@ -1,5 +1,6 @@
 """A lost worker or node changes no result, and a wait that cannot end is an error."""
 
+import itertools
 import re
 import time
 
@@ -19,6 +20,7 @@ from support import (
 )
 
 import orcalike
+from orcalike.data.batches import stored_blocks
 from orcalike.utils import phases
 from threaded.cluster import die
 from threaded.faults import fault, once
@@ -123,3 +125,16 @@ def test_a_collective_has_a_deadline_and_the_log_says_who_waited_for_what(
     assert re.search("Worker 1 on .* running the callbacks' `on_epoch_begin`", caplog.text)
     monkeypatch.undo()
     assert est.fit((X, Y), verbose=0).epoch == [0]
+
+
+def test_rows_that_come_back_changed_are_never_mixed_with_the_old(monkeypatch, tmp_path, capsys):
+    def fetch(reference, what):
+        digest, block = reference.result()
+        is_rebuilt = (tmp_path / "mark").exists() and next(readings_since_loss) < 2
+        return digest + is_rebuilt, block
+
+    readings_since_loss = itertools.count()
+    monkeypatch.setattr(stored_blocks, "fetch", fetch)
+    killer = fault("on_train_batch_begin", 8, tmp_path / "mark")
+    estimator(regressor).fit((X, Y), 2, 10, callbacks=[killer], verbose=0)
+    assert "for which their source now gives others; resuming" in capsys.readouterr().out
