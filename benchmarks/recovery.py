@@ -58,14 +58,16 @@ def wide_arrays(rows):
 def step_notes(folder):
     import keras
 
+    attempts = []  # not an attribute, which the fit would restore
+
     class StepNotes(keras.callbacks.Callback):
         def on_train_begin(self, logs=None):
-            self.attempt = {time.time()}  # a set is no part of the state that a fit keeps
+            attempts.append(time.time())
 
         def on_train_batch_end(self, batch, logs=None):
             number = int(self.model.optimizer.iterations)
             with open(folder / f"rank {orcalike.worker_context().rank}", "a") as log:
-                print(os.getpid(), *self.attempt, number, time.time(), file=log)
+                print(os.getpid(), attempts[-1], number, time.time(), file=log)
 
     return StepNotes()
 

@@ -7,17 +7,12 @@ ends that strategy for good. It has no public way to start again.
 import importlib
 from typing import Any
 
-from orcalike.errors import ClusterError
-from orcalike.utils.private_names import check_private_names
-
 _MODULE = "tensorflow.python.eager.context"
-_NAMES = {_MODULE: "_reset_context", f"{_MODULE}:Context": "_initialized abort_collective_ops"}
 
 _retired: list[Any] = []  # kept, because to stop its server a runtime would wait for dead peers
 
 
 def current() -> Any:
-    check_private_names(_NAMES, ClusterError)
     return importlib.import_module(_MODULE).context()
 
 

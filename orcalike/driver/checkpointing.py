@@ -25,6 +25,7 @@ from orcalike.errors import ModelError, warn
 from orcalike.io import locations, storage
 from orcalike.model.hyperparameters import hyperparameters
 from orcalike.model.signature import map_leaves
+from orcalike.model.state import ModelState
 from orcalike.utils.redaction import redacted
 
 _ANOTHER_MODEL = (
@@ -149,7 +150,7 @@ class Checkpointing:
                 except ModelError:
                     raise ModelError(f"{name} {_ANOTHER_MODEL} {_ELSEWHERE}") from None
                 self._run = found.lineage.run if found.lineage else None
-                return found
+                return dataclasses.replace(found, state=ModelState())  # which the store has now
         if refusals:
             raise ModelError(f"{refusals[0]} {_ELSEWHERE}")
         return None

@@ -109,10 +109,9 @@ class ModelStore:
             return self.factory.recreate(state.without_variables())
 
     def release_model(self) -> None:
-        """Frees the driver's copies of a large model."""
-        if large_state.is_large(self._state):
-            if (model := self._model) is not None:
-                self._facts = {question: question(model) for question in FACTS}
+        """Frees the driver's copy of a large model."""
+        if (model := self._model) is not None and large_state.is_large(self._state):
+            self._facts = {question: question(model) for question in FACTS}
             self._model = model = None
             gc.collect()  # a Keras model is full of cycles
 

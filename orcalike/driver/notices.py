@@ -16,7 +16,7 @@ _COMMIT_S = 20  # Kubernetes, for one, kills a process 30 s after SIGTERM
 
 
 class Terminated(BaseException):
-    """The workers have not committed in time after SIGTERM, or a second one has come."""
+    """The workers have not committed in time after SIGTERM."""
 
 
 class Notices:
@@ -76,6 +76,4 @@ class Notices:
         return is_elastic and min(len(group.members.on_nodes(room)), plan.count) > group.size
 
     def _note_sigterm(self, *_: object) -> None:
-        if self.has_sigterm:
-            raise Terminated
-        self._sigterm_at = time.monotonic()
+        self._sigterm_at = self._sigterm_at or time.monotonic()

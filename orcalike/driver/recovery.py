@@ -53,11 +53,11 @@ class RecoveryLoop:
                 try:
                     state = steps[state]()
                 except (WorkerLost, DataLost) as lost:
-                    self._heed_sigterm()
                     state = self._recover(lost)
                 except RuntimeInDoubt as doubt:
                     state = self._restart_all(doubt)
-                self._heed_sigterm()
+                finally:
+                    self._heed_sigterm()
         finally:
             self._scaling.withdraw()
 

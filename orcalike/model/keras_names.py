@@ -53,7 +53,10 @@ PRIVATE_NAMES = {
         ".src.saving.object_registration": "_GLOBAL_CUSTOM_NAMES _GLOBAL_CUSTOM_OBJECTS",
     },
 }
-_TENSORFLOW_NAMES = {"tensorflow.python.eager.context:Context": "abort_collective_ops"}
+_TENSORFLOW_NAMES = {
+    "tensorflow.python.eager.context": "_reset_context",
+    "tensorflow.python.eager.context:Context": "_initialized abort_collective_ops",
+}
 
 
 @functools.cache

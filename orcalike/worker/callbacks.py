@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import itertools
 import numbers
 from typing import Any, Literal
@@ -27,6 +28,7 @@ _PATHS = (*callbacks.PATH_ATTRIBUTES.values(), "_log_write_dir", "_train_dir", "
 # Keras flips the sign of `min_delta` when it first sets up a monitor, and would flip it again.
 # Paths are left out because a worker may have changed them.
 _NOT_STATE = ("min_delta", *_PATHS)
+_OF_EVERY_CALLBACK = ("_model", "model", "params")
 _ON_EVERY_WORKER = (
     "A callback runs on every worker at once. Let only one of them change a file, under "
     "`if orcalike.worker_context().rank == 0:`."
@@ -125,6 +127,15 @@ class WorkerCallbacks:
         """Returns the attributes that are plain data, such as EarlyStopping's `best` and `wait`."""
         items = (vars(callback).items() for callback in self.all)
         return [{k: v for k, v in own if k not in _NOT_STATE and _is_plain(v)} for own in items]
+
+    def can_resume_inside_epoch(self) -> bool:
+        """Not if a batch hook may be gathering something that `states` leaves out."""
+        hooked = (vars(one) for one in self.all if _has_own_batch_hook(one, "train"))
+        return all(
+            name in _OF_EVERY_CALLBACK or _is_plain(value) or inspect.isroutine(value)
+            for attributes in hooked
+            for name, value in attributes.items()
+        )
 
     def steps_until_hook(self, mode: Mode, in_epoch: int, in_all: int) -> int | None:
         """How many steps may run before a batch hook is due, after so many steps."""

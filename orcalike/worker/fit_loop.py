@@ -105,7 +105,6 @@ class FitLoop:
             replica.sync.synchronize(after_steps=False)
         if is_first and self._task.snapshot is not None:
             snapshots.restore_statistics(self._task.snapshot, replica)
-            self._task = dataclasses.replace(self._task, snapshot=None)  # frees its memory
         step_loop.begin(epoch, self._steps, self._at.step_in_epoch)
         if self._at.metrics is not None:
             state.assign(replica.api.metric_variables(self._model), self._at.metrics)
@@ -185,7 +184,9 @@ class FitLoop:
     def _keep_progress(self) -> None:
         """Commits or takes a snapshot, unless a callback has asked to stop, which neither holds."""
         replica, step_loop = self._replica, self._step_loop
-        if replica.communicator.min_max([bool(self._model.stop_training)], "keep their state")[1]:
+        obstacles = [bool(self._model.stop_training), not self._callbacks.can_resume_inside_epoch()]
+        _, (stops, would_forget) = replica.communicator.min_max(obstacles, "keep their state")
+        if stops:
             return
         start = time.monotonic()
         self._move(metrics=state.read(replica.api.metric_variables(self._model)))
@@ -195,6 +196,8 @@ class FitLoop:
             if step_loop.must_pause:
                 raise _Pausing
             self._commit_due = max(self._commit_due, step_loop.clock + self._affordable(start))
+        elif would_forget:
+            self._plan_snapshot()
         else:
             self._callbacks.files.flush()
             at = dataclasses.replace(self._at, callbacks=self._callbacks.states())

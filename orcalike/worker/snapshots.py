@@ -58,11 +58,10 @@ class Snapshots:
 
     def agree_on_newest(self, task: Fit, version: str, group: Communicator) -> Snapshot | None:
         """A collective. A worker that lacks the newest snapshot gets it from one that has it."""
-        held, drivers = self._held, task.snapshot
-        if held is not None and (held.fit, held.state.version) != (task.id, version):
-            held = None  # of another fit, or not from the commit that the driver has
-        if group.rank == 0 and _recency(drivers) > _recency(held):
-            held = drivers
+        own = [self._held, task.snapshot] if group.rank == 0 else [self._held]
+        # Only one of this fit counts, and only from after the commit that the driver has.
+        usable = [one for one in own if one and (one.fit, one.state.version) == (task.id, version)]
+        held = max(usable, key=_recency, default=None)
         (oldest, _), (newest, sender) = group.min_max(
             [_recency(held), _recency(held) * group.size + group.rank], "find the newest snapshot"
         )

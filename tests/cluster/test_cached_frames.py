@@ -68,7 +68,9 @@ def test_the_blocks_are_freed_after_unpersist_and_read_again_when_lost(context, 
     df = spark.range(0, 200_000, 1, 1).selectExpr("array(sin(id), 1, 2, 3) features", "1.0f label")
     est = estimator(regressor)
     expected = est.evaluate(df.cache(), 50_000, verbose=0)
-    kept_tables(context)._kept[-1].table.load[0] = ray.remote(lambda: 1 / 0).remote()  # as if lost
+    blocks = kept_tables(context)._kept[-1].table.load.references
+    blocks[0] = ray.remote(lambda: 1 / 0).remote()  # as if lost
+    del blocks
     assert est.evaluate(df, 50_000, verbose=0) == expected
     assert len(conversions) == 2
 

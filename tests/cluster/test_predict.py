@@ -113,9 +113,7 @@ def test_the_users_own_pandas_functions_before_and_after_get_pandas(spark):
 
 
 @pytest.mark.parametrize("engine, is_loaded", [("spark", False), ("spark", True), ("ray", False)])
-def test_only_weights_are_sent_apart_from_the_tasks(
-    engine, is_loaded, spark, monkeypatch, tmp_path
-):
+def test_only_weights_are_sent_apart_from_tasks(engine, is_loaded, spark, monkeypatch, tmp_path):
     def creator(config):
         return small_regressor(*(keras.layers.Dense(700) for _ in range(2)), optimizer="adam")
 

@@ -89,6 +89,22 @@ def test_a_snapshot_waits_for_accumulated_gradients_and_never_forgets_a_stop(mon
     assert dict(history) == dict(expected)
 
 
+def test_an_epoch_is_repeated_for_a_batch_hook_whose_state_cannot_be_kept(monkeypatch, tmp_path):
+    class Distinct(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            self.seen = set()
+
+        def on_train_batch_end(self, batch, logs=None):
+            self.seen.add(batch)
+
+        def on_epoch_end(self, epoch, logs=None):
+            logs["steps"] = len(self.seen)
+
+    snapshot_each_step(monkeypatch)
+    hooks = [Distinct(), fault("on_train_batch_begin", 9, tmp_path / "mark")]
+    assert estimator(regressor).fit((X, Y), callbacks=hooks, **OPTIONS)["steps"] == [6, 6, 6]
+
+
 def test_a_spare_takes_the_seat_and_no_process_is_waited_for(cluster, monkeypatch, tmp_path):
     calm, est = estimator(with_dropout), estimator(with_dropout, spare_workers=1)
     expected = calm.fit((X, Y), **OPTIONS)
