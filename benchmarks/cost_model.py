@@ -82,13 +82,13 @@ def cpu_seconds():
     coordinator = ray.remote(OrcalikeCoordinator).remote()
     event = Progress(epoch=0, steps=1, logs={})
     ray.get(coordinator.post.remote(0, event))
-    blocks = on_node(2, lambda: [np.zeros(2**14)] * CALLS, num_returns=CALLS)()
+    blocks = on_node(2, lambda: [(0, np.zeros(2**14))] * CALLS, num_returns=CALLS)()
     ray.wait(blocks, num_returns=CALLS, fetch_local=False)
     fetch = on_node(3, lambda load, count: [len(load(n)) for n in range(count)])
     ray.get(fetch(StoredBlocks(), 0))
     return {
         "ping": each(lambda: ray.get([coordinator.__ray_ready__.remote() for _ in range(CALLS)])),
-        "fetch": each(lambda: ray.get(fetch(StoredBlocks(blocks), CALLS))),
+        "fetch": each(lambda: ray.get(fetch(StoredBlocks(blocks, [0] * CALLS), CALLS))),
         "coordinator": each(
             lambda: ray.get([coordinator.post.remote(0, event) for _ in range(CALLS)]),
             coordinators_clock,

@@ -212,7 +212,7 @@ def checkpoint_cost(folder, epochs):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20)
-    parser.add_argument("--rounds", type=int, default=4, help="of one timed kill in each group")
+    parser.add_argument("--rounds", type=int, default=3, help="of one timed kill in each group")
     parser.add_argument("--epochs", type=int, default=15, help="of the run without a kill")
     parser.add_argument("--drive", help=argparse.SUPPRESS)
     options = parser.parse_args()

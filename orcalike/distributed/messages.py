@@ -238,12 +238,14 @@ class Snapshot:
         fit: The id of its task.
         position: `None` for that of the last commit.
         state: The variables, under the version of the last commit.
+        logs: Those of the last step, which may turn out to be the epoch's last.
         statistics: What each rank has filled from its own rows, and the number of those rows.
     """
 
     fit: str
     position: TrainingPosition | None
     state: ModelState
+    logs: Logs | None = None
     statistics: list[tuple[list[np.ndarray], int]] = field(default_factory=list)
 
 

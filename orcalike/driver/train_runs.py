@@ -59,10 +59,14 @@ class TrainRuns:
             self._coordinator.end_run.remote(run)
         self._node_of_slot = {slot: node for slot, node in places.items() if slot[0] in kept}
 
+    def with_lost_node(self, nodes: Collection[str]) -> set[str]:
+        places = self._node_of_slot.items()
+        return {run for (run, _), node in places if node is not None and node not in nodes}
+
     def has_stalled(self, nodes: Collection[str], alive: Collection[Joined]) -> bool:
         """Whether a slot is empty in a run that waits for a lost node, and so fills no other."""
         places, filled = self._node_of_slot.items(), {member.slot for member in alive}
-        waiting = {run for (run, _), node in places if node is not None and node not in nodes}
+        waiting = self.with_lost_node(nodes)
         return any(s[0] in waiting and node in nodes and s not in filled for s, node in places)
 
     def _load(self) -> collections.Counter[str | None]:

@@ -76,7 +76,7 @@ class WorkerGroup:
     def can_meet(self, need: Need) -> bool:
         """Whether it can without a restart of all its workers."""
         if not self.members.seated:
-            return need.plan == self.plan
+            return need.plan == self.plan and not self.runs.with_lost_node(need.room)
         alive = list(self.members.alive.values())
         if sum(member.node_id in need.room for member in alive) >= need.plan.count:
             return True

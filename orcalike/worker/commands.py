@@ -35,7 +35,7 @@ class Worker:
         self._replicas: cachetools.LRUCache[str, Replica] = cachetools.LRUCache(_MODELS_KEPT)
         # These hold nothing of TensorFlow's, so they outlive a new connection.
         self._verdicts: cachetools.LRUCache[str, Verdicts] = cachetools.LRUCache(_MODELS_KEPT)
-        self._snapshots = Snapshots()
+        self._snapshots, self._formation = Snapshots(), ""
 
     def serve(self, name: str) -> None:
         number = 0
@@ -52,6 +52,9 @@ class Worker:
             if formation != seat.layout.formation:  # a warm-up trace that has come too late
                 return
             group = self._connection.communicator_for(seat, self._replicas.clear)
+            if formation != self._formation:
+                self._formation = formation
+                self._drop_altered_replicas()
             logger.info("Worker %d starts on %s", driver.rank, type(command.task).__name__)
             with self._as_member_of(group):
                 if isinstance(command.task, WarmUpTrace):
@@ -67,6 +70,12 @@ class Worker:
         driver.post(outcome)  # first, since the others may be stuck where they cannot hear
         if group is not None:
             group.end_command(succeeded=outcome.succeeded)
+
+    def _drop_altered_replicas(self) -> None:
+        """A survivor must trace the same step as a new worker."""
+        for model_id, replica in list(self._replicas.items()):
+            if replica.has_other_trainable_layers():
+                del self._replicas[model_id]
 
     @contextlib.contextmanager
     def _as_member_of(self, group: Communicator) -> Iterator[None]:

@@ -37,10 +37,8 @@ class FitLoop:
     ) -> None:
         """The replica has the variables of the task's snapshot, if that has one."""
         self._task, self._replica, self._driver, self._snapshots = task, replica, driver, held
-        self._model, self._at = (
-            replica.model,
-            (task.snapshot and task.snapshot.position) or task.start,
-        )
+        self._model = replica.model
+        self._at = (task.snapshot and task.snapshot.position) or task.start
         self._options = options = task.options
         self._this_pass: Prefetcher | None = None
         self._next_pass: Prefetcher | None = None
@@ -103,12 +101,13 @@ class FitLoop:
         # Checksums may read every weight, so only after this hook, or `on_train_begin`, has run.
         if callbacks.has_epoch_begin_hook or (callbacks.all and is_first):
             replica.sync.synchronize(after_steps=False)
-        if is_first and self._task.snapshot is not None:
-            snapshots.restore_statistics(self._task.snapshot, replica)
         step_loop.begin(epoch, self._steps, self._at.step_in_epoch)
         if self._at.metrics is not None:
             state.assign(replica.api.metric_variables(self._model), self._at.metrics)
             step_loop.logs = replica.metric_results()
+        if is_first and (snapshot := self._task.snapshot) is not None:
+            snapshots.restore_statistics(snapshot, replica)
+            step_loop.logs = snapshot.logs or step_loop.logs
 
         self._train()
         self._steps = self._steps or (None if step_loop.stopped else step_loop.step)
@@ -201,7 +200,7 @@ class FitLoop:
         else:
             self._callbacks.files.flush()
             at = dataclasses.replace(self._at, callbacks=self._callbacks.states())
-            self._snapshots.take(self._task.id, at, replica, self._driver)
+            self._snapshots.take(self._task.id, at, step_loop.logs, replica, self._driver)
             self._snapshot_costs.append(self._affordable(start))
             self._committing_s += time.monotonic() - start
             self._plan_snapshot()

@@ -11,10 +11,10 @@ from orcalike.cluster.budget import WorkerPlan
 from orcalike.cluster.logs import log_handler
 from orcalike.distributed.coordinator_client import CoordinatorClient
 from orcalike.distributed.messages import Joined, StartFailed
-from orcalike.model.keras_api import keras_apis_in_use
 from orcalike.utils.phases import logger
 from orcalike.worker.commands import Worker
 from orcalike.worker.connection import Connection
+from orcalike.worker.quick_import import import_keras
 
 
 def serve(coordinator: "ray.actor.ActorHandle", plan: WorkerPlan, slot: tuple[str, int]) -> None:
@@ -24,9 +24,8 @@ def serve(coordinator: "ray.actor.ActorHandle", plan: WorkerPlan, slot: tuple[st
     logger.handlers, logger.propagate = [log_handler(None)], False
     logger.setLevel(logging.INFO)
     try:
+        import_keras()  # now, while the driver is still converting data
         connection = Connection(plan, node)
-        for api in keras_apis_in_use():
-            api.keras  # noqa: B018  (imported now, while the driver is still converting data)
     except Exception:
         client.post(StartFailed(traceback.format_exc()))
         raise

@@ -65,12 +65,17 @@ class Replica:
         self.version: str | None = None if is_outline else state.version
         self.sync = WeightSync(self.model, communicator)
         self._has_weights, self._inputs = is_outline or state.weights is not None, state.inputs
+        self._trainable_layers = [(x, x.trainable) for x in self.api.layers(self.model)]
         self._signatures: dict[str, Signature] = {}
         self._functions: dict[str, StepFunction] = {}
         self._verdicts = {} if verdicts is None else verdicts
         self._committed: list[int] | None = None  # the checksums of a large state
         self.check: CheckMode = "warn"
         self._has_warned = False
+
+    def has_other_trainable_layers(self) -> bool:
+        """Whether a callback has frozen or unfrozen one, which no new replica would know of."""
+        return any(layer.trainable != at_first for layer, at_first in self._trainable_layers)
 
     def catch_up(self, state: ModelState) -> bool:
         """Takes the driver's state, or returns False if the model must be created again."""

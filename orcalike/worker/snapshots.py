@@ -12,7 +12,7 @@ import numpy as np
 from orcalike.distributed import large_state
 from orcalike.distributed.communicator import Communicator
 from orcalike.distributed.coordinator_client import CoordinatorClient
-from orcalike.distributed.fit_plan import TrainingPosition
+from orcalike.distributed.fit_plan import Logs, TrainingPosition
 from orcalike.distributed.messages import Fit, Snapshot, TookSnapshot
 from orcalike.model import state
 from orcalike.worker.replica import Replica
@@ -33,7 +33,12 @@ class Snapshots:
         self._held: Snapshot | None = None
 
     def take(
-        self, fit: str, at: TrainingPosition, replica: Replica, driver: CoordinatorClient
+        self,
+        fit: str,
+        at: TrainingPosition,
+        logs: Logs,
+        replica: Replica,
+        driver: CoordinatorClient,
     ) -> None:
         """A collective. `at` is inside an epoch, and rank 0's callbacks are those that count."""
         group, statistics = replica.communicator, []
@@ -43,7 +48,7 @@ class Snapshots:
             own = state.read(variables), replica.sync.rows
             statistics = group.gather_values(own, "share their statistics")
         self._held = held = Snapshot(
-            fit=fit, position=at, state=_variables_of(replica), statistics=statistics
+            fit=fit, position=at, logs=logs, state=_variables_of(replica), statistics=statistics
         )
         is_small = not large_state.is_large(held.state)
         driver.report(TookSnapshot(at.describe(), held if is_small else None))

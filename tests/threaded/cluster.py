@@ -52,8 +52,13 @@ class WorkerThread(threading.Thread):
             Worker(self.group, self).serve(self.id)
 
     def communicator_for(self, seat, drop_models):
-        if self.communicator not in (None, seat.communicator):
-            drop_models()
+        old, new = self.communicator, seat.communicator
+        if old is not None and old is not new:
+            if (old.rank, old.size) == (new.rank, new.size):  # as in shared memory
+                vars(old).update(vars(new))
+                seat.communicator = old
+            else:
+                drop_models()
         self.communicator = seat.communicator
         return self.communicator
 

@@ -27,6 +27,14 @@ X, Y = classified_rows(60)
 OPTIONS = {"epochs": 3, "batch_size": 10, "verbose": 0}
 
 
+@pytest.fixture
+def nodes(cluster, monkeypatch):
+    """Sets the number of workers that each node can hold. No earlier group is on these nodes."""
+    monkeypatch.setattr(cluster, "draining", set())
+    monkeypatch.setattr(cluster, "groups", [])
+    return lambda **slots: monkeypatch.setattr(cluster, "slots", slots)
+
+
 def with_all_kinds_of_state(config):
     layers = keras.layers.Dense(8), keras.layers.BatchNormalization(), keras.layers.Dropout(0.3)
     return small_regressor(*layers, optimizer=keras.optimizers.Adam(0.01), metrics=["mae"])
@@ -105,6 +113,25 @@ def test_an_epoch_is_repeated_for_a_batch_hook_whose_state_cannot_be_kept(monkey
     assert estimator(regressor).fit((X, Y), callbacks=hooks, **OPTIONS)["steps"] == [6, 6, 6]
 
 
+def test_a_survivor_whose_layer_a_callback_has_frozen_traces_like_a_new_worker(tmp_path):
+    class Freeze(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            self.model.layers[0].trainable = False  # which Keras ignores until it compiles again
+
+    calm, est = estimator(with_dropout), estimator(with_dropout)
+    calm.fit((X, Y), callbacks=[Freeze()], **OPTIONS)
+    est.fit((X, Y), callbacks=[Freeze(), fault("on_epoch_begin", 6, tmp_path / "mark")], **OPTIONS)
+    assert_same_weights(est, calm, 0)
+
+
+def test_a_node_lost_before_the_first_call(cluster, nodes):
+    nodes(first=1, second=1, third=1)
+    with estimator(regressor) as est:
+        time.sleep(0.2)
+        cluster.remove_node("second")
+        assert est.fit((X, Y), verbose=0).epoch == [0]
+
+
 def test_a_spare_takes_the_seat_and_no_process_is_waited_for(cluster, monkeypatch, tmp_path):
     calm, est = estimator(with_dropout), estimator(with_dropout, spare_workers=1)
     expected = calm.fit((X, Y), **OPTIONS)
@@ -121,14 +148,6 @@ def test_spares_need_room():
         estimator(regressor, spare_workers=63)
     with pytest.raises(orcalike.ArgumentError, match="spare_workers"):
         estimator(regressor, spare_workers=-1)
-
-
-@pytest.fixture
-def nodes(cluster, monkeypatch):
-    """Sets the number of workers that each node can hold. No earlier group is on these nodes."""
-    monkeypatch.setattr(cluster, "draining", set())
-    monkeypatch.setattr(cluster, "groups", [])
-    return lambda **slots: monkeypatch.setattr(cluster, "slots", slots)
 
 
 def test_an_elastic_fit_shrinks_and_grows_around_its_survivor(cluster, nodes, tmp_path, capsys):
