@@ -8,7 +8,7 @@ from orcalike.distributed.communicator import Cancelled
 from orcalike.distributed.messages import Commit, Event, VariablesWanted, Wish
 from orcalike.utils.phases import phase
 
-_LISTEN_EVERY_S = 0.5
+_LISTEN_EVERY_S, _LONG_STEP_S = 0.3, 1.0
 
 
 class CoordinatorClient:
@@ -34,12 +34,13 @@ class CoordinatorClient:
         """Sends an event that all workers have, from rank 0, which seldom waits for the answer."""
         if self.rank != 0:
             return
+        silence = time.monotonic() - self._listened
         # The coordinator holds a commit back while it has one, and two held ones could swap.
-        if isinstance(event, Commit):
-            self._listen_or_leave()
-        self._unanswered.append(self.coordinator.post.remote(self.number, event))
-        if time.monotonic() - self._listened > _LISTEN_EVERY_S:
+        if isinstance(event, Commit) or silence > _LISTEN_EVERY_S:
             self._listened = time.monotonic()
+            self._listen_or_leave()  # before this one is sent, so that the answers have long come
+        self._unanswered.append(self.coordinator.post.remote(self.number, event))
+        if silence > _LONG_STEP_S:  # beside which the wait is nothing, and the next chance is far
             self._listen_or_leave()
 
     def check_wanted(self) -> None:

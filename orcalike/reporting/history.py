@@ -26,7 +26,7 @@ class History(dict[str, list[Any]]):
             for an epoch that an earlier program ran.
         steps: The number of steps in each epoch.
         waiting_share: The fraction of each epoch in which a worker waited for data.
-        checkpoint_seconds: How long the workers paused in each epoch to hand over their state.
+        checkpoint_seconds: How long the workers paused in each epoch for commits and snapshots.
         time_split: Where the time of each epoch went, and which worker was the slowest. It has
             `None` for an epoch that an earlier program ran.
     """
