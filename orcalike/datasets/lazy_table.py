@@ -82,6 +82,7 @@ class LazyTableSource(TableSource):
         yield blocks_of(dataset_from_readers(table.readers(), table.schema))
 
     def share(self, value: T) -> Callable[[], T]:
+        init()  # or Ray would start by itself, with none of our settings
         return in_object_store(value)
 
     def with_columns(self, new: NewColumns) -> "ray.data.Dataset":

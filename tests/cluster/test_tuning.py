@@ -50,7 +50,7 @@ def test_eight_trials_on_two_workers_each(context, spark, tmp_path):
     # An idle worker of the driver's holds every slot.
     slots = ray.cluster_resources()[WORKER_SLOT]
     hoarder = WorkerPlan(count=1, threads=1, resources={"CPU": 0, WORKER_SLOT: slots})
-    pool_of(context).acquire(hoarder, False, auto)
+    pool_of(context).acquire(hoarder, False, auto, lambda group: True)
     await_free_slots(0)
     with pytest.warns(OrcalikeWarning, match=r"rate=0\) failed: .*no rate"):
         trials = auto.fit(

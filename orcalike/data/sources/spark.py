@@ -74,11 +74,9 @@ class SparkSource(TableSource):
             yield self._run(convert)
 
     def share(self, value: T) -> Callable[[], T]:
-        return (
-            super().share(value)
-            if is_connect(session := self._df.sparkSession)
-            else broadcast(session.sparkContext, value)
-        )
+        if is_connect(self._df.sparkSession):  # which has no broadcast
+            return super().share(value)
+        return broadcast(self._df.sparkSession.sparkContext, value)
 
     def with_columns(self, new: NewColumns) -> "DataFrame":
         from pyspark.sql import functions
