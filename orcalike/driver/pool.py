@@ -82,6 +82,7 @@ class WorkerPool:
             if not group.closed and (group.plan, group.legacy_keras) == (plan, legacy_keras):
                 if serves(group):
                     return group
-                group.close()
+                if group.is_idle:  # or another thread's call is using it
+                    group.close()
         self.make_room(plan)
         return WorkerGroup(self._context, plan, legacy_keras)

@@ -1,6 +1,6 @@
 """An estimator's way to its cluster and to its worker group."""
 
-from orcalike.cluster.budget import WorkerPlan, WorkerRequest
+from orcalike.cluster.budget import WorkerRequest
 from orcalike.cluster.context import init
 from orcalike.distributed.fit_plan import CheckMode
 from orcalike.driver.pool import WorkerPool, pool_of
@@ -48,7 +48,8 @@ class Workers:
         pool, plan = self.connect(), self.scaling.await_plan()
 
         def need_of(group: WorkerGroup) -> Need:
-            return self.need(group, plan, may_shrink=is_recovering)
+            least = self.scaling.request.min_count if is_recovering else None
+            return Need(plan, least or plan.count, self.scaling.room_by_node(group.plan))
 
         def serves(group: WorkerGroup) -> bool:
             is_fit = is_recovering or plan.has_workers_like(group.plan)
@@ -58,10 +59,6 @@ class Workers:
         if not is_recovering:
             self.count = plan.count
         return group, need_of(group)
-
-    def need(self, group: WorkerGroup, plan: WorkerPlan, *, may_shrink: bool = True) -> Need:
-        least = self.scaling.request.min_count if may_shrink else None
-        return Need(plan, least or plan.count, self.scaling.room_by_node(group.plan))
 
     def release(self) -> None:
         if self._pool is not None:
