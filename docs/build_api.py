@@ -5,8 +5,9 @@ import re
 import textwrap
 
 import orcalike
+import orcalike.ml
 
-MODULES = (orcalike, orcalike.datasets, orcalike.tracking)
+MODULES = (orcalike, orcalike.ml, orcalike.datasets, orcalike.tracking)
 FIRST = ("init", "shutdown", "Context", "Estimator", "History", "AutoEstimator")
 INTERNAL = ("on_shutdown", "check_open")
 SECTION = re.compile(

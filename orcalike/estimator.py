@@ -5,10 +5,12 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from orcalike.cluster.budget import Communication, Compression, WorkerRequest
 from orcalike.cluster.captures import refuse_unserializable
+from orcalike.data.batches.class_balance import BALANCED
+from orcalike.data.batches.holdout import Holdout
 from orcalike.data.columns.binding import ColumnChoice
 from orcalike.data.columns.labels import weights_by_number
 from orcalike.data.columns.missing_values import Fill
@@ -23,10 +25,11 @@ from orcalike.driver.checkpointing import Checkpointing
 from orcalike.driver.evaluate import EvaluateCall
 from orcalike.driver.export import export_model
 from orcalike.driver.fit import FitCall
-from orcalike.driver.inputs import Inputs
+from orcalike.driver.inputs import Inputs, OnInvalid
 from orcalike.driver.model_facts import is_compiled, model_name
 from orcalike.driver.model_store import ModelStore
-from orcalike.driver.predict import PredictCall, store_of_part
+from orcalike.driver.portable_model import mlflow_model_of
+from orcalike.driver.predict import PredictCall, arguments_of_udf, columns_to_serve, store_of_part
 from orcalike.driver.provenance import Provenance, check_experiment
 from orcalike.driver.recompile import recompile
 from orcalike.driver.workers import Workers
@@ -70,7 +73,7 @@ class Estimator:
         self._given_config, self._given_seed = config, seed
         self._store, self._workers, self._model_dir = store, workers, model_dir
         self._checkpointing = self._new_checkpointing()
-        self._provenance = Provenance(experiment, functools.partial(saving.model_file, store))
+        self._provenance = Provenance(experiment, functools.partial(mlflow_model_of, store))
 
     @classmethod
     def from_keras(
@@ -182,8 +185,10 @@ class Estimator:
         feature_cols: ColumnChoice | None = None,
         label_cols: ColumnChoice | None = None,
         sample_weight_col: str | None = None,
-        class_weight: dict[Any, float] | None = None,
+        class_weight: dict[Any, float] | Literal["balanced"] | None = None,
         validation_data: Any = None,
+        validation_split: float | None = None,
+        validation_col: str | None = None,
         validation_freq: int | list[int] = 1,
         validation_steps: int | None = None,
         steps_per_epoch: int | None = None,
@@ -216,8 +221,12 @@ class Estimator:
             sample_weight_col: A column with each row's weight. Validation uses it too, if the
                 validation data has it.
             class_weight: A dict from each class's number or name to its weight in the training
-                loss.
+                loss. With `"balanced"`, each class of the training rows has the same total weight.
             validation_data: Data to score after each epoch, of any kind that `data` can be.
+            validation_split: The fraction of `data` to score instead of training on it. The rows
+                are drawn by their values and the estimator's seed, whatever their order.
+            validation_col: A boolean column that is true in the rows to score instead of training
+                on them.
             validation_freq: Validates only every so many epochs, or after the listed epochs, which
                 count from 1.
             validation_steps: Scores only this many batches of the validation data.
@@ -232,7 +241,8 @@ class Estimator:
                 is one. If that fit is finished and the data is new, a new fit starts from it.
             verbose: 0 prints nothing, 2 prints plain lines, and 1 or `"auto"` shows a progress bar
                 where that is possible.
-            experiment: The MLflow experiment for this fit, instead of the estimator's.
+            experiment: The MLflow experiment for this fit, instead of the estimator's. Inside
+                `mlflow.start_run()`, the fit is recorded in that run.
             on_epoch: A function `on_epoch(epoch, logs)` that runs on the driver after each epoch,
                 while the workers continue. It may call `save` or `get_model`, or `predict` on a
                 table. It may not change the model or use the workers.
@@ -252,13 +262,16 @@ class Estimator:
             ClusterError: The workers or Spark did not start, or were lost too often.
         """
         refuse_labels_as("epochs", epochs, "fit")
+        holdout = Holdout.checked(validation_split, validation_col, validation_data is not None)
+        balances = isinstance(class_weight, str) and class_weight == BALANCED
+        weights = None if balances else weights_by_number(class_weight, self._store.rules.classes)
         options = FitOptions(
             epochs=epochs,
             initial_epoch=initial_epoch,
             steps_per_epoch=steps_per_epoch,
             validation_steps=validation_steps,
             validation_freq=validation_freq,
-            class_weight=weights_by_number(class_weight, self._store.rules.classes),
+            class_weight=weights,
             commit_seconds=self._workers.commit_seconds,
         )
         batch_size = checks.check_int("batch_size", batch_size)
@@ -267,17 +280,21 @@ class Estimator:
         if resume and checkpointing is None:
             raise ArgumentError("`resume=True` needs a `model_dir`. Pass one to `from_keras`.")
         columns = feature_cols, label_cols, sample_weight_col
-        inputs = Inputs(self._store, batch_size, *columns, data_config)
+        inputs = Inputs(self._store, batch_size, *columns, data_config, holdout=holdout)
         inputs.add(data, "data", shuffle=shuffle)
+        if balances and inputs.comes_from_creator:
+            raise ArgumentError(
+                '`class_weight="balanced"` needs a table or arrays, whose classes can be counted. '
+                "With a data creator, pass a dict of weights."
+            )
         inputs.check_fills_are_used()
         if validation_data is not None:
             inputs.add(validation_data, "validation_data")
         self._warm_up()
         display, hooks = Display(verbose, epochs), self._serialized(callbacks)
         profiling = None if profile is None else Profile(absolute(profile, "profile"))
-        call = FitCall(
-            self._workers, inputs, display, options, hooks, checkpointing, on_epoch, profiling
-        )
+        parts = options, hooks, checkpointing, on_epoch, profiling, balances
+        call = FitCall(self._workers, inputs, display, *parts)
         with self._store.changed_by("fit"):
             if checkpointing is not None:
                 checkpointing.begin(resume=resume, data_config=data_config)
@@ -346,13 +363,14 @@ class Estimator:
         feature_cols: ColumnChoice | None = None,
         output_cols: str | Sequence[str] | None = None,
         using: Callable[[Any], Any] | None = None,
+        on_invalid: OnInvalid = "raise",
         data_config: Mapping[str, Any] | None = None,
         verbose: int | str = "auto",
     ) -> Any:
         """Computes the model's outputs for each row.
 
         Args:
-            data: The data, of any kind that `fit` takes.
+            data: The data, of any kind that `fit` takes, or a streaming DataFrame.
             batch_size: The number of rows in one batch. The default is that of the last fit, or 32.
             feature_cols: The columns for the model's inputs, as in `fit`. The default is those of
                 the last fit.
@@ -361,6 +379,8 @@ class Estimator:
                 `predicted_label`.
             using: A function `using(model)` that returns the part of the model to run, such as one
                 tower. It is a model, a layer or a function, and `feature_cols` are its inputs.
+            on_invalid: With `"null"`, a row of a table that cannot be scored gets nulls, for
+                example one with a missing value. With `"raise"`, it fails the whole call.
             data_config: Entries that a data creator gets in addition to `config`.
             verbose: 0 prints nothing, 2 prints plain lines, and 1 or `"auto"` shows a progress bar
                 where that is possible.
@@ -377,12 +397,35 @@ class Estimator:
             ModelError: The model has no output for each row, or a preprocessing layer is still
                 empty.
         """
-        inputs = self._features(batch_size, feature_cols, data_config)
+        inputs = self._features(batch_size, feature_cols, data_config, on_invalid)
         if using is not None:
             checks.check_function(using, "using", "model")
             part = store_of_part(self._store, using, self._workers.count)
             inputs = dataclasses.replace(inputs, store=part)
         return PredictCall(self._workers, inputs, Display(verbose), output_cols).run(data)
+
+    def as_udf(self, *, on_invalid: OnInvalid = "raise") -> Any:
+        """Makes a Spark function of the model, with the weights of this moment.
+
+        Args:
+            on_invalid: What happens to a row that cannot be scored, as in `predict`.
+
+        Returns:
+            A function for `select` and `spark.udf.register`. Its arguments are the feature columns
+            in the order of the last fit, or with a `transform` the columns that they are made from.
+            Its `__doc__` lists them. It gives `prediction`, or a struct of the new columns where
+            `predict` adds several.
+
+        Raises:
+            ModelError: The model's inputs are not known yet, or a preprocessing layer is empty.
+
+        Example:
+            >>> spark.udf.register("score", est.as_udf())
+            >>> spark.sql("SELECT id, score(a, b) FROM readings")
+        """
+        features, raw = columns_to_serve(self._store)
+        arguments = arguments_of_udf(self._store, raw)
+        return self.predict(arguments, feature_cols=features, on_invalid=on_invalid)
 
     def adapt(
         self,
@@ -486,6 +529,8 @@ class Estimator:
     ) -> ModelVersion:
         """Adds the model as it is now to MLflow's registry, as the next version of `name`.
 
+        The version has a signature and a `python_function` flavour, so MLflow can serve it.
+
         Args:
             name: The model's name in the registry.
             description: Any text.
@@ -514,8 +559,8 @@ class Estimator:
         """Opens a `.keras` or `.h5` file that `save` or plain Keras wrote. It starts no cluster.
 
         Args:
-            path: A local path or a URI. For a registered model, `"models:/NAME/VERSION"`, or
-                `"models:/NAME"` for its latest version.
+            path: A local path or a URI. For a registered model, `"models:/NAME/VERSION"`,
+                `"models:/NAME@ALIAS"`, or `"models:/NAME"` for its latest version.
             custom_objects: A dict of the model's own classes and functions, by name.
             safe_mode: Whether Keras refuses code that is stored in the file, such as a Lambda
                 layer's. Turn it off only for a file that you trust.
@@ -594,10 +639,15 @@ class Estimator:
         return markup.card("orcalike.Estimator", {name: v for name, v in facts.items() if v})
 
     def _features(
-        self, batch_size: int | None, columns: ColumnChoice | None, config: Mapping[str, Any] | None
+        self,
+        batch_size: int | None,
+        columns: ColumnChoice | None,
+        config: Mapping[str, Any] | None,
+        on_invalid: OnInvalid = "raise",
     ) -> Inputs:
-        batch_size = self._batch_size(batch_size)
-        return Inputs(self._store, batch_size, columns, data_config=config, labelled=False)
+        checks.check_choice("on_invalid", on_invalid, ("raise", "null"))
+        chosen = self._store, self._batch_size(batch_size), columns
+        return Inputs(*chosen, data_config=config, labelled=False, on_invalid=on_invalid)
 
     def _new_checkpointing(self) -> Checkpointing | None:
         directory = self._model_dir

@@ -9,7 +9,9 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "agg")
 os.environ["TF_NUM_INTEROP_THREADS"] = "64"  # a rank that is a thread holds one while it waits
 os.environ["TF_USE_LEGACY_KERAS"] = "0"  # or importing `orcalike.compat` would choose for all
-pytest.register_assert_rewrite("adaptable", "spark_checks", "support")
+pytest.register_assert_rewrite(
+    "adaptable", "raw_model", "spark_checks", "spark_ml_checks", "support"
+)
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")

@@ -45,6 +45,11 @@ class SerializedCode(Generic[T]):
     import_paths: tuple[str, ...]
     sender: str
 
+    @classmethod
+    def of_payload(cls, payload: bytes) -> "SerializedCode[T]":
+        """For one from a file. Loading it leaves the classes of this process as they are."""
+        return cls(payload, (), _THIS_PROCESS)
+
     @functools.cached_property
     def loaded(self) -> T:
         """The value, opened once for each copy of this object."""

@@ -13,6 +13,7 @@ from orcalike.cluster.spark import is_dataframe, with_plain_names
 from orcalike.cluster.spark_jobs import run_spark_job
 from orcalike.data.sources.base import ProvidesSource, TableSource
 from orcalike.data.sources.parquet import inspect_parquet
+from orcalike.data.sources.spark import SparkSource
 from orcalike.data.sources.spark_files import ROW_GROUP_BYTES, read_back
 from orcalike.data.sources.staging import stage, staging_root
 from orcalike.datasets.formats.parquet_files import scan_parquet
@@ -160,6 +161,7 @@ def make_spark_converter(
         return SparkConverter(folder, earlier, dtype)
     if df is None or not is_dataframe(df):
         raise ArgumentError(f"`df` must be a Spark DataFrame, got a {type_name(df)}.")
+    SparkSource(df, "df").check_has_rows_now("df")
 
     run = functools.partial(run_spark_job, df.sparkSession, "df")
     lasting = folder is not None

@@ -41,7 +41,7 @@ class FitOptions:
         if not usable:
             raise ArgumentError(
                 "`class_weight` must map class numbers to weights, like {0: 1.0, 1: 5.0}, or names "
-                f"that are in `classes`; got {self.class_weight!r}."
+                f"that are in `classes`, or be 'balanced'; got {self.class_weight!r}."
             )
 
     def ends_at(self, at: "TrainingPosition") -> bool:

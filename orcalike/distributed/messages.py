@@ -53,6 +53,7 @@ class CallbackSetup:
     code: SerializedCode[tuple[list[Callback], Named]]
     destinations: list[Destination]
     mlflow_run: Callable[[], contextlib.AbstractContextManager[None]] | None  # joins the driver's
+    notes: dict[str, Any] | None = None  # for the `.keras` files that they save
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -72,8 +72,8 @@ class TableBinder:
 
     def _for_these_images(self, known: Signature) -> Signature:
         """A preprocessor resizes images, so each table may have a size of its own."""
-        has_preprocessor = self.store.fact(preprocessor.has_preprocessor)
-        if not has_preprocessor or list(map(_rank, known.inputs.items)) != [3]:
+        can_look = self.source.has_rows_now and self.store.fact(preprocessor.has_preprocessor)
+        if not can_look or list(map(_rank, known.inputs.items)) != [3]:
             return known
         bound = columns.bind_features(self.source.schema, known.inputs, self.features)
         (seen,) = self._as_seen(bound.columns_by_tensor("input"))[0].items

@@ -44,10 +44,11 @@ class SerializedCallbacks:
         self._run = ActiveRun.for_callbacks(copies, self._code.payload)
         self._destinations = list(_writable_destinations(self.originals))
 
-    def setup(self) -> CallbackSetup:
+    def setup(self, notes: dict[str, Any] | None = None) -> CallbackSetup:
         """Each CSV log comes with its present content, because a worker may have to append."""
         destinations = list(map(_with_content, self._destinations))
-        return CallbackSetup(self._code, destinations, self._run.joined if self._run else None)
+        run = self._run.joined if self._run else None
+        return CallbackSetup(self._code, destinations, run, notes if self.originals else None)
 
 
 def _with_content(one: Destination) -> Destination:

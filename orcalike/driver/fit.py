@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from orcalike.data.batches.class_balance import balanced_weights
 from orcalike.data.batches.steps import Feed
 from orcalike.data.batches.table_feed import TableFeed
 from orcalike.distributed.fit_plan import FitOptions, Logs, TrainingPosition
@@ -24,6 +25,7 @@ from orcalike.driver.call import Call
 from orcalike.driver.callbacks import SerializedCallbacks
 from orcalike.driver.checkpointing import Checkpointing, restarted_epoch
 from orcalike.driver.recovery import RecoveryLoop
+from orcalike.driver.saving import notes_on
 from orcalike.driver.worker_group import WorkerGroup
 from orcalike.errors import NonFiniteLossError, warn
 from orcalike.model.callbacks import restore_attributes
@@ -47,6 +49,7 @@ class FitCall(Call):
     checkpointing: Checkpointing | None
     on_epoch: Callable[[int, Logs], None] | None
     profile: Profile | None
+    balances_classes: bool
     can_pause = True
 
     def run(self, record: Callable[[int, Logs], None]) -> History:
@@ -81,9 +84,14 @@ class FitCall(Call):
 
     def prepare_data(self, group: WorkerGroup) -> None:
         self._group = group
-        self.trace_ahead(group, training=True, class_weight=self.options.class_weight)
+        if not self.balances_classes:  # whose weights are part of the step
+            self.trace_ahead(group, training=True, class_weight=self.options.class_weight)
         train = self.inputs.read(group.context)["data"]
         if self.position is None:
+            if self.balances_classes:
+                assert isinstance(train, TableFeed)
+                weights = balanced_weights(train.table)
+                self.options = dataclasses.replace(self.options, class_weight=weights)
             self._begin(train)
         elif train.fingerprint != self._fingerprint:  # it was lost, and has been read again
             self.position = restarted_epoch(self.position)
@@ -122,7 +130,7 @@ class FitCall(Call):
             train=self.inputs.feeds["data"],
             validation=self.inputs.feeds.get("validation_data"),
             options=self.options,
-            callbacks=self.callbacks.setup(),
+            callbacks=self.callbacks.setup(notes_on(self.store, self.inputs.remembered())),
             first_pass=self._first_pass,
             start=self.position,
             id=self._id,

@@ -3,10 +3,13 @@
 import contextlib
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
+
+import pyarrow as pa
 
 from orcalike.cluster.context import Context
 from orcalike.data.batches.creator_feed import CreatorFeed, creator_feed
+from orcalike.data.batches.holdout import Holdout
 from orcalike.data.batches.kept_tables import kept_tables
 from orcalike.data.batches.materialize import MaterializedTable, materialize
 from orcalike.data.batches.steps import Feed
@@ -14,14 +17,21 @@ from orcalike.data.batches.stream_feed import StreamFeed
 from orcalike.data.batches.table_feed import TableFeed, expected_feed
 from orcalike.data.columns import binding as columns
 from orcalike.data.columns.mapping import Binding
+from orcalike.data.columns.missing_values import filled_schema
 from orcalike.data.columns.packing import pack
+from orcalike.data.columns.raw_columns import RawColumns
 from orcalike.data.columns.types import column_name
 from orcalike.data.sources.base import TableSource
+from orcalike.data.sources.dispatch import as_source
 from orcalike.data.sources.in_memory import InMemorySource
+from orcalike.data.sources.transform import TransformedSource
 from orcalike.driver.binding import TableBinder
 from orcalike.driver.model_store import ModelStore, RememberedArguments
 from orcalike.errors import ArgumentError
+from orcalike.model.signature import leaves
 from orcalike.utils.checks import check_mapping
+
+OnInvalid = Literal["raise", "null"]
 
 
 @dataclasses.dataclass
@@ -39,6 +49,8 @@ class Inputs:
     weight_col: str | None = None
     data_config: Mapping[str, Any] | None = None
     labelled: bool = True
+    holdout: Holdout | None = None
+    on_invalid: OnInvalid = "raise"
 
     def __post_init__(self) -> None:
         last, own_config = self.store.remembered, check_mapping("data_config", self.data_config)
@@ -48,17 +60,36 @@ class Inputs:
         self._tables, self._lengths = contextlib.ExitStack(), last.padded_lengths
         self._sources: dict[str, TableSource | CreatorFeed] = {}
         self._bindings: dict[str, Binding] = {}
+        self._raw_columns: RawColumns | None = None
         self.feeds: dict[str, Feed] = {}
 
     def add(
-        self, data: Any, argument: str, *, shuffle: bool = False, max_rows: int | None = None
+        self,
+        data: Any,
+        argument: str,
+        *,
+        shuffle: bool = False,
+        max_rows: int | None = None,
+        may_stream: bool = False,
     ) -> TableSource | CreatorFeed:
         """Makes the checks that need no model."""
-        source: Any = self.store.rules.source_of(data, argument, max_rows)
-        has_names = isinstance(source, TableSource) and source.own_columns is None
+        source: Any = as_source(data, argument)
+        if isinstance(source, TableSource):
+            if not may_stream or self.store.state.inputs is None:
+                source.check_has_rows_now(argument)
+            source = source if max_rows is None else source.first(max_rows)
+            known, nulls = self.store.remembered.raw_columns, self.on_invalid == "null"
+            source = self.store.rules.applied_to(source, argument, known, may_be_invalid=nulls)
+        is_table = isinstance(source, TableSource)
+        has_names = is_table and source.own_columns is None
         if argument == "data" and self.weight_col is not None and not has_names:
             raise ArgumentError(
                 "`sample_weight_col` is for tables. Give `(x, y, sample_weight)` instead."
+            )
+        if (holdout := self.holdout) and not (has_names if holdout.column else is_table):
+            raise ArgumentError(
+                f"`{holdout.argument}` needs a table{' or arrays' * (not holdout.column)}. Pass "
+                "`validation_data` instead."
             )
         self._shuffle |= shuffle
         if not isinstance(source, TableSource):
@@ -86,7 +117,10 @@ class Inputs:
     def read(self, context: Context) -> dict[str, Feed]:
         """Reads the rows, unless it has done so since `close`."""
         if not self.feeds:
-            self.feeds = {argument: self._feed(argument, context) for argument in self._sources}
+            feeds: dict[str, Feed] = {}
+            for argument in self._sources:
+                feeds |= self._feeds_of(argument, context)
+            self.feeds = feeds
         return self.feeds
 
     def stream(self) -> StreamFeed | None:
@@ -110,11 +144,17 @@ class Inputs:
         if isinstance(source, TableSource) and source.own_columns is None:
             columns.check_all_exist(source.names, self.store.rules.fills, "fill_nulls")
 
-    def _feed(self, argument: str, context: Context) -> Feed:
+    def _feeds_of(self, argument: str, context: Context) -> dict[str, Feed]:
         source = self._sources[argument]
         if isinstance(source, CreatorFeed):
-            return source
-        table = self._materialized(source, argument, context)
+            return {argument: source}
+        tables = {argument: self._materialized(source, argument, context)}
+        if self.holdout is not None:
+            parts = self.holdout.split(tables[argument], self.store.factory.seed)
+            tables = dict(zip(("data", "validation_data"), parts, strict=True))
+        return {name: self._feed(table, name, context) for name, table in tables.items()}
+
+    def _feed(self, table: MaterializedTable, argument: str, context: Context) -> Feed:
         self._bindings[argument] = table.binding
         binding = table.binding.padded_to(self._lengths)
         if argument == "data":
@@ -127,6 +167,9 @@ class Inputs:
         self, source: TableSource, argument: str, context: Context
     ) -> MaterializedTable:
         binding, kept = self._bindings[argument], kept_tables(context)
+        if self.holdout is not None:
+            fills = self.store.rules.fills_for(source)
+            binding = self.holdout.with_flags(binding, source.schema, fills)
         before = source.cache_entry()
         if before and (table := kept.find(before, binding, source.transform)):
             return table
@@ -140,15 +183,28 @@ class Inputs:
         remembered = dataclasses.replace(self.store.remembered, padded_lengths=self._lengths)
         if self.labelled:
             remembered.batch_size = self.batch_size
-        for argument, binding in self._bindings.items():
-            source = self._sources[argument]
-            if isinstance(source, TableSource) and source.own_columns is None:
+        for argument, source in self._sources.items():
+            binding = self._bindings.get(argument)
+            if binding and isinstance(source, TableSource) and source.own_columns is None:
                 remembered.features = binding.columns_by_tensor("input")
+                self._raw_columns = self._raw_columns or self._raw_columns_of(source, binding)
+                remembered.raw_columns = self._raw_columns
                 remembered.column_shapes = binding.input_column_shapes()
                 if self.labelled:
                     remembered.labels = binding.columns_by_tensor("label")
                 break
         return remembered
+
+    def _raw_columns_of(self, source: TableSource, binding: Binding) -> RawColumns:
+        features, last = leaves(binding.columns_by_tensor("input")), self.store.remembered
+        named = [] if self.feature_cols is None else columns.names_in(self.feature_cols)
+        named = named or (last.raw_columns.schema.names if last.raw_columns else [])
+        chosen = set(features)
+        features = [name for name in dict.fromkeys([*named, *features]) if name in chosen]
+        if isinstance(source, TransformedSource):
+            return source.raw_columns(features, binding.columns)
+        schema = pa.schema(map(source.schema.field, features))
+        return RawColumns(filled_schema(schema, self.store.rules.fills))
 
     def _bind(self, source: TableSource, argument: str) -> Binding:
         features, labels, weight = self._features, self._labels, self.weight_col

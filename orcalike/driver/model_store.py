@@ -5,12 +5,13 @@ import dataclasses
 import gc
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from orcalike.checkpoint.format import Checkpoint
 from orcalike.cluster.serialization import SerializedCode, as_it_is_now, serialize
 from orcalike.cluster.worker_context import acting_as
+from orcalike.data.columns.raw_columns import RawColumns
 from orcalike.data.sources.rules import Rules
 from orcalike.distributed import large_state
 from orcalike.driver import state_files
@@ -47,6 +48,18 @@ class RememberedArguments:
     column_shapes: dict[str, Shape] = dataclasses.field(default_factory=dict)
     batch_size: int = 32
     passes: int = 0  # over the data so far, so that the next fit shuffles differently
+    raw_columns: RawColumns | None = None
+
+    def to_notes(self) -> dict[str, Any]:
+        """The raw columns have a key of their own, which a reader may ignore."""
+        habits = dict(vars(self))
+        raw = habits.pop("raw_columns")
+        return {"habits": habits, "raw_columns": raw and raw.to_json()}
+
+    @classmethod
+    def from_notes(cls, notes: Mapping[str, Any]) -> "RememberedArguments":
+        raw = notes.get("raw_columns")
+        return cls(**notes.get("habits", {}), raw_columns=raw and RawColumns.from_json(raw))
 
 
 class ModelStore:

@@ -1,28 +1,36 @@
 """One call of `predict`, on the driver."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from orcalike.cluster.serialization import SerializedCode, serialize
+from orcalike.data.columns.raw_columns import RawColumns
 from orcalike.data.sources.base import TableSource
 from orcalike.data.sources.in_memory import InMemorySource
+from orcalike.data.sources.rules import unknown_transform_columns
+from orcalike.data.sources.spark_arguments import ArgumentsSource
 from orcalike.distributed.messages import Predict
 from orcalike.driver.adapt import check_adapted
 from orcalike.driver.call import Call
 from orcalike.driver.model_facts import is_stateful, loose_variable_count
 from orcalike.driver.model_store import ModelStore
 from orcalike.driver.recovery import RecoveryLoop
+from orcalike.errors import ArgumentError
 from orcalike.inference.predictor import Predictor
 from orcalike.model.classes import classes_by_output
 from orcalike.model.factory import ModelFactory
 from orcalike.model.file import ArchiveCreator
+from orcalike.model.inspection import is_random
 from orcalike.model.part import PartCreator
 from orcalike.model.prediction import join_predictions
 from orcalike.model.settings import settings_of
 from orcalike.model.state import ModelState
 from orcalike.model.stateful import refuse_stateful
 from orcalike.utils.mapped_files import release_pages
+
+_UNNAMED = r"(input|input_layer|keras_tensor)(_\d+)?"  # what Keras calls a lone input
 
 
 def store_of_part(store: ModelStore, using: Callable[[Any], Any], workers: int) -> ModelStore:
@@ -41,6 +49,25 @@ def store_of_part(store: ModelStore, using: Callable[[Any], Any], workers: int) 
     return part
 
 
+def columns_to_serve(store: ModelStore) -> tuple[dict[str, list[str]], RawColumns]:
+    """Returns the feature columns of each input, and the columns that a caller has to give."""
+    inputs, remembered = store.signature().inputs, store.remembered
+    features = remembered.features or {spec.name: [spec.name] for spec in inputs.items}
+    if remembered.features is None and re.fullmatch(_UNNAMED, ",".join(features)):
+        features = {inputs.items[0].name: ["features"]}
+    raw, has_transform = remembered.raw_columns, store.rules.transform is not None
+    if raw is not None and (raw.transform is not None) == has_transform:
+        return features, raw
+    if has_transform:
+        raise unknown_transform_columns()
+    return features, RawColumns.like_inputs(inputs, features, remembered.column_shapes)
+
+
+def arguments_of_udf(store: ModelStore, raw: RawColumns) -> TableSource:
+    with store.as_rank_0():
+        return ArgumentsSource(raw, is_random=is_random(store.model, store.signature().inputs))
+
+
 def _for_inference(store: ModelStore) -> ModelState:
     return store.state.for_inference(store.fact(loose_variable_count))
 
@@ -49,7 +76,7 @@ def _code_to_send(store: ModelStore) -> SerializedCode[ModelFactory]:
     """A loaded model's creator holds its whole file."""
     if not isinstance(creator := store.factory.creator, ArchiveCreator):
         return store.code
-    return serialize(replace(store.factory, creator=creator.for_inference()), {"path": creator})
+    return serialize(replace(store.factory, creator=creator.for_inference), {"path": creator})
 
 
 @dataclass
@@ -60,7 +87,12 @@ class PredictCall(Call):
 
     def run(self, data: Any) -> Any:
         is_several_inputs = isinstance(data, tuple) and self._takes_as_inputs(data)
-        source = self.inputs.add((data,) if is_several_inputs else data, "data")
+        source = self.inputs.add((data,) if is_several_inputs else data, "data", may_stream=True)
+        is_table = isinstance(source, TableSource) and source.own_columns is None
+        if self.inputs.on_invalid == "null" and not is_table:
+            raise ArgumentError(
+                '`on_invalid="null"` needs a table, since arrays have no nulls. Pass a DataFrame.'
+            )
         check_adapted(self.store)
         if isinstance(source, TableSource):
             return self._predict_table(source)
@@ -78,6 +110,8 @@ class PredictCall(Call):
         if has_state and not isinstance(source, InMemorySource):
             remedy = "Predict a pandas DataFrame or arrays, with their rows in order."
             refuse_stateful(store.model, "across the partitions of a table", remedy)
+        if has_state and self.inputs.on_invalid == "null":
+            refuse_stateful(store.model, "with rows left out", "Fill or drop the invalid rows.")
         code = store.code if isinstance(source, InMemorySource) else _code_to_send(store)
         predictor = Predictor(
             version=store.state.version,
@@ -89,6 +123,7 @@ class PredictCall(Call):
             batch_size=self.inputs.batch_size,
             padded_lengths=store.remembered.padded_lengths,
             use_gpu=store.factory.use_gpu,
+            nulls_invalid_rows=self.inputs.on_invalid == "null",
         )
         store.release_model()
         release_pages()

@@ -9,7 +9,9 @@ from typing import Any
 from orcalike.datasets.reference import Origin
 from orcalike.errors import ArgumentError, ModelError, TrackingError, warn
 from orcalike.tracking import registry, store
-from orcalike.tracking.recording import MODEL_FILE, Recording
+from orcalike.tracking.active_run import users_active_run
+from orcalike.tracking.mlflow_model import DIRECTORY, MlflowModel
+from orcalike.tracking.recording import Recording
 from orcalike.utils.checks import check_name, check_tags
 
 # Set by `orcalike submit`.
@@ -31,8 +33,8 @@ def check_experiment(experiment: str | None) -> None:
 class Provenance:
     """Records an estimator's fits in MLflow, and remembers which datasets they used."""
 
-    def __init__(self, experiment: str | None, model_file: Callable[[], bytes]) -> None:
-        self._experiment, self._model_file = experiment, model_file
+    def __init__(self, experiment: str | None, model: Callable[[], MlflowModel]) -> None:
+        self._experiment, self._model = experiment, model
         self.origins: list[Origin] = []
         self._last: Recording | None = None
 
@@ -45,8 +47,7 @@ class Provenance:
         self, experiment: str | None, settings: Mapping[str, Any], origins: list[Origin]
     ) -> Iterator[Callable[[int, Mapping[str, Any]], None]]:
         """Gives a function to call with each epoch's number and logs."""
-        name = experiment or self._experiment or os.environ.get(EXPERIMENT_VARIABLE)
-        recording, is_own = _start(name) if name else (None, False)
+        recording, is_own = _start(experiment or self._experiment)
 
         def on_epoch(epoch: int, logs: Mapping[str, Any]) -> None:
             self.origins, self._last = list(dict.fromkeys([*self.origins, *origins])), recording
@@ -55,6 +56,7 @@ class Provenance:
 
         with self._recorded(recording, is_own) if recording else contextlib.nullcontext():
             if recording is not None:
+                recording.tag(store.MODEL_TAG, DIRECTORY)
                 recording.settings(settings)
                 recording.datasets(origins)
             yield on_epoch
@@ -63,9 +65,13 @@ class Provenance:
     def register(self, name: str, description: str, tags: Any) -> registry.ModelVersion:
         name, tags = check_name("name", name), check_tags(tags)
         run_id = self.run_id if self._last and self._last.uri == store.tracking_uri() else None
-        content, directory = self._model_file(), f"registered/{uuid.uuid4().hex}"
-        recording = Recording(self._experiment or _UNTRACKED, {}, joining=run_id)
-        recording.model(content, directory)
+        model = self._model()
+        if model.why_not_served:
+            warn(f"The model can be loaded, but MLflow cannot serve it. {model.why_not_served}")
+        files = model.files(self.origins)
+        directory = f"registered/{uuid.uuid4().hex}/{DIRECTORY}"
+        recording = Recording(self._experiment or _untracked_experiment(), {}, joining=run_id)
+        recording.upload(files, directory)
         if run_id is None:
             recording.datasets(self.origins)
             recording.end("FINISHED")
@@ -74,8 +80,7 @@ class Provenance:
                 f"The model was not registered. {recording.trouble} Keep it with `est.save(path)`."
             )
         assert recording.run_id is not None
-        file = f"{directory}/{MODEL_FILE}"
-        return registry.add_version(name, recording.run_id, file, self.origins, description, tags)
+        return registry.add_version(name, recording.run_id, directory, description, tags)
 
     @contextlib.contextmanager
     def _recorded(self, recording: Recording, is_own: bool) -> Iterator[None]:
@@ -83,7 +88,7 @@ class Provenance:
         try:
             yield
             try:
-                recording.model(self._model_file())
+                recording.upload(self._model().files(self.origins), DIRECTORY)
             except ModelError as error:
                 warn(f"The run has no model. {error}")
         except BaseException as error:
@@ -95,13 +100,29 @@ class Provenance:
             recording.close()
 
 
-def _start(experiment: str) -> tuple[Recording, bool]:
-    """Also whether the run is the fit's own. A job's first fit shares the job's run."""
+def _untracked_experiment() -> str:
+    """Databricks takes only a path in its workspace."""
+    return f"/Shared/{_UNTRACKED}" if store.tracking_uri().startswith("databricks") else _UNTRACKED
+
+
+def _start(experiment: str | None) -> tuple[Recording | None, bool]:
+    """Also whether the run is the fit's own.
+
+    The first fit in a job, or in a run that the user has started, shares that run. Later ones
+    would overwrite its parameters, so they become its children.
+    """
     tags = {store.JOB_TAG: job} if (job := os.environ.get(JOB_VARIABLE)) else {}
-    of_job = os.environ.get(JOB_RUN_VARIABLE)
-    if of_job and experiment == os.environ.get(EXPERIMENT_VARIABLE):
-        if of_job not in _runs_with_a_fit:
-            _runs_with_a_fit.add(of_job)
-            return Recording(experiment, tags, joining=of_job), False
-        tags["mlflow.parentRunId"] = of_job
-    return Recording(experiment, tags), True
+    of_job, uri, outer = os.environ.get(EXPERIMENT_VARIABLE), None, None
+    if experiment is not None and (active := users_active_run()) is not None:
+        outer, uri = active.info.run_id, store.load_mlflow().get_tracking_uri()
+        if store.MODEL_TAG in active.data.tags:  # from an earlier program
+            _runs_with_a_fit.add(outer)
+    elif not (experiment := experiment or of_job):
+        return None, False
+    elif experiment == of_job:
+        outer = os.environ.get(JOB_RUN_VARIABLE)
+    if outer and outer not in _runs_with_a_fit:
+        _runs_with_a_fit.add(outer)
+        return Recording(experiment, tags, joining=outer, uri=uri), False
+    tags |= {"mlflow.parentRunId": outer} if outer else {}
+    return Recording(experiment, tags, uri=uri), True

@@ -25,18 +25,24 @@ def save_model(store: ModelStore, path: locations.Location) -> None:
 def model_file(store: ModelStore) -> bytes:
     model = store.built_copy()
     state = store.state
-    notes = {
+    notes = notes_on(store, store.remembered) | {"keras_settings": settings_of(model)}
+    notes["random_state"] = [values.tolist() for values in state.random]
+    with with_settings_of(model):
+        return file.model_to_bytes(model, notes, state.others)
+
+
+def notes_on(store: ModelStore, remembered: RememberedArguments) -> dict[str, Any]:
+    """What a file holds beside Keras's own entries, as far as training does not change it."""
+    inputs = store.state.inputs
+    return {
         "seed": store.factory.seed,
-        "habits": dataclasses.asdict(store.remembered),
+        **remembered.to_notes(),
         "classes": store.rules.classes,
         "fill_nulls": store.rules.fills,
         "transform": store.rules.transform_name,
-        "inputs": state.inputs and state.inputs.to_json(),
-        "random_state": [values.tolist() for values in state.random],
-        "keras_settings": settings_of(model),
+        "inputs": inputs and inputs.to_json(),
+        "keras_settings": store.fact(settings_of),
     }
-    with with_settings_of(model):
-        return file.model_to_bytes(model, notes, state.others)
 
 
 def open_model(
@@ -66,7 +72,7 @@ def options_from(notes: Mapping[str, Any], given: Mapping[str, Any], name: str) 
 
 def apply_notes(store: ModelStore, notes: Mapping[str, Any], content: bytes) -> None:
     store.factory = dataclasses.replace(store.factory, settings=notes.get("keras_settings"))
-    store.remembered = RememberedArguments(**notes.get("habits", {}))
+    store.remembered = RememberedArguments.from_notes(notes)
     if notes.get("inputs"):  # the columns go by these names, whatever Keras calls the inputs now
         columns, inputs = store.remembered.features or {}, TensorSpecs.from_json(notes["inputs"])
 

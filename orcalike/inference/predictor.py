@@ -1,5 +1,6 @@
 """Predicts Arrow rows with a frozen model, in whichever process holds them."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from orcalike.data.columns.mapping import Binding
 from orcalike.data.columns.packing import STEP_BLOCK_BYTES, pack, row_lengths
 from orcalike.data.sources.base import NewColumns
 from orcalike.data.sources.transform import Transform
+from orcalike.inference.invalid_rows import scored_where_valid
 from orcalike.inference.output_columns import output_names, output_types, to_arrow
 from orcalike.model.classes import Classes
 from orcalike.model.devices import CPU, avoid_gpu_kernels, use_only_gpus
@@ -46,6 +48,7 @@ class Predictor:
     batch_size: int
     padded_lengths: dict[str, int]
     use_gpu: bool
+    nulls_invalid_rows: bool = False
 
     def as_columns(self, existing: Sequence[str], output_cols: Any) -> NewColumns:
         check_has_outputs(self.outputs)
@@ -55,6 +58,19 @@ class Predictor:
 
     def columns(self, table: pa.Table) -> list[pa.Array]:
         types = output_types(self.outputs, self.classes)
+        if not self.nulls_invalid_rows:
+            return self._scored(types, table)
+        _model(self)  # so that a failure to build it is not taken for a row's
+        made = self.transform.makes if self.transform else ()
+        unfilled = (
+            name
+            for mapping in self.binding.mappings
+            for name in mapping.columns
+            if name not in mapping.fills and name not in made
+        )
+        return scored_where_valid(functools.partial(self._scored, types), table, types, unfilled)
+
+    def _scored(self, types: list[pa.DataType], table: pa.Table) -> list[pa.Array]:
         if table.num_rows == 0:
             return [pa.array([], arrow_type) for arrow_type in types]
         arrays = leaves(self.joined([table], row_by_row=True))
@@ -68,9 +84,7 @@ class Predictor:
     def joined(self, tables: Iterable[pa.Table], *, row_by_row: bool = False) -> Any:
         """An output for padded rows is cut to the longest of them, or to each `row_by_row`."""
         if (transform := self.transform) is not None:
-            rows = transform.rows_at_once
-            slices = (table.slice(n, rows) for table in tables for n in range(0, len(table), rows))
-            tables = map(transform.apply, slices)
+            tables = (part for table in tables for part in transform.applied_in_slices(table))
         # On a GPU, an index that is out of range would give zeros and no error.
         with tf.device(None if self.has_gpu() else CPU):
             return join_predictions([self._arrays(table, row_by_row) for table in tables])

@@ -1,5 +1,6 @@
 """The entry point of a job, on the cluster: runs the script, and then keeps its outputs."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -9,11 +10,11 @@ import tempfile
 from pathlib import Path
 
 from orcalike.driver.provenance import EXPERIMENT_VARIABLE, JOB_RUN_VARIABLE, JOB_VARIABLE
-from orcalike.errors import OrcalikeError
+from orcalike.errors import OrcalikeError, TrackingError
 from orcalike.jobs.records import folder_of
 from orcalike.tracking.recording import Recording
 from orcalike.tracking.run_records import OUTPUTS
-from orcalike.tracking.store import JOB_TAG
+from orcalike.tracking.store import JOB_TAG, connected
 from orcalike.utils.redaction import redacted
 
 
@@ -30,14 +31,23 @@ def main(command: list[str]) -> int:
         has_outputs = any(path.is_file() for path in outputs.rglob("*"))
         if recording is not None:
             if has_outputs:
-                recording.files(outputs, OUTPUTS)
+                recording.upload_folder(outputs, OUTPUTS)
             recording.end({0: "FINISHED", -signal.SIGTERM: "KILLED"}.get(code, "FAILED"))
+        is_safe = False
         if recording is not None and recording.close():
-            print(f"Recorded as run {recording.run_id}" + ", with its outputs" * has_outputs)
-        elif has_outputs:
+            is_safe = has_outputs and _keeps_files(recording)
+            print(f"Recorded as run {recording.run_id}" + ", with its outputs" * is_safe)
+        if has_outputs and not is_safe:
             kept = shutil.copytree(outputs, folder_of(job) / OUTPUTS, dirs_exist_ok=True)
             print(f"The job's outputs are in {kept}, on {os.uname().nodename}")
     return code if code >= 0 else 128 - code
+
+
+def _keeps_files(recording: Recording) -> bool:
+    """An experiment that MLflow itself made inside some job has its files in Ray's cache."""
+    with contextlib.suppress(TrackingError), connected() as client:
+        return "/runtime_resources/" not in client.get_run(recording.run_id).info.artifact_uri
+    return False
 
 
 def _start_run(job: str, command: list[str]) -> Recording | None:

@@ -14,7 +14,7 @@ from orcalike.driver.provenance import EXPERIMENT_VARIABLE, JOB_VARIABLE
 from orcalike.errors import ArgumentError
 from orcalike.io import locations
 from orcalike.tracking.run_records import OUTPUTS
-from orcalike.tracking.store import URI_VARIABLE
+from orcalike.tracking.store import URI_VARIABLE, with_absolute_path
 from orcalike.utils.checks import NAME
 
 _NOT_SENT = [f"/{OUTPUTS}/", ".git/", ".venv/", "venv/", "__pycache__/", ".ipynb_checkpoints/"]
@@ -67,6 +67,8 @@ class JobRequest:
             if not name or not (equals or name in os.environ):
                 raise ArgumentError(f"`--env {given}` must be NAME=VALUE, or a NAME that is set.")
             variables[name] = value if equals else os.environ[name]
+        if URI_VARIABLE in variables:
+            variables[URI_VARIABLE] = with_absolute_path(variables[URI_VARIABLE])
         if self.experiment is not None:
             variables[EXPERIMENT_VARIABLE] = self.experiment
         # The entries themselves, since the cluster may not have this catalog.

@@ -18,6 +18,7 @@ from orcalike.cluster.ray_session import check_reachable, environment
 from orcalike.errors import ClusterError, OrcalikeError
 
 _POLL_S = 0.5
+_RECONNECT_S, _QUIET_S, _OUTAGE_S = 1, 120, 120
 _STOP_TIMEOUT_S = 90
 _WHERE = " A job server is the head's dashboard, such as http://HOST:8265."
 _HOW_TO_PASS_A_TOKEN = (
@@ -78,16 +79,44 @@ class JobServer:
             return self._client.get_job_logs(job)
 
     def follow(self, job: str, write: Callable[[str], object]) -> Any:
-        """Hands the log on as it grows, and returns the job's details once it has ended."""
+        """Hands the log on as it grows, and returns the job's details once it has ended.
 
-        async def relay() -> None:
-            async for text in self._client.tail_job_logs(job):
-                write(text)
+        Each new connection sends the log from its start, so only what is new is handed on.
+        """
+        shown, info, failing_since = 0, self.info(job), None
 
-        self.info(job)
-        with self._explaining(f"Following job {job}"):
-            asyncio.run(relay())
-        return self._await_end(job)
+        def show(text: str, start: int) -> None:
+            nonlocal shown
+            if new := text[max(shown - start, 0) :]:
+                write(new)
+                shown += len(new)
+
+        while not info.status.is_terminal():
+            asyncio.run(self._relay(job, show))
+            try:
+                info, failing_since = self.info(job), None
+            except ClusterError as error:
+                failing_since = failing_since or time.monotonic()
+                if time.monotonic() - failing_since > _OUTAGE_S:
+                    raise ClusterError(
+                        f"{error}\nThe job may be running on. See `orcalike logs --follow {job}`."
+                    ) from None
+            time.sleep(0 if info.status.is_terminal() else _RECONNECT_S)
+        with contextlib.suppress(ClusterError):  # its status matters more than its last lines
+            show(self.logs(job), 0)
+        return info
+
+    async def _relay(self, job: str, show: Callable[[str, int], None]) -> None:
+        """Returns when the log ends, or when its socket fails or may have died unnoticed."""
+        start, texts = 0, self._client.tail_job_logs(job)
+        async with contextlib.aclosing(texts):
+            while True:
+                try:
+                    text = await asyncio.wait_for(anext(texts), _QUIET_S)
+                except Exception:
+                    return
+                show(text, start)
+                start += len(text)
 
     def stop(self, job: str) -> Any:
         with self._explaining(f"Stopping job {job}"):

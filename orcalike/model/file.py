@@ -45,12 +45,17 @@ def model_to_bytes(model: Model, notes: Mapping[str, Any], others: list[np.ndarr
             raise ModelError(
                 f"Keras cannot save this model: {error}\n`save_weights` works without a config."
             ) from error
-        with zipfile.ZipFile(path, "a") as archive:
-            archive.writestr(_NOTES_ENTRY, json.dumps({"format_version": FORMAT_VERSION, **notes}))
-            if others:
-                np.savez(content := io.BytesIO(), *others)
-                archive.writestr(_VARIABLES_ENTRY, content.getvalue())
+        add_notes(path, notes, others)
         return path.read_bytes()
+
+
+def add_notes(path: Path, notes: Mapping[str, Any], others: list[np.ndarray]) -> None:
+    """Adds our entries to an archive that Keras has written."""
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr(_NOTES_ENTRY, json.dumps({"format_version": FORMAT_VERSION, **notes}))
+        if others:
+            np.savez(content := io.BytesIO(), *others)
+            archive.writestr(_VARIABLES_ENTRY, content.getvalue())
 
 
 def weights_to_bytes(model: Model) -> bytes:
@@ -88,6 +93,10 @@ def read_notes(content: bytes, name: str) -> dict[str, Any]:
     if version > FORMAT_VERSION:
         raise ModelError(too_new(name, version, FORMAT_VERSION))
     return notes
+
+
+def config_of(content: bytes) -> str:
+    return zipfile.Path(io.BytesIO(content), "config.json").read_text("utf-8")
 
 
 def read_other_variables(content: bytes) -> list[np.ndarray]:
@@ -139,11 +148,15 @@ class ArchiveCreator:
         if self._is_h5:
             config = self._h5_attribute("model_config") + self._h5_attribute("training_config", "")
         else:
-            config = zipfile.Path(io.BytesIO(self.content), "config.json").read_text("utf-8")
+            config = config_of(self.content)
         registered = self.api().keras.saving.get_custom_objects()
         used = {name: entry for name, entry in registered.items() if json.dumps(name) in config}
         return replace(self, custom_objects={**used, **self.custom_objects})
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "for_inference"}
+
+    @functools.cached_property
     def for_inference(self) -> "ArchiveCreator":
         """Leaves out the optimizer's state, which only Keras 3 can load a model without."""
         import h5py

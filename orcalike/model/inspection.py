@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from orcalike.model.keras_api import is_of_keras, keras_api_of
 from orcalike.model.lazy_tf import Model, tf
 from orcalike.model.preprocessing import check_sized, lookup_layers, with_dummy_state
 from orcalike.model.preprocessor import forward, is_preprocessed, makes_labels
+from orcalike.model.settings import with_settings_of
 from orcalike.model.stateful import stateful_rows
 
 # An odd prime, so that no layer's own size is mistaken for the batch.
@@ -131,6 +133,14 @@ def _traced(model: Model, inputs: signature.TensorSpecs, rows: int | None) -> An
     return function.get_concrete_function(inputs.arrange([tf_spec(x, rows) for x in inputs.items]))
 
 
+def is_random(model: Model, inputs: signature.TensorSpecs) -> bool:
+    """Whether its predictions draw random numbers, as dropout with `training=True` does."""
+    with with_settings_of(model), with_dummy_state(model):
+        graph = _traced(model, inputs, stateful_rows(model) or _PROBE_ROWS).graph.as_graph_def()
+    nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+    return any(re.search("Random|Multinomial|TruncatedNormal", node.op) for node in nodes)
+
+
 def _is_accidental_broadcast(operation: Any, rows: int) -> bool:
     shapes = [tuple(x.shape) for x in (*operation.inputs, *operation.outputs) if x.shape.rank]
     return shapes[-1:] == [(rows, rows)] and set(shapes[:-1]) == {(rows,), (rows, 1)}
@@ -197,7 +207,7 @@ def _loss_of_each(model: Model, outputs: signature.TensorSpecs, custom_step: boo
 def _is_logit(output: Any, loss: Any) -> bool:
     while isinstance(output, tf.Tensor) and output.op.type in _PASSING_ON:
         output = output.op.inputs[0]
-    if isinstance(output, tf.Tensor) and output.op.type == "Sigmoid":
+    if isinstance(output, tf.Tensor) and output.op.type in ("Sigmoid", "Softmax"):
         return False
     if _label_kind(loss) in ("any", "none"):
         return True

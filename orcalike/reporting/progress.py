@@ -4,6 +4,7 @@ import sys
 import time
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 from orcalike.data.batches.shuffle import MIN_WINDOWS, POOL_BYTES, WINDOW_BYTES
@@ -19,6 +20,7 @@ _FEW_STEPS, _FEW_UPDATES = 10, 100
 _MANY_UPDATES, _SMALL_BATCH = 1_000_000, 512
 _MANY_SHARING = 8
 _LINE_EVERY_S = 30
+_VALUES_SHOWN = 5  # of a metric that has several
 _LONG_WAIT_S, _STARVING_SHARE = 3, 0.5
 
 
@@ -92,7 +94,7 @@ class Display:
         title = "Evaluating"
         if progress.epoch is not None:
             title = f"Epoch {progress.epoch + 1}/{self._epochs}"
-        speed = f"{progress.rows / max(progress.seconds, 1e-9):,.0f} rows/s"
+        speed = _rate(progress.rows / max(progress.seconds, 1e-9))
         details = " - ".join(filter(None, [_format_logs(progress.logs), speed]))
         left = None
         if progress.steps and progress.step > progress.first_step:
@@ -138,7 +140,19 @@ class Display:
 
 def _format_logs(logs: Logs) -> str:
     names = sorted(logs, key=lambda name: (name.startswith("val_"), not name.endswith("loss")))
-    return " - ".join(f"{n}: {logs[n]:.4g}" for n in names if isinstance(logs[n], float))
+    return " - ".join(f"{n}: {_numbers(logs[n])}" for n in names if not isinstance(logs[n], str))
+
+
+def _numbers(value: float | np.ndarray) -> str:
+    if np.ndim(value) == 0:
+        return f"{value:.4g}"
+    shown = [f"{number:.4g}" for number in np.ravel(value)[:_VALUES_SHOWN].tolist()]
+    more = f", and {np.size(value) - len(shown):,} more" * (np.size(value) > len(shown))
+    return f"[{', '.join(shown)}{more}]"
+
+
+def _rate(rows_a_second: float) -> str:
+    return f"{rows_a_second:{',.0f' if rows_a_second >= 10 else '.2g'}} rows/s"
 
 
 def _duration(seconds: float) -> str:

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import urlparse
 
 import ray
@@ -13,6 +14,13 @@ from orcalike.errors import TrackingError
 
 # How a pickle spells that package or a module in it, and not a path that merely has the word.
 _NAMES_MLFLOW = re.compile(rb"\x8c.mlflow[.\x94]", re.DOTALL)
+_started_for_callbacks: set[str] = set()
+
+
+def users_active_run() -> Any:
+    """The run of the `mlflow.start_run()` that this thread is in, if any."""
+    run = mlflow.active_run() if (mlflow := sys.modules.get("mlflow")) else None
+    return None if run is None or run.info.run_id in _started_for_callbacks else run
 
 
 def is_mlflows(callback: object) -> bool:
@@ -35,6 +43,7 @@ class ActiveRun:
         run = mlflow.active_run()
         if run is None and any(map(is_mlflows, callbacks)):
             run = mlflow.start_run()  # as the callback's first call would in one process
+            _started_for_callbacks.add(run.info.run_id)
         uri = mlflow.get_tracking_uri()
         is_local = urlparse(uri).scheme in ("file", "sqlite") or uri.startswith(("/", "."))
         node = ray.get_runtime_context().get_node_id() if is_local else None

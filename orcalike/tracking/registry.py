@@ -3,19 +3,29 @@
 import re
 import tempfile
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from orcalike.datasets.lineage import origins_from_json, origins_to_json
+from orcalike.datasets.lineage import origins_from_json
 from orcalike.datasets.reference import Origin
 from orcalike.datasets.versions import chosen_version
-from orcalike.errors import ArgumentError, TrackingError
+from orcalike.errors import ArgumentError, TrackingError, warn
 from orcalike.tracking import store
-from orcalike.tracking.run_records import get_run, iso_time
+from orcalike.tracking.mlflow_model import (
+    DATASETS_FILE,
+    DESCRIPTION_FILE,
+    DIRECTORY,
+    MODEL_FILE,
+    check_description,
+)
+from orcalike.tracking.run_inputs import origins_of_run
+from orcalike.tracking.run_records import iso_time
 from orcalike.utils.checks import NAME, check_name
+from orcalike.utils.redaction import redacted
 
 _SCHEMES = ("models:/", "runs:/")
+# An earlier version of orcalike registered the file alone, and kept its path in this tag.
 _FILE_TAG = "orcalike.file"
+_OURS = re.compile(rf"((?:registered/\w{{32}}/)?{DIRECTORY}|registered/\w{{32}}/{MODEL_FILE})/?$")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +48,7 @@ class ModelVersion:
 
     @property
     def uri(self) -> str:
-        """The address of this version, which `Estimator.load` takes."""
+        """The address of this version, which `Estimator.load` and MLflow take."""
         return f"models:/{self.name}/{self.version}"
 
 
@@ -55,10 +65,8 @@ def models(name: str | None = None) -> list[ModelVersion]:
         TrackingError: MLflow cannot be reached.
     """
     query = None if name is None else f"name = '{check_name('name', name)}'"
-    with store.connected() as client:
-        found = list(store.all_pages(client.search_model_versions, query))
-    ours = [_version(one) for one in found if _FILE_TAG in one.tags]
-    return sorted(ours, key=lambda one: (one.name, one.version))
+    with store.connected(to_registry=True) as client:
+        return [_version(client, one.name, one.version) for one in _listed(client, query)]
 
 
 def get_model(name: str, version: int | None = None) -> ModelVersion:
@@ -74,20 +82,22 @@ def get_model(name: str, version: int | None = None) -> ModelVersion:
     Raises:
         TrackingError: There is no such model or version, or MLflow cannot be reached.
     """
-    where, how = f"{store.tracking_uri()} has no model", "est.register(name)"
-    return chosen_version(models, name, version, (TrackingError, where, how))
+    with store.connected(to_registry=True) as client:
+        return _version(client, name, _chosen(client, name, version))
 
 
 def add_version(
-    name: str, run_id: str, file: str, origins: list[Origin], description: str, tags: dict[str, str]
+    name: str, run_id: str, directory: str, description: str, tags: dict[str, str]
 ) -> ModelVersion:
-    tags = {**tags, store.DATASETS_TAG: origins_to_json(origins), _FILE_TAG: file}
-    with store.connected() as client:
+    """It adds no tag of its own, since Unity Catalog allows only few and short ones."""
+    with store.connected(to_registry=True) as client:
         with store.unless_it_exists():
             client.create_registered_model(name)
-        source = f"{client.get_run(run_id).info.artifact_uri}/{file}"
-        made = client.create_model_version(name, source, run_id, tags, description=description)
-    return _version(made)
+        source = f"{client.get_run(run_id).info.artifact_uri}/{directory}"
+        # Without a limit of ours, since Unity Catalog copies the files and has its own.
+        create = client.unlimited().create_model_version
+        made = create(name, source, run_id, tags, description=description)
+        return _version(client, made.name, made.version)
 
 
 def is_tracked(path: object) -> bool:
@@ -96,26 +106,88 @@ def is_tracked(path: object) -> bool:
 
 def fetch(uri: str) -> tuple[bytes, list[Origin]]:
     """A model's file, and the datasets that trained it."""
-    if named := re.fullmatch(rf"models:/({NAME})(?:/(?:(\d+)|latest))?", uri):
-        found = get_model(named[1], int(named[2]) if named[2] else None)
-        run_id, file, origins = found.run_id, found.file, found.datasets
-    elif of_run := re.fullmatch(r"runs:/(\w+)/(.+)", uri):
-        run_id, file, origins = of_run[1], of_run[2], get_run(of_run[1]).datasets
+    with store.connected(to_registry=True) as client, tempfile.TemporaryDirectory() as folder:
+        address, origins = _located(client, uri)
+        if not address.endswith((".keras", ".h5")):
+            check_description(client.download(f"{address}/{DESCRIPTION_FILE}", folder), uri)
+            address += f"/{MODEL_FILE}"
+        return client.download(address, folder, is_large=True).read_bytes(), origins
+
+
+def _located(client: store.LimitedClient, uri: str) -> tuple[str, list[Origin]]:
+    if of_run := re.fullmatch(r"runs:/(\w+)/(.+)", uri):
+        run, path = client.get_run(of_run[1]), of_run[2]
+        if path == MODEL_FILE:  # where an earlier version of orcalike kept it
+            path = run.data.tags.get(store.MODEL_TAG, path)
+        return f"{run.info.artifact_uri}/{path}", origins_of_run(run)
+    if not (named := re.fullmatch(rf"models:/({NAME})(?:/(?:(\d+)|latest)|@([\w-]+))?", uri)):
+        raise ArgumentError(
+            f"{uri!r} must be 'models:/NAME', 'models:/NAME/VERSION' or 'models:/NAME@ALIAS'."
+        )
+    name, number, alias = named.groups()
+    if alias:
+        found = client.get_model_version_by_alias(name, alias)
     else:
-        raise ArgumentError(f"{uri!r} must be 'models:/NAME' or 'models:/NAME/VERSION'.")
-    with store.connected() as client, tempfile.TemporaryDirectory() as folder:
-        return Path(client.download_artifacts(run_id, file, folder)).read_bytes(), origins
+        version = _chosen(client, name, int(number) if number else None)
+        found = client.get_model_version(name, str(version))
+    return _address(client, found), _origins(client, found)
 
 
-def _version(found: Any) -> ModelVersion:
-    tags = dict(found.tags)
+class _Listed(NamedTuple):
+    """A version, as far as a search in any registry describes it."""
+
+    name: str
+    version: int
+
+
+def _listed(client: store.LimitedClient, query: str | None) -> list[_Listed]:
+    found = store.all_pages(client.search_model_versions, query)
+    return sorted(_Listed(x.name, int(x.version)) for x in found if _OURS.search(x.source or ""))
+
+
+def _chosen(client: store.LimitedClient, name: str, version: int | None) -> int:
+    def versions(name: str | None) -> list[_Listed]:
+        return _listed(client, name and f"name = '{name}'")
+
+    where, how = f"{client.registry_uri} has no model", "est.register(name)"
+    return chosen_version(versions, name, version, (TrackingError, where, how)).version
+
+
+def _address(client: store.LimitedClient, found: Any) -> str:
+    if _FILE_TAG in found.tags:
+        return f"{client.get_run(found.run_id).info.artifact_uri}/{found.tags[_FILE_TAG]}"
+    if client.registry_uri.startswith(("databricks", "uc:")):  # which keep a copy of their own
+        return f"models:/{found.name}/{found.version}"
+    return client.get_model_version_download_uri(found.name, found.version)
+
+
+def _origins(client: store.LimitedClient, found: Any) -> list[Origin]:
+    """One damaged version must not hide the others."""
+    try:
+        if _FILE_TAG in found.tags:
+            return origins_from_json(found.tags.get(store.DATASETS_TAG, "[]"))
+        with tempfile.TemporaryDirectory() as folder:
+            file = client.download(f"{_address(client, found)}/{DATASETS_FILE}", folder)
+            return origins_from_json(file.read_text())
+    except TrackingError:
+        raise
+    except Exception as error:
+        which = f"version {found.version} of {found.name!r}"
+        warn(redacted(f"The list of datasets of {which} cannot be read ({str(error)[:300]})."))
+        return []
+
+
+def _version(client: store.LimitedClient, name: str, version: int | str) -> ModelVersion:
+    found = client.get_model_version(name, str(version))  # Unity Catalog's search gives no tags
+    tags, ours = dict(found.tags), _OURS.search(found.source)
+    tags.pop(store.DATASETS_TAG, None)
     return ModelVersion(
         name=found.name,
         version=int(found.version),
         created=iso_time(found.creation_timestamp),
         description=found.description or "",
         run_id=found.run_id,
-        datasets=origins_from_json(tags.pop(store.DATASETS_TAG, "[]")),
-        file=tags.pop(_FILE_TAG),
+        datasets=_origins(client, found),
+        file=tags.pop(_FILE_TAG, None) or f"{ours[1] if ours else DIRECTORY}/{MODEL_FILE}",
         tags=tags,
     )

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orcalike.datasets.lineage import origins_from_json
 from orcalike.datasets.reference import Origin
 from orcalike.errors import TrackingError
 from orcalike.io import locations
 from orcalike.tracking import store
-from orcalike.tracking.recording import MODEL_FILE
+from orcalike.tracking.mlflow_model import MODEL_FILE
+from orcalike.tracking.recording import key_of
+from orcalike.tracking.run_inputs import origins_of_run
 from orcalike.utils.checks import check_int, check_name, listing, suggestion
 
 OUTPUTS = "outputs"
@@ -27,6 +28,7 @@ class Run:
         metrics: The values of the last epoch.
         datasets: The registered datasets that it trained and validated on.
         job: The id of the job that it ran in, if any.
+        model_path: Where its model is among the run's files.
     """
 
     id: str
@@ -37,11 +39,12 @@ class Run:
     metrics: dict[str, float]
     datasets: list[Origin]
     job: str | None
+    model_path: str = MODEL_FILE
 
     @property
     def model_uri(self) -> str:
-        """The address of the run's model, which `Estimator.load` takes."""
-        return f"runs:/{self.id}/{MODEL_FILE}"
+        """The address of the run's model, which `Estimator.load` and MLflow take."""
+        return f"runs:/{self.id}/{self.model_path}"
 
     def history(self, metric: str) -> list[float]:
         """Reads the course of one metric.
@@ -56,7 +59,7 @@ class Run:
             TrackingError: MLflow cannot be reached.
         """
         with store.connected() as client:
-            points = client.get_metric_history(self.id, metric)
+            points = client.get_metric_history(self.id, key_of(metric))
         by_step = {p.step: p.value for p in sorted(points, key=lambda p: (p.step, p.timestamp))}
         return list(by_step.values())
 
@@ -77,7 +80,8 @@ class Run:
             if not client.list_artifacts(self.id, OUTPUTS):
                 raise TrackingError(f"Run {self.id} has no `{OUTPUTS}` directory.")
             folder.mkdir(parents=True, exist_ok=True)
-            return Path(client.download_artifacts(self.id, OUTPUTS, str(folder)))
+            address = f"{client.get_run(self.id).info.artifact_uri}/{OUTPUTS}"
+            return client.download(address, folder, is_large=True)
 
 
 def runs(experiment: str | None = None, *, job: str | None = None, limit: int = 100) -> list[Run]:
@@ -137,6 +141,7 @@ def _run(found: Any, experiment: str) -> Run:
         started=iso_time(found.info.start_time),
         params=dict(found.data.params),
         metrics=dict(found.data.metrics),
-        datasets=origins_from_json(found.data.tags.get(store.DATASETS_TAG, "[]")),
+        datasets=origins_of_run(found),
         job=found.data.tags.get(store.JOB_TAG),
+        model_path=found.data.tags.get(store.MODEL_TAG, MODEL_FILE),
     )

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from orcalike.cluster.budget import WorkerRequest
 from orcalike.cluster.context import init, quiet_imports
 from orcalike.cluster.serialization import serialize
+from orcalike.data.batches.holdout import Holdout
 from orcalike.datasets.lineage import origins_of
 from orcalike.datasets.reference import Origin
 from orcalike.driver.pool import pool_of
@@ -138,13 +139,18 @@ class AutoEstimator:
         _check_arguments(Estimator.fit, None, data, **fit_options)
         if resume and self._folder is None:
             raise ArgumentError("`resume=True` needs a `search_dir`. Pass one to `from_keras`.")
-        metric = metric or ("loss" if validation_data is None else "val_loss")
-        if metric.startswith("val_") and validation_data is None:
+        split, column = fit_options.get("validation_split"), fit_options.get("validation_col")
+        holdout = Holdout.checked(split, column, has_other=validation_data is not None)
+        validates = validation_data is not None or holdout is not None
+        metric = metric or ("val_loss" if validates else "loss")
+        if metric.startswith("val_") and not validates:
             raise ArgumentError(f"`metric={metric!r}` needs `validation_data`.")
         mode = _checked_mode(mode, metric)
         epochs = checks.check_int("epochs", epochs)
         context = init()
         options = dict(self._options)
+        if split and options.get("seed") is None:  # or each trial would be scored on other rows
+            options["seed"] = 0
         if checks.check_optional_int("max_concurrent_trials", max_concurrent_trials) != 1:
             options["cores_per_worker"] = options.get("cores_per_worker") or 1
         scaling = Scaling(WorkerRequest.checked(**options))

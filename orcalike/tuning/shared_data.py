@@ -23,7 +23,7 @@ def named_columns(options: Mapping[str, Any]) -> dict[str, str] | None:
     if options.get("transform") or not all(map(options.get, _REQUIRED)):
         return None
     columns = dict.fromkeys(options.get("fill_nulls") or (), "fill_nulls")
-    arguments = ("sample_weight_col", *_REQUIRED)
+    arguments = ("sample_weight_col", "validation_col", *_REQUIRED)
     return columns | {name: one for one in arguments for name in leaves(options.get(one))}
 
 

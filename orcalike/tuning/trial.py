@@ -79,7 +79,7 @@ def restore(estimator: Estimator, folder: str) -> None:
     assert found is not None
     estimator._store.restore(found[0])
     notes = json.loads(Path(folder, _REMEMBERED_FILE).read_text())
-    estimator._store.remembered = RememberedArguments(**notes["habits"])
+    estimator._store.remembered = RememberedArguments.from_notes(notes)
 
 
 def _run(spec: TrialSpec, config: dict[str, Any]) -> None:
@@ -113,6 +113,5 @@ def _run(spec: TrialSpec, config: dict[str, Any]) -> None:
 
 def _keep(estimator: Estimator, model_dir: str, target: str) -> None:
     shutil.copy(max(Path(model_dir).glob("checkpoint-*.npz")), target)
-    remembered = dataclasses.asdict(estimator._store.remembered)
-    notes = {"format_version": _REMEMBERED_VERSION, "habits": remembered}
+    notes = {"format_version": _REMEMBERED_VERSION, **estimator._store.remembered.to_notes()}
     Path(target, _REMEMBERED_FILE).write_text(json.dumps(notes))

@@ -8,6 +8,7 @@ import contextlib
 import os
 import shutil
 import tempfile
+import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,10 @@ import ray
 from orcalike.distributed.coordinator_client import CoordinatorClient
 from orcalike.distributed.messages import Destination, WroteFile
 from orcalike.io import locations
+from orcalike.model.file import add_notes
 from orcalike.model.keras_api import keras_api_of, overriding
 from orcalike.model.lazy_tf import Callback, Model
+from orcalike.model.state import other_variables, read
 
 
 def drop_rows_from(epoch: int, csv_log: str, separator: str) -> None:
@@ -31,6 +34,22 @@ def drop_rows_from(epoch: int, csv_log: str, separator: str) -> None:
             break
         rows.pop()
     os.truncate(csv_log, sum(map(len, rows)))
+
+
+def saving_with_notes(
+    model: Model, notes: dict[str, Any]
+) -> contextlib.AbstractContextManager[None]:
+    """A `.keras` file that a callback saves then knows its columns, like the estimator's own."""
+    save = model.save
+
+    def save_with_notes(filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        result, path = save(filepath, *args, **kwargs), Path(str(filepath))
+        if path.suffix == ".keras" and zipfile.is_zipfile(path):
+            random = [values.tolist() for values in read(keras_api_of(model).random_states(model))]
+            add_notes(path, notes | {"random_state": random}, read(other_variables(model)))
+        return result
+
+    return overriding(model, "save", save_with_notes)
 
 
 @contextlib.contextmanager

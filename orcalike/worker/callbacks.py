@@ -18,7 +18,12 @@ from orcalike.model.keras_api import is_of_keras, overriding, profiles, steps_lo
 from orcalike.model.lazy_tf import Callback
 from orcalike.tracking.active_run import is_mlflows
 from orcalike.utils.phases import phase
-from orcalike.worker.callback_files import FileRelay, drop_rows_from, saving_by_rename
+from orcalike.worker.callback_files import (
+    FileRelay,
+    drop_rows_from,
+    saving_by_rename,
+    saving_with_notes,
+)
 from orcalike.worker.replica import Replica
 
 Mode = Literal["train", "test"]
@@ -64,6 +69,8 @@ class WorkerCallbacks:
         group = self._replica.communicator
         with contextlib.ExitStack() as stack:
             stack.callback(self.files.close)
+            if self._setup.notes is not None:
+                stack.enter_context(saving_with_notes(self._replica.model, self._setup.notes))
             if group.size > 1 and not all(map(_writes, self.all)):
                 stack.enter_context(saving_by_rename(self._replica.model))
             if self._setup.mlflow_run and (group.rank == 0 or not any(map(is_mlflows, self.all))):

@@ -32,6 +32,7 @@ def test_the_readmes_commands_are_the_digits_tutorial_and_this_suite():
 def test_every_python_block_of_the_guide(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = run_page("docs/guide.md")
+    names["mlflow"].set_tracking_uri(None)
     assert [str(origin) for origin in names["version"].datasets] == ["readings:1"]
     assert names["best"].evaluate(names["test"])["accuracy"] > 0.9
     assert (tmp_path / "served/1/saved_model.pb").exists()

@@ -98,9 +98,9 @@ def test_an_interrupted_search_goes_on_and_returns_the_best_epoch(context, monke
 
     def search(**options):
         space = {"rate": tune.grid_search([0.01, 0.02, 0.005])}
-        auto = AutoEstimator.from_keras(regressor, space, search_dir=tmp_path / "search", seed=1)
+        auto = AutoEstimator.from_keras(regressor, space, search_dir=tmp_path / "search")
         options |= {"callbacks": [Interrupt()], "max_concurrent_trials": 1}
-        auto.fit(TABLE, 4, validation_data=TABLE, **options)
+        auto.fit(TABLE, 4, validation_split=0.25, **options)
         return auto
 
     with pytest.raises(KeyboardInterrupt, match="resume=True"):
@@ -117,10 +117,10 @@ def test_an_interrupted_search_goes_on_and_returns_the_best_epoch(context, monke
         [0.005, 3, 4],
     ]
     score = auto.get_best_estimator(num_workers=2).evaluate(TABLE, verbose=0)["loss"]
-    assert score == pytest.approx(auto.trials["val_loss"].iloc[0], rel=1e-5)
-    alone = estimator(regressor, config={"rate": 0.02}, seed=1)
-    history = alone.fit(TABLE, 3, validation_data=TABLE, verbose=0)
-    assert score == pytest.approx(history["val_loss"][-1], rel=1e-5)
+    alone = estimator(regressor, config={"rate": 0.02}, seed=0)  # which a split gives all trials
+    history = alone.fit(TABLE, 3, validation_split=0.25, verbose=0)
+    assert auto.trials["val_loss"].iloc[0] == pytest.approx(history["val_loss"][-1], rel=1e-5)
+    assert score == pytest.approx(alone.evaluate(TABLE, verbose=0)["loss"], rel=1e-5)
 
 
 def test_a_search_that_a_released_version_stored_still_opens(released_home):

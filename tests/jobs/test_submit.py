@@ -1,10 +1,15 @@
 """One real job server serves all but the last test, where the command starts its own."""
 
+import contextlib
 import json
 import os
+import select
 import shutil
+import socket
+import socketserver
 import subprocess
 import sys
+import threading
 import time
 
 import pandas as pd
@@ -38,6 +43,28 @@ def shell(tmp_path, monkeypatch):
 def address():
     with local_server() as server:
         yield server.address
+
+
+@contextlib.contextmanager
+def dropping_once(address, text, mark):
+    """A proxy that cuts the first connection on which it has passed this text to the client."""
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2]))) as server:
+                peers = {self.request: server, server: self.request}
+                while data := (source := select.select(peers, [], [])[0][0]).recv(2**16):
+                    # Without compression, so that the text can be seen.
+                    peers[source].sendall(data.replace(b"permessage-deflate", b"none"))
+                    if source is server and text in data and not mark.exists():
+                        mark.touch()
+                        return
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as proxy:
+        proxy.daemon_threads = True
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{proxy.server_address[1]}"
+        proxy.shutdown()
 
 
 class TestOnAServer:
@@ -94,6 +121,34 @@ class TestOnAServer:
         (run,) = tracking.runs("stopped")
         assert run.status == "KILLED"
         assert (run.download_outputs(tmp_path) / "early").exists()
+
+    def test_outputs_stay_beside_the_users_own_database(
+        self, address, shell, tmp_path, monkeypatch
+    ):
+        (tmp_path / "job").mkdir()
+        (tmp_path / "job" / "main.py").write_text("open('outputs/kept', 'w').close()")
+        submit = ["orcalike", "submit", "job/main.py", "--address", address, "--experiment", "own"]
+        shown = shell("env", "MLFLOW_TRACKING_URI=sqlite:///own.db", *submit)
+        assert ", with its outputs" in shown
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/own.db")
+        (run,) = tracking.runs("own")
+        assert len(list(tmp_path.glob(f"artifacts/*/{run.id}/artifacts/outputs/kept"))) == 1
+
+    def test_submit_outlives_a_dropped_log_socket(self, address, shell, tmp_path):
+        (tmp_path / "job").mkdir()
+        (tmp_path / "job" / "main.py").write_text(
+            "import os, sys, time\n"
+            "print('first line é', flush=True)\n"
+            "while not os.path.exists(sys.argv[1]): time.sleep(0.1)\n"
+            "time.sleep(2)\n"
+            "print('second line')\n"
+            "sys.exit(3)"
+        )
+        with dropping_once(address, b"first line", mark := tmp_path / "dropped") as proxy:
+            submit = ["orcalike", "submit", "job/main.py", "--address", proxy, "--", mark]
+            shown = shell(*submit, status=3)
+        assert shown.endswith("first line é\nsecond line\n")
+        assert shown.count("line") == 2
 
     def test_a_client_on_another_machine_needs_the_token(self, address, shell, tmp_path):
         token = shell("ray", "get-auth-token").strip()

@@ -4,8 +4,10 @@ import re
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 from support import (
+    assert_same_logs,
     assert_same_weights,
     batches_of,
     classified_rows,
@@ -14,6 +16,7 @@ from support import (
     plain_twin,
     regressor,
     small_regressor,
+    with_dropout,
 )
 
 import orcalike
@@ -159,3 +162,20 @@ def test_a_callback_may_read_but_not_change_what_it_shares_with_the_model(name):
     est.fit(DATA, callbacks=[hook(lambda epoch, logs: print(shared, config, beta))], verbose=0)
     with pytest.raises(orcalike.ShippingError, match=rf"changes `{re.escape(name)}`.*self\.model"):
         est.fit(DATA, 2, callbacks=[changing[name]], verbose=0)
+
+
+@pytest.mark.parametrize("with_other_callback", [False, True])
+def test_a_checkpoints_file_knows_its_columns_classes_and_fills(tmp_path, with_other_callback):
+    x, y = classified_rows(24)
+    rows = pd.DataFrame(x, columns=list("dcba")).assign(kind=np.array(list("xyz"))[y])
+    rows.loc[3, "c"] = np.nan
+    est = estimator(with_dropout, classes=list("zyx"), fill_nulls={"c": 0.5})
+    callbacks = [keras.callbacks.ModelCheckpoint(tmp_path / "{epoch}.keras")]
+    callbacks += [keras.callbacks.EarlyStopping("loss", patience=9)] * with_other_callback
+    est.fit(
+        rows, 2, 8, feature_cols=list("abcd"), label_cols="kind", callbacks=callbacks, verbose=0
+    )
+    loaded = orcalike.Estimator.load(tmp_path / "2.keras")
+    pd.testing.assert_frame_equal(loaded.predict(rows), est.predict(rows))
+    assert_same_logs(loaded.evaluate(rows, verbose=0), est.evaluate(rows, verbose=0))
+    assert_same_weights(keras.models.load_model(tmp_path / "2.keras"), est, 0)

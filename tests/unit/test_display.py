@@ -1,6 +1,7 @@
 import dataclasses
 import warnings
 
+import numpy as np
 import pytest
 
 from orcalike import History, OrcalikeWarning
@@ -75,3 +76,12 @@ def test_many_workers_on_one_pool_are_told_what_to_set():
         warn_of_shared_pools(feed, 32)
     warn_of_shared_pools(feed, 31)
     warn_of_shared_pools(dataclasses.replace(feed, memory=2**31), 32)
+
+
+@pytest.mark.parametrize(("rows", "rate"), [(1, "0.025"), (100, "2.5"), (399, "10"), (0, "0")])
+def test_metrics_with_several_values_and_slow_rates(capsys, rows, rate):
+    logs = {"f1": np.array([0.5, 1 / 3], "float32"), "counts": np.ones((4, 2), int), "note": "a"}
+    done = Progress(epoch=0, step=1, steps=1, rows=rows, seconds=40, logs=logs, finished=True)
+    Display(2).show(done)
+    metrics = "f1: [0.5, 0.3333] - counts: [1, 1, 1, 1, 1, and 3 more]"
+    assert capsys.readouterr().out == f"Epoch 1/1 - 40.0 s - {metrics} - {rate} rows/s\n"

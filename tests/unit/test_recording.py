@@ -1,10 +1,14 @@
+import http.server
 import socket
+import threading
 import time
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from programs import run_without
 
-from orcalike import OrcalikeWarning, TrackingError, tracking
+from orcalike import Estimator, OrcalikeWarning, TrackingError, tracking
 from orcalike.tracking import recording, store
 from orcalike.tracking.recording import Recording
 
@@ -12,10 +16,10 @@ from orcalike.tracking.recording import Recording
 def test_an_outage_only_delays_writes(monkeypatch):
     real, failures = store.client_for, [ConnectionError("down")] * 3
 
-    def flaky(uri):
+    def flaky(*uris):
         if failures:
             raise failures.pop()
-        return real(uri)
+        return real(*uris)
 
     monkeypatch.setattr(store, "client_for", flaky)
     monkeypatch.setattr(recording, "_RETRY_EVERY_S", 0.01)
@@ -46,7 +50,7 @@ def test_a_server_that_never_answers_is_given_up(monkeypatch):
         monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
         monkeypatch.setenv("ORCALIKE_TRACKING_TIMEOUT_S", "0.5")
         run = Recording("silent", {})
-        run.model(b"weights")
+        run.upload({"weights": b"1"}, "model")
         with pytest.warns(OrcalikeWarning, match="did not answer"):
             assert not run.close()
 
@@ -60,10 +64,13 @@ def test_an_upload_that_fails_is_not_waited_for_like_a_slow_one(monkeypatch):
     run = Recording("upload", {})
     assert run.wait()
     monkeypatch.setattr(store.client_for(run.uri), "log_artifacts", fail_soon)
-    monkeypatch.setenv("ORCALIKE_TRACKING_TIMEOUT_S", "0.1")
-    run.model(b"weights")
+    monkeypatch.setenv("ORCALIKE_TRACKING_TIMEOUT_S", "2")
+    monkeypatch.setattr(recording, "_RETRY_EVERY_S", 0.01)
+    run.upload({"weights": b"1"}, "model")
+    run.end("FINISHED")
     with pytest.warns(OrcalikeWarning, match="the bucket is down"):
         run.close()
+    assert tracking.get_run(run.run_id).status == "FINISHED"
 
 
 def test_unknown_names():
@@ -88,3 +95,42 @@ def test_without_an_extra_its_feature_says_what_to_install():
             import orcalike.compat
         """,
     )
+
+
+@pytest.fixture
+def unavailable(monkeypatch):
+    class Unavailable(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(503)
+            self.send_header("Retry-After", "3600")
+            self.end_headers()
+
+        do_POST = do_GET
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Unavailable) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("ORCALIKE_TRACKING_TIMEOUT_S", "0.3")
+        yield
+        server.shutdown()
+
+
+@pytest.mark.timeout(60)
+def test_no_reader_waits_long_for_a_server_that_answers_503(unavailable):
+    for read in (
+        tracking.runs,
+        tracking.models,
+        lambda: tracking.get_run("a"),
+        lambda: tracking.get_model("a"),
+        lambda: Estimator.load("models:/a@b"),
+    ):
+        with pytest.raises(TrackingError, match=r"only with errors.*ORCALIKE_TRACKING_TIMEOUT_S"):
+            read()
+
+
+@given(st.text())
+def test_mlflow_takes_every_key(name):
+    from mlflow.utils.validation import _validate_metric_name
+
+    _validate_metric_name(key := recording.key_of(name))
+    assert recording.key_of(key) == key

@@ -1,8 +1,13 @@
 """What a released version stored still opens. Models, checkpoints and searches need workers."""
 
+import shutil
+from pathlib import Path
+
+import mlflow
 import numpy as np
 import pytest
 from released import TABLE
+from support import classified_rows, table
 
 from orcalike import Estimator, make_spark_converter, tracking
 from orcalike.cli.main import main
@@ -32,3 +37,9 @@ def test_a_run_and_its_registered_model(released_home):
     for uri in (run.model_uri, version.uri):
         errors = Estimator.load(uri).predict(TABLE)["prediction"] - TABLE["label"]
         assert np.mean(errors**2) == pytest.approx(2.446039, rel=1e-5)
+
+
+def test_an_mlflow_model_of_format_1(tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[1] / "fixtures" / "mlflow-model-v1.zip", tmp_path)
+    scored = mlflow.pyfunc.load_model(str(tmp_path)).predict(table(features=classified_rows(1)[0]))
+    np.testing.assert_allclose(scored["prediction"][0], [0.445464, 0.219056, 0.335480], atol=1e-5)

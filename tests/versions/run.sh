@@ -55,7 +55,7 @@ newest() {
 default() {
   create python=3.13 openjdk=17
   install . mlflow keras-hub
-  engine_tests tests/threaded/test_keras_version.py
+  engine_tests tests/threaded/test_keras_version.py tests/threaded/test_mlflow_model.py
   run_tests tests/cluster/test_tuning.py -k released
 }
 

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+import raw_model
 import tenacity
 from pages import blocks
 from quick_spark import QUICK_JVM, QUICK_SPARK
@@ -18,6 +19,11 @@ from spark_checks import (
     assert_only_features_cross,
     assert_values_cross_unchanged,
     counted_conversions,
+)
+from spark_ml_checks import (
+    assert_a_restarted_stream_agrees,
+    assert_a_search_is_saved_and_loaded,
+    assert_sql_agrees,
 )
 from support import (
     assert_same_logs,
@@ -118,6 +124,16 @@ def test_a_saved_model_goes_on_through_a_killed_worker(spark, tmp_path, capsys):
 def test_predict_sends_only_its_features_and_changes_no_value(spark):
     assert_only_features_cross(spark)
     assert_values_cross_unchanged(spark)
+
+
+def test_a_pipeline_is_tuned_saved_and_loaded(spark, tmp_path):
+    assert_a_search_is_saved_and_loaded(spark, tmp_path)
+
+
+def test_sql_and_a_stream(spark, tmp_path):
+    expected = raw_model.by_plain_keras(est := raw_model.trained())
+    assert_sql_agrees(spark, est, expected)
+    assert_a_restarted_stream_agrees(spark, [est, est], expected, tmp_path)
 
 
 def test_a_cached_dataframe_is_converted_once(spark, monkeypatch):

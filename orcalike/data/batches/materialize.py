@@ -54,14 +54,14 @@ class MaterializedTable:
     def take(self, row_numbers: np.ndarray, threads: int = 1) -> pa.Table:
         """Copies the rows out, holding one block a thread at a time."""
         if len(self.offsets) == 2:
-            return self._block(0).take(row_numbers)
+            return self.checked_block(0).take(row_numbers)
         homes = np.searchsorted(self.offsets, row_numbers, side="right") - 1
         by_block = np.argsort(homes.astype(np.min_scalar_type(len(self.offsets))), kind="stable")
         numbers, starts = np.unique(homes[by_block], return_index=True)
         places = np.split(by_block, starts[1:])
 
         def part(number: int, wanted: np.ndarray) -> pa.Table:
-            return self._block(int(number)).take(row_numbers[wanted] - self.offsets[number])
+            return self.checked_block(int(number)).take(row_numbers[wanted] - self.offsets[number])
 
         with ThreadPoolExecutor(threads) as pool:
             parts = pool.map(part, numbers, places) if threads > 1 else map(part, numbers, places)
@@ -84,7 +84,7 @@ class MaterializedTable:
         packed, mappings = pack(self.transform.apply(rows), self.binding.mappings)
         return packed, self.binding.covering(map(ColumnMapping.aligned, mappings))
 
-    def _block(self, number: int) -> pa.Table:
+    def checked_block(self, number: int) -> pa.Table:
         block = self.load(number)
         if block.num_rows != self.offsets[number + 1] - self.offsets[number]:
             raise DataError("A file has changed during this call. Leave it unchanged.")

@@ -134,9 +134,12 @@ def infer_inputs(
     return TensorSpecs(tuple(specs), layout_of(nesting)), groups
 
 
+def names_in(feature_cols: ColumnChoice) -> list[str]:
+    return leaves(_parse(feature_cols, "feature_cols"))
+
+
 def has_text(schema: pa.Schema, feature_cols: ColumnChoice) -> bool:
-    names = leaves(_parse(feature_cols, "feature_cols"))
-    return any(_kind(schema, name, "feature_cols") == "text" for name in names)
+    return any(_kind(schema, name, "feature_cols") == "text" for name in names_in(feature_cols))
 
 
 def no_rows(argument: str) -> DataError:

@@ -19,6 +19,7 @@ from orcalike.data.sources.ray_data import (
     object_store_bytes,
 )
 from orcalike.data.sources.spark_cache import CacheEntry
+from orcalike.errors import ArgumentError
 from orcalike.utils.grouping import grouped_by_size
 from orcalike.utils.timeouts import FETCH_TIMEOUT_S
 
@@ -72,12 +73,21 @@ class TableSource(abc.ABC):
     """Rows with named columns, in a fixed order."""
 
     own_columns: OwnColumns | None = None
+    has_rows_now = True  # and not later, as a stream has
     transform: Any = None  # which turns its blocks into the columns of its schema
 
     @property
     def names(self) -> list[str]:
         """Of the columns that the user's data has."""
         return self.schema.names
+
+    def check_has_rows_now(self, argument: str) -> None:
+        if not self.has_rows_now:
+            raise ArgumentError(
+                f"`{argument}` is a streaming DataFrame, which only `predict` takes, and only for "
+                "a model whose inputs are known. Use `spark.read`, or call the estimator inside "
+                "`foreachBatch`."
+            )
 
     def readers(self, columns: Sequence[str]) -> list[ReadFunction] | None:
         """Functions with which any process can read the table's parts, if it has such."""

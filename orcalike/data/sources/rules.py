@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from orcalike.data.columns.binding import check_all_exist
 from orcalike.data.columns.missing_values import Fill, checked_fills
+from orcalike.data.columns.raw_columns import RawColumns
 from orcalike.data.sources.base import TableSource
-from orcalike.data.sources.dispatch import Source, as_source
 from orcalike.data.sources.transform import TransformedSource
+from orcalike.errors import ModelError, UserCodeError, warn
 from orcalike.model.classes import ClassNames, checked_names
 from orcalike.utils.checks import check_function, function_name
 
@@ -36,12 +38,28 @@ class Rules:
         made = source.made if isinstance(source, TransformedSource) else ()
         return {name: value for name, value in self.fills.items() if name not in made}
 
-    def source_of(self, data: Any, argument: str, max_rows: int | None = None) -> Source:
-        """Arrays and creators have no named columns: they are what the model takes."""
-        source = as_source(data, argument)
-        if not isinstance(source, TableSource):
+    def applied_to(
+        self, source: TableSource, argument: str, known: RawColumns | None, *, may_be_invalid: bool
+    ) -> TableSource:
+        """Arrays have no named columns: they are what the model takes."""
+        if self.transform is None or source.own_columns is not None:
             return source
-        source = source if max_rows is None else source.first(max_rows)
-        if self.transform and source.own_columns is None:
-            return TransformedSource(source, self.transform, self.fills, argument)
-        return source
+        known = known if known is not None and known.transform is not None else None
+        if source.has_rows_now:
+            try:
+                return TransformedSource.tried(source, self.transform, self.fills, argument)
+            except UserCodeError as error:
+                if not may_be_invalid or known is None:
+                    raise
+                check_all_exist(source.schema.names, known.required, "transform")
+                warn(f"{error}\nThat was on the first rows. Each row that it fails on gets a null.")
+        if known is None:
+            raise unknown_transform_columns()
+        return TransformedSource.as_in_training(source, self.transform, self.fills, known)
+
+
+def unknown_transform_columns() -> ModelError:
+    return ModelError(
+        "The estimator does not know yet which columns its `transform` reads. Show it a table "
+        "first, with `fit(table, epochs=0)`."
+    )

@@ -19,9 +19,8 @@ from orcalike.data.sources.ray_data import ReadFunction
 from orcalike.data.sources.raydp import spark_to_ray
 from orcalike.data.sources.spark_cache import CacheEntry, cache_entry
 from orcalike.data.sources.spark_types import arrow_schema
-from orcalike.data.sources.spark_udf import as_udf
+from orcalike.data.sources.spark_udf import udf_of_struct
 from orcalike.data.sources.staging import staged
-from orcalike.errors import ArgumentError
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -33,13 +32,8 @@ class SparkSource(TableSource):
     def __init__(self, df: "DataFrame", argument: str) -> None:
         check_spark()
         check_session(df.sparkSession, argument)
-        if df.isStreaming:
-            raise ArgumentError(
-                f"`{argument}` is a streaming DataFrame, which has no end. Use `spark.read`, or "
-                "call the estimator inside `foreachBatch`."
-            )
         self._df, self._argument = df, argument
-        self._run = functools.partial(run_spark_job, df.sparkSession, argument)
+        self.has_rows_now = not df.isStreaming
 
     @functools.cached_property
     def schema(self) -> pa.Schema:
@@ -87,11 +81,15 @@ class SparkSource(TableSource):
         inputs = functions.expr(
             f"struct({', '.join(aliases[n] for n in self._positions(new.inputs))})"
         )
-        nested = plain.withColumn("new", as_udf(new)(inputs))
+        nested = plain.withColumn("new", udf_of_struct(new)(inputs))
         return nested.select("*", "new.*").drop("new").toDF(*names)
 
     def cache_entry(self) -> CacheEntry | None:
         return cache_entry(self._df)
+
+    def _run(self, job: Callable[[], T]) -> T:
+        self.check_has_rows_now(self._argument)
+        return run_spark_job(self._df.sparkSession, self._argument, job)
 
     def _select(self, columns: Sequence[str]) -> "DataFrame":
         aliased = with_plain_names(self._df)

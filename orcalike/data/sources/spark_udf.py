@@ -19,42 +19,67 @@ if TYPE_CHECKING:
 _COMPUTED_BYTES = 8 * 2**20  # at a time; Spark's own batches are too small to fill the model's
 
 
-def as_udf(new: NewColumns) -> Callable[["Column"], "Column"]:
+def udf_of_struct(new: NewColumns) -> Callable[["Column"], "Column"]:
     """The function takes a struct of `new.inputs`, and returns a struct of `new.fields`."""
+    fields = [field.with_name(f"_{number}") for number, field in enumerate(new.fields)]
+
+    def compute(arguments: pa.Table) -> pa.Array:
+        inputs = pa.table(arguments.column(0).flatten(), names=list(new.inputs))
+        return pa.StructArray.from_arrays(new.compute(inputs), fields=fields)
+
+    # Or Spark could run it twice, for a filter and for the column, and dropout would differ.
+    return _udf(compute, pa.struct(fields), "").asNondeterministic()
+
+
+def udf_of_columns(new: NewColumns, description: str) -> Any:
+    """The function takes columns, and returns the one new column or a struct of several."""
+
+    def compute(arguments: pa.Table) -> pa.Array:
+        first, *others = arrays = new.compute(arguments)
+        return pa.StructArray.from_arrays(arrays, fields=new.fields) if others else first
+
+    result = pa.struct(new.fields) if len(new.fields) > 1 else new.fields[0].type
+    return _udf(compute, result, description)
+
+
+def _udf(compute: Callable[[pa.Table], pa.Array], result: pa.DataType, description: str) -> Any:
     from pyspark.sql import functions
     from pyspark.sql.pandas.types import from_arrow_type
 
-    names = [f"_{number}" for number in range(len(new.fields))]
-    kind = from_arrow_type(pa.struct(zip(names, (field.type for field in new.fields), strict=True)))
+    def predict(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
+        tables = (_as_table(x if isinstance(x, tuple) else (x,)) for x in batches)
+        for group in grouped_by_size(tables, _COMPUTED_BYTES, lambda table: table.nbytes):
+            yield compute(pa.concat_tables(group))
 
-    def compute(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
-        for group in grouped_by_size(batches, _COMPUTED_BYTES, lambda batch: batch.nbytes):
-            inputs = pa.table(pa.chunked_array(group).flatten(), names=list(new.inputs))
-            yield pa.StructArray.from_arrays(new.compute(inputs), names)
-
-    if hasattr(functions, "arrow_udf"):  # from Spark 4.1
-        udf = functions.arrow_udf(compute, kind)
-    else:
-        udf = functions.pandas_udf(_past_pandas(compute), kind)
-    # Or Spark could run it twice, for a filter and for the column, and dropout would differ.
-    return udf.asNondeterministic()
+    is_arrow = hasattr(functions, "arrow_udf")  # from Spark 4.1
+    function = predict if is_arrow else _past_pandas(predict)
+    function.__doc__ = description
+    make = functions.arrow_udf if is_arrow else functions.pandas_udf
+    return make(function, from_arrow_type(result))
 
 
-def _past_pandas(compute: Callable[[Iterator[pa.Array]], Iterator[pa.Array]]) -> Any:
+def _as_table(arguments: tuple[Any, ...]) -> pa.Table:
+    return pa.table(list(arguments), names=list(map(str, range(len(arguments)))))
+
+
+def _past_pandas(compute: Callable[[Iterator[Any]], Iterator[pa.Array]]) -> Any:
     """Before Spark 4.1 such a function gets pandas, which changes values on their way.
 
     It rounds the large integers of a column that has a null, and turns a NaN into a null.
     """
     import pandas as pd
 
-    def wrapped(batches: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
+    def predict(batches: Iterator[pd.Series]) -> Iterator[pd.Series]:
+        wrap = pd.arrays.ArrowExtensionArray
         with _without_conversions():
-            arrays = (chunk for batch in batches for chunk in batch.chunks)
-            for result in compute(arrays):
-                columns = map(pd.arrays.ArrowExtensionArray, result.flatten())
-                yield pd.DataFrame(dict(zip((f.name for f in result.type), columns, strict=True)))
+            for result in compute(batches):
+                if pa.types.is_struct(result.type):
+                    columns = zip(result.type.names, map(wrap, result.flatten()), strict=True)
+                    yield pd.DataFrame(dict(columns))
+                else:
+                    yield pd.Series(wrap(result))
 
-    return wrapped
+    return predict
 
 
 @contextlib.contextmanager

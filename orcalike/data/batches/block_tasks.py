@@ -1,0 +1,49 @@
+"""Computes something of each block of a materialized table, in Ray tasks."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray
+
+from orcalike.cluster.ray_session import ANYWHERE
+from orcalike.data.batches.materialize import MaterializedTable
+from orcalike.data.batches.tensors import to_dense
+from orcalike.data.columns.flat_values import as_one_array
+from orcalike.data.columns.packing import pack
+
+_TASK_BYTES = 128 * 2**20
+
+
+def map_blocks(
+    table: MaterializedTable, function: Callable[[pa.Table], Any]
+) -> list["ray.ObjectRef"]:
+    """Each reference is to a list with the results for some consecutive blocks that have rows."""
+    numbers, shared = np.flatnonzero(np.diff(table.offsets)), ray.put((table.load, function))
+    tasks = min(-(-table.size // _TASK_BYTES) or 1, len(numbers))
+    task = _apply.options(name="orcalike.scan")
+    return [task.remote(shared, some.tolist()) for some in np.array_split(numbers, tasks)]
+
+
+@ray.remote(**ANYWHERE)
+def _apply(shared: tuple[Callable[[int], pa.Table], Callable[..., Any]], numbers: list[int]) -> Any:
+    load, function = shared
+    return [function(load(number)) for number in numbers]
+
+
+def tensor_reader(
+    table: MaterializedTable, number: int
+) -> Callable[[pa.Table], Iterator[np.ndarray]]:
+    """Returns a function that gives one tensor of a block, in consecutive parts."""
+    mapping, transform = table.binding.mappings[number], table.transform
+
+    def read(block: pa.Table) -> Iterator[np.ndarray]:
+        if transform is None:
+            yield to_dense(as_one_array(block.column(number)), mapping)
+            return
+        is_made = not transform.makes.isdisjoint(mapping.columns)
+        for rows in transform.applied_in_slices(block) if is_made else [block]:
+            yield to_dense(as_one_array(pack(rows, [mapping])[0].column(0)), mapping)
+
+    return read

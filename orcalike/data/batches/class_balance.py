@@ -1,0 +1,53 @@
+"""`class_weight="balanced"`: weights under which every class counts alike."""
+
+import collections
+
+import numpy as np
+import pyarrow as pa
+import ray
+
+from orcalike.cluster.failures import explaining_ray_failures
+from orcalike.data.batches.block_tasks import map_blocks, tensor_reader
+from orcalike.data.batches.materialize import MaterializedTable
+from orcalike.errors import DataError
+from orcalike.utils.timeouts import FETCH_TIMEOUT_S
+
+BALANCED = "balanced"
+
+_NEEDS = '`class_weight="balanced"` needs one class for each row'
+_REMEDY = "Compute a weight column and pass it as `sample_weight_col`."
+
+
+def balanced_weights(table: MaterializedTable) -> dict[int, float]:
+    """As in scikit-learn: `rows / (classes * rows of the class)`, over the classes that occur."""
+    labels = [n for n, one in enumerate(table.binding.mappings) if one.role == "label"]
+    if len(labels) != 1:
+        raise DataError(f"{_NEEDS}, but the model has {len(labels)} labels. {_REMEDY}")
+    read, mapping = tensor_reader(table, labels[0]), table.binding.mappings[labels[0]]
+    if mapping.varies or mapping.dtype == "string" or len(mapping.shape) > 1:
+        raise DataError(f"{_NEEDS}. {mapping.subject} holds text or sequences. {_REMEDY}")
+    may_be_one_hot = mapping.spec.labels != "class_index"
+
+    def count(block: pa.Table) -> collections.Counter[int]:
+        counts = collections.Counter[int]()
+        for values in read(block):
+            if (classes := _classes(values.reshape(len(values), -1), may_be_one_hot)) is None:
+                raise DataError(
+                    f"{_NEEDS}. {mapping.subject} holds neither class numbers nor one-hot rows. "
+                    f"{_REMEDY}"
+                )
+            numbers, rows = np.unique(classes, return_counts=True)
+            counts.update(dict(zip(numbers.tolist(), rows.tolist(), strict=True)))
+        return counts
+
+    with explaining_ray_failures("counting the classes"):
+        results = ray.get(map_blocks(table, count), timeout=FETCH_TIMEOUT_S)
+    total = sum((counts for some in results for counts in some), collections.Counter[int]())
+    return {number: table.rows / (len(total) * rows) for number, rows in sorted(total.items())}
+
+
+def _classes(rows: np.ndarray, may_be_one_hot: bool) -> np.ndarray | None:
+    if rows.shape[1] == 1:
+        return rows[:, 0].astype(np.int64) if (rows == np.round(rows)).all() else None
+    is_one_hot = may_be_one_hot and np.allclose(rows.sum(axis=1), 1, atol=1e-3)
+    return rows.argmax(axis=1) if is_one_hot else None

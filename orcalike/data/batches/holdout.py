@@ -1,0 +1,165 @@
+"""Divides a materialized table into training and validation rows, without reading it again."""
+
+import functools
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import ray
+
+from orcalike.cluster.failures import explaining_ray_failures
+from orcalike.cluster.ray_session import ANYWHERE
+from orcalike.data.batches.block_tasks import map_blocks, tensor_reader
+from orcalike.data.batches.materialize import MaterializedTable
+from orcalike.data.columns.binding import check_exists
+from orcalike.data.columns.flat_values import offsets_of, positions_within
+from orcalike.data.columns.mapping import Binding, ColumnMapping
+from orcalike.data.columns.missing_values import Fill, filled_schema
+from orcalike.data.columns.row_hashes import mixed, row_hashes
+from orcalike.data.columns.types import column_name, declared_type
+from orcalike.errors import ArgumentError, DataError
+from orcalike.model.signature import TensorSpec
+from orcalike.utils.checks import counted
+from orcalike.utils.timeouts import FETCH_TIMEOUT_S
+
+_BUCKET_ROWS = 2**24  # whose hashes one task sorts
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """The rows of `data` for validation: a random `fraction`, or those that `column` marks."""
+
+    fraction: float | None = None
+    column: str | None = None
+
+    @classmethod
+    def checked(cls, fraction: object, column: object, has_other: bool) -> "Holdout | None":
+        fraction = None if isinstance(fraction, int | float) and fraction == 0 else fraction
+        if (fraction is not None) + (column is not None) + has_other > 1:
+            raise ArgumentError(
+                "Pass only one of `validation_data`, `validation_split` and `validation_col`."
+            )
+        if column is not None:
+            if not isinstance(name := column_name(column), str):
+                raise ArgumentError(f"`validation_col` must be one name, got {column!r}.")
+            return cls(column=name)
+        if fraction is None:
+            return None
+        if not isinstance(fraction, float | np.floating) or not 0 < fraction < 1:
+            raise ArgumentError(
+                f"`validation_split` must be a fraction between 0 and 1, got {fraction!r}."
+            )
+        return cls(fraction=float(fraction))
+
+    @property
+    def argument(self) -> str:
+        return "validation_split" if self.column is None else "validation_col"
+
+    def with_flags(self, binding: Binding, schema: pa.Schema, fills: dict[str, Fill]) -> Binding:
+        """Adds `column` as a last tensor, which is in no batch."""
+        if self.column is None:
+            return binding
+        check_exists(schema.names, self.column, self.argument)
+        field = filled_schema(schema, fills).field(self.column)
+        if not pa.types.is_boolean(field.type):
+            raise DataError(
+                f"Column {self.column!r} in `validation_col` has type {declared_type(field)}. It "
+                "must be boolean, and true in the rows for validation."
+            )
+        spec = TensorSpec(name=self.argument, dtype="float32", shape=())
+        flags = ColumnMapping(
+            role="weight", spec=spec, columns=(self.column,), dtype="float32", fills=fills
+        )
+        return Binding((*binding.mappings, flags), binding.layout)
+
+    def split(
+        self, table: MaterializedTable, seed: int
+    ) -> tuple[MaterializedTable, MaterializedTable]:
+        """Both parts are views of the table's blocks. The driver holds one bit for each row."""
+        with explaining_ray_failures(f"applying `{self.argument}`"):
+            if self.fraction is None:
+                held_out, table = _flagged(table), _without_flags(table)
+            else:
+                held_out = _drawn(table, self.fraction, seed)
+        parts = _view(table, [~bits for bits in held_out]), _view(table, held_out)
+        for part, purpose in zip(parts, ("training", "validation"), strict=True):
+            if part.rows == 0:
+                raise DataError(
+                    f"`{self.argument}={self.column or self.fraction!r}` leaves none of the "
+                    f"{counted(table.rows, 'row')} for {purpose}. Change it, or pass more rows."
+                )
+        return parts
+
+
+def _flagged(table: MaterializedTable) -> list[np.ndarray]:
+    """For each block that has rows, one bit for each."""
+    read = tensor_reader(table, len(table.binding.mappings) - 1)
+    tasks = map_blocks(table, lambda block: np.packbits(np.concatenate(list(read(block))) != 0))
+    return [bits for some in ray.get(tasks, timeout=FETCH_TIMEOUT_S) for bits in some]
+
+
+def _without_flags(table: MaterializedTable) -> MaterializedTable:
+    *mappings, _ = table.binding.mappings
+    load, kept = table.load, list(range(len(mappings)))
+    if table.transform is None:
+        table = replace(table, load=lambda number: load(number).select(kept))
+    return replace(table, binding=Binding(tuple(mappings), table.binding.layout))
+
+
+def _drawn(table: MaterializedTable, fraction: float, seed: int) -> list[np.ndarray]:
+    hashes, buckets = map_blocks(table, row_hashes), -(-table.rows // _BUCKET_ROWS)
+    task = _draw_in_bucket.options(name="orcalike.split")
+    draws = [task.remote(hashes, bucket, buckets, fraction, seed) for bucket in range(buckets)]
+    each = (ray.get(draw, timeout=FETCH_TIMEOUT_S) for draw in draws)
+    return functools.reduce(lambda left, right: list(map(np.bitwise_or, left, right)), each)
+
+
+@ray.remote(**ANYWHERE)
+def _draw_in_bucket(
+    hashes: list["ray.ObjectRef"], bucket: int, buckets: int, fraction: float, seed: int
+) -> list[np.ndarray]:
+    """A row's chance comes from its values, since partitioning changes its place.
+
+    Equal rows meet in one bucket, where they are numbered, so that they need not share one fate.
+    """
+    blocks = [block for some in ray.get(hashes, timeout=FETCH_TIMEOUT_S) for block in some]
+    places = [np.flatnonzero(block % buckets == bucket) for block in blocks]
+    own = np.concatenate(list(map(np.take, blocks, places)))
+    order, repeats = np.argsort(own, kind="stable"), np.unique(own, return_counts=True)[1]
+    salt = np.random.SeedSequence(seed).generate_state(1, np.uint64)
+    keys = mixed(mixed(own[order] ^ salt) + positions_within(repeats).astype(np.uint64))
+    is_drawn = np.zeros(len(own), bool)
+    is_drawn[order[np.argsort(keys)[: round(fraction * len(own))]]] = True
+    bits, starts = [], offsets_of(np.array(list(map(len, places))))
+    for block, rows, start in zip(blocks, places, starts, strict=False):
+        flags = np.zeros(len(block), bool)
+        flags[rows] = is_drawn[start : start + len(rows)]
+        bits.append(np.packbits(flags))
+    return bits
+
+
+def _view(table: MaterializedTable, bits_of_blocks: list[np.ndarray]) -> MaterializedTable:
+    sizes, blocks, counts, checksum = np.diff(table.offsets), [], [], 0
+    for number, bits in zip(np.flatnonzero(sizes), bits_of_blocks, strict=True):
+        flags = np.unpackbits(bits, count=sizes[number])
+        checksum = zlib.crc32(flags.data, checksum)
+        if count := int(flags.sum()):
+            blocks.append((int(number), bits))
+            counts.append(count)
+    return replace(
+        table,
+        load=functools.partial(_chosen_rows, table.checked_block, blocks),
+        offsets=offsets_of(np.array(counts, np.int64)),
+        size=table.size * sum(counts) // table.rows,
+        checksums=f"part {checksum} of {table.checksums}",
+    )
+
+
+def _chosen_rows(
+    load: Callable[[int], pa.Table], blocks: list[tuple[int, np.ndarray]], number: int
+) -> pa.Table:
+    whole, bits = blocks[number]
+    block = load(whole)
+    return block.filter(np.unpackbits(bits, count=block.num_rows).astype(bool))

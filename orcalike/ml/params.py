@@ -1,0 +1,104 @@
+"""The Params of the stages. Spark's own keep their spelling, and the others that of `Estimator`."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+from pyspark.ml.param import Param, Params, shared
+
+from orcalike.errors import ArgumentError
+from orcalike.utils.checks import suggestion
+
+# The arguments of the estimator's calls that are Params. One that is not set keeps its default.
+OF_FROM_KERAS = (
+    *("config", "num_workers", "cores_per_worker", "memory_per_worker", "use_gpu", "seed"),
+    *("max_failures", "fill_nulls", "experiment", "check", "communication", "compression"),
+    "spare_workers",
+)
+OF_FIT = (
+    *("epochs", "batch_size", "class_weight", "validation_split", "validation_freq"),
+    *("steps_per_epoch", "shuffle", "callbacks", "verbose"),
+)
+
+
+def _param(name: str, description: str) -> Param:
+    return Param(Params._dummy(), name, description)
+
+
+class ModelParams(shared.HasFeaturesCol, shared.HasLabelCol, shared.HasPredictionCol):
+    """What an estimator and its model both have."""
+
+    featuresCol = _param("featuresCol", "a column, or several as in `feature_cols` of `fit`")
+    batch_size = _param("batch_size", "the number of rows in one update, over all workers")
+    on_invalid = _param("on_invalid", "'raise', or 'null' for a row that cannot be scored")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._setDefault(batch_size=32, on_invalid="raise")
+
+    def setParams(self, **params: Any) -> Self:
+        """Sets Params by their names.
+
+        Args:
+            **params: The values.
+
+        Returns:
+            This stage.
+
+        Raises:
+            ArgumentError: There is no Param of that name.
+        """
+        names = [param.name for param in self.params]
+        for name in params.keys() - names:
+            raise ArgumentError(
+                f"{type(self).__name__} has no Param {name!r}.{suggestion(name, names)} "
+                "`explainParams()` lists them."
+            )
+        return self._set(**params)
+
+    def setFeaturesCol(self, value: Any) -> Self:
+        return self._set(featuresCol=value)
+
+    def setLabelCol(self, value: str) -> Self:
+        return self._set(labelCol=value)
+
+    def setPredictionCol(self, value: str) -> Self:
+        return self._set(predictionCol=value)
+
+    def _values_of(self, names: Iterable[str]) -> dict[str, Any]:
+        values = {name: self.getOrDefault(name) for name in names if self.isDefined(name)}
+        return {name: value for name, value in values.items() if value is not None}
+
+
+class ClassifierParams(shared.HasProbabilityCol, shared.HasRawPredictionCol, shared.HasThresholds):
+    """What a classifier and its model have in addition."""
+
+    def setProbabilityCol(self, value: str) -> Self:
+        return self._set(probabilityCol=value)
+
+    def setRawPredictionCol(self, value: str) -> Self:
+        return self._set(rawPredictionCol=value)
+
+    def setThresholds(self, value: list[float]) -> Self:
+        return self._set(thresholds=value)
+
+
+class TrainingParams(ModelParams, shared.HasWeightCol, shared.HasValidationIndicatorCol):
+    """What only an estimator has."""
+
+    model_creator = _param("model_creator", "a function of `config` that returns a compiled model")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._setDefault(epochs=1, verbose=0)  # a search would print every epoch of every fit
+
+    def setWeightCol(self, value: str) -> Self:
+        return self._set(weightCol=value)
+
+    def setValidationIndicatorCol(self, value: str) -> Self:
+        return self._set(validationIndicatorCol=value)
+
+
+for _call, _names in (("from_keras", OF_FROM_KERAS), ("fit", OF_FIT)):
+    for _name in _names:
+        if not hasattr(TrainingParams, _name):
+            setattr(TrainingParams, _name, _param(_name, f"as in `Estimator.{_call}`"))
