@@ -26,7 +26,7 @@ java: $(INSTALLED)
 	@$(BIN)/python -c 'from orcalike.cluster.java import require_java; require_java()'
 
 demo: java
-	$(BIN)/python tutorials/digits.py
+	@$(BIN)/python tutorials/digits.py
 
 SELECT := not slow
 ENGINE_TESTS := $(addprefix tests/,cluster jobs lifecycle large)

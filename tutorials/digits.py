@@ -5,7 +5,6 @@ Usage: python tutorials/digits.py [OUTPUT.keras]
 
 import sys
 
-import keras
 import pandas as pd
 from pyspark.sql import functions as F
 from sklearn.datasets import load_digits
@@ -14,6 +13,8 @@ import orcalike
 
 
 def model_creator(config):
+    import keras  # here, so that orcalike loads TensorFlow first, without its start-up notices
+
     model = keras.Sequential(
         [
             keras.Input((8, 8, 1)),  # the column's 64 values are reshaped to fit
@@ -57,6 +58,8 @@ def main(output="outputs/digits.keras"):
     ).show(8)
 
     est.save(output)
+    import keras
+
     model = keras.models.load_model(output)
     guess = model.predict(digits.images[:1, ..., None], verbose=0).argmax()
     print(f"Saved {output}. Plain Keras opens it, and reads the first image as {guess}.")
