@@ -33,7 +33,9 @@ def df(spark):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-def test_fit_evaluate_and_predict_match_plain_keras(df, workers):
+def test_fit_evaluate_and_predict_match_plain_keras(df, workers, communication):
+    if (workers, communication) == (1, "strategy"):
+        pytest.skip("a single worker exchanges nothing either way")
     est = estimator(classifier, workers)
     plain = plain_twin(est, classifier)
     class_weight = {0: 0.5, 2: 3.0}

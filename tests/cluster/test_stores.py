@@ -174,7 +174,7 @@ def test_reading_goes_on_after_an_outage(remote, at):
     content = "id,text\n" + "".join(f"{n},{'x' * 1000}\n" for n in range(9000))
     storage.write_bytes(at("rows.csv"), content.encode())
     tables = TabularDataset.from_delimited_files(at("rows.csv"))._lazy_table.tables()
-    time.sleep(6)  # Azurite saves its list of blobs every 5 s
+    time.sleep(6 * at("").startswith("abfs"))  # Azurite saves its list of blobs every 5 s
     ids = next(tables)["id"].to_pylist()
     remote.stop()
     (restart := threading.Timer(12, remote.start)).start()  # the clients give up sooner

@@ -7,6 +7,7 @@ import pytest
 DRIVER = """
 import os, sys, time
 import keras, orcalike
+from quick_spark import QUICK_SPARK
 from support import *
 
 class Strike(keras.callbacks.Callback):
@@ -18,7 +19,7 @@ class Strike(keras.callbacks.Callback):
                 os.kill(driver, number)
 
 driver, number = os.getpid(), int(sys.argv[1])
-context = orcalike.init(scratch_dir="scratch")
+context = orcalike.init(scratch_dir="scratch", spark_conf=QUICK_SPARK)
 if number == 9:
     context.spark.range(3).rdd.count()
 est = estimator(with_dropout, model_dir="run")

@@ -28,7 +28,9 @@ else
   eval "$("$1" -c 'from orcalike.cluster.context import engine_environment as variables
 for name in ("JAVA_HOME", "SPARK_HOME", "PYSPARK_PYTHON"): print(f"export {name}={variables()[name]!r}")')"
   daemon="$SPARK_HOME/bin/spark-class org.apache.spark.deploy"
-  export SPARK_DAEMON_JAVA_OPTS="-XX:TieredStopAtLevel=1 -XX:+UseSerialGC" SPARK_LOCAL_IP=10.77.0.1
+  # Spark gives a silent worker up after a minute by default.
+  export SPARK_DAEMON_JAVA_OPTS="-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Dspark.worker.timeout=20"
+  export SPARK_LOCAL_IP=10.77.0.1
   $daemon.master.Master --host 10.77.0.1 >/mnt/master.log 2>&1 &
   export NODE_COMMAND="env SPARK_LOCAL_IP=\$NODE_IP $daemon.worker.Worker --host \$NODE_IP \
     --cores 2 --memory 2g --work-dir /mnt/work spark://10.77.0.1:7077"

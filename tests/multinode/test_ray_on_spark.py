@@ -99,7 +99,9 @@ def test_orcas_cluster_modes_in_programs_that_never_stop_them(run_program, names
 
         program = '''
         from orcalike.compat import OrcaContext, init_orca_context
+        from ray.util.spark import cluster_init
 
+        cluster_init._RAY_HEAD_STARTUP_TIMEOUT = 10  # which Ray sleeps, however soon its head is up
         context = init_orca_context(
             "standalone", master={!r}, cores=2, num_nodes=2, memory="1g", conf={!r},
             object_store_memory="300m",

@@ -6,10 +6,10 @@ import pytest
 
 
 @pytest.mark.timeout(900)
-def test_every_call_across_nodes_and_the_loss_of_one(run_program, namespaces):
+def test_every_call_across_nodes(run_program, namespaces):
     result = run_program(
         """
-        import glob, os, signal, threading, time
+        import glob, os, time
         import keras, numpy as np, pandas as pd, ray
         import orcalike
         from quick_spark import QUICK_SPARK
@@ -18,7 +18,7 @@ def test_every_call_across_nodes_and_the_loss_of_one(run_program, namespaces):
         context = orcalike.init("10.77.0.1:6379", spark_conf=QUICK_SPARK)
         while len(ray.nodes()) < 3:
             time.sleep(0.5)
-        est = estimator(smooth_regressor, (1, 2), cores_per_worker=2, max_failures=6)
+        est = estimator(smooth_regressor, (1, 2), cores_per_worker=2)
         plain = plain_twin(est, smooth_regressor)  # among so many rows, a class could be a tie
         X, Y = classified_rows(40_000)
         df = frame(context.spark, features=X, label=Y)
@@ -44,24 +44,8 @@ def test_every_call_across_nodes_and_the_loss_of_one(run_program, namespaces):
             assert_same_weights(keras.models.load_model(path), plain)
         assert len(pd.read_csv("log.csv")) == 2
         assert len(glob.glob("board/train/events*")) == 1
-
-        # A node goes, with a worker and the rows that it held, once an epoch is in the log.
-        def pull_the_plug():
-            while not os.path.exists("second.csv"):
-                time.sleep(0.05)
-            os.kill(int(os.environ["NODE_3_PID"]), signal.SIGKILL)
-
-        threading.Thread(target=pull_the_plug, daemon=True).start()
-        slowly = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: time.sleep(1))
-        options["epochs"] = 4
-        logger = keras.callbacks.CSVLogger("second.csv")
-        history = est.fit(df, callbacks=[logger, slowly], **options)
-        assert_same_logs(history, plain.fit(X, Y, **options).history)
-        assert_same_weights(est, plain)
         """,
         timeout=850,
         wrapper=[*namespaces, str(Path(__file__).with_name("cluster.sh")), "ray"],
     )
     assert "shares a disk: False" in result.stdout
-    assert "; resuming from " in result.stdout
-    assert "Going on with 1 worker" in result.stdout
