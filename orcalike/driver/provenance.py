@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from orcalike.datasets.reference import Origin
-from orcalike.errors import ArgumentError, ModelError, TrackingError, warn
+from orcalike.errors import ArgumentError, TrackingError, warn
 from orcalike.tracking import registry, store
 from orcalike.tracking.active_run import users_active_run
 from orcalike.tracking.mlflow_model import DIRECTORY, MlflowModel
@@ -89,7 +89,7 @@ class Provenance:
             yield
             try:
                 recording.upload(self._model().files(self.origins), DIRECTORY)
-            except ModelError as error:
+            except Exception as error:  # the fit has succeeded, and must return its history
                 warn(f"The run has no model. {error}")
         except BaseException as error:
             status = "FAILED" if isinstance(error, Exception) else "KILLED"

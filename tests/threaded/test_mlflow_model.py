@@ -28,7 +28,7 @@ from support import (
 from orcalike import DataError, Estimator, ModelError, OrcalikeWarning, TrackingError, tracking
 from orcalike.datasets.lineage import marked
 from orcalike.datasets.reference import Origin
-from orcalike.tracking import registry, store
+from orcalike.tracking import mlflow_model, store
 
 X, Y = classified_rows(40)
 ROWS = table(features=X, label=Y)
@@ -124,7 +124,7 @@ def test_aliases_and_versions_that_mlflow_itself_registers(tmp_path):
         Estimator.load(f"runs:/{run.id}/other")
     (tmp_path / "MLmodel").write_text("flavors: {orcalike: {format_version: 9}}")
     with pytest.raises(ModelError, match="version 9"):
-        registry.check_description(tmp_path / "MLmodel", "a model")
+        mlflow_model.check_description(tmp_path / "MLmodel", "a model")
 
 
 def test_a_fit_joins_the_active_run_and_later_fits_become_its_children():
@@ -284,3 +284,10 @@ def test_a_transform_gets_the_types_that_it_was_trained_on():
         np.testing.assert_allclose(
             served.predict(given)["prediction"], est.predict(given)["prediction"]
         )
+
+
+def test_a_model_that_cannot_be_stored_does_not_fail_its_fit(monkeypatch):
+    monkeypatch.setattr(mlflow_model, "requirements_of", lambda *_: 1 / 0)
+    with pytest.warns(OrcalikeWarning, match="The run has no model.*division by zero"):
+        history = estimator(regressor).fit(ROWS, experiment="unstored", verbose=0)
+    assert tracking.get_run(history.run_id).status == "FINISHED"
