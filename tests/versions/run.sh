@@ -67,7 +67,8 @@ raydp_spark_4() {
 
 colab() {
   create python=3.13 openjdk=17
-  install tensorflow==2.20.0 keras==3.13.2 pandas==2.2.3 pyarrow==18.1.0 psutil==5.9.5 pyspark==4.0.4
+  install tensorflow==2.20.0 keras==3.13.2 pandas==2.2.3 pyarrow==18.1.0 psutil==5.9.5 pyspark==4.0.4 \
+    "numpy<2.6"
   before=$(stack)
   pip install ./slim "ray<2.61"
   test "$(stack | grep -v '^ray==')" = "$before"
