@@ -5,6 +5,7 @@ import contextlib
 import functools
 import logging
 import os
+import shlex
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -43,18 +44,21 @@ def local_server() -> Iterator["JobServer"]:
     with context:
         if not (url := ray._private.worker.get_dashboard_url()):
             raise cluster_failure("Ray's job server did not start.")
-        yield JobServer(f"http://{url}")
+        yield JobServer(f"http://{url}", ray.get_runtime_context().gcs_address)
 
 
 class JobServer:
-    """A client of Ray's job server that reports failures as our errors."""
+    """A client of Ray's job server that reports failures as our errors.
 
-    def __init__(self, address: str) -> None:
+    `cluster_address` is the head's `host:port`, where this process knows it.
+    """
+
+    def __init__(self, address: str, cluster_address: str | None = None) -> None:
         from ray.job_submission import JobSubmissionClient
 
         logging.getLogger("ray.dashboard").setLevel(logging.WARNING)
         logging.getLogger("ray._private.runtime_env").setLevel(logging.WARNING)
-        self.address = address
+        self.address, self._cluster_address = address, cluster_address
         if "://" not in address and address != "auto":
             check_reachable(address)
         # Ray lets its variables win over the argument.
@@ -67,8 +71,12 @@ class JobServer:
             return self._client._do_request("GET", "/api/version").json()["ray_version"]
 
     def submit(self, submission: dict[str, Any]) -> None:
+        entrypoint = submission["entrypoint"]
+        if self._cluster_address is not None:
+            # Ray overwrites a job's RAY_ADDRESS with any cluster that it finds on the machine.
+            entrypoint = f"export RAY_ADDRESS={shlex.quote(self._cluster_address)}; {entrypoint}"
         with self._explaining("Submitting"):
-            self._client.submit_job(**submission)
+            self._client.submit_job(**submission | {"entrypoint": entrypoint})
 
     def info(self, job: str) -> Any:
         with self._explaining(f"Looking up job {job}"):

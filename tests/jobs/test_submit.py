@@ -9,8 +9,10 @@ import socket
 import socketserver
 import subprocess
 import sys
+import tempfile
 import threading
 import time
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -165,10 +167,25 @@ class TestOnAServer:
             assert "ok       Versions" in shown
 
 
-def test_a_local_cluster_listens_on_loopback_and_ends_with_its_job(run_program, tmp_path):
+@pytest.fixture
+def another_cluster():
+    """What Ray looks for to find the cluster of an earlier `ray start`; a socket is its head."""
+    with socket.create_server(("127.0.0.1", 0)) as head, tempfile.TemporaryDirectory() as folder:
+        address = f"127.0.0.1:{head.getsockname()[1]}"
+        Path(folder, "ray").mkdir()
+        Path(folder, "ray", "ray_current_cluster").write_text(address)
+        command = ["raylet", "-c", "read line", f"--gcs-address={address}"]
+        with subprocess.Popen(command, executable="sh", stdin=subprocess.PIPE):
+            yield {"RAY_TMPDIR": folder, "OTHER_CLUSTER": address}
+
+
+def test_a_local_job_has_its_own_cluster_on_loopback_which_ends_with_it(
+    run_program, another_cluster, tmp_path
+):
     (tmp_path / "job").mkdir()
     (tmp_path / "job" / "count.py").write_text(
         "import os, sys, psutil, orcalike\n"
+        "assert os.environ['RAY_ADDRESS'] != os.environ['OTHER_CLUSTER']\n"
         "print('rows', orcalike.init().spark.range(7).count())\n"
         "ours = psutil.Process(int(sys.argv[1])).children(recursive=True)\n"
         "sockets = [s for p in ours if p.is_running() for s in p.net_connections()]\n"
@@ -185,7 +202,8 @@ def test_a_local_cluster_listens_on_loopback_and_ends_with_its_job(run_program, 
         job = max(os.listdir(locations.home() / "jobs"))
         main(["status", job])
         main(["logs", job])
-        """
+        """,
+        **another_cluster,
     )
     assert result.stdout.count("rows 7\n{'127.0.0.1'}\n") == 2, result.stdout
     assert "\nFAILED\n" in result.stdout
