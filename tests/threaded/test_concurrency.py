@@ -86,3 +86,24 @@ def test_two_threads_that_fit_at_once_keep_their_seeded_results():
         together = list(threads.map(trained, (1, 2)))
     for seed, est in enumerate(together, 1):
         assert_same_weights(est, trained(seed), 0)
+
+
+@pytest.mark.timeout(60)
+def test_a_group_that_one_estimator_cannot_use_stays_open_for_the_call_that_holds_it(
+    monkeypatch, capsys
+):
+    est, calm = estimator(regressor), estimator(regressor)
+    expected = calm.fit((X, Y), 3, 10, verbose=0)
+    held, _ = est._workers.acquire()
+
+    def start_another_estimator(epoch, logs):
+        if epoch == 0:
+            with monkeypatch.context() as patch:
+                patch.setattr(held, "can_meet", lambda need: False)
+                other = ThreadPoolExecutor().submit(estimator, regressor).result()
+                assert other._workers.acquire()[0] is not held
+            assert not held.closed
+
+    history = est.fit((X, Y), 3, 10, on_epoch=start_another_estimator, verbose=0)
+    assert history.history == expected.history
+    assert "Lost" not in capsys.readouterr().out
