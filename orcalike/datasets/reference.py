@@ -1,6 +1,5 @@
 """How a dataset was made, as plain data from which another program can make it again."""
 
-import base64
 import dataclasses
 import hashlib
 import json
@@ -11,6 +10,7 @@ from typing import Any, Protocol, Self
 
 import pyarrow as pa
 
+from orcalike.data.columns.types import schema_from_text, schema_to_text
 from orcalike.errors import ArgumentError, warn
 from orcalike.io import locations
 from orcalike.io.files import File
@@ -111,8 +111,7 @@ class Reference:
     def to_json(self) -> dict[str, Any]:
         options = dict(self.options)
         if "column_types" in options:
-            schema = pa.schema(options["column_types"]).serialize()
-            options["column_types"] = base64.b64encode(schema).decode()
+            options["column_types"] = schema_to_text(pa.schema(options["column_types"]))
         if "skip_lines" in options:
             options["skip_lines"] = list(map(int, options["skip_lines"]))
         paths = _without_credentials(self.paths)
@@ -128,7 +127,7 @@ class Reference:
 def options_from_json(stored: Mapping[str, Any]) -> dict[str, Any]:
     options = dict(stored)
     if "column_types" in options:
-        schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(options["column_types"])))
+        schema = schema_from_text(options["column_types"])
         options["column_types"] = dict(zip(schema.names, schema.types, strict=True))
     return options
 

@@ -25,7 +25,7 @@ def save_model(store: ModelStore, path: locations.Location) -> None:
 def model_file(store: ModelStore) -> bytes:
     model = store.built_copy()
     state = store.state
-    notes = notes_on(store, store.remembered) | {"keras_settings": settings_of(model)}
+    notes = notes_on(store, store.remembered)
     notes["random_state"] = [values.tolist() for values in state.random]
     with with_settings_of(model):
         return file.model_to_bytes(model, notes, state.others)

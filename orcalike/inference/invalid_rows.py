@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from orcalike.data.columns.flat_values import as_one_array
 from orcalike.data.columns.types import is_list, is_vector
 from orcalike.errors import DataError, UserCodeError
+from orcalike.inference.output_columns import among_nulls
 from orcalike.model.lazy_tf import tf
 
 Score = Callable[[pa.Table], list[pa.Array]]
@@ -22,9 +23,8 @@ def scored_where_valid(
     for name in unfilled:  # the common case, which would take long to find by halving
         is_missing |= _has_missing(as_one_array(table[name]))
     parts = list(_by_halves(score, table.filter(~is_missing), types))
-    places = pa.array(np.cumsum(~is_missing) - 1, mask=is_missing)
     return [
-        pa.concat_arrays([part[number] for part in parts]).take(places)
+        among_nulls(pa.concat_arrays([part[number] for part in parts]), is_missing)
         for number in range(len(types))
     ]
 

@@ -68,6 +68,11 @@ def _nested(arrow_type: pa.DataType, shape: tuple[int | None, ...]) -> pa.DataTy
     return arrow_type
 
 
+def among_nulls(values: pa.Array, is_null: np.ndarray) -> pa.Array:
+    """Puts the values, in their order, in the rows that are not null."""
+    return values.take(pa.array(np.cumsum(~is_null) - 1, mask=is_null))
+
+
 def to_arrow(array: np.ndarray, arrow_type: pa.DataType) -> pa.Array:
     if not pa.types.is_list(arrow_type):
         return pa.array(array.ravel()).cast(arrow_type)

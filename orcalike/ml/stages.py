@@ -24,7 +24,7 @@ from orcalike.driver.inputs import Inputs
 from orcalike.driver.portable_model import PortableModel
 from orcalike.errors import ArgumentError, ModelError
 from orcalike.estimator import Estimator
-from orcalike.inference.output_columns import to_arrow
+from orcalike.inference.output_columns import among_nulls, to_arrow
 from orcalike.ml.params import OF_FIT, OF_FROM_KERAS, ModelParams, TrainingParams
 from orcalike.ml.persistence import StageReader, StageWriter
 from orcalike.model.signature import TensorSpec
@@ -180,8 +180,10 @@ class _ConvertingSource(SparkSource):
             flat = read_flat_values("output", pa.chunked_array([scored])).values
             values = convert(flat.to_numpy().astype(np.float64).reshape(len(scored), -1))
             is_null = output.is_null().to_numpy(zero_copy_only=False)
-            places = pa.array(np.cumsum(~is_null) - 1, mask=is_null)
-            return [to_arrow(values[key], field.type).take(places) for key, field in fields.items()]
+            return [
+                among_nulls(to_arrow(values[key], field.type), is_null)
+                for key, field in fields.items()
+            ]
 
         converted = dataclasses.replace(new, fields=tuple(fields.values()), compute=compute)
         return super().with_columns(converted)

@@ -1,6 +1,5 @@
 """The columns that a trained model is given, as they were in its training table."""
 
-import base64
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +7,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from orcalike.data.columns.types import declared_type, element_type, kind_of
+from orcalike.data.columns.types import (
+    declared_type,
+    element_type,
+    kind_of,
+    schema_from_text,
+    schema_to_text,
+)
 from orcalike.errors import DataError
 from orcalike.model.signature import Shape, TensorSpecs
 
@@ -77,27 +82,23 @@ class RawColumns:
 
     def to_json(self) -> dict[str, Any]:
         own = self.transform
-        transform = own and {**vars(own), "reads": list(own.reads), "made": _encoded(own.made)}
-        schema, optional = _encoded(self.schema), list(self.optional)
+        transform = own and {
+            **vars(own),
+            "reads": list(own.reads),
+            "made": schema_to_text(own.made),
+        }
+        schema, optional = schema_to_text(self.schema), list(self.optional)
         return {"schema": schema, "optional": optional, "transform": transform}
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "RawColumns":
         own = saved["transform"]
         transform = own and TransformColumns(
-            tuple(own["reads"]), _decoded(own["made"]), own["row_bytes"]
+            tuple(own["reads"]), schema_from_text(own["made"]), own["row_bytes"]
         )
-        return cls(_decoded(saved["schema"]), tuple(saved["optional"]), transform)
+        return cls(schema_from_text(saved["schema"]), tuple(saved["optional"]), transform)
 
 
 def _family(arrow_type: pa.DataType) -> str | None:
     kind = kind_of(arrow_type)
     return "real" if kind == "integer" else kind
-
-
-def _encoded(schema: pa.Schema) -> str:
-    return base64.b64encode(schema.serialize()).decode()
-
-
-def _decoded(text: str) -> pa.Schema:
-    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))

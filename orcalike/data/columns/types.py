@@ -1,5 +1,6 @@
 """Which column types a model can take, and how to convert those that it cannot."""
 
+import base64
 import math
 from numbers import Integral
 from typing import Any, Literal
@@ -56,6 +57,14 @@ def kind_of(arrow_type: pa.DataType) -> Kind | None:
 
 def declared_type(field: pa.Field) -> str:
     return (field.metadata or {}).get(DECLARED_TYPE, str(field.type).encode()).decode()
+
+
+def schema_to_text(schema: pa.Schema) -> str:
+    return base64.b64encode(schema.serialize()).decode()
+
+
+def schema_from_text(text: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
 
 
 def conversion_hint(field: pa.Field) -> str:
