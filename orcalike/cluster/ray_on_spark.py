@@ -33,6 +33,7 @@ _POLL_S = 0.25
 _SETTLED_S = 5  # without a new executor, since Spark does not always say how many will come
 _LATE_S = 60  # the same, while some are known to be missing
 _EXIT_S = 10
+_AGENTS_EXIT_S = 8  # from the end of a node's task; Ray's own timers take about 4 s
 
 
 def check_session(session: object) -> None:
@@ -253,9 +254,18 @@ def _shut_down(context: "SparkContext") -> None:
             return
     head = cluster.head_proc
     with ending_descendants_of([psutil.Process(head.pid)] if head.poll() is None else [], _EXIT_S):
-        with contextlib.suppress(AttributeError):  # of a stopped SparkContext
-            cluster_init.shutdown_ray_cluster()
-        cluster_init._active_ray_cluster = None
-        head.terminate()
-        if context._jsc is not None:
-            _await_running_tasks(context, 0)
+        try:
+            if context._jsc is not None:
+                _end_nodes(cluster, context)
+        finally:
+            with contextlib.suppress(AttributeError):  # of a stopped SparkContext
+                cluster_init.shutdown_ray_cluster()
+            cluster_init._active_ray_cluster = None
+            head.terminate()
+
+
+def _end_nodes(cluster: Any, context: "SparkContext") -> None:
+    """Before the head, because their agents report to it and would keep trying for a minute."""
+    cluster.spark_job_server.shutdown()
+    _await_running_tasks(context, 0)
+    time.sleep(_AGENTS_EXIT_S)

@@ -19,7 +19,7 @@ COMMON = """
             return [line for line in lines if "ray::" in line or "/ray" in line or " ray." in line]
 
         def assert_ray_ends():
-            deadline = time.monotonic() + 60
+            deadline = time.monotonic() + 40  # an agent that has lost its head stays for 60 s
             while rays_processes():
                 assert time.monotonic() < deadline, rays_processes()
                 time.sleep(0.5)
