@@ -6,8 +6,8 @@ endif
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install java seaweedfs azurite kubernetes pretrained demo test-unit test test-slow test-cluster test-install \
-	test-versions lint docs bench constraints
+.PHONY: install java seaweedfs azurite kubernetes pretrained demo test-unit test-unit-slow test \
+	test-slow test-cluster test-install test-versions lint docs bench constraints
 
 install: $(INSTALLED)
 
@@ -29,10 +29,15 @@ demo: java
 	@$(BIN)/python tutorials/digits.py
 
 SELECT := not slow
+UNIT_TESTS := tests/unit tests/threaded
 ENGINE_TESTS := $(addprefix tests/,cluster jobs lifecycle large)
 
 test-unit: $(INSTALLED)
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m "$(SELECT)" tests/unit tests/threaded $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(UNIT_TESTS) $(ARGS)
+
+# These only compute, so they can give way to other work.
+test-unit-slow: $(INSTALLED)
+	nice -n 19 $(BIN)/python -m pytest --timeout 900 -m slow $(UNIT_TESTS) $(ARGS)
 
 test: java test-unit
 	$(BIN)/python -m pytest -m "$(SELECT)" $(ENGINE_TESTS) $(ARGS)

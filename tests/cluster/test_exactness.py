@@ -32,10 +32,14 @@ def df(spark):
     return frame(spark, features=X, label=Y, target=TARGET[:, 0], weight=np.linspace(0, 2, 41))
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_fit_evaluate_and_predict_match_plain_keras(df, workers, communication):
+def skip_if_redundant(workers, communication):
     if (workers, communication) == (1, "strategy"):
         pytest.skip("a single worker exchanges nothing either way")
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_fit_evaluate_and_predict_match_plain_keras(df, workers, communication):
+    skip_if_redundant(workers, communication)
     est = estimator(classifier, workers)
     plain = plain_twin(est, classifier)
     class_weight = {0: 0.5, 2: 3.0}
@@ -98,7 +102,9 @@ def test_synchronized_batch_normalization_is_exact():
 @pytest.mark.parametrize(
     ("workers", "option"), [(2, {"run_eagerly": True}), (1, {"jit_compile": True})]
 )
-def test_eager_and_compiled_models(workers, option):
+def test_eager_and_compiled_models(workers, option, communication):
+    skip_if_redundant(workers, communication)
+
     def creator(config):
         return small_regressor(metrics=["mae"], **option)
 

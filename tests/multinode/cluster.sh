@@ -30,6 +30,8 @@ for name in ("JAVA_HOME", "SPARK_HOME", "PYSPARK_PYTHON"): print(f"export {name}
   daemon="$SPARK_HOME/bin/spark-class org.apache.spark.deploy"
   # Spark gives a silent worker up after a minute by default.
   export SPARK_DAEMON_JAVA_OPTS="-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Dspark.worker.timeout=20"
+  # Ray starts the nodes of one machine 10 s apart, and takes ours for such by their common /tmp.
+  export RAY_ON_SPARK_RAY_WORKER_NODE_STARTUP_INTERVAL=0
   export SPARK_LOCAL_IP=10.77.0.1
   $daemon.master.Master --host 10.77.0.1 >/mnt/master.log 2>&1 &
   export NODE_COMMAND="env SPARK_LOCAL_IP=\$NODE_IP $daemon.worker.Worker --host \$NODE_IP \
