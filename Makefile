@@ -1,13 +1,16 @@
 IS_SUPPORTED := import ensurepip, sys; assert (3, 11) <= sys.version_info < (3, 14)
+# A distribution's Python is built with profile-guided optimisation, and pyenv's is not.
+SYSTEM_PYTHON := /usr/bin/python3.11
 ifndef PYTHON
-PYTHON := $(shell for name in python3.11 python3.12 python3.13 python3 python; do \
+PYTHON := $(shell for name in $(SYSTEM_PYTHON) python3.11 python3.12 python3.13 python3 python; do \
 	$$name -c '$(IS_SUPPORTED)' 2>/dev/null && echo $$name && break; done)
 endif
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
 .PHONY: install java seaweedfs azurite kubernetes pretrained demo test-unit test-unit-slow test \
-	test-slow test-cluster test-install test-versions lint docs bench constraints
+	test-engines test-low-priority test-slow test-cluster test-install test-versions lint docs \
+	bench constraints
 
 install: $(INSTALLED)
 
@@ -31,23 +34,35 @@ demo: java
 SELECT := not slow
 UNIT_TESTS := tests/unit tests/threaded
 ENGINE_TESTS := $(addprefix tests/,cluster jobs lifecycle large)
+PYTEST := $(BIN)/python -m pytest
+YIELDING_PYTEST := nice -n 19 $(PYTEST) --timeout 900
+ON_TWO_CORES := -n 2 --dist worksteal
 
 test-unit: $(INSTALLED)
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(UNIT_TESTS) $(ARGS)
+	$(PYTEST) $(ON_TWO_CORES) -m "not slow" $(UNIT_TESTS) $(ARGS)
 
-# These only compute, so they can give way to other work.
 test-unit-slow: $(INSTALLED)
-	nice -n 19 $(BIN)/python -m pytest --timeout 900 -m slow $(UNIT_TESTS) $(ARGS)
+	$(YIELDING_PYTEST) -m slow $(UNIT_TESTS) $(ARGS)
 
-test: java test-unit
-	$(BIN)/python -m pytest -m "$(SELECT)" $(ENGINE_TESTS) $(ARGS)
+# The engines' tests leave the cores idle for a quarter of their time, which the others can use.
+test: java
+	$(PYTEST) $(ON_TWO_CORES) -m "not slow and not low_priority" $(UNIT_TESTS) $(ARGS)
+	$(MAKE) --jobs=2 test-engines test-low-priority
+
+test-engines: java
+	$(PYTEST) -m "$(SELECT)" $(ENGINE_TESTS) $(ARGS)
+
+# Their report is held back until they end, so that it does not mix with the engines' progress.
+test-low-priority: $(INSTALLED)
+	@report=$$($(YIELDING_PYTEST) $(ON_TWO_CORES) -m "not slow and low_priority" $(UNIT_TESTS) \
+		$(ARGS) 2>&1); status=$$?; printf '\n%s\n' "$$report"; exit $$status
 
 # The slow tests skip those that need a model which is neither cached nor within reach.
 pretrained: $(INSTALLED)
 	$(BIN)/python tests/pretrained.py
 
 test-slow: java
-	$(BIN)/python -m pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 # An S3 server for the tests, which skip without it.
 seaweedfs: $(INSTALLED)
@@ -65,7 +80,7 @@ kubernetes: $(INSTALLED)
 		create --quiet --yes --prefix "$(CURDIR)/.venv/kubernetes" -c conda-forge kubernetes-server etcd
 
 test-cluster: java seaweedfs azurite kubernetes
-	$(BIN)/python -m pytest tests/multinode $(ARGS)
+	$(PYTEST) tests/multinode $(ARGS)
 
 test-install: java
 	tests/installed.sh

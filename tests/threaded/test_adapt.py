@@ -9,6 +9,8 @@ from support import assert_same_weights, batches_of, estimator
 
 import orcalike
 
+pytestmark = pytest.mark.low_priority
+
 layers = keras.layers
 
 

@@ -8,6 +8,8 @@ from support import estimator, table, visit_counter, visits
 
 import orcalike
 
+pytestmark = pytest.mark.low_priority
+
 
 @pytest.fixture(scope="module")
 def counter():

@@ -18,6 +18,8 @@ from support import (
 
 import orcalike
 
+pytestmark = pytest.mark.low_priority
+
 # With batches of 10, no batch divides among 3 workers and the last has one row.
 X, Y = classified_rows(41)
 TARGET = X[:, :1] - 2 * X[:, 1:2]

@@ -23,6 +23,8 @@ from orcalike import ArgumentError, DataError, Estimator
 from orcalike.data.batches import holdout
 from orcalike.data.sources import in_memory
 
+pytestmark = pytest.mark.low_priority
+
 X, Y = classified_rows(60)
 Y = np.where(np.arange(60) % 3 == 0, Y, 0)
 IN_ORDER = {"shuffle": False, "verbose": 0}

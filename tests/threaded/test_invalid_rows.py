@@ -6,6 +6,8 @@ from support import classified_rows, classifier, embedder, estimator, regressor,
 
 from orcalike import ArgumentError, DataError, OrcalikeWarning, UserCodeError
 
+pytestmark = pytest.mark.low_priority
+
 X, Y = classified_rows(40)
 
 

@@ -14,6 +14,8 @@ from orcalike.model import keras_api, keras_names
 from orcalike.model.file import ArchiveCreator
 from orcalike.model.later_keras import without_later_defaults
 
+pytestmark = pytest.mark.low_priority
+
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 TOKENS = np.random.default_rng(0).integers(1, 9, size=(12, 5))
 PADDED = np.where(np.arange(5) < np.arange(12)[:, None] % 5 + 1, TOKENS, 0)

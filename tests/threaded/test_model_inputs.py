@@ -19,7 +19,10 @@ from support import (
 
 import orcalike
 
-pytestmark = pytest.mark.filterwarnings("error::orcalike.OrcalikeWarning")
+pytestmark = [
+    pytest.mark.low_priority,
+    pytest.mark.filterwarnings("error::orcalike.OrcalikeWarning"),
+]
 
 RANDOM = np.random.default_rng(0)
 USERS, ITEMS = RANDOM.integers(6, size=(2, 18))

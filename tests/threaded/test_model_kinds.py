@@ -20,7 +20,10 @@ from support import (
 
 import orcalike
 
-pytestmark = pytest.mark.filterwarnings("error::orcalike.OrcalikeWarning")
+pytestmark = [
+    pytest.mark.low_priority,
+    pytest.mark.filterwarnings("error::orcalike.OrcalikeWarning"),
+]
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 X, CLASSES = classified_rows(18)

@@ -17,6 +17,8 @@ from support import (
 import orcalike
 from orcalike import Estimator
 
+pytestmark = pytest.mark.low_priority
+
 X, Y = classified_rows(40)
 
 

@@ -21,6 +21,8 @@ import orcalike
 from orcalike.distributed.communicator import Cancelled
 from orcalike.distributed.gradients import weighted_sum
 
+pytestmark = pytest.mark.low_priority
+
 RANKS, SEEDS = st.integers(1, 40), st.integers(0, 2**16)
 
 

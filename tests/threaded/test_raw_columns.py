@@ -14,6 +14,8 @@ from tensorflow.python.tools.saved_model_utils import get_meta_graph_def
 
 import orcalike
 
+pytestmark = pytest.mark.low_priority
+
 layers = keras.layers
 X, Y = classified_rows(40)
 NAMES = ["spam", "ham", "eggs"]

@@ -7,6 +7,8 @@ from support import assert_same_weights, classified_rows, estimator, plain_twin
 
 import orcalike
 
+pytestmark = pytest.mark.low_priority
+
 DATA = classified_rows(40)
 FIT = {"batch_size": 16, "shuffle": False, "verbose": 0}
 

@@ -11,6 +11,8 @@ from support import assert_same_weights, classified_rows, estimator, small_regre
 import orcalike
 from orcalike.distributed import gradients
 
+pytestmark = pytest.mark.low_priority
+
 X, _ = classified_rows(24)
 DATA = X, 5 * X[:, :1]
 FIT = {"batch_size": 12, "verbose": 0}

@@ -20,7 +20,10 @@ import orcalike
 from orcalike.distributed.gathering import gather_rows
 from orcalike.model.rows import slice_rows
 
-pytestmark = pytest.mark.filterwarnings("error::orcalike.OrcalikeWarning")
+pytestmark = [
+    pytest.mark.low_priority,
+    pytest.mark.filterwarnings("error::orcalike.OrcalikeWarning"),
+]
 
 # With batches of 8, three workers have uneven shares, and the last batch leaves one without a row.
 X = np.stack([np.sin(np.arange(18)), np.cos(np.arange(18))], 1).astype("f4")

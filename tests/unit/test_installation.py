@@ -79,10 +79,13 @@ def test_raydp_is_passed_over_beside_a_spark_that_it_was_not_made_for(monkeypatc
     assert not raydp_session.is_usable()
 
 
-def test_make_takes_any_supported_python_that_runs(tmp_path):
+@pytest.mark.parametrize("system_has_one", [False, True])
+def test_make_takes_the_systems_python_or_any_supported_one_that_runs(tmp_path, system_has_one):
+    system = sys.executable if system_has_one else tmp_path / "absent"
     (tmp_path / "python3.11").write_text("#!/bin/sh\nexit 127")  # as pyenv's unselected ones do
     (tmp_path / "python3.11").chmod(0o755)
     (tmp_path / "python3.13").symlink_to(sys.executable)
     command = f"PATH={tmp_path} $(command -v make) --dry-run --always-make install"
+    command += f" SYSTEM_PYTHON={system}"
     planned = subprocess.check_output(["sh", "-c", command], cwd=ROOT, text=True, timeout=30)
-    assert "python3.13 -m venv" in planned
+    assert f"{system if system_has_one else 'python3.13'} -m venv" in planned
