@@ -102,6 +102,55 @@ def embedder(config):
     return model
 
 
+def with_trackers(way="plain", *, renames=True, keras=keras):
+    """A creator of a model whose steps log as Keras's example of an autoencoder does, and more."""
+
+    class Tracked(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = keras.layers.Dense(1, "sigmoid")
+            self.total = keras.metrics.Mean(name="total_loss")
+            self.recall = keras.metrics.Recall(name="recall")
+
+        def call(self, x):
+            return self.dense(x)
+
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss, logs = self.score(*data)
+            weights = self.trainable_weights
+            self.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+            return logs
+
+        def test_step(self, data):
+            return self.score(*data)[1]
+
+        def score(self, x, y):
+            p = self(x)
+            loss = tf.reduce_mean(tf.square(y - p))
+            if way == "decorated" and loss < 0:  # which only autograph can trace
+                loss = -loss
+            self.total.update_state(loss)
+            self.recall.update_state(y, p)
+            logs = self.compute_metrics(x, y, p, None)
+            if not renames:
+                return loss, {"total_loss": logs["total_loss"], "recall": logs["recall"]}
+            both = logs["precision"] * self.recall.result()
+            return loss, {"mean": logs["total_loss"], "exp": tf.exp(self.total.result()), "f": both}
+
+        if way == "decorated":
+            train_step, test_step = tf.function(train_step), tf.function(test_step)
+
+    def creator(config):
+        model = Tracked()
+        model(np.zeros((1, 4), "f4"))
+        metrics = [keras.metrics.Precision(name="precision")]
+        model.compile(keras.optimizers.SGD(0.5), metrics=metrics, run_eagerly=way == "eager")
+        return model
+
+    return creator
+
+
 def visit_counter(config):
     """Each time that training sees id i, weight i falls by exactly 1."""
 

@@ -25,6 +25,9 @@ class Gathering:
         metrics: Whether the compiled metrics get the outputs, decided in the same way.
         own_methods: Whether a `compute_loss` or `compute_metrics` of the user's gets them.
         whole_metrics: The ids of the metrics that have seen whole batches, and need no merging.
+        logged_metrics: The ids of the metrics that a traced step merges, since its logs need them.
+        may_log_any: Whether an eager step merges all metrics, since it does not show which its
+            logs need. Its first run decides it, if it is `None`.
         is_used: Whether the step gathers anything.
     """
 
@@ -32,11 +35,16 @@ class Gathering:
     metrics: bool | None = None
     own_methods: bool = False
     whole_metrics: set[int] = field(default_factory=set)
+    logged_metrics: set[int] = field(default_factory=set)
+    may_log_any: bool | None = None
     is_used: bool = False
 
     @classmethod
     def of_everything(cls) -> "Gathering":
         return cls(losses="outputs", metrics=True, own_methods=True)
+
+    def merged_in_step(self, model: Model) -> set[int]:
+        return set(map(id, model.metrics)) if self.may_log_any else self.logged_metrics
 
 
 class WholeBatch:

@@ -50,6 +50,11 @@ def overriding(target: object, name: str, value: object) -> Iterator[None]:
             del attributes[name]
 
 
+def _converting() -> Any:
+    current = tf.__internal__.autograph.control_status_ctx()
+    return type(current)(status=type(current.status).ENABLED)
+
+
 def is_of_keras(definition: object) -> bool:
     """Whether a class or a function is Keras's own."""
     return (getattr(definition, "__module__", None) or "").partition(".")[0] in KERAS_PACKAGES
@@ -143,12 +148,17 @@ class Keras3:
             return method
         return tf.__internal__.autograph.tf_convert(method, self.converting())
 
+    def undecorated(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """A `tf.function` would hide its graph, and keep what it was first traced with."""
+        if not isinstance(method, tf.types.experimental.PolymorphicFunction):
+            return method
+        if tf.executing_eagerly():
+            return method.python_function
+        return tf.__internal__.autograph.tf_convert(method.python_function, _converting())
+
     def converting(self) -> Any:
         """Inside this, Keras 2 makes the losses and metrics that it calls `traceable` again."""
-        if not self.autograph:
-            return contextlib.nullcontext()
-        current = tf.__internal__.autograph.control_status_ctx()
-        return type(current)(status=type(current.status).ENABLED)
+        return _converting() if self.autograph else contextlib.nullcontext()
 
     def is_optimizer(self, value: object) -> bool:
         return isinstance(value, self.keras.optimizers.Optimizer)

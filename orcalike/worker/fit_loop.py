@@ -189,11 +189,14 @@ class FitLoop:
             return
         start = time.monotonic()
         self._move(metrics=state.read(replica.api.metric_variables(self._model)))
-        if step_loop.must_pause or step_loop.clock > self._commit_due:
+        if step_loop.must_pause:
             self._check_weights()
             self._commit()
-            if step_loop.must_pause:
-                raise _Pausing
+            raise _Pausing
+        if step_loop.clock > self._commit_due:
+            with replica.sync.keeping_own_statistics():
+                self._check_weights()
+                self._commit()
             self._commit_due = max(self._commit_due, step_loop.clock + self._affordable(start))
         elif would_forget:
             self._plan_snapshot()

@@ -189,6 +189,8 @@ class Replica:
             with self._tracing():
                 function = dataclasses.replace(function, gathering=Gathering.of_everything())
             self._functions[key] = function
+        if function.gathering.may_log_any is None:
+            function.gathering.may_log_any = verdict.may_log_any
         if (mismatch := verdict.mismatch) is not None:
             if self.check == "raise":
                 raise ModelError(mismatch.message)

@@ -35,10 +35,15 @@ _ROWS = (4, 3, 1)
 
 @dataclass(frozen=True)
 class Verdict:
-    """Whether the step must gather all that it can, and what differs even so."""
+    """Whether the step must gather all that it can, and what differs even so.
+
+    Attributes:
+        may_log_any: What the trial has decided for `Gathering`, ahead of the first real step.
+    """
 
     gather_everything: bool = False
     mismatch: Mismatch | None = None
+    may_log_any: bool | None = None
 
 
 def check_step(
@@ -50,13 +55,17 @@ def check_step(
         trial = _Trial(model, guard, function, block)
         if guard.attempt(trial.take_rows) is None:
             return Verdict()
-        found = trial.mismatch(replace(function.gathering, whole_metrics=set()))
+        usual = replace(function.gathering, whole_metrics=set())
+        found = trial.mismatch(usual)
+        verdict = Verdict(may_log_any=guard.group.broadcast(usual.may_log_any, "decide alike"))
         if not isinstance(found, Mismatch):
-            return Verdict()
-        gathered = trial.mismatch(Gathering.of_everything())
+            return verdict
+        everything = replace(Gathering.of_everything(), logged_metrics=usual.logged_metrics)
+        gathered = trial.mismatch(everything)
     if gathered is True or (isinstance(gathered, Mismatch) and gathered.size < found.size / 2):
-        return Verdict(True, None if gathered is True else gathered)
-    return Verdict(False, found)
+        remaining = None if gathered is True else gathered
+        return replace(verdict, gather_everything=True, mismatch=remaining)
+    return replace(verdict, mismatch=found)
 
 
 class _Trial:
@@ -84,7 +93,10 @@ class _Trial:
         guard = self._guard
         first = sum(self._counts[: guard.rank]) if self._own else 0
         own = slice_rows(self._rows, first, first + max(self._own, 1))
+        was_undecided = gathering.may_log_any is None
         shares = guard.attempt(lambda: self._step(own, self._own, guard, gathering))
+        if shares and was_undecided and gathering.may_log_any:  # too late for that step's logs
+            return self.mismatch(gathering)
         judged = shares and guard.attempt(lambda: guard.rank == 0 and self._judge(shares))
         return guard.group.broadcast(judged or False, "share the self-check's verdict")
 
@@ -116,7 +128,7 @@ class _Trial:
             with as_share_of_batch(
                 model, group, *numbers, gathering, training=training, accumulating=False
             ):
-                returned = own_step(model, batch, training=training)
+                returned = own_step(model, batch, group, numbers[0], gathering, training=training)
             if not rows:
                 merge.undo()
             results = model.get_metrics_result()

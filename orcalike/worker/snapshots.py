@@ -1,7 +1,7 @@
 """The recent state that each worker holds, so that a loss repeats about a second of training.
 
-Unlike a commit, a snapshot neither checks nor averages anything. When it is taken therefore
-changes no result, and a fit that goes on from it has the same bits as one that was left alone.
+Unlike a commit, a snapshot neither checks nor averages anything. A fit that goes on from it
+therefore has the same weights, bit for bit, as one that was left alone.
 """
 
 import copy

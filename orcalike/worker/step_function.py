@@ -9,8 +9,10 @@ from orcalike.data.batches.steps import StepBlock
 from orcalike.distributed.communicator import Communicator
 from orcalike.distributed.fit_plan import Logs
 from orcalike.distributed.global_batch import as_share_of_batch, plain_means
+from orcalike.distributed.logged_metrics import LoggedMetrics
 from orcalike.distributed.whole_batch import Gathering
 from orcalike.errors import DataError
+from orcalike.model.inspection import has_own
 from orcalike.model.keras_api import keras_api_of
 from orcalike.model.lazy_tf import Model, tf
 from orcalike.model.preprocessor import preprocessed
@@ -18,6 +20,8 @@ from orcalike.model.rows import slice_rows, take_rows
 from orcalike.model.signature import leaves
 from orcalike.model.stateful import check_stateful_rows, stateful_rows, with_known_rows
 from orcalike.worker import executor, xla
+
+_MOST_TRACES = 3
 
 
 @dataclass(eq=False)
@@ -38,7 +42,7 @@ class StepFunction:
     gathering: Gathering = field(default_factory=Gathering)
 
     def __post_init__(self) -> None:
-        self._weighted_means, xla_rows = 0, self.xla_rows
+        self._traced_for, xla_rows = self._metric_counts(), self.xla_rows
         self._stateful_rows = stateful_rows(self._model)
         self._loops: dict[int | None, Callable[..., Logs]] = {}
         if self._model.run_eagerly:
@@ -88,9 +92,15 @@ class StepFunction:
             )
             return function.get_concrete_function(self._spec, scalar, scalar)
 
-        step = trace()
-        # Keras may have made metrics during the trace, too late to weight them.
-        return step if self._weighted_means == len(plain_means(self._model)) else trace()
+        # A trace may make metrics, or show that it logs one, too late to treat them rightly.
+        for _ in range(_MOST_TRACES):
+            step = trace()
+            if self._traced_for == self._metric_counts():
+                break
+        return step
+
+    def _metric_counts(self) -> tuple[int, int]:
+        return len(plain_means(self._model)), len(self.gathering.logged_metrics)
 
     def _as_function(self, loop: Callable[..., Logs]) -> Callable[..., Logs]:
         count, real = tf.TensorSpec((), tf.int32), tf.TensorSpec((), tf.float32)
@@ -106,18 +116,42 @@ class StepFunction:
 
     def _one_step(self, batch: tuple[Any, ...], share: Any, rows: Any) -> Logs:
         model, training = self._model, self.training
-        self._weighted_means = len(plain_means(model))
+        self._traced_for = self._metric_counts()
         group, gathering = self._communicator, self.gathering
         with as_share_of_batch(model, group, share, rows, gathering, training=training):
-            return own_step(model, batch, training=training)
+            return own_step(model, batch, group, share, gathering, training=training)
 
 
-def own_step(model: Model, batch: tuple[Any, ...], *, training: bool) -> Logs:
+def own_step(
+    model: Model,
+    batch: tuple[Any, ...],
+    group: Communicator,
+    share: Any,
+    gathering: Gathering,
+    *,
+    training: bool,
+) -> Logs:
     """Returns what the step returns, or nothing where that is just the model's metrics."""
-    api = keras_api_of(model)
-    step = api.traceable(model.train_step if training else model.test_step)
-    with api.reading_tables_in_place(model):
-        logs = step(batch if len(batch) > 1 else batch[0])
+    api, name = keras_api_of(model), "train_step" if training else "test_step"
+    step = getattr(model, name)
+    if group.size > 1 or tf.executing_eagerly():
+        step = api.undecorated(step)
+
+    def run() -> Any:
+        with api.reading_tables_in_place(model):
+            return api.traceable(step)(batch if len(batch) > 1 else batch[0])
+
+    if group.size == 1 or not has_own(model, name):
+        return _beyond_metrics(model, run())
+    logged = LoggedMetrics(model, group, share, gathering)
+    with logged.installed():
+        returned = run()
+    logs = _beyond_metrics(model, returned)
+    logged.finish({name: returned[name] for name in logs})
+    return logs
+
+
+def _beyond_metrics(model: Model, logs: Any) -> Logs:
     if not isinstance(logs, Mapping) or set(logs) == set(model.get_metrics_result()):
         return {}
     return {name: tf.convert_to_tensor(value) for name, value in logs.items()}

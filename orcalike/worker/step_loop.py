@@ -48,13 +48,16 @@ class StepLoop:
         self._stop_flag = "stop_training" if function.training else "stop_evaluating"
         self.clock, self._created, self.must_pause = 0.0, time.monotonic(), False
         self._pace, self._steps_so_far, self._hook_step = 1, 0, 0
-        self._warned = self._between_hooks = self._hook_due = self._is_checked = False
+        self._warned = self._is_checked = False
+        self._has_hooks = self._between_hooks = self._hook_due = False
+        function.gathering.may_log_any = None  # a worker that has just joined does not know it
         self.begin(None, None)
 
     def begin(self, epoch: int | None, steps: int | None, first_step: int = 0) -> None:
         self._so_far = Progress(epoch=epoch, steps=steps, first_step=first_step, logs={})
         self.step, self.stopped = first_step, False
         self.logs: Logs = {}
+        self._merge: MetricMerge | None = None
         self.stopwatch, self._reported = Stopwatch(self._group), time.monotonic()
 
     def advance(self, data: Prefetcher, limit: int | None, at_most: int | None = None) -> int:
@@ -71,14 +74,13 @@ class StepLoop:
             return 0
 
         if not self._is_checked and blocks[0].batch_rows > 1:
-            self.function, self._is_checked = (
-                self._replica.checked(self.function, blocks[0]),
-                True,
-            )
+            self.function = self._replica.checked(self.function, blocks[0])
+            self._is_checked, self._merge = True, None
         count = sum(block.count for block in blocks)
         if not self._between_hooks:
             self._between_hooks, self._hook_step = True, self.step
             self._callbacks.call(f"on_{self._mode}_batch_begin", self.step)
+        self._has_hooks = until_hook is not None
         self._hook_due = until_hook in (None, count) or until_limit == count
         seconds = self._execute(blocks)
         self.step += count
@@ -102,6 +104,8 @@ class StepLoop:
     def _end_hook(self) -> None:
         if self._between_hooks:
             self._between_hooks = False
+            if self._has_hooks:  # which may change the metrics
+                self._merge = None
             self._callbacks.count_steps(self._mode, range(self._hook_step, self.step))
             self._callbacks.call(f"on_{self._mode}_batch_end", self.step - 1, dict(self.logs))
 
@@ -136,7 +140,10 @@ class StepLoop:
         """Runs the steps, and returns the seconds that the workers took on average."""
         replica, group, training = self._replica, self._group, self.function.training
         start = time.monotonic()
-        merge = MetricMerge(replica.model, group, self.function.gathering)
+        # The clock decides where these steps end, and so must not decide where sums are rounded.
+        merge = self._merge or MetricMerge(replica.model, group, self.function.gathering)
+        self._merge = merge
+        merge.reopen()
         running = group.running_collectives if self.function.communicates else phase
         first, last = self.step + 1, self.step + sum(block.count for block in blocks)
         steps = f"step {first}" if first == last else f"steps {first} to {last}"

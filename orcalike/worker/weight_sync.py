@@ -19,6 +19,7 @@ from orcalike.model.state import (
     name_of,
     optimizer_variables,
     other_variables,
+    restoring,
 )
 from orcalike.worker.scans import Scans, checksum
 
@@ -49,6 +50,15 @@ class WeightSync:
         shared.update(map(id, model.trainable_variables))
         loose = [v for v in loose_variables(model) if not v.trainable]
         return [v for v in api.weights(model) if id(v) not in shared] + loose
+
+    @contextlib.contextmanager
+    def keeping_own_statistics(self) -> Iterator[None]:
+        """For an average whose time the clock has chosen, and which must change no result."""
+        rows = self.rows
+        with restoring(self.row_statistics() if self._group.size > 1 else []):
+            yield
+        self.rows = rows
+        self.forget_scans()
 
     @contextlib.contextmanager
     def watching_batch_hook(self) -> Iterator[None]:

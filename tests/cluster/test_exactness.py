@@ -17,6 +17,7 @@ from support import (
     plain_twin,
     predictions,
     small_regressor,
+    with_trackers,
 )
 
 pytestmark = pytest.mark.usefixtures("communication")
@@ -83,6 +84,10 @@ def test_several_inputs_and_outputs_with_embeddings(spark):
     np.testing.assert_allclose(
         predictions(result, "size_prediction"), plain([items, X])[1][:, 0], atol=1e-5
     )
+
+
+def test_a_step_that_logs_values_computed_from_its_metrics():
+    assert_like_keras(with_trackers(), (X, (Y[:, None] == 0).astype("f4")), 2)
 
 
 def test_synchronized_batch_normalization_is_exact():

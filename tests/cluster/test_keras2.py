@@ -18,6 +18,7 @@ from support import (
     logged_steps,
     plain_twin,
     predictions,
+    with_trackers,
 )
 
 import orcalike
@@ -55,6 +56,14 @@ def test_fit_evaluate_predict_and_save_match_plain_keras(spark, tmp_path):
     loaded.fit(df, **PLAIN)
     plain.fit(X, Y, **PLAIN)
     assert_same_weights(loaded, plain)
+
+
+@pytest.mark.parametrize("way", ["decorated", "eager"])
+def test_a_step_that_logs_values_computed_from_its_metrics(way):
+    creator, data = with_trackers(way, keras=tf_keras), (X, (Y[:, None] == 0).astype("f4"))
+    plain = plain_twin(est := estimator(creator), creator)
+    expected = plain.fit(*data, validation_data=data, **PLAIN)
+    assert_same_logs(est.fit(data, validation_data=data, **PLAIN), expected.history)
 
 
 @pytest.mark.parametrize("legacy_optimizer", [False, True])

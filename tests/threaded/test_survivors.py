@@ -16,6 +16,7 @@ from support import (
     small_regressor,
     struck_together,
     with_dropout,
+    with_trackers,
 )
 
 import orcalike
@@ -53,6 +54,18 @@ def hooks_that_must_not_run_twice():
             self.steps.append(batch)
 
     return [Halving(), keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.7)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("check", ["warn", "off"])
+def test_a_new_worker_merges_an_eager_steps_metrics_as_the_survivor_does(check, tmp_path):
+    calm, est = (estimator(with_trackers("eager"), check=check) for _ in range(2))
+    data, killer = (
+        (X, (Y[:, None] == 0).astype("f4")),
+        fault("on_epoch_begin", 6, tmp_path / "mark"),
+    )
+    assert_same_logs(est.fit(data, callbacks=[killer], **OPTIONS), calm.fit(data, **OPTIONS))
+    assert (tmp_path / "mark").exists()
 
 
 @pytest.mark.parametrize("workers, victims", [(3, [0]), (3, [1, 2]), (2, [0, 1]), (1, [0])])
