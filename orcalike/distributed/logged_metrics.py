@@ -13,7 +13,7 @@ from orcalike.distributed.fit_plan import Logs
 from orcalike.distributed.whole_batch import Gathering
 from orcalike.model.keras_api import keras_api_of, overriding
 from orcalike.model.lazy_tf import Model, Tensor, Variable, tf
-from orcalike.model.signature import leaves
+from orcalike.model.signature import leaves, map_leaves
 from orcalike.model.state import restoring
 
 
@@ -79,7 +79,7 @@ class LoggedMetrics:
                 if id(metric) in self._gathering.merged_in_step(self._model):
                     stack.enter_context(restoring(metric.variables))
                     self._merge({id(metric)})
-                self._results.append((metric, own_result()))
+                self._results.append((metric, map_leaves(_value_of, own_result())))
             return self._results[-1][1]
 
         return overriding(metric, "result", result)
@@ -109,6 +109,11 @@ class LoggedMetrics:
         totals = tf.split(total, [change.shape[0] for change in changes])
         for variable, base, part in zip(variables, bases, totals, strict=True):
             variable.assign(tf.cast(base + tf.reshape(part, variable.shape), variable.dtype))
+
+
+def _value_of(result: Any) -> Any:
+    """A metric may return one of its variables, which would be read too late."""
+    return tf.convert_to_tensor(result) if hasattr(result, "assign") else result
 
 
 def _with_ancestors(tensors: list[Tensor]) -> set[int]:

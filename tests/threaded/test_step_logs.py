@@ -42,17 +42,22 @@ def test_results_under_their_own_names_are_not_merged_in_each_step(monkeypatch):
     assert_like_keras(with_trackers(renames=False), (X, IS_FIRST), 2)
 
 
-def test_a_metric_in_a_branch_that_only_some_workers_take():
+class Total(keras.metrics.Sum):
+    def result(self):
+        return self.total  # the variable itself, as in Keras's guide
+
+
+def test_a_metric_of_ones_own_in_a_branch_that_only_some_workers_take():
     class Rare(keras.Sequential):
         def train_step(self, data):
             logs = super().train_step(data)
             seen = tf.boolean_mask(data[0][:, 0], data[0][:, 0] > 1)
-            tf.cond(tf.size(seen) > 0, lambda: self.large(seen), lambda: 0.0)
+            tf.cond(tf.size(seen) > 0, lambda: 1 * self.large(seen), lambda: 0.0)
             return {"loss": logs["loss"], "twice": 2 * self.large.result()}
 
     def creator(config):
         model = Rare([keras.Input((4,)), keras.layers.Dense(1)])
-        model.large = keras.metrics.Sum(name="large")
+        model.large = Total(name="large")
         model.compile("sgd", "mse")
         return model
 
