@@ -101,6 +101,21 @@ def test_limits_of_delimited_files(tmp_path, monkeypatch, content, message):
         TabularDataset.from_delimited_files(tmp_path).to_arrow()
 
 
+@given(st.lists(st.lists(st.text('a,"\n\ré', max_size=5), min_size=1, max_size=5), min_size=1))
+def test_the_fields_of_the_widest_row_are_counted(rows):
+    csv.writer(written := io.StringIO()).writerows(rows)
+    content = f'{written.getvalue()}3" wide\n'.encode()
+    assert csv_rows._most_fields(content, ",", '"') == max(map(len, rows))
+
+
+def test_an_old_arrow_never_gets_a_row_with_too_many_fields(tmp_path, monkeypatch):
+    monkeypatch.setattr(csv_rows, "_ARROW_OVERFLOWS", True)
+    monkeypatch.setattr(csv_rows.pacsv, "read_csv", None)
+    (tmp_path / "a.csv").write_text("a,b\n" + '1,"2,3"\n' * 5 + "4,5,6\n")
+    with pytest.raises(DataError, match="line 7"):
+        TabularDataset.from_delimited_files(tmp_path).to_arrow()
+
+
 def test_separators_inside_quotes_are_no_columns(tmp_path):
     (tmp_path / "a.csv").write_text(f'"{"0; " * 200_000}",1\n' * 2)
     table = TabularDataset.from_delimited_files(tmp_path, header=False).to_arrow()

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as pacsv
+from packaging.version import Version
 
 from orcalike.datasets.formats.csv_dialect import CsvOptions, Dialect, TooManyFields, blanked
 from orcalike.datasets.formats.csv_quotes import look_like_rows
@@ -32,6 +33,8 @@ _BLOCK_CHARACTERS = 4 * 2**20
 _MAX_LINES_IN_A_ROW = 1_000_000
 _UNIT_SEPARATOR = "\x1f"
 _LINES_TO_CLOSE_A_QUOTE = 100
+# Before version 20, Arrow writes past the end of a buffer when a row has too many fields.
+_ARROW_OVERFLOWS = Version(pa.__version__).major < 20
 
 
 class MalformedRow(DataError):
@@ -94,7 +97,7 @@ class _Parser:
     def _parse_with_arrow(self, block: str) -> TextRows | None:
         """Many times faster, but it cannot name a line, so anything odd is left to Python."""
         dialect, separator, content = self._dialect, self._dialect.separator, block.encode()
-        quote = dialect.quote if dialect.quote and dialect.quote in block else False
+        quote = dialect.quote if dialect.quote and dialect.quote in block else None
         if dialect.spaced or dialect.is_aligned:
             return None
         if len(separator.encode()) > 1:  # Arrow splits at one byte
@@ -104,7 +107,9 @@ class _Parser:
             content = block.replace(dialect.separator, separator).encode()
         if quote and not _is_well_quoted(content, dialect):
             return None
-        rules = {"delimiter": separator, "quote_char": quote}
+        if _ARROW_OVERFLOWS and _most_fields(content, separator, quote) > self._width:
+            return None
+        rules = {"delimiter": separator, "quote_char": quote or False}
         try:
             table = pacsv.read_csv(
                 pa.BufferReader(content),
@@ -228,6 +233,14 @@ def _is_well_quoted(content: bytes, dialect: Dialect) -> bool:
     field = f"({quote}([^{quote}]|{quote}{quote})*{quote}|[^{quote}{ends}][^{ends}]*)?"
     matches = pc.match_substring_regex(pa.scalar(content), f"^{field}([{ends}]{field})*$")
     return not dialect.backslashes and matches.as_py()
+
+
+def _most_fields(content: bytes, separator: str, quote: str | None) -> int:
+    """Of any row. The content must be well quoted."""
+    if quote:
+        quoted = rf"(^|[\x{{{ord(separator):x}}}\r\n]){quote}([^{quote}]|{quote}{quote})*{quote}"
+        content = pc.replace_substring_regex(pa.scalar(content), quoted, r"\1").as_py()
+    return 1 + max((line.count(ord(separator)) for line in content.splitlines()), default=0)
 
 
 def _without_filler(rows: TextRows, dialect: Dialect) -> TextRows:
