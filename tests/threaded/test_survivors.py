@@ -60,10 +60,8 @@ def hooks_that_must_not_run_twice():
 @pytest.mark.parametrize("check", ["warn", "off"])
 def test_a_new_worker_merges_an_eager_steps_metrics_as_the_survivor_does(check, tmp_path):
     calm, est = (estimator(with_trackers("eager"), check=check) for _ in range(2))
-    data, killer = (
-        (X, (Y[:, None] == 0).astype("f4")),
-        fault("on_epoch_begin", 6, tmp_path / "mark"),
-    )
+    data = X, (Y[:, None] == 0).astype("f4")
+    killer = fault("on_epoch_begin", 6, tmp_path / "mark")
     assert_same_logs(est.fit(data, callbacks=[killer], **OPTIONS), calm.fit(data, **OPTIONS))
     assert (tmp_path / "mark").exists()
 

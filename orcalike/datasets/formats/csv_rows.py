@@ -227,10 +227,14 @@ class _Parser:
         )
 
 
+def _quoted_field(quote: str | None) -> str:
+    return f"{quote}([^{quote}]|{quote}{quote})*{quote}"
+
+
 def _is_well_quoted(content: bytes, dialect: Dialect) -> bool:
     """Arrow accepts text after a closing quote, where a stray quote may have swallowed rows."""
     quote, ends = dialect.quote, rf"\x{{{ord(dialect.separator):x}}}\r\n"
-    field = f"({quote}([^{quote}]|{quote}{quote})*{quote}|[^{quote}{ends}][^{ends}]*)?"
+    field = f"({_quoted_field(quote)}|[^{quote}{ends}][^{ends}]*)?"
     matches = pc.match_substring_regex(pa.scalar(content), f"^{field}([{ends}]{field})*$")
     return not dialect.backslashes and matches.as_py()
 
@@ -238,7 +242,7 @@ def _is_well_quoted(content: bytes, dialect: Dialect) -> bool:
 def _most_fields(content: bytes, separator: str, quote: str | None) -> int:
     """Of any row. The content must be well quoted."""
     if quote:
-        quoted = rf"(^|[\x{{{ord(separator):x}}}\r\n]){quote}([^{quote}]|{quote}{quote})*{quote}"
+        quoted = rf"(^|[\x{{{ord(separator):x}}}\r\n]){_quoted_field(quote)}"
         content = pc.replace_substring_regex(pa.scalar(content), quoted, r"\1").as_py()
     return 1 + max((line.count(ord(separator)) for line in content.splitlines()), default=0)
 
