@@ -21,10 +21,11 @@ from orcalike.distributed.fit_plan import CheckMode, FitOptions
 from orcalike.driver import saving
 from orcalike.driver.adapt import adapt, check_adapted
 from orcalike.driver.callbacks import SerializedCallbacks
-from orcalike.driver.checkpointing import Checkpointing
+from orcalike.driver.checkpointing import Checkpointing, Resume, Run
 from orcalike.driver.evaluate import EvaluateCall
 from orcalike.driver.export import export_model
 from orcalike.driver.fit import FitCall
+from orcalike.driver.fit_arguments import digests_of
 from orcalike.driver.inputs import Inputs, OnInvalid
 from orcalike.driver.model_facts import is_compiled, model_name
 from orcalike.driver.model_store import ModelStore
@@ -33,7 +34,7 @@ from orcalike.driver.predict import PredictCall, arguments_of_udf, columns_to_se
 from orcalike.driver.provenance import Provenance, check_experiment
 from orcalike.driver.recompile import recompile
 from orcalike.driver.workers import Workers
-from orcalike.errors import ArgumentError, ModelError
+from orcalike.errors import ArgumentError
 from orcalike.io.locations import Location, absolute
 from orcalike.model.classes import ClassNames
 from orcalike.model.factory import ModelFactory
@@ -65,13 +66,12 @@ class Estimator:
         self,
         store: ModelStore,
         workers: Workers,
-        model_dir: str | None,
+        run: Run | None,
         experiment: str | None,
         config: Any = None,
-        seed: int | None = None,
     ) -> None:
-        self._given_config, self._given_seed = config, seed
-        self._store, self._workers, self._model_dir = store, workers, model_dir
+        self._given_config = config
+        self._store, self._workers, self._run = store, workers, run
         self._checkpointing = self._new_checkpointing()
         self._provenance = Provenance(experiment, functools.partial(mlflow_model_of, store))
 
@@ -144,6 +144,7 @@ class Estimator:
             ShippingError: The creator or `config` holds something that cannot be serialized.
             ClusterError: The cluster can never hold these workers.
         """
+        arguments = dict(locals())
         refuse_unserializable(model_creator, "model_creator")
         checks.check_function(model_creator, "model_creator", "config")
         checks.check_mapping("config", config)
@@ -168,13 +169,15 @@ class Estimator:
         max_failures = checks.check_int("max_failures", max_failures, minimum=0)
         workers = Workers(request, max_failures, checkpoint_seconds, check)
         factory = ModelFactory(model_creator, copy.copy(config) or {}, own_seed, use_gpu=use_gpu)
-        directory = None if model_dir is None else absolute(model_dir, "model_dir")
+        run = None
+        if model_dir is not None:
+            run = Run(absolute(model_dir, "model_dir"), seed and own_seed, digests_of(arguments))
         if starts := not isinstance(model_creator, ArchiveCreator):  # which may only ever predict
             workers.connect()
         store = ModelStore(factory, rules, workers.count)
         if starts:
             workers.start_early()
-        return cls(store, workers, directory, experiment, config, seed)
+        return cls(store, workers, run, experiment, config)
 
     def fit(
         self,
@@ -196,7 +199,7 @@ class Estimator:
         shuffle: bool = True,
         callbacks: Sequence[Any] | None = None,
         data_config: Mapping[str, Any] | None = None,
-        resume: bool = False,
+        resume: Resume = False,
         verbose: int | str = "auto",
         experiment: str | None = None,
         on_epoch: Callable[[int, dict[str, Any]], None] | None = None,
@@ -219,7 +222,7 @@ class Estimator:
                 no earlier fit and no columns are named like the outputs, the column `label` is
                 used.
             sample_weight_col: A column with each row's weight. Validation uses it too, if the
-                validation data has it.
+                validation data has it. Without `label_cols`, the default is that of the last fit.
             class_weight: A dict from each class's number or name to its weight in the training
                 loss. With `"balanced"`, each class of the training rows has the same total weight.
             validation_data: Data to score after each epoch, of any kind that `data` can be.
@@ -237,8 +240,9 @@ class Estimator:
                 shuffling.
             callbacks: Keras callbacks. Afterwards they hold the state that they had on rank 0.
             data_config: Entries that a data creator gets in addition to `config`.
-            resume: Whether to continue from this run's newest checkpoint in `model_dir`, if there
-                is one. If that fit is finished and the data is new, a new fit starts from it.
+            resume: Whether to continue from the newest checkpoint of the latest run in `model_dir`,
+                if there is one. If that fit is finished and this one differs, a new fit starts from
+                it. `"force"` continues an unfinished fit although its arguments have changed.
             verbose: 0 prints nothing, 2 prints plain lines, and 1 or `"auto"` shows a progress bar
                 where that is possible.
             experiment: The MLflow experiment for this fit, instead of the estimator's. Inside
@@ -260,7 +264,9 @@ class Estimator:
             NonFiniteLossError: The loss became NaN or infinite. The last good weights are kept.
             UserCodeError: Your own code raised an exception.
             ClusterError: The workers or Spark did not start, or were lost too often.
+            StorageError: The checkpoints cannot be written. The trained weights are kept.
         """
+        arguments = dict(locals())
         refuse_labels_as("epochs", epochs, "fit")
         holdout = Holdout.checked(validation_split, validation_col, validation_data is not None)
         balances = isinstance(class_weight, str) and class_weight == BALANCED
@@ -276,11 +282,15 @@ class Estimator:
         )
         batch_size = checks.check_int("batch_size", batch_size)
         check_experiment(experiment)
+        if isinstance(resume, str) and resume != "force":
+            raise ArgumentError(f'`resume` must be True, False or "force", got {resume!r}.')
         checkpointing = self._checkpointing
         if resume and checkpointing is None:
             raise ArgumentError("`resume=True` needs a `model_dir`. Pass one to `from_keras`.")
         columns = feature_cols, label_cols, sample_weight_col
-        inputs = Inputs(self._store, batch_size, *columns, data_config, holdout=holdout)
+        inputs = Inputs(
+            self._store, batch_size, *columns, data_config, holdout=holdout, trains=True
+        )
         inputs.add(data, "data", shuffle=shuffle)
         if balances and inputs.comes_from_creator:
             raise ArgumentError(
@@ -297,7 +307,7 @@ class Estimator:
         call = FitCall(self._workers, inputs, display, *parts)
         with self._store.changed_by("fit"):
             if checkpointing is not None:
-                checkpointing.begin(resume=resume, data_config=data_config)
+                checkpointing.begin(resume, arguments, hooks.originals)
             factory, origins = self._store.factory, origins_of(data, validation_data)
             settings = {"epochs": epochs, "batch_size": batch_size, "seed": factory.seed}
             settings["num_workers"] = self._workers.count
@@ -328,7 +338,8 @@ class Estimator:
             feature_cols: The columns for the model's inputs, as in `fit`. The default is those of
                 the last fit.
             label_cols: The columns for the model's outputs. The default is those of the last fit.
-            sample_weight_col: A column with each row's weight.
+            sample_weight_col: A column with each row's weight. Without `label_cols`, the default is
+                that of the last fit, if the data has it.
             steps: Scores only this many batches.
             callbacks: Keras callbacks.
             data_config: Entries that a data creator gets in addition to `config`.
@@ -433,25 +444,29 @@ class Estimator:
         *,
         feature_cols: ColumnChoice | None = None,
         max_rows: int | None = None,
+        reset: bool = False,
         data_config: Mapping[str, Any] | None = None,
     ) -> None:
-        """Fits the model's preprocessing layers to the data, replacing what they had learned.
+        """Fits the model's preprocessing layers to the data.
 
         These layers are Normalization, TextVectorization, StringLookup, IntegerLookup and
         Discretization. A layer that is frozen, or that got its state as an argument, is left as it
-        is.
+        is. Once the model has been trained, a vocabulary keeps its terms and gains the new ones,
+        and means and bucket boundaries stay.
 
         Args:
             data: The data, of any kind that `fit` takes.
             feature_cols: The columns for the model's inputs, as in `fit`. The default is those of
                 the last fit.
             max_rows: Uses only this many rows from the start of the data.
+            reset: Whether to replace all that the layers have learned, even in a trained model.
+                Its weights then no longer fit them, and must be trained anew.
             data_config: Entries that a data creator gets in addition to `config`.
 
         Raises:
             DataError: A column is missing, or its type, shape or values do not fit the model.
-            ModelError: The model has no such layer, or a vocabulary does not fit the layer after
-                it.
+            ModelError: The model has no layer that can change, or a vocabulary does not fit the
+                layer after it.
             ClusterError: The workers or Spark did not start, or were lost too often.
         """
         max_rows = checks.check_optional_int("max_rows", max_rows)
@@ -459,12 +474,7 @@ class Estimator:
         inputs.add(data, "data", max_rows=max_rows)
         with self._store.changed_by("adapt"), contextlib.closing(inputs):
             inputs.bind()
-            if not adapt(self._workers, inputs, max_rows, only_empty=False):
-                raise ModelError(
-                    "The model calls no layer that can be adapted. Add a Normalization, "
-                    "TextVectorization, StringLookup, IntegerLookup or Discretization layer, "
-                    "without its `mean`, `vocabulary` or `bin_boundaries`."
-                )
+            adapt(self._workers, inputs, max_rows, reset=reset)
         self._store.remembered = inputs.remembered()
 
     def recompile(self, fn: Callable[[Any, Any], Any]) -> None:
@@ -566,8 +576,8 @@ class Estimator:
                 layer's. Turn it off only for a file that you trust.
             compile: Whether to restore the optimizer, the loss and the metrics. Without them the
                 model can predict, and can train after `recompile`.
-            **from_keras_options: Arguments of `from_keras`, such as `num_workers`. If the model was
-                trained with a `transform`, pass that too.
+            **from_keras_options: Arguments of `from_keras`, such as `num_workers`, but not
+                `config`. If the model was trained with a `transform`, pass that too.
 
         Returns:
             An estimator with the model's weights, optimizer state and columns. Its workers start
@@ -602,11 +612,14 @@ class Estimator:
     def load_weights(self, path: Location) -> None:
         """Replaces the model's weights with those in a file.
 
+        The optimizer starts afresh, with the learning rate that `model_creator` gives it. A
+        `.keras` file also brings its vocabularies.
+
         Args:
             path: A local path or a URI of a `.weights.h5` or `.keras` file.
 
         Raises:
-            ModelError: The weights do not fit the model.
+            ModelError: The weights do not fit the model, or are not finite.
             StorageError: The file cannot be read.
         """
         with self._store.changed_by("load_weights"):
@@ -650,10 +663,7 @@ class Estimator:
         return Inputs(*chosen, data_config=config, labelled=False, on_invalid=on_invalid)
 
     def _new_checkpointing(self) -> Checkpointing | None:
-        directory = self._model_dir
-        return (
-            None if directory is None else Checkpointing(directory, self._store, self._given_seed)
-        )
+        return None if self._run is None else Checkpointing(self._run, self._store)
 
     def _serialized(self, callbacks: Sequence[Any] | None) -> SerializedCallbacks:
         return SerializedCallbacks(callbacks, self._store.any_copy, self._given_config)

@@ -3,14 +3,18 @@
 ZIP keeps a CRC-32 of every entry, which is the checksum.
 """
 
+import collections
+import datetime
 import io
 import json
 import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import IO, Any
 
 import numpy as np
 
+from orcalike.cluster.user_objects import FACTORIES, MAPPINGS
 from orcalike.distributed.fit_plan import TrainingPosition
 from orcalike.errors import ModelError, reported_as
 from orcalike.model.signature import TensorSpecs
@@ -18,8 +22,24 @@ from orcalike.model.state import VARIABLES, ModelState
 from orcalike.utils.checks import too_new
 from orcalike.utils.mapped_files import release_pages
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _INDEX = "index.json"
+_FACTORIES = {factory.__name__: factory for factory in FACTORIES}
+# What each tag's content is turned into.
+_MAKERS: dict[str, Callable[[Any], Any]] = {
+    "bytes": bytes.fromhex,
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+    "deque": lambda parts: collections.deque(*parts),
+    "dict": dict,
+    "OrderedDict": collections.OrderedDict,
+    "Counter": lambda items: collections.Counter(dict(items)),
+    "defaultdict": lambda parts: collections.defaultdict(_FACTORIES[parts[0]], parts[1]),
+    "date": datetime.date.fromisoformat,
+    "datetime": datetime.datetime.fromisoformat,
+    "timedelta": lambda parts: datetime.timedelta(*parts),
+}
 
 
 class DamagedCheckpoint(ModelError):
@@ -28,19 +48,25 @@ class DamagedCheckpoint(ModelError):
 
 @dataclass(frozen=True, kw_only=True)
 class Lineage:
-    """Whose checkpoint it is. A run is one estimator's training, over all of its restarts.
+    """How a checkpoint's fit was called. What is `None` in version 3 is not compared.
 
     Attributes:
-        run: An id that a resumed estimator takes over.
-        hyperparameters: The settings of the optimizer, the losses and the layers, and a given seed.
-        config: A digest of each entry of `config` and `data_config`, which may hold secrets.
-        earlier_fits: The `data`, `epochs` and `history` of each resumable fit before this one.
+        hyperparameters: The settings of the optimizer, the losses and the layers.
+        earlier_fits: The `data`, `epochs`, `arguments` and `history` of each resumable fit before.
+        arguments: A digest of each argument that changes the result.
+        callbacks: For each, digests of its `settings`, its `unsaved` state, and if it `steers`.
+        epochs: The epoch with which the fit was to end.
+        loaded: A digest of the weights that were loaded before the run's first fit.
+        config: Version 3's digest of each entry of `config` and `data_config`.
     """
 
-    run: str
     hyperparameters: dict[str, Any]
-    config: dict[str, str]
     earlier_fits: list[dict[str, Any]]
+    arguments: dict[str, str] | None = None
+    callbacks: list[dict[str, Any]] | None = None
+    epochs: int | None = None
+    loaded: str | None = None
+    config: dict[str, str] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +132,9 @@ def read(file: IO[bytes], name: str) -> Checkpoint:
         position = TrainingPosition(**fields.pop("bookmark"))
         if index["format_version"] < 3 and position.step_in_pass:
             position = replace(position, order_version=1)
-        fields["lineage"] = fields.get("lineage") and Lineage(**fields["lineage"])
+        if lineage := fields.get("lineage"):
+            lineage.pop("run", None)  # of version 3; now the file's name tells it
+            fields["lineage"] = Lineage(**lineage)
         return Checkpoint(state=state, position=position, **fields)
 
 
@@ -121,11 +149,21 @@ def _encoded(value: Any, arrays: list[np.ndarray]) -> Any:
         return value.item()
     if isinstance(value, bytes):
         return {"bytes": value.hex()}
+    if isinstance(value, datetime.date):
+        return {type(value).__name__: value.isoformat()}
+    if isinstance(value, datetime.timedelta):
+        return {"timedelta": [value.days, value.seconds, value.microseconds]}
+    if isinstance(value, collections.defaultdict) and value.default_factory in FACTORIES:
+        return {"defaultdict": _encoded([value.default_factory.__name__, dict(value)], arrays)}
+    if isinstance(value, collections.deque):
+        return {"deque": _encoded([list(value), value.maxlen], arrays)}
     if isinstance(value, dict):
-        return {"dict": [[_encoded(part, arrays) for part in item] for item in value.items()]}
-    if isinstance(value, list | tuple):
+        tag = type(value).__name__ if type(value) in MAPPINGS else "dict"
+        return {tag: [[_encoded(part, arrays) for part in item] for item in value.items()]}
+    if isinstance(value, list | tuple | set | frozenset):
         items = [_encoded(item, arrays) for item in value]
-        return items if isinstance(value, list) else {"tuple": items}
+        tag = type(value).__name__ if isinstance(value, set | frozenset) else "tuple"
+        return items if isinstance(value, list) else {tag: items}
     return value
 
 
@@ -139,6 +177,4 @@ def _decoded(value: Any, archive: zipfile.ZipFile) -> Any:
         return np.load(io.BytesIO(archive.read(f"{content}.npy")), allow_pickle=False)
     if tag == "objects":
         return np.array(_decoded(content, archive), dtype=object)
-    if tag == "bytes":
-        return bytes.fromhex(content)
-    return {"dict": dict, "tuple": tuple}[tag](_decoded(content, archive))
+    return _MAKERS[tag](_decoded(content, archive))

@@ -150,6 +150,7 @@ class Context:
             cluster as (address, wanted),
             ray_session.joined_ray(address, log=self._log.file, **(settings.ray_options or {})),
         ):
+            ray_on_spark.close_roots_to_others()
             if (nodes := len(ray_session.live_nodes()) - 1) < wanted:
                 warn(f"Ray has started on only {nodes} of {wanted} executors; see {self.log_path}.")
             yield

@@ -1,7 +1,10 @@
 """Starts Ray on the executors of a Spark session, through `ray.util.spark`."""
 
 import contextlib
+import functools
 import os
+import secrets
+import shutil
 import sys
 import time
 import uuid
@@ -14,15 +17,21 @@ from unittest.mock import patch
 import psutil
 import ray
 
-from orcalike.cluster import spark, versions
+from orcalike.cluster import spark, spark_job_server, versions
 from orcalike.cluster.budget import FIXED_SIZE
 from orcalike.cluster.executor_share import ExecutorShare, share_executors
 from orcalike.cluster.logs import EngineLog
-from orcalike.cluster.ray_session import ending_descendants_of, environment
+from orcalike.cluster.ray_session import (
+    NODE_LABEL,
+    asking_for_token,
+    ending_descendants_of,
+    environment,
+    live_node_ids,
+)
 from orcalike.errors import ArgumentError, ClusterError
 from orcalike.utils.checks import type_name
 from orcalike.utils.phases import phase
-from orcalike.utils.timeouts import START_TIMEOUT, timeout
+from orcalike.utils.timeouts import CALL_TIMEOUT_S, START_TIMEOUT, timeout
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
@@ -33,6 +42,8 @@ _POLL_S = 0.25
 _SETTLED_S = 5  # without a new executor, since Spark does not always say how many will come
 _LATE_S = 60  # the same, while some are known to be missing
 _EXIT_S = 10
+_LONGEST_ROOT = 25  # bytes; the path of a socket in it may have 107
+_IDLE_MINUTES = "DATABRICKS_RAY_ON_SPARK_AUTOSHUTDOWN_MINUTES"
 _AGENTS_EXIT_S = 8  # from the end of a node's task; Ray's own timers take about 4 s
 
 
@@ -98,19 +109,56 @@ def ray_on_executors(
         "head_node_options": {"include_dashboard": False, "resources": {FIXED_SIZE: 1}},
     }
     hook = cluster_init._create_hook_entry(is_global=False)
-    variables = hook.custom_environment_variables() | _node_variables(context)
+    parent = options.pop("ray_temp_root_dir") or hook.get_default_temp_root_dir()
     with (
+        asking_for_token(),
+        _private_root(parent) as root,
+        spark_job_server.guarded(),
+        # Databricks would end Ray after 30 minutes without a command, under a living context.
+        environment(**{_IDLE_MINUTES: os.environ.get(_IDLE_MINUTES, "0")}),
         environment(RAY_ADDRESS="auto"),  # which Ray sets and then removes, whatever it was
         patch.object(utils, "sys", SimpleNamespace(stdout=log)),  # where the head's output goes
         patch.object(cluster_init, "get_spark_session", lambda: session),  # not the thread's own
-        patch.object(type(hook), "custom_environment_variables", lambda _: variables),
     ):
+        variables = hook.custom_environment_variables() | _node_variables(context)
+        start = functools.partial(cluster_init.setup_ray_cluster, ray_temp_root_dir=root, **options)
         try:
-            with _keeping_sparks_room(context, idle_tasks):
-                address = _set_up(lambda: cluster_init.setup_ray_cluster(**options)[0], log)
+            with (
+                patch.object(type(hook), "custom_environment_variables", lambda _: variables),
+                _keeping_sparks_room(context, idle_tasks),
+            ):
+                address = _set_up(lambda: start()[0], log)
             yield address, share.nodes
         finally:
             _shut_down(context)
+
+
+@contextlib.contextmanager
+def _private_root(parent: str) -> Iterator[str]:
+    """For Ray's directory on each node, which Ray opens to every user."""
+    root = os.path.join(parent, secrets.token_hex(3))
+    if len(os.fsencode(root)) > _LONGEST_ROOT:
+        raise ArgumentError(
+            f"`scratch_dir={parent!r}` is too long for the paths of Ray's sockets. With `spark`, "
+            f"it may have {_LONGEST_ROOT - len(root) + len(parent)} characters."
+        )
+    os.makedirs(root, 0o700)
+    try:
+        yield root
+    finally:
+        shutil.rmtree(root, ignore_errors=True)
+
+
+def close_roots_to_others() -> None:
+    """On the executors, where Ray has made them. Call it once this process has joined."""
+
+    def close() -> None:
+        os.chmod(os.path.dirname(ray._private.worker._global_node.get_temp_dir_path()), 0o700)
+
+    task = ray.remote(num_cpus=0)(close)
+    nodes = ({NODE_LABEL: node} for node in live_node_ids())
+    done = [task.options(name="orcalike.chmod", label_selector=node).remote() for node in nodes]
+    ray.wait(done, num_returns=len(done), timeout=CALL_TIMEOUT_S)
 
 
 def _plan(

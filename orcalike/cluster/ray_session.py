@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import socket
+import tempfile
 from collections.abc import Iterator
 from typing import IO, Any
 from unittest.mock import patch
@@ -13,7 +14,7 @@ import ray
 
 from orcalike.cluster.budget import Resources, local_resources
 from orcalike.cluster.reaper import reaping
-from orcalike.cluster.scratch import FULLEST
+from orcalike.cluster.scratch import FULLEST, Scratch
 from orcalike.errors import ClusterError, DataLost
 from orcalike.model.lazy_tf import native_stderr_to
 from orcalike.utils.timeouts import FETCH_TIMEOUT_S
@@ -25,6 +26,8 @@ NODE_LABEL = "ray.io/node-id"
 
 _CONNECT_TIMEOUT_S = 10
 _EXIT_TIMEOUT_S = 3
+_AUTH_MODE = "RAY_AUTH_MODE"
+_LONGEST_PARENT = 22  # bytes; the path of a socket in it may have 107
 
 
 @contextlib.contextmanager
@@ -47,12 +50,15 @@ def local_ray(
     """A one-node cluster that listens on loopback only and leaves no process behind."""
     resources = local_resources(cores)
     with (
+        _private_folder() as folder,
+        asking_for_token(),
         # Without this switch, which Ray reads at import, it swaps loopback for the LAN address.
         environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0"),
         environment(**variables),
         patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False),
     ):
         ours: dict[str, Any] = {"num_cpus": int(resources.pop("CPU")), "include_dashboard": False}
+        ours["_temp_dir"] = str(folder.path / "r")
         ours["resources"] = resources | options.pop("resources", {})
         ours["_system_config"] = {
             "enable_metrics_collection": False,  # nothing would read them
@@ -70,6 +76,28 @@ def local_ray(
                 # Ray ends its own children, but not theirs: RayDP's JVM and Spark's Python workers.
                 with ending_descendants_of(processes):
                     ray.shutdown()
+
+
+def _private_folder() -> Scratch:
+    """For Ray's session directory, which Ray opens to every user again and again, and leaves."""
+    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    return Scratch(parent if len(os.fsencode(parent)) <= _LONGEST_PARENT else "/tmp")
+
+
+@contextlib.contextmanager
+def asking_for_token() -> Iterator[None]:
+    """Around a cluster that we start. Before version 2.61, Ray lets anyone in by default."""
+    from ray._private.authentication.authentication_utils import is_token_auth_enabled
+
+    if _AUTH_MODE in os.environ or is_token_auth_enabled():
+        yield
+        return
+    try:
+        with environment(**{_AUTH_MODE: "token"}):
+            ray._raylet.Config.initialize("")
+            yield
+    finally:
+        ray._raylet.Config.initialize("")
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from packaging.requirements import Requirement
 
 from orcalike.cluster import spark
 from orcalike.cluster.ray_session import live_nodes, nodes_with_cpus, this_node
+from orcalike.cluster.raydp_executors import EXECUTOR, replace_when_frozen
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
@@ -103,7 +104,7 @@ def start_spark(
     count = int(settings.get("spark.executor.instances", executors))
     heap = settings.get("spark.executor.memory", f"{memory // 2**20}m")
     is_ours_to_place = len(live_nodes()) > 1 and not any(x.startswith(_OWN_PLACEMENT) for x in conf)
-    with spark.jvm_output_to(log), contextlib.ExitStack() as on_failure:
+    with spark.starting_jvm(settings, log) as public, contextlib.ExitStack() as on_failure:
         on_failure.callback(_free_reservations)
         session = raydp.init_spark(
             # RayDP names an actor after the app, and a stopped one lingers for a moment.
@@ -112,9 +113,10 @@ def start_spark(
             executor_cores=int(settings.get("spark.executor.cores", cores)),
             executor_memory=heap,
             placement_group=_spread_over_nodes(count, heap) if is_ours_to_place else None,
-            configs=settings,
+            configs=public,
         )
         on_failure.pop_all()
+    replace_when_frozen(session.sparkContext)
     return session
 
 
@@ -185,6 +187,6 @@ def _stop_session() -> None:
     with contextlib.suppress(Exception):
         raydp.stop_spark()
     for name in ray.util.list_named_actors():  # the next session needs these names
-        if name.startswith((context.appName, _MASTER_ACTOR, "raydp-executor")):
+        if name.startswith((context.appName, _MASTER_ACTOR, EXECUTOR)):
             with contextlib.suppress(ValueError):
                 ray.kill(ray.get_actor(name))

@@ -191,6 +191,17 @@ def is_user_file(file: str) -> bool:
     return not file.startswith(_INSTALLED) and "site-packages" not in file
 
 
+def is_users(definition: Any) -> bool:
+    """The same for a function or a class, also on a worker that has got it by value."""
+    if isinstance(definition, types.FunctionType):
+        return is_user_file(definition.__code__.co_filename)
+    module = definition.__module__
+    if module == "__main__" or module not in sys.modules:  # also a script that `runpy` has run
+        return True
+    file = getattr(sys.modules[module], "__file__", None)
+    return file is not None and is_user_file(file)
+
+
 def _user_modules() -> list[types.ModuleType]:
     return [
         module

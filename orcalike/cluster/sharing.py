@@ -5,7 +5,6 @@ That is harmless while both only read it, so a worker watches whether the callba
 
 import dis
 import numbers
-import sys
 import types
 import zlib
 from collections.abc import Callable, Iterator
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from orcalike.cluster.captures import reachable
-from orcalike.cluster.serialization import is_user_file
+from orcalike.cluster.serialization import is_users
 from orcalike.errors import ShippingError
 from orcalike.model.keras_api import is_of_keras, keras_api_of
 from orcalike.model.lazy_tf import Callback, Model
@@ -85,29 +84,20 @@ def _variables(function: Any, access: str) -> Iterator[tuple[object, str]]:
 
 
 def _users_functions(named: Named) -> list[Any]:
-    return [x for _, x in named if isinstance(x, types.FunctionType) and _is_users(x)]
-
-
-def _is_users(definition: Any) -> bool:
-    if isinstance(definition, types.FunctionType):
-        return is_user_file(definition.__code__.co_filename)
-    file = getattr(sys.modules.get(definition.__module__), "__file__", None)
-    if file is None:  # a notebook, a script that `runpy` has run, or a built-in module
-        return definition.__module__ == "__main__" or definition.__module__ not in sys.modules
-    return is_user_file(file)
+    return [x for _, x in named if isinstance(x, types.FunctionType) and is_users(x)]
 
 
 def _may_hold_users_objects(value: object) -> bool:
     if isinstance(value, type | types.FunctionType):
-        return _is_users(value)
+        return is_users(value)
     kind = type(value)
     is_plain = kind.__module__ in ("builtins", "collections", "functools", "types")
-    return is_plain or is_of_keras(kind) or _is_users(kind)
+    return is_plain or is_of_keras(kind) or is_users(kind)
 
 
 def _can_change(value: object) -> bool:
     is_instance = not isinstance(value, type) and hasattr(value, "__dict__")
-    return isinstance(value, _CONTAINERS) or (is_instance and _is_users(type(value)))
+    return isinstance(value, _CONTAINERS) or (is_instance and is_users(type(value)))
 
 
 def _content(value: Any) -> object:

@@ -1,8 +1,9 @@
 """What is common to all Spark sessions: RayDP's, a platform's own, and those of Spark Connect."""
 
 import contextlib
-import functools
 import importlib.util
+import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from unittest.mock import patch
 from packaging.version import Version
 
 from orcalike.utils.checks import is_instance
+from orcalike.utils.redaction import holds_secret
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -28,6 +30,8 @@ _DEFAULTS = {
     "spark.ui.enabled": "false",
     "spark.ui.showConsoleProgress": "false",
 }
+# A JVM reads only the system properties that start with "spark.", and these too late.
+_NEEDED_TO_LAUNCH = re.compile(r"(?!spark\.).*|spark\.(master|jars.*|files|.*\.extraJavaOptions)")
 
 
 def installed_version() -> Version | None:
@@ -73,15 +77,17 @@ def running_session() -> "SparkSession | None":
 
 def with_defaults(conf: Mapping[str, Any]) -> dict[str, str]:
     as_text = {key: str(x).lower() if isinstance(x, bool) else str(x) for key, x in conf.items()}
-    return _DEFAULTS | as_text
+    # A Python process that is used again would keep the GPU of its first task.
+    has_gpus = float(as_text.get("spark.task.resource.gpu.amount", 0)) > 0
+    return _DEFAULTS | ({"spark.python.worker.reuse": "false"} if has_gpus else {}) | as_text
 
 
 def start_plain(conf: Mapping[str, Any], log: IO[str]) -> "SparkSession":
     """Starts the session that PySpark itself would: on the platform's master, or else locally."""
     from pyspark.sql import SparkSession
 
-    with jvm_output_to(log):
-        return SparkSession.Builder().config(map=with_defaults(conf)).getOrCreate()
+    with starting_jvm(with_defaults(conf), log) as settings:
+        return SparkSession.Builder().config(map=settings).getOrCreate()
 
 
 def stop_plain(session: "SparkSession") -> None:
@@ -95,14 +101,35 @@ def stop_plain(session: "SparkSession") -> None:
 
 
 @contextlib.contextmanager
-def jvm_output_to(log: IO[str]) -> Iterator[None]:
-    """PySpark lets its JVM write to our terminal, and a session builder has no way to say no."""
-    if (module := _context_module()) is None:
-        yield
+def starting_jvm(settings: Mapping[str, str], log: IO[str]) -> Iterator[dict[str, str]]:
+    """Gives the settings to start a session with, and hands the others to the JVM itself.
+
+    PySpark and RayDP put all that they get on command lines, which every user can read. PySpark
+    also lets its JVM write to our terminal, and a session builder has no way to say no.
+    """
+    module = _context_module()
+    if module is None or "spark.remote" in settings or "SPARK_REMOTE" in os.environ:
+        yield dict(settings)
         return
-    launch = functools.partial(module.launch_gateway, popen_kwargs={"stdout": log, "stderr": log})
+    secrets = {
+        key: value
+        for key, value in settings.items()
+        if holds_secret(key, value) and not _NEEDED_TO_LAUNCH.fullmatch(key)
+    }
+    launch_gateway = module.launch_gateway
+
+    def with_secrets(gateway: Any) -> Any:
+        for key, value in secrets.items():  # where a new SparkConf finds them
+            gateway.jvm.System.setProperty(key, value)
+        return gateway
+
+    def launch(conf: Any) -> Any:
+        return with_secrets(launch_gateway(conf, popen_kwargs={"stdout": log, "stderr": log}))
+
+    if module.SparkContext._gateway is not None:
+        with_secrets(module.SparkContext._gateway)
     with patch.object(module, "launch_gateway", launch):
-        yield
+        yield {key: value for key, value in settings.items() if key not in secrets}
 
 
 def with_plain_names(df: "DataFrame") -> "DataFrame":

@@ -12,6 +12,7 @@ from ray.util import list_named_actors
 
 from orcalike.cluster import ray_on_spark, raydp_session, spark
 from orcalike.cluster.failures import cluster_failure, explaining_spark_failures
+from orcalike.cluster.raydp_executors import EXECUTOR, ask_for_missing
 from orcalike.errors import ArgumentError
 from orcalike.utils.phases import phase
 from orcalike.utils.timeouts import CALL_TIMEOUT_S, START_TIMEOUT, timeout
@@ -120,7 +121,6 @@ def _has_executor(context: "SparkContext") -> bool:
         return True
     if driver.getExecutorMemoryStatus().size() > 1:  # it lists itself too
         return not ray_on_spark.holds_every_core(context)
-    if context.master.startswith("ray") and "raydp-executor" not in str(list_named_actors()):
-        wanted = int(context.getConf().get("spark.executor.instances"))
-        driver.requestTotalExecutors(wanted, 0, context._jvm.PythonUtils.toScalaMap({}))
+    if context.master.startswith("ray") and EXECUTOR not in str(list_named_actors()):
+        ask_for_missing(context)
     return False

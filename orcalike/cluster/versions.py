@@ -11,8 +11,9 @@ from orcalike.utils.private_names import check_private_names
 SPARK_VERSIONS = ">=3.5,<4.4"  # the tested ones; a later one is given a try
 
 _RAY = {
-    "ray._common.network_utils": "build_address",
+    "ray._common.network_utils": "build_address parse_address",
     "ray._common.utils": "get_system_memory",
+    "ray._private.authentication.authentication_utils": "is_token_auth_enabled",
     "ray._private.parameter": "RayParams",
     "ray._private.ray_constants": "ENABLE_RAY_CLUSTER",
     "ray._private.serialization:SerializationContext": "set_in_band_serialization",
@@ -24,6 +25,7 @@ _RAY = {
     "ray._private.worker:Worker": (
         "get_serialization_context load_code_from_local set_load_code_from_local"
     ),
+    "ray._raylet:Config": "initialize",
     "ray.actor:ActorHandle": "_actor_id",
     "ray.cloudpickle.cloudpickle": "_DYNAMIC_CLASS_TRACKER_BY_ID _extract_code_globals",
 }
@@ -45,7 +47,11 @@ _RAY_ON_SPARK = {
     "ray._private.authentication.authentication_token_setup": "ensure_token_if_auth_enabled",
     "ray._raylet:AuthenticationTokenLoader": "get_raw_token",
     "ray.util.spark.cluster_init": (
-        "_active_ray_cluster _active_ray_cluster_rwlock _create_hook_entry get_spark_session"
+        "_active_ray_cluster _active_ray_cluster_rwlock _create_hook_entry get_spark_session "
+        "AutoscalingCluster"
+    ),
+    "ray.autoscaler._private.spark.spark_job_server": (
+        "SparkJobServerRequestHandler _start_spark_job_server"
     ),
     "ray.util.spark.cluster_init:RayClusterOnSpark": "head_proc",
     "ray.util.spark.start_hook_base:RayOnSparkStartHook": "custom_environment_variables",

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import ray
 
 from orcalike.cluster.serialization import SerializedCode
@@ -112,6 +113,16 @@ class MergeTerms:
     """The task of adding up all workers' counts of terms, by the number of each layer."""
 
     terms: dict[int, TermBuckets]
+    only_new: bool  # whether to leave out the terms that a layer knows
+
+
+@dataclass(frozen=True)
+class BestTerms:
+    """One worker's answer to `MergeTerms`, for one layer."""
+
+    tables: list[pa.Table]  # one with the most frequent terms, or none
+    values: int  # that it has counted
+    unknown: int  # of those, with `only_new`
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,12 +17,14 @@ from ray._common.network_utils import build_address
 
 from orcalike.cluster.budget import Compression
 from orcalike.cluster.ray_session import environment
-from orcalike.distributed import shared_memory
+from orcalike.distributed import reachability, shared_memory, tf_runtime, tf_server
 from orcalike.distributed.communicator import Communicator, SingleProcessCommunicator
 from orcalike.distributed.node import HierarchicalCommunicator, SharedMemoryCommunicator
 from orcalike.distributed.shared_memory import Invitation, SharedMemory
 from orcalike.distributed.strategy import StrategyCommunicator
+from orcalike.errors import ClusterError
 from orcalike.utils.checks import format_bytes
+from orcalike.utils.timeouts import CONNECT_TIMEOUT, timeout
 
 # Calls a function on some workers at once. It gets their arguments, by the number of each worker.
 CallWorkers = Callable[[Callable[..., Any], dict[int, tuple[Any, ...]]], dict[int, Any]]
@@ -38,6 +40,11 @@ class Layout:
     node_sizes: list[int]
     notice: str | None = None  # for the user
 
+    @property
+    def firsts(self) -> list[int]:
+        """The rank of each node's first worker."""
+        return [0, *itertools.accumulate(self.node_sizes[:-1])]
+
 
 @dataclass(frozen=True)
 class Seat:
@@ -48,13 +55,8 @@ class Seat:
     memory: SharedMemory | None
 
     @property
-    def firsts(self) -> list[int]:
-        """The rank of each node's first worker."""
-        return [0, *itertools.accumulate(self.layout.node_sizes[:-1])]
-
-    @property
     def uses_strategy(self) -> bool:
-        return len(self.firsts) > 1 and self.rank in self.firsts
+        return len(self.layout.firsts) > 1 and self.rank in self.layout.firsts
 
 
 class ThisWorker:
@@ -93,8 +95,29 @@ def arrange(places: Sequence[tuple[str, str]], call: CallWorkers, *, share_memor
         node_sizes=sizes,
         notice=notice,
     )
+    firsts = [order[rank] for rank in layout.firsts]
+    failures = _try_ports({worker: places[worker][1] for worker in firsts}, call)
+    # Before any error, because this call shows if a worker has died, and not been walled off.
     call(_take_seat, {worker: (rank, layout) for rank, worker in enumerate(order)})
+    for worker, failure in failures.items():
+        raise ClusterError(
+            f"The worker on {places[worker][1].rpartition(':')[0]} cannot connect to the one at "
+            f"{failure}. Each listens on a random TCP port while the group forms, so let the "
+            f"firewall pass all ports between the nodes. To wait longer, set {CONNECT_TIMEOUT}."
+        )
     return layout
+
+
+def _try_ports(addresses: dict[int, str], call: CallWorkers) -> dict[int, str]:
+    """Each worker tries the first one's and the next one's. Returns what has failed, by worker."""
+    if len(addresses) < 2:
+        return {}
+    every, limit = list(addresses.values()), timeout(CONNECT_TIMEOUT)
+    call(reachability.listen, {worker: (own, len(every)) for worker, own in addresses.items()})
+    following = dict(zip(addresses, every[1:] + every[:1], strict=True))
+    targets = {worker: ([every[0], address], limit) for worker, address in following.items()}
+    answers = call(reachability.first_failure, targets)
+    return {worker: failure for worker, failure in answers.items() if failure is not None}
 
 
 def _share_memory(nodes: list[list[int]], call: CallWorkers) -> dict[int, OSError]:
@@ -121,11 +144,13 @@ def call_here(actor: object, function: Callable[..., Any], *arguments: Any) -> A
 
 
 def free_address(host: str) -> str | None:
-    """Returns `None` on a worker that still waits for the members of an earlier formation."""
-    if this_worker.is_connecting:
+    """Returns `None` on a worker that must be replaced.
+
+    Such a one still waits for the members of an earlier formation, or has been in too many.
+    """
+    if this_worker.is_connecting or tf_runtime.is_worn_out():
         return None
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with socket.create_server(("", 0), family=family) as probe:
+    with socket.create_server(("", 0), family=reachability.family_of(host)) as probe:
         return build_address(host, probe.getsockname()[1])
 
 
@@ -154,6 +179,7 @@ def _join(invitations: list[Invitation]) -> OSError | None:
 
 
 def _take_seat(rank: int, layout: Layout) -> None:
+    reachability.stop_listening()
     size_of_node = [size for size in layout.node_sizes for _ in range(size)][rank]
     memory, this_worker.invited = this_worker.invited, None
     this_worker.seat = Seat(rank, layout, memory if size_of_node > 1 else None)
@@ -167,14 +193,19 @@ def _tf_config(addresses: list[str], index: int) -> str:
 
 def connect(seat: Seat, node: str, *, has_gpu: bool, compression: Compression) -> Communicator:
     """For a seat that uses the strategy, call it before any other TensorFlow operation."""
-    sizes, addresses, firsts = seat.layout.node_sizes, seat.layout.addresses, seat.firsts
+    sizes, addresses, firsts = seat.layout.node_sizes, seat.layout.addresses, seat.layout.firsts
     between = inside = None
     if seat.uses_strategy:
         index = firsts.index(seat.rank)
-        with environment(TF_CONFIG=_tf_config([addresses[first] for first in firsts], index)):
-            between = StrategyCommunicator(
-                index, len(sizes), node, has_gpu=has_gpu, compression=compression
-            )
+        tf_server.configure()
+        try:
+            with environment(TF_CONFIG=_tf_config([addresses[first] for first in firsts], index)):
+                between = StrategyCommunicator(
+                    index, len(sizes), node, has_gpu=has_gpu, compression=compression
+                )
+            between.open_all_links()
+        finally:
+            tf_server.close_port(int(addresses[seat.rank].rpartition(":")[2]))
     if seat.memory is not None:
         inside = SharedMemoryCommunicator(seat.memory, node)
     if 1 < len(sizes) < len(addresses):

@@ -19,7 +19,9 @@ from orcalike.model.lazy_tf import Tensor, tf
 _CPU, _GPU = "/CPU:0", "/GPU:0"
 _FIRST_GROUP_KEY = 2**20  # far from the keys that the strategy hands out
 _FIRST_PAIR_KEY = 2**21
+_VALUES_TO_GO_ROUND = 16  # for each worker; a ring sends no part that is empty
 _PAIR_DTYPES = ("float16", "float32", "float64", "int32", "int64")
+_NCCL_DTYPES = _PAIR_DTYPES  # which also lack bfloat16
 
 
 class StrategyCommunicator(Communicator):
@@ -55,6 +57,16 @@ class StrategyCommunicator(Communicator):
             with self.running_collectives("waiting for the other workers to tell their ranks"):
                 ranks = self._of_all("gather", _CPU, tf.constant([rank], tf.int64))
             self._row_of_rank = np.argsort(ranks)
+
+    def open_all_links(self) -> None:
+        """Exchanges once in each way, since TensorFlow connects two workers at their first word."""
+        vector = tf.ones(self.size * _VALUES_TO_GO_ROUND, tf.float64)
+        with self.running_collectives("connecting to the other workers"):
+            self._on_cpu(self._by_doubling, vector, "sum")
+            self._on_cpu(self._in_ring, vector, "sum")
+            self._on_cpu(self._gathered, vector)
+        self.barrier("connect")
+        self._seconds.assign(0)
 
     def all_reduce(self, tensor: Tensor, operation: Operation = "sum") -> Tensor:
         tensor = tf.convert_to_tensor(tensor)
@@ -137,8 +149,13 @@ class StrategyCommunicator(Communicator):
                 group_key=_FIRST_GROUP_KEY + 256 * group + vector.dtype.as_datatype_enum,
                 instance_key=vector.shape[0] or tf.size(vector),
                 ordering_token=[self._gpu_token.handle] if device == _GPU else [],
-                communication_hint="NCCL" if device == _GPU else "RING",
+                communication_hint=implementation_for(device, vector.dtype.name),
             )
+
+
+def implementation_for(device: str, dtype: str) -> str:
+    """TensorFlow knows these names only in lower case. Its ring also runs on GPUs."""
+    return "nccl" if device == _GPU and dtype in _NCCL_DTYPES else "ring"
 
 
 @dataclass

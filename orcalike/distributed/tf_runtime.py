@@ -8,6 +8,7 @@ import importlib
 from typing import Any
 
 _MODULE = "tensorflow.python.eager.context"
+_MOST_RETIRED = 8
 
 _retired: list[Any] = []  # kept, because to stop its server a runtime would wait for dead peers
 
@@ -22,6 +23,11 @@ def has_run() -> bool:
 
 def was_renewed() -> bool:
     return bool(_retired)
+
+
+def is_worn_out() -> bool:
+    """Only the end of the process frees the threads of the runtimes that it has retired."""
+    return len(_retired) >= _MOST_RETIRED
 
 
 def renew() -> None:

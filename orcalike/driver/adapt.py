@@ -4,10 +4,11 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from orcalike.distributed.messages import Adapt, AdaptResult, MergeTerms, TermBuckets
+from orcalike.data.batches.steps import Feed
+from orcalike.data.batches.stream_feed import StreamFeed
+from orcalike.distributed.messages import Adapt, AdaptResult, BestTerms, MergeTerms, TermBuckets
 from orcalike.driver.call import Call
 from orcalike.driver.inputs import Inputs
 from orcalike.driver.model_facts import has_empty_layer
@@ -15,33 +16,80 @@ from orcalike.driver.model_store import ModelStore
 from orcalike.driver.recovery import RecoveryLoop
 from orcalike.driver.worker_group import WorkerGroup
 from orcalike.driver.workers import Workers
-from orcalike.errors import DataError, ModelError
-from orcalike.model import preprocessing
+from orcalike.errors import ModelError
+from orcalike.model.adapting import HOW_TO_RESET, apply_statistics, apply_terms
 from orcalike.model.feature_space import is_empty_feature
 from orcalike.model.preprocessing import Adaptable, adaptable_layers
-from orcalike.model.probing import IndexLimit
 from orcalike.model.state import restore_variables
-from orcalike.model.statistics import most_frequent
-from orcalike.reporting.progress import Display
-from orcalike.utils.checks import counted
+from orcalike.reporting.progress import Display, tell_user
+from orcalike.utils.checks import listing
 
 _BYTES_A_TERM = 64  # while it is counted
 
 
-def adapt(
-    workers: Workers, inputs: Inputs, max_rows: int | None, *, only_empty: bool
-) -> list[Adaptable]:
-    """Returns the layers that it adapted. After an error, the model is as it was."""
+def adapt_empty_layers(workers: Workers, inputs: Inputs, max_rows: int | None) -> list[Adaptable]:
+    """For `fit`. Returns the layers that it adapted."""
     store = inputs.store
-    if only_empty and not empty_layers(store):
+    if not _empty_layers(store):
         return []
-    call = AdaptCall(workers, inputs, Display(0), max_rows)
-    workers.connect()
-    if store.state.weights is None:  # only a creator's batches can build this model
+    if store.remembered.is_pretrained and not store.remembered.passes:
+        layer = adaptable_layers(store.model)[_empty_layers(store)[0]]
+        raise ModelError(
+            f"The {layer.title} is empty, and the weights that you have loaded were trained behind "
+            "its old state, which their file does not hold. Open the whole model with "
+            "`Estimator.load`, or first call `adapt` with the data that trained them."
+        )
+    call = AdaptCall(workers, inputs, Display(0), max_rows, False)
+    _build(call)
+    return _adapt(call, _empty_layers(store))
+
+
+def adapt(workers: Workers, inputs: Inputs, max_rows: int | None, *, reset: bool) -> None:
+    """Trained weights depend on each index and each statistic, so without `reset` those stay."""
+    store = inputs.store
+    call = AdaptCall(workers, inputs, Display(0), max_rows, not reset and is_trained(store))
+    _build(call)
+    layers = adaptable_layers(store.model)
+    kept = [one for one in layers if call.extends and _has_fixed_statistics(one)]
+    adapted = _adapt(call, [number for number, one in enumerate(layers) if one not in kept])
+    names = listing((one.shown.name for one in kept), limit=5)
+    if kept and not adapted:
+        raise ModelError(
+            f"The model's weights were trained with the present statistics of {names}, and new "
+            f"ones would change every prediction. Leave out `adapt`. {HOW_TO_RESET}"
+        )
+    if kept:
+        tell_user(f"Kept the statistics that the weights were trained with: {names}")
+    elif not adapted:
+        raise ModelError(
+            "The model calls no layer that can be adapted. Add a Normalization, "
+            "TextVectorization, StringLookup, IntegerLookup or Discretization layer, "
+            "without its `mean`, `vocabulary` or `bin_boundaries`."
+        )
+
+
+def is_trained(store: ModelStore) -> bool:
+    if store.remembered.passes or store.remembered.is_pretrained:
+        return True
+    return bool(int(getattr(getattr(store.model, "optimizer", None), "iterations", 0)))
+
+
+def _has_fixed_statistics(layer: Adaptable) -> bool:
+    """An empty Normalization has them too: it changes nothing."""
+    return layer.kind == "moments" or (layer.kind == "quantiles" and not layer.is_empty)
+
+
+def _build(call: "AdaptCall") -> None:
+    call.workers.connect()
+    if call.store.state.weights is None:  # only a creator's batches can build this model
         call.run([])
-        store.signature()
+        call.store.signature()
+
+
+def _adapt(call: "AdaptCall", targets: list[int]) -> list[Adaptable]:
+    """Returns the layers that it adapted. After an error, the model is as it was."""
+    store = call.store
     model, before, adapted = store.model, store.state, []
-    targets = empty_layers(store) if only_empty else list(range(len(adaptable_layers(model))))
     restore_variables(model, before)
     try:
         while targets:
@@ -51,10 +99,10 @@ def adapt(
                 if layers[number].kind == "terms":
                     if is_empty_feature(layers[number].layer):
                         limit, widens = None, True
-                    tables = [table for best in call.results for table in best[number]]
-                    _apply_terms(layers[number], tables, sum(one.rows for one in results), limit)
+                    tables, rows = new_terms_of(call, number)[0], sum(one.rows for one in results)
+                    apply_terms(layers[number], tables, rows, limit, extends=call.extends)
                 else:
-                    _apply_statistics(layers[number], [one.summaries[number] for one in results])
+                    apply_statistics(layers[number], [one.summaries[number] for one in results])
                 adapted.append(layers[number])
             store.adopt(model)
             # A frozen layer is no longer listed once it has a state, which shifts the numbers.
@@ -69,18 +117,23 @@ def adapt(
     return adapted
 
 
-def empty_layers(store: ModelStore) -> list[int]:
-    """Returns the numbers of the adaptable layers that need data before the model can train.
+def new_terms_of(call: "AdaptCall", number: int) -> tuple[list[pa.Table], int, int]:
+    """One layer's most frequent new terms, and the counts of all its values and of the unknown."""
+    parts: list[BestTerms] = [result[number] for result in call.results]
+    tables = [table for part in parts for table in part.tables]
+    return tables, sum(part.values for part in parts), sum(part.unknown for part in parts)
 
-    Weights that were trained behind an empty Normalization expect it to stay empty.
-    """
+
+def _empty_layers(store: ModelStore) -> list[int]:
+    """Returns the numbers of the adaptable layers that need data before the model can train."""
     if not store.fact(has_empty_layer):
         return []
-    layers, optimizer = adaptable_layers(store.model), getattr(store.model, "optimizer", None)
-    empty = [number for number, layer in enumerate(layers) if layer.is_empty]
-    if empty and (store.remembered.passes or int(getattr(optimizer, "iterations", 0))):
-        return [number for number in empty if layers[number].kind != "moments"]
-    return empty
+    layers, trained = adaptable_layers(store.model), is_trained(store)
+    return [
+        number
+        for number, layer in enumerate(layers)
+        if layer.is_empty and not (trained and _has_fixed_statistics(layer))
+    ]
 
 
 def check_adapted(store: ModelStore) -> None:
@@ -94,6 +147,7 @@ class AdaptCall(Call):
     """Makes passes over the data. After one, `results` has each worker's most frequent terms."""
 
     max_rows: int | None
+    extends: bool  # whether a vocabulary keeps its terms
 
     def run(self, targets: list[int]) -> list[AdaptResult]:
         self._targets = targets
@@ -101,13 +155,16 @@ class AdaptCall(Call):
         return self._summaries
 
     def prepare_data(self, group: WorkerGroup) -> None:
-        stream = self.inputs.stream() if self.max_rows is None else None
         self._task = Adapt(
-            data=stream or self.inputs.read(group.context)["data"],
+            data=self.feed(group),
             targets=self._targets,
             max_rows=self.max_rows,
             max_terms=group.context.settings.shuffle_memory // _BYTES_A_TERM,
         )
+
+    def feed(self, group: WorkerGroup) -> Feed | StreamFeed:
+        stream = self.inputs.stream() if self.max_rows is None else None
+        return stream or self.inputs.read(group.context)["data"]
 
     def task(self) -> Adapt:
         return self._task
@@ -121,59 +178,4 @@ class AdaptCall(Call):
         for result, number in itertools.product(results, terms):
             for bucket, tables in result.terms[number].items():
                 terms[number].setdefault(bucket, []).extend(tables)
-        return MergeTerms(terms) if terms else None
-
-
-def _apply_statistics(target: Adaptable, summaries: list[Any]) -> None:
-    total, *others = summaries
-    for other in others:
-        total.merge(other)
-    if not total.count:
-        raise _saw_nothing(target)
-    if target.kind == "moments":
-        target.set_moments(np.asarray(total.mean), np.asarray(total.squares / total.count))
-    else:
-        preprocessing.set_boundaries(target.layer, total.boundaries(target.layer.num_bins))
-
-
-def _apply_terms(
-    target: Adaptable, tables: list[pa.Table], rows: int, limit: IndexLimit | None
-) -> None:
-    layer, special = target.layer, target.special_terms
-    if not sum(map(len, tables)):
-        raise _saw_nothing(target)
-    best = most_frequent(tables, target.max_learned_terms)
-    preprocessing.check_vocabulary_size(len(best), target)
-    size = len(special) + len(best)
-    if limit is not None and layer.output_mode == "int" and size > limit.size:
-        raise ModelError(
-            f"The {target.title} learned {counted(size, 'term')}, but the {limit.layer} after it "
-            f"has room for {limit.size:,}. A vocabulary is still empty while `model_creator` runs, "
-            f"so give both layers one size: `max_tokens={size}` and `{limit.argument}={size}`."
-        )
-    terms = best["term"].to_pylist()
-    if isinstance(terms[0], bytes):
-        try:
-            terms = [term.decode(layer.encoding) for term in terms]
-        except UnicodeDecodeError as error:
-            raise DataError(
-                f"The {target.title} got {error.object[:40]!r}, which is not {layer.encoding}. "
-                "Decode the column first, or set the layer's `encoding`."
-            ) from None
-    weights = None
-    if layer.output_mode == "tf_idf":
-        idf = np.log(1 + rows / (1 + best["rows"].to_numpy())).astype(np.float32)
-        weights = [float(idf.mean())] * len(special) + idf.tolist()
-    try:
-        preprocessing.set_vocabulary(layer, special + terms, weights)
-    except RuntimeError:
-        raise ModelError(
-            f"The {target.title} learned {counted(size, 'term')}, and the model was built for "
-            f"another number. Fix its width with `max_tokens={size}, pad_to_max_tokens=True`."
-        ) from None
-
-
-def _saw_nothing(target: Adaptable) -> DataError:
-    return DataError(
-        f"The {target.title} got no value to learn from: the data has no rows, or only empty ones."
-    )
+        return MergeTerms(terms, self.extends) if terms else None

@@ -28,7 +28,6 @@ class SerializedCallbacks:
         config: Any,
     ) -> None:
         self.originals = _as_list(callbacks)
-        self.classes = [type(callback).__name__ for callback in self.originals]
         self.stop_quietly_on_nan = any(
             is_callback(callback, "TerminateOnNaN") and not getattr(callback, "raise_error", False)
             for callback in self.originals

@@ -1,38 +1,36 @@
-"""Keeps one `fit` in a `model_dir`, and takes it up again in a later program."""
+"""Keeps an estimator's fits in a `model_dir`, and takes them up again in a later program."""
 
 import dataclasses
-import datetime
 import functools
-import hashlib
-import os
-import uuid
-import zlib
 from collections.abc import Mapping
-from numbers import Number
-from typing import Any
-
-import numpy as np
+from typing import Any, Literal
 
 from orcalike.checkpoint.format import Checkpoint, Lineage
-from orcalike.checkpoint.manager import KEPT, CheckpointManager
+from orcalike.checkpoint.manager import MOST_FAILURES, CheckpointManager, new_run
+from orcalike.cluster.digests import digest
 from orcalike.data.batches.creator_feed import CreatorFeed
 from orcalike.data.batches.shuffle import ORDER_VERSION
 from orcalike.data.batches.steps import Feed
 from orcalike.data.columns.checksum import is_same_data
 from orcalike.distributed.fit_plan import FitOptions, TrainingPosition
+from orcalike.driver.fit_arguments import changed_names, digests_of, older_config_digests
 from orcalike.driver.model_store import ModelStore
+from orcalike.driver.stored_callbacks import StoredCallbacks
 from orcalike.errors import ModelError, warn
 from orcalike.io import locations, storage
 from orcalike.model.hyperparameters import hyperparameters
-from orcalike.model.signature import map_leaves
+from orcalike.model.lazy_tf import Callback
+from orcalike.model.optimizers import learning_rates, set_learning_rates
 from orcalike.model.state import ModelState
-from orcalike.utils.redaction import redacted
+
+Resume = bool | Literal["force"]
 
 _ANOTHER_MODEL = (
     "is from a different model: its layers, its weights' shapes or its optimizer differ from what "
     "`model_creator` builds."
 )
-_ELSEWHERE = "Use another `model_dir`, or leave out `resume=True` to replace it."
+_AFRESH = "To start a new run, leave out `resume=True`."
+_ON_PURPOSE = f'To go on from it all the same, pass `resume="force"`. {_AFRESH}'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,177 +41,274 @@ class Resumption:
     first_pass: int | None
 
 
-class Checkpointing:
-    """An estimator's checkpoints in its `model_dir`. `seed` is the one that the user gave."""
+@dataclasses.dataclass
+class Run:
+    """One estimator's training, over all of its restarts and its calls of `recompile`.
 
-    def __init__(self, model_dir: str, store: ModelStore, seed: int | None) -> None:
+    Attributes:
+        model_dir: Where its checkpoints are.
+        seed: The one that the user gave.
+        arguments: A digest of each argument of `from_keras` that changes the result.
+        name: `None` until a checkpoint has been written or resumed from.
+        loaded: A digest of the weights that were loaded before its first fit.
+    """
+
+    model_dir: str
+    seed: int | None
+    arguments: dict[str, str]
+    name: str | None = None
+    loaded: str | None = None
+
+
+class Checkpointing:
+    """A run's checkpoints between two calls of `recompile`."""
+
+    def __init__(self, run: Run, store: ModelStore) -> None:
+        directory = run.model_dir
         # Apart, so that a program that runs again finds each fit's own checkpoints.
         if stage := len(store.factory.changes):
-            model_dir = locations.join(model_dir, f"recompiled-{stage}")
-        self._manager, self._store, self._seed = CheckpointManager(model_dir), store, seed
-        self.wait, self._is_ours = self._manager.wait, False
-        self._run: str | None = None  # until a checkpoint has been written or resumed from
+            directory = locations.join(directory, f"recompiled-{stage}")
+        self._run, self._store = run, store
+        self._manager = CheckpointManager(directory)
         self._found: Checkpoint | None = None
         self._finished_fits: list[dict[str, Any]] = []
-        self._has_returned_newest = False
+        self._has_checkpoint = self._has_returned_newest = False
 
     @functools.cached_property
     def _hyperparameters(self) -> dict[str, Any]:
         """First read before any state is restored, which would bring its own learning rate."""
-        seed = {} if self._seed is None else {"seed": self._seed}
-        return hyperparameters(self._store.model) | seed
+        return hyperparameters(self._store.model)
 
-    def begin(self, *, resume: bool, data_config: Mapping[str, Any] | None) -> None:
+    def begin(
+        self, resume: Resume, arguments: Mapping[str, Any], callbacks: list[Callback]
+    ) -> None:
         """With `resume`, it gives the model the state of this run's newest checkpoint."""
         storage.check_writable(self._manager.directory, "model_dir")
+        self._manager.forget_failures()
         self._hyperparameters  # noqa: B018
-        self._resumes, self._config = resume, _digests(self._store.factory.config, data_config)
+        self._resume = resume
+        self._digests = digests_of({**arguments, "validation_data": None})  # until it is read
+        self._data_config = arguments["data_config"]
+        self._callbacks = StoredCallbacks(callbacks)
+        if self._run.name is None:
+            self._run.loaded = self._store.loaded_digest
         self._found = self._restore_newest() if resume else None
-        if not resume and not self._is_ours and self._manager.numbers():
-            warn(
-                f"{redacted(self._manager.directory)} holds checkpoints of an earlier run, "
-                f"which this run's first {KEPT} will replace. To continue from them, pass "
-                "`resume=True`."
-            )
-        self._is_ours = True
 
     def resumption(
-        self, train: Feed, options: FitOptions, callbacks: list[str]
+        self, train: Feed, options: FitOptions, of_the_data: Mapping[str, Any]
     ) -> Resumption | None:
         """Returns `None` if the fit begins anew, from the weights that the model has now."""
-        self._fit = {"data": train.fingerprint, "config": self._config, "epochs": options.epochs}
-        if (found := self._found) is None:
-            return None
-        at, lineage, number = found.position, found.lineage, len(self._finished_fits)
-        for earlier in lineage.earlier_fits[number : number + 1] if lineage else ():
-            if self._fit.items() <= earlier.items():
-                warn(
-                    "This fit was finished before the restart, so it trains nothing. The model has "
-                    "the weights of the newest checkpoint, which is from a later fit."
-                )
-                return Resumption(dataclasses.replace(at, history=earlier["history"]), None)
-        before = lineage.config if lineage else self._config
-        changed = [f"`{n}`" for n in before | self._config if before.get(n) != self._config.get(n)]
-        if not options.ends_at(at):
-            if changed:
-                warn(f"The fit goes on from its checkpoint, though {', '.join(changed)} changed.")
-            return Resumption(
-                resumed_position(found, train.fingerprint, callbacks), found.first_pass
-            )
-        changed += ["the data or the batch size"] * (
-            not is_same_data(found.data, train.fingerprint)
-        )
-        if changed or self._has_returned_newest:
-            if not self._has_returned_newest:
-                warn(
-                    f"The fit in `model_dir` is finished, and {', '.join(changed)} has changed. So "
-                    "this is a new fit, which starts from that one's weights. To start from "
-                    "scratch, use another `model_dir`."
-                )
-            passes = max(self._store.remembered.passes, at.next_pass)
-            self._store.remembered = dataclasses.replace(self._store.remembered, passes=passes)
-            return None
+        self._arguments = self._run.arguments | self._digests | digests_of(of_the_data)
         if isinstance(train, CreatorFeed):
+            self._arguments["data"] = train.creator_digest
+        if changes := self._store.factory.changes:
+            self._arguments["recompile"] = digest(changes)
+        self._fit: dict[str, Any] = {
+            "data": train.fingerprint,
+            "epochs": options.epochs,
+            "arguments": self._arguments,
+        }
+        found = self._found
+        if found is None:
+            return None
+        at = found.position
+        if (history := self._history_of_earlier_fit(found)) is not None:
             warn(
-                "The fit in `model_dir` is finished, so this call trains nothing and returns its "
-                "history. A change in a data creator's rows cannot be seen. If they are new, name "
-                "them in `data_config`, or use another `model_dir`."
+                "This fit was finished before the restart, so it trains nothing. The model has "
+                "the weights of the newest checkpoint, which is from a later fit."
             )
-        return Resumption(resumed_position(found, train.fingerprint, callbacks), found.first_pass)
+            return Resumption(dataclasses.replace(at, history=history), None)
+        changed = self._changed_arguments(found)
+        if options.ends_at(at):
+            changed += self._changes_that_matter_at_the_end(found, train)
+            if changed or self._has_returned_newest:
+                self._begin_after(at, changed)
+                return None
+            self._check_may_return(at, options, train)
+        elif changed and _is_finished(found):
+            self._begin_after(at, changed)
+            return None
+        elif changed:
+            raise ModelError(
+                f"The fit in `model_dir` is not finished, and {', '.join(changed)} has changed "
+                f"since its checkpoint. {_ON_PURPOSE}"
+            )
+        return Resumption(self._position_in(found, train, options), found.first_pass)
 
-    def keep(self, at: TrainingPosition, first_pass: int, callbacks: list[str], data: str) -> None:
-        self._run, self._has_returned_newest = self._run or uuid.uuid4().hex, False
+    def keep(self, at: TrainingPosition, first_pass: int, data: str) -> None:
+        """Starts to write a checkpoint. It raises if too many in a row have failed."""
+        if not (at.history or at.step_in_epoch):  # or it would hide the run before
+            return
+        self._run.name = self._run.name or new_run()
+        self._has_checkpoint, self._has_returned_newest = True, False
+        states = at.callbacks or []
         lineage = Lineage(
-            run=self._run,
             hyperparameters=self._hyperparameters,
-            config=self._config,
+            arguments=self._arguments,
+            callbacks=self._callbacks.described(states),
+            epochs=self._fit["epochs"],
+            loaded=self._run.loaded,
             earlier_fits=list(self._finished_fits),
         )
-        details = {"position": at, "first_pass": first_pass, "callbacks": callbacks, "data": data}
-        self._manager.add(self._store.checkpoint(**details, lineage=lineage))
+        checkpoint = self._store.checkpoint(
+            position=dataclasses.replace(at, callbacks=self._callbacks.storable(states)),
+            first_pass=first_pass,
+            callbacks=self._callbacks.classes,
+            data=data,
+            lineage=lineage,
+        )
+        self._manager.add(checkpoint, self._run.name)
+        self._manager.check(tolerated=MOST_FAILURES - 1)
+
+    def wait(self) -> None:
+        self._manager.wait()
+
+    def check_written(self) -> None:
+        """Raises unless the newest checkpoint is on disk."""
+        self._manager.wait()
+        self._manager.check(tolerated=0)
 
     def end(self, at: TrainingPosition, *, has_run: bool) -> None:
         """Notes that the fit has returned its result."""
-        self._has_returned_newest = has_run
-        if self._resumes:
+        self._has_returned_newest = has_run and self._has_checkpoint
+        if self._resume:
             self._finished_fits.append({**self._fit, "history": at.history})
 
     def _restore_newest(self) -> Checkpoint | None:
-        refusals = []
-        for found, name in self._manager.newest_first():
-            if (refusal := self._why_not(found, name)) is not None:
-                refusals.append(refusal)
-            elif found.lineage is not None or not refusals:
-                try:
-                    if not self._has_returned_newest:  # or the model may be further than it
-                        self._store.restore(found)
-                except ModelError:
-                    raise ModelError(f"{name} {_ANOTHER_MODEL} {_ELSEWHERE}") from None
-                self._run = found.lineage.run if found.lineage else None
-                return dataclasses.replace(found, state=ModelState())  # which the store has now
-        if refusals:
-            raise ModelError(f"{refusals[0]} {_ELSEWHERE}")
+        newest = self._manager.newest(self._run.name)
+        if newest is None:
+            return None
+        found, run, name = newest
+        if found.layers != self._store.layer_classes:
+            raise ModelError(f"{name} {_ANOTHER_MODEL} {_AFRESH}")
+        if self._run.name is None and self._replaces_loaded_weights(found):
+            if _is_finished(found):
+                return None
+            raise ModelError(
+                f"{name} is from an unfinished fit that began with other weights than those "
+                f"that you have loaded. {_ON_PURPOSE}"
+            )
+        changed = [] if self._has_checkpoint else self._changed_hyperparameters(found, name)
+        if not self._has_returned_newest:  # or the model may be further than it
+            self._restore(found, name, keeps_rates=any("learning_rate" in x for x in changed))
+        self._run.name, self._has_checkpoint = run, True
+        return dataclasses.replace(found, state=ModelState())  # which the store has now
+
+    def _restore(self, found: Checkpoint, name: str, *, keeps_rates: bool) -> None:
+        store = self._store
+        rates = learning_rates(store.model)
+        try:
+            store.restore(found)
+        except ModelError:
+            raise ModelError(f"{name} {_ANOTHER_MODEL} {_AFRESH}") from None
+        if keeps_rates:
+            set_learning_rates(store.model, rates)
+            store.adopt(store.model)
+
+    def _replaces_loaded_weights(self, found: Checkpoint) -> bool:
+        loaded, lineage = self._run.loaded, found.lineage
+        if loaded is None or lineage is None or lineage.epochs is None or self._resume == "force":
+            return False
+        return loaded != lineage.loaded and loaded != digest(found.state.weights)
+
+    def _changed_hyperparameters(self, found: Checkpoint, name: str) -> list[str]:
+        then = {**(found.lineage.hyperparameters if found.lineage else {}), "seed": found.seed}
+        now = self._hyperparameters | ({} if self._run.seed is None else {"seed": self._run.seed})
+        # A name that only one has may be another version's of Keras.
+        changed = [n for n in now if n in then and repr(then[n]) != repr(now[n])]
+        if changed and self._resume != "force":
+            shown = (f"`{n}` was {_shown(then[n])} and is {_shown(now[n])}" for n in changed[:3])
+            raise ModelError(
+                f"{name} is from a run with other settings: {'; '.join(shown)}. {_ON_PURPOSE}"
+            )
+        return changed
+
+    def _history_of_earlier_fit(self, found: Checkpoint) -> Any:
+        number = len(self._finished_fits)
+        for earlier in found.lineage.earlier_fits[number : number + 1] if found.lineage else ():
+            is_alike = all(earlier[key] == self._fit[key] for key in ("data", "epochs"))
+            if is_alike and not self._changed_since(
+                earlier.get("arguments"), earlier.get("config")
+            ):
+                return earlier["history"]
         return None
 
-    def _why_not(self, found: Checkpoint, name: str) -> str | None:
-        if found.layers != self._store.layer_classes:
-            return f"{name} {_ANOTHER_MODEL}"
-        if self._run is not None:
-            is_own = found.lineage is not None and found.lineage.run == self._run
-            return None if is_own else f"{name} is from another run, which has replaced this one's."
-        then, now = found.lineage.hyperparameters if found.lineage else {}, self._hyperparameters
-        # A name that only one has may be another version's of Keras.
-        differing = [n for n in now if n in then and repr(then[n]) != repr(now[n])]
-        changes = [f"`{n}` was {_shown(then[n])} and is {_shown(now[n])}" for n in differing[:3]]
-        if not changes:
-            return None
-        return (
-            f"{name} is from a run with other settings: {'; '.join(changes)}. To train its weights "
-            "in another way, resume with its settings and then call `recompile`."
-        )
+    def _changed_arguments(self, found: Checkpoint) -> list[str]:
+        lineage = found.lineage
+        return self._changed_since(lineage.arguments, lineage.config) if lineage else []
+
+    def _changed_since(
+        self, arguments: dict[str, str] | None, config: dict[str, str] | None
+    ) -> list[str]:
+        """Version 3 has digests of the configs alone."""
+        if self._resume == "force":
+            return []
+        if arguments is not None:
+            return changed_names(arguments, self._arguments)
+        now = older_config_digests(self._store.factory.config, self._data_config)
+        return changed_names(config or {}, now)
+
+    def _changes_that_matter_at_the_end(self, found: Checkpoint, train: Feed) -> list[str]:
+        """An unfinished fit can go on with these."""
+        changed = []
+        if not is_same_data(found.data, train.fingerprint):
+            changed.append("the data or the batch size")
+        if self._resume != "force" and self._callbacks.differ_from(found):
+            changed.append("`callbacks`")
+        return changed
+
+    def _begin_after(self, at: TrainingPosition, changed: list[str]) -> None:
+        if not self._has_returned_newest:
+            warn(
+                f"The fit in `model_dir` is finished, and {', '.join(changed)} has changed. So "
+                f"this is a new fit, which starts from that one's weights. {_AFRESH}"
+            )
+        passes = max(self._store.remembered.passes, at.next_pass)
+        self._store.remembered = dataclasses.replace(self._store.remembered, passes=passes)
+
+    def _check_may_return(self, at: TrainingPosition, options: FitOptions, train: Feed) -> None:
+        is_past = (at.epoch, at.step_in_epoch) > (options.epochs, 0)
+        if is_past and options.epochs and self._resume != "force":
+            raise ModelError(
+                f"The checkpoint in `model_dir` is from {at.describe()}, which is past "
+                f"`epochs={options.epochs}`. {_ON_PURPOSE}"
+            )
+        if isinstance(train, CreatorFeed):
+            warn(
+                "The fit in `model_dir` is finished, so this call trains nothing and returns its "
+                "history. A change in the files that a data creator reads cannot be seen. If they "
+                "are new, name them in `data_config`, or leave out `resume=True`."
+            )
+
+    def _position_in(self, found: Checkpoint, train: Feed, options: FitOptions) -> TrainingPosition:
+        at = found.position
+        if not is_same_data(found.data, train.fingerprint):
+            at = restarted_epoch(at)
+        elif at.step_in_epoch > (options.steps_per_epoch or at.step_in_pass):
+            at = restarted_epoch(at, "`steps_per_epoch`")
+        must_be_whole = self._resume != "force" and not options.ends_at(at)
+        states = self._callbacks.states_from(found, must_be_whole=must_be_whole)
+        return dataclasses.replace(at, callbacks=states)
+
+
+def _is_finished(found: Checkpoint) -> bool:
+    """Whether its fit had reached its own end. Before version 4, that is not known."""
+    epochs = found.lineage.epochs if found.lineage else None
+    return found.position.stopped or (epochs is not None and found.position.epoch >= epochs)
 
 
 def _shown(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) else repr(value)
 
 
-def _digests(config: Mapping[str, Any], data_config: Mapping[str, Any] | None) -> dict[str, str]:
-    named = {"config": config, "data_config": data_config or {}}
-    return {f"{n}[{key!r}]": _digest(x) for n, one in named.items() for key, x in one.items()}
-
-
-def _digest(value: Any) -> str:
-    """Of other objects only the class counts, since their text may hold an address."""
-
-    def content(part: Any) -> Any:
-        if isinstance(part, np.ndarray) and part.dtype != object:
-            return part.shape, zlib.crc32(part.tobytes())
-        is_plain = isinstance(part, str | bytes | Number | os.PathLike | datetime.date)
-        return part if is_plain else type(part).__name__
-
-    return hashlib.sha256(repr(map_leaves(content, value)).encode()).hexdigest()[:16]
-
-
-def resumed_position(checkpoint: Checkpoint, data: str, callbacks: list[str]) -> TrainingPosition:
-    """Returns where a fit with this fingerprint and these classes of callbacks goes on."""
-    at = checkpoint.position
-    at = at if is_same_data(checkpoint.data, data) else restarted_epoch(at)
-    earlier = list(zip(checkpoint.callbacks, at.callbacks or (), strict=True))
-    return dataclasses.replace(at, callbacks=[_pop_state(earlier, name) for name in callbacks])
-
-
-def restarted_epoch(at: TrainingPosition) -> TrainingPosition:
+def restarted_epoch(
+    at: TrainingPosition, changed: str = "The data or the batch size"
+) -> TrainingPosition:
     """A position in the data means nothing once the data has changed."""
     warn(
-        "The data or the batch size has changed since the last checkpoint, so epoch "
-        f"{at.epoch + 1} starts from its beginning."
+        f"{changed} has changed since the last checkpoint, so epoch {at.epoch + 1} starts from its "
+        "beginning."
     )
     return dataclasses.replace(
         at, step_in_epoch=0, step_in_pass=0, order_version=ORDER_VERSION, metrics=None
     )
-
-
-def _pop_state(states: list[tuple[str, dict[str, Any]]], class_name: str) -> dict[str, Any]:
-    """Callbacks are matched by class, so that one may be added or dropped between runs."""
-    position = next((n for n, (name, _) in enumerate(states) if name == class_name), None)
-    return {} if position is None else states.pop(position)[1]

@@ -3,13 +3,13 @@
 import contextlib
 from dataclasses import dataclass
 
+from orcalike.distributed.callback_states import restore_states
 from orcalike.distributed.fit_plan import Logs
 from orcalike.distributed.messages import Evaluate
 from orcalike.driver.call import Call
 from orcalike.driver.callbacks import SerializedCallbacks
 from orcalike.driver.recovery import RecoveryLoop
 from orcalike.driver.worker_group import WorkerGroup
-from orcalike.model.callbacks import restore_attributes
 
 
 @dataclass
@@ -24,7 +24,7 @@ class EvaluateCall(Call):
             self.inputs.bind()
             RecoveryLoop(self).run()
         logs, states = self.results[0]
-        restore_attributes(self.callbacks.originals, states)
+        restore_states(self.callbacks.originals, states)
         return logs
 
     def prepare_data(self, group: WorkerGroup) -> None:

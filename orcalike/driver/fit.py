@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from orcalike.data.batches.class_balance import balanced_weights
 from orcalike.data.batches.steps import Feed
 from orcalike.data.batches.table_feed import TableFeed
+from orcalike.distributed.callback_states import restore_states
 from orcalike.distributed.fit_plan import FitOptions, Logs, TrainingPosition
 from orcalike.distributed.messages import (
     Command,
@@ -20,15 +21,16 @@ from orcalike.distributed.messages import (
     TookSnapshot,
     Traced,
 )
-from orcalike.driver.adapt import adapt
+from orcalike.driver.adapt import adapt_empty_layers
 from orcalike.driver.call import Call
 from orcalike.driver.callbacks import SerializedCallbacks
 from orcalike.driver.checkpointing import Checkpointing, restarted_epoch
+from orcalike.driver.fit_arguments import rows_of
 from orcalike.driver.recovery import RecoveryLoop
 from orcalike.driver.saving import notes_on
+from orcalike.driver.unknown_values import warn_of_unknown_values
 from orcalike.driver.worker_group import WorkerGroup
 from orcalike.errors import NonFiniteLossError, warn
-from orcalike.model.callbacks import restore_attributes
 from orcalike.reporting.history import History
 from orcalike.reporting.profile import Profile
 from orcalike.reporting.progress import (
@@ -60,7 +62,7 @@ class FitCall(Call):
         self._snapshot: TookSnapshot | None = None  # since the last commit
         try:
             self.inputs.bind()
-            self._adapt_empty_layers()
+            self._prepare_layers()
             RecoveryLoop(self).run()
             if self.checkpointing and self.position:
                 self.checkpointing.end(self.position, has_run=self._has_work)
@@ -69,16 +71,20 @@ class FitCall(Call):
         finally:
             self.inputs.close()
             if self.position and self.position.callbacks is not None:
-                restore_attributes(self.callbacks.originals, self.position.callbacks)
+                restore_states(self.callbacks.originals, self.position.callbacks)
             self.make_durable()
             if self.profile is not None:
                 self.profile.write()
+        if self.checkpointing is not None:
+            self.checkpointing.check_written()
         return self._history()
 
-    def _adapt_empty_layers(self) -> None:
+    def _prepare_layers(self) -> None:
         steps = self.options.steps_per_epoch if self.inputs.comes_from_creator else None
         max_rows = steps and steps * self.inputs.batch_size  # because a creator may never end
-        if adapted := adapt(self.workers, self.inputs, max_rows, only_empty=True):
+        if self.options.epochs > self.options.initial_epoch:
+            warn_of_unknown_values(self.workers, self.inputs, max_rows)
+        if adapted := adapt_empty_layers(self.workers, self.inputs, max_rows):
             names = listing((one.shown.name for one in adapted), limit=5)
             self.display.say(f"Adapted {counted(len(adapted), 'empty layer')} to `data`: {names}")
 
@@ -106,8 +112,9 @@ class FitCall(Call):
             warn_of_shared_pools(train, self.workers.count)
             if options.steps_per_epoch is None:
                 warn_of_batch_size(rows, train.batch_size, train.steps, epochs)
-        checkpointing, classes = self.checkpointing, self.callbacks.classes
-        resumed = checkpointing.resumption(train, options, classes) if checkpointing else None
+        resumed = None
+        if self.checkpointing is not None:
+            resumed = self.checkpointing.resumption(train, options, self._arguments_of_data())
         self._first_pass = max(self.store.remembered.passes, options.initial_epoch)
         self.position = TrainingPosition(epoch=options.initial_epoch, pass_number=self._first_pass)
         if resumed is not None:
@@ -121,6 +128,17 @@ class FitCall(Call):
                 ending = ", where this fit had finished" * options.ends_at(self.position)
                 self.display.say(f"Resuming from {self.position.describe()}{ending}")
         self._next_epoch = self.position.epoch
+
+    def _arguments_of_data(self) -> dict[str, object]:
+        """The columns that the fit reads, whether they were named or not, and its other rows."""
+        chosen = self.inputs.remembered()
+        validation = None if self.inputs.holdout else self.inputs.feeds.get("validation_data")
+        return {
+            "feature_cols": list((chosen.features or {}).values()),
+            "label_cols": list((chosen.labels or {}).values()),
+            "sample_weight_col": chosen.weight,
+            "validation_data": rows_of(validation),
+        }
 
     def task(self) -> Fit | None:
         assert self.position is not None
@@ -175,9 +193,9 @@ class FitCall(Call):
             self.display.state_plan(rows, self.workers.count, steps, self.inputs.batch_size)
 
     def _keep(self, at: TrainingPosition) -> None:
-        if self.checkpointing is not None:
-            self.checkpointing.keep(at, self._first_pass, self.callbacks.classes, self._fingerprint)
         self._remember(at)
+        if self.checkpointing is not None:
+            self.checkpointing.keep(at, self._first_pass, self._fingerprint)
         if at.history and at.history[-1][0] >= self._next_epoch:
             epoch, logs = at.history[-1]
             self._next_epoch = epoch + 1

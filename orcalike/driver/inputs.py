@@ -27,7 +27,7 @@ from orcalike.data.sources.in_memory import InMemorySource
 from orcalike.data.sources.transform import TransformedSource
 from orcalike.driver.binding import TableBinder
 from orcalike.driver.model_store import ModelStore, RememberedArguments
-from orcalike.errors import ArgumentError
+from orcalike.errors import ArgumentError, DataError
 from orcalike.model.signature import leaves
 from orcalike.utils.checks import check_mapping
 
@@ -51,11 +51,14 @@ class Inputs:
     labelled: bool = True
     holdout: Holdout | None = None
     on_invalid: OnInvalid = "raise"
+    trains: bool = False
 
     def __post_init__(self) -> None:
         last, own_config = self.store.remembered, check_mapping("data_config", self.data_config)
         self._features = last.features if self.feature_cols is None else self.feature_cols
         self._labels = last.labels if self.label_cols is None else self.label_cols
+        # The weights go with the labels.
+        self._last_weight = last.weight if self.label_cols is None and self.labelled else None
         self._config, self._shuffle = {**self.store.factory.config, **own_config}, False
         self._tables, self._lengths = contextlib.ExitStack(), last.padded_lengths
         self._sources: dict[str, TableSource | CreatorFeed] = {}
@@ -192,6 +195,7 @@ class Inputs:
                 remembered.column_shapes = binding.input_column_shapes()
                 if self.labelled:
                     remembered.labels = binding.columns_by_tensor("label")
+                    remembered.weight = self._weight
                 break
         return remembered
 
@@ -206,13 +210,27 @@ class Inputs:
         schema = pa.schema(map(source.schema.field, features))
         return RawColumns(filled_schema(schema, self.store.rules.fills))
 
+    @property
+    def _weight(self) -> str | None:
+        return self._last_weight if self.weight_col is None else column_name(self.weight_col)
+
+    def _weight_in(self, source: TableSource, argument: str) -> str | None:
+        """Rows to score need not have the weights that training has."""
+        is_named = argument == "data" and self.weight_col is not None
+        if is_named or self._weight is None or self._weight in source.schema.names:
+            return self._weight
+        if argument == "data" and self.trains:
+            raise DataError(
+                f"The last fit weighted its rows by the column {self._weight!r}, which `data` does "
+                "not have. Add it, or pass `label_cols` to train without weights."
+            )
+        return None
+
     def _bind(self, source: TableSource, argument: str) -> Binding:
-        features, labels, weight = self._features, self._labels, self.weight_col
         if (own := source.own_columns) is not None:
-            features, labels, weight = own.features, own.labels or [], own.weight
-        elif argument != "data" and column_name(weight) not in source.schema.names:
-            weight = None
-        choices = features, labels, weight
+            choices = own.features, own.labels or [], own.weight
+        else:
+            choices = self._features, self._labels, self._weight_in(source, argument)
         binding = TableBinder(self.store, source, argument, *choices, self.labelled).bind()
         # Validation data uses the columns that the training data got.
         if own is None and self.labelled:

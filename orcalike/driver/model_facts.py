@@ -26,6 +26,10 @@ def has_empty_layer(model: Model) -> bool:
     return any(layer.is_empty for layer in adaptable_layers(model))
 
 
+def has_learned_vocabulary(model: Model) -> bool:
+    return any(layer.has_learned_terms for layer in adaptable_layers(model))
+
+
 def loose_variable_count(model: Model) -> int:
     return len(loose_variables(model))
 
@@ -33,6 +37,7 @@ def loose_variable_count(model: Model) -> int:
 FACTS = (
     floatx_of,
     has_empty_layer,
+    has_learned_vocabulary,
     has_parts_to_build,
     has_preprocessor,
     is_compiled,

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from orcalike.checkpoint.format import Checkpoint
+from orcalike.cluster.digests import digest
 from orcalike.cluster.serialization import SerializedCode, as_it_is_now, serialize
 from orcalike.cluster.worker_context import acting_as
 from orcalike.data.columns.raw_columns import RawColumns
@@ -49,17 +50,25 @@ class RememberedArguments:
     batch_size: int = 32
     passes: int = 0  # over the data so far, so that the next fit shuffles differently
     raw_columns: RawColumns | None = None
+    weight: str | None = None  # the column that goes with `labels`
+    is_pretrained: bool = False  # whether weights from elsewhere have been loaded
 
     def to_notes(self) -> dict[str, Any]:
-        """The raw columns have a key of their own, which a reader may ignore."""
+        """What came after `habits` has keys of its own, which a reader may ignore."""
         habits = dict(vars(self))
+        later = {name: habits.pop(name) for name in ("weight", "is_pretrained")}
         raw = habits.pop("raw_columns")
-        return {"habits": habits, "raw_columns": raw and raw.to_json()}
+        return {"habits": habits, "raw_columns": raw and raw.to_json(), **later}
 
     @classmethod
     def from_notes(cls, notes: Mapping[str, Any]) -> "RememberedArguments":
         raw = notes.get("raw_columns")
-        return cls(**notes.get("habits", {}), raw_columns=raw and RawColumns.from_json(raw))
+        return cls(
+            **notes.get("habits", {}),
+            raw_columns=raw and RawColumns.from_json(raw),
+            weight=notes.get("weight"),
+            is_pretrained=notes.get("is_pretrained", False),
+        )
 
 
 class ModelStore:
@@ -71,12 +80,14 @@ class ModelStore:
     Attributes:
         code: The factory, serialized. Read `state` first, which may change it.
         model_id: Changes whenever a worker's copy of the model cannot be used any more.
+        loaded_digest: Of the weights that were last loaded from a file.
     """
 
     def __init__(self, factory: ModelFactory, rules: Rules, workers: int) -> None:
         self.factory, self.rules, self.code = factory, rules, _serialized(factory)
         self.remembered = RememberedArguments()
         self.model_id = uuid.uuid4().hex
+        self.loaded_digest: str | None = None
         self._workers, self._state = workers, ModelState()
         self._model: Model | None = None
         self._facts: dict[Callable[[Model], Any], Any] = {}  # of a model that has been released
@@ -195,6 +206,12 @@ class ModelStore:
         if (new.vocabularies, new.boundaries) != (old.vocabularies, old.boundaries):
             self.model_id = uuid.uuid4().hex  # graphs that were traced from it hold the old tables
         self._model, self.state = model, new.with_variables(_variables_of(model))
+
+    def note_loaded_weights(self, *, are_trained: bool = True) -> None:
+        self.loaded_digest = digest(self.state.weights)
+        release_pages()
+        if are_trained:
+            self.remembered = dataclasses.replace(self.remembered, is_pretrained=True)
 
     def replace(self, factory: ModelFactory, state: ModelState, model: Model | None = None) -> None:
         """Starts over from this factory and state. After an error, nothing has changed."""

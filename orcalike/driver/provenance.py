@@ -12,7 +12,7 @@ from orcalike.tracking import registry, store
 from orcalike.tracking.active_run import users_active_run
 from orcalike.tracking.mlflow_model import DIRECTORY, MlflowModel
 from orcalike.tracking.recording import Recording
-from orcalike.utils.checks import check_name, check_tags
+from orcalike.utils.checks import check_tags
 
 # Set by `orcalike submit`.
 EXPERIMENT_VARIABLE = "ORCALIKE_EXPERIMENT"
@@ -63,7 +63,7 @@ class Provenance:
             on_epoch(0, {})  # a resumed fit may have had no epoch left
 
     def register(self, name: str, description: str, tags: Any) -> registry.ModelVersion:
-        name, tags = check_name("name", name), check_tags(tags)
+        name, tags = registry.check_new_name(name), check_tags(tags)
         run_id = self.run_id if self._last and self._last.uri == store.tracking_uri() else None
         model = self._model()
         if model.why_not_served:

@@ -7,12 +7,21 @@ from typing import Any
 import numpy as np
 
 from orcalike.datasets.reference import Origin
+from orcalike.driver.model_facts import has_empty_layer, loose_variable_count
 from orcalike.driver.model_store import ModelStore, RememberedArguments
-from orcalike.errors import ArgumentError
+from orcalike.errors import ArgumentError, ModelError
 from orcalike.io import locations, storage
 from orcalike.model import file
+from orcalike.model.custom_objects import custom_objects_of
+from orcalike.model.factory import ModelFactory
+from orcalike.model.fine_tuning import revive_adapters
+from orcalike.model.keras_api import keras_api_of
+from orcalike.model.optimizers import restart_optimizers
+from orcalike.model.preprocessing import adaptable_layers
+from orcalike.model.seeding import seeded
 from orcalike.model.settings import settings_of, with_settings_of
 from orcalike.model.signature import TensorSpec, TensorSpecs
+from orcalike.model.state import ModelState, name_of, non_finite
 from orcalike.tracking import registry
 from orcalike.utils.redaction import redacted
 
@@ -61,6 +70,12 @@ def open_model(
 
 def options_from(notes: Mapping[str, Any], given: Mapping[str, Any], name: str) -> dict[str, Any]:
     """The arguments of `from_keras`: those given, else those that the model was saved with."""
+    if given.get("config"):
+        raise ArgumentError(
+            f"`config` cannot change the model in {name}, which has no creator. For another "
+            "learning rate or loss, call `est.recompile(fn)`. For a data creator, pass "
+            "`data_config` to each call."
+        )
     if notes.get("transform") and "transform" not in given:
         raise ArgumentError(
             f"{name} was trained with the transform `{notes['transform']}`, and a file holds no "
@@ -94,6 +109,8 @@ def apply_notes(store: ModelStore, notes: Mapping[str, Any], content: bytes) -> 
     if len(saved) == len(state.random):
         streams = [np.array(new, old.dtype) for new, old in zip(saved, state.random, strict=True)]
         store.state = state.changed(random=streams)
+    # A file of ours tells its passes. Another holds a trained model, unless a layer is still empty.
+    store.note_loaded_weights(are_trained=not notes and not store.fact(has_empty_layer))
 
 
 def save_weights(store: ModelStore, path: locations.Location) -> None:
@@ -102,10 +119,47 @@ def save_weights(store: ModelStore, path: locations.Location) -> None:
 
 
 def load_weights(store: ModelStore, path: locations.Location) -> None:
-    content = storage.read_bytes(path)
-    model = store.built_copy()
-    file.weights_from_bytes(model, content, _without_query(path))
+    """The optimizer starts afresh, since its state belongs to the weights that are replaced."""
+    content, name = storage.read_bytes(path), _without_query(path)
+    store.built_copy()  # which says if it cannot take weights yet
+    state = store.state.for_inference(store.fact(loose_variable_count))
+    if name.endswith(".keras"):
+        state = _with_preprocessing_in(content, name, store, state)
+    with store.as_rank_0():
+        model = store.factory.recreate(state)
+        weights = keras_api_of(model).weights(model)
+        by_design = set(map(id, non_finite(weights)))
+        file.weights_from_bytes(model, content, name)
+        for weight in (one for one in non_finite(weights) if id(one) not in by_design):
+            raise ModelError(
+                f"The weight {name_of(weight)!r} in {name} is NaN or infinite. Load a file from "
+                "before its training diverged."
+            )
+        with seeded(store.factory.seed), keras_api_of(model).creating():
+            revive_adapters(model)
+            restart_optimizers(model)
     store.adopt(model)
+    store.note_loaded_weights()
+
+
+def _with_preprocessing_in(
+    content: bytes, name: str, store: ModelStore, state: ModelState
+) -> ModelState:
+    """Keras loads an embedding without the vocabulary that says what its rows mean."""
+    if not any(one.kind != "moments" for one in adaptable_layers(store.model)):
+        return state
+    file.read_notes(content, name)  # which says if it is no model
+    if content.startswith(file.HDF5):  # Keras 2 may give such a file this suffix
+        return state
+    objects = custom_objects_of(store.model, file.config_of(content))
+    creator = file.ArchiveCreator(content, name, objects, safe_mode=True, compile=False)
+    try:
+        with store.as_rank_0():
+            saved = state.with_preprocessing_of(ModelFactory(creator, {}, 0).create())
+    except ModelError:  # it holds code, and then `fit` asks for an empty layer's data
+        return state
+    counts = [(len(one.vocabularies), len(one.boundaries)) for one in (saved, state)]
+    return saved if counts[0] == counts[1] else state
 
 
 def _without_query(path: locations.Location) -> str:

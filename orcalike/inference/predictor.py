@@ -19,9 +19,10 @@ from orcalike.data.columns.mapping import Binding
 from orcalike.data.columns.packing import STEP_BLOCK_BYTES, pack, row_lengths
 from orcalike.data.sources.base import NewColumns
 from orcalike.data.sources.transform import Transform
+from orcalike.errors import DataError
 from orcalike.inference.invalid_rows import scored_where_valid
-from orcalike.inference.output_columns import output_names, output_types, to_arrow
-from orcalike.model.classes import Classes
+from orcalike.inference.output_columns import among_nulls, output_names, output_types, to_arrow
+from orcalike.model.classes import NO_CLASS, Classes
 from orcalike.model.devices import CPU, avoid_gpu_kernels, use_only_gpus
 from orcalike.model.factory import ModelFactory
 from orcalike.model.keras_api import keras_api_of
@@ -74,12 +75,30 @@ class Predictor:
         if table.num_rows == 0:
             return [pa.array([], arrow_type) for arrow_type in types]
         arrays = leaves(self.joined([table], row_by_row=True))
+        is_nan = self._rows_with_nan(arrays)
+        if is_nan.any():
+            arrays = [array[~is_nan] for array in arrays]
+            if is_nan.all():
+                return [pa.nulls(table.num_rows, arrow_type) for arrow_type in types]
         labels = [
             decoded(array, self.classes[spec.name])
             for spec, array in zip(self.outputs.items, arrays, strict=True)
             if spec.name in self.classes
         ]
-        return list(map(to_arrow, arrays + labels, types))
+        columns = list(map(to_arrow, arrays + labels, types))
+        return [among_nulls(column, is_nan) for column in columns] if is_nan.any() else columns
+
+    def _rows_with_nan(self, arrays: list[np.ndarray]) -> np.ndarray:
+        """Those to leave null. A number may stay NaN, but a class would hide it."""
+        is_nan = np.zeros(len(arrays[0]), bool)
+        for spec, array in zip(self.outputs.items, arrays, strict=True):
+            if "float" not in spec.dtype:
+                continue
+            if self.nulls_invalid_rows:
+                is_nan |= _has_nan(array)
+            elif spec.name in self.classes and _has_nan(array).any():
+                raise DataError(NO_CLASS + ' With `on_invalid="null"`, such a row gets a null.')
+        return is_nan
 
     def joined(self, tables: Iterable[pa.Table], *, row_by_row: bool = False) -> Any:
         """An output for padded rows is cut to the longest of them, or to each `row_by_row`."""
@@ -128,6 +147,12 @@ class Predictor:
                     lengths = row_lengths(as_one_array(column), mapping)
                     arrays[number] = _without_padding(arrays[number], lengths, row_by_row)
         return map_leaves(arrays.__getitem__, layout_of(joined))
+
+
+def _has_nan(array: np.ndarray) -> np.ndarray:
+    if array.dtype == object:  # rows of different lengths
+        return np.array([np.isnan(row).any() for row in array])
+    return np.isnan(array).any(axis=tuple(range(1, array.ndim)))
 
 
 def _without_padding(array: np.ndarray, lengths: np.ndarray, row_by_row: bool) -> np.ndarray:

@@ -12,7 +12,7 @@ from orcalike.data.columns.missing_values import Fill
 from orcalike.errors import ModelError
 from orcalike.inference.output_columns import is_one_value, output_names
 from orcalike.inference.signature_names import restore_column_names, tensor_names
-from orcalike.model.classes import Classes
+from orcalike.model.classes import NO_CLASS, Classes
 from orcalike.model.keras_api import keras_api_of
 from orcalike.model.lazy_tf import Model, tf
 from orcalike.model.prediction import as_plain_tensor
@@ -137,6 +137,11 @@ def _flat_if_one(result: Any, shape: Shape) -> Any:
 
 
 def _label(output: Any, classes: Classes) -> Any:
+    if output.dtype.is_floating:
+        values = getattr(output, "flat_values", output)
+        check = tf.debugging.Assert(~tf.reduce_any(tf.math.is_nan(values)), [NO_CLASS])
+        with tf.control_dependencies([check]):
+            output = tf.identity(output)
     if classes.threshold is None:
         numbers = tf.argmax(output, axis=-1)
     else:

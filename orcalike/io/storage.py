@@ -133,12 +133,16 @@ def replace_folder(folder: str, source: Path, *, last: str) -> None:
 
 
 @contextlib.contextmanager
-def replacing(location: Location) -> Iterator[Any]:
-    """A stream that replaces the file in one move, so that a failure leaves the old one whole."""
+def replacing(location: Location, *, private: bool = False) -> Iterator[Any]:
+    """A stream that replaces the file in one move, so that a failure leaves the old one whole.
+
+    On a local disk, only its owner can read a `private` file.
+    """
     filesystem, path = resolve(location)
+    opener = functools.partial(os.open, mode=0o600 if private else 0o666)
     with reported_as(StorageError, f"Cannot write {location}", *STORE_ERRORS):
         if is_local(filesystem):
-            with _drafting(filesystem, path) as draft, open(draft, "wb") as stream:
+            with _drafting(filesystem, path) as draft, open(draft, "wb", opener=opener) as stream:
                 yield stream
             return
         # Arrow cannot abort an upload: it completes one that is dropped. So the content is whole

@@ -7,6 +7,8 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from pathlib import Path
 
 from orcalike.driver.provenance import EXPERIMENT_VARIABLE, JOB_RUN_VARIABLE, JOB_VARIABLE
@@ -15,24 +17,29 @@ from orcalike.jobs.records import folder_of
 from orcalike.tracking.recording import Recording
 from orcalike.tracking.run_records import OUTPUTS
 from orcalike.tracking.store import JOB_TAG, connected
-from orcalike.utils.redaction import redacted
+from orcalike.utils.redaction import redacted_arguments
+
+_POLL_S = 0.1
 
 
 def main(command: list[str]) -> int:
     job = os.environ[JOB_VARIABLE]
+    stopped = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stopped.set())
     recording = _start_run(job, command)
     with tempfile.TemporaryDirectory(prefix="orcalike-job-") as scratch:
         # Ray gives jobs with the same files the same directory, where their outputs would mix.
         folder = Path(shutil.copytree(".", Path(scratch, "job")))
         (outputs := folder / OUTPUTS).mkdir(exist_ok=True)
         script = subprocess.Popen([sys.executable, *command], cwd=folder)
-        signal.signal(signal.SIGTERM, lambda *_: script.terminate())
-        code = script.wait()
+        code = _wait(script, stopped)
         has_outputs = any(path.is_file() for path in outputs.rglob("*"))
         if recording is not None:
             if has_outputs:
                 recording.upload_folder(outputs, OUTPUTS)
-            recording.end({0: "FINISHED", -signal.SIGTERM: "KILLED"}.get(code, "FAILED"))
+            # A script that is stopped may end with any code: a fit, for one, commits and exits.
+            was_stopped = stopped.is_set() or code == -signal.SIGTERM
+            recording.end("KILLED" if was_stopped else "FAILED" if code else "FINISHED")
         is_safe = False
         if recording is not None and recording.close():
             is_safe = has_outputs and _keeps_files(recording)
@@ -41,6 +48,13 @@ def main(command: list[str]) -> int:
             kept = shutil.copytree(outputs, folder_of(job) / OUTPUTS, dirs_exist_ok=True)
             print(f"The job's outputs are in {kept}, on {os.uname().nodename}")
     return code if code >= 0 else 128 - code
+
+
+def _wait(script: "subprocess.Popen[bytes]", stopped: threading.Event) -> int:
+    while script.poll() is None and not stopped.is_set():
+        time.sleep(_POLL_S)
+    script.terminate()  # which does nothing once it has ended
+    return script.wait()
 
 
 def _keeps_files(recording: Recording) -> bool:
@@ -55,7 +69,7 @@ def _start_run(job: str, command: list[str]) -> Recording | None:
         return None
     tags = {JOB_TAG: job, "mlflow.source.name": command[0], "mlflow.runName": job}
     recording = Recording(experiment, tags)
-    recording.settings({"arguments": redacted(command[1:])})
+    recording.settings({"arguments": redacted_arguments(command[1:])})
     if recording.wait() and recording.run_id:
         os.environ[JOB_RUN_VARIABLE] = recording.run_id
     return recording

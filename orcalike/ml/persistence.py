@@ -7,18 +7,20 @@ table of named files, each cut into rows.
 import contextlib
 import json
 import posixpath
+import uuid
 from typing import Any
 
-from more_itertools import sliced
+from more_itertools import chunked, sliced
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, MLWriter
 
 from orcalike.cluster import spark, stored_code
-from orcalike.errors import ModelError
+from orcalike.errors import ModelError, StorageError, reported_as
 from orcalike.utils.checks import too_new
 
 FORMAT_VERSION = 1
 _PARAMS_FILE = "params.pkl"
 _ROW_BYTES = 2**20
+_ROWS_AT_ONCE = 32  # they travel inside a task, which Spark limits to 128 MiB
 
 
 class StageWriter(MLWriter):
@@ -33,18 +35,36 @@ class StageWriter(MLWriter):
         if others := {name: value for name, value in given.items() if name not in self._plain}:
             self._files[_PARAMS_FILE] = stored_code.dumps(others)
 
+    def save(self, path: str) -> None:
+        """Spark deletes the old stage first, so a whole new one is written beside it before."""
+        if not self.shouldOverwrite:
+            return self.saveImpl(path)
+        spare = f"{path.rstrip('/')}-{uuid.uuid4().hex[:8]}.tmp"
+        try:
+            self.saveImpl(spare)
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self._handleOverwrite(spare)
+            raise
+        with reported_as(
+            StorageError, f"Cannot replace {path}. The stage is in {spare}", Exception
+        ):
+            self._handleOverwrite(path)
+            self.saveImpl(path)
+        return self._handleOverwrite(spare)
+
     def saveImpl(self, path: str) -> None:
         own = {"format_version": FORMAT_VERSION, "files": list(self._files)}
         target = _context_or_session(self.sparkSession)
         DefaultParamsWriter.saveMetadata(self._stage, path, target, {"orcalike": own}, self._plain)
-        rows = [
+        rows = (
             (name, number, bytearray(part))
             for name, content in self._files.items()
             for number, part in enumerate(sliced(content, _ROW_BYTES))
-        ]
-        if rows:
-            table = self.sparkSession.createDataFrame(rows, "name string, part int, content binary")
-            table.coalesce(1).write.parquet(posixpath.join(path, "data"))
+        )
+        for some in chunked(rows, _ROWS_AT_ONCE):
+            table = self.sparkSession.createDataFrame(some, "name string, part int, content binary")
+            table.coalesce(1).write.mode("append").parquet(posixpath.join(path, "data"))
 
     def _handleOverwrite(self, path: str) -> None:
         """Spark's own works through Connect only for Spark's own stages."""
@@ -70,7 +90,9 @@ class StageReader(MLReader):
         if facts["format_version"] > FORMAT_VERSION:
             raise ModelError(too_new(path, facts["format_version"], FORMAT_VERSION))
         data = posixpath.join(path, "data")
-        rows = sorted(self.sparkSession.read.parquet(data).collect()) if facts["files"] else []
+        rows = []
+        if facts["files"]:  # in parts, because Spark also limits the size of a result
+            rows = sorted(self.sparkSession.read.parquet(data).toLocalIterator())
         files = {n: b"".join(x.content for x in rows if x.name == n) for n in facts["files"]}
         stage = self._kind._restored(files)._resetUid(metadata["uid"])
         DefaultParamsReader.getAndSetParams(stage, metadata)

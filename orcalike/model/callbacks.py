@@ -1,24 +1,21 @@
 """What the driver and the workers both know about Keras's callbacks."""
 
-from typing import Any
-
 from orcalike.model.keras_api import KERAS_PACKAGES
 from orcalike.model.lazy_tf import Callback
 from orcalike.utils.checks import is_instance
 
 PATH_ATTRIBUTES = {"ModelCheckpoint": "filepath", "CSVLogger": "filename", "TensorBoard": "log_dir"}
+_REPORTING = (*PATH_ATTRIBUTES, "RemoteMonitor", "ProgbarLogger")
 
 
 def is_callback(value: object, name: str = "Callback") -> bool:
     return any(is_instance(value, package, f"callbacks.{name}") for package in KERAS_PACKAGES)
 
 
-def restore_attributes(callbacks: list[Callback], states: list[dict[str, Any]]) -> None:
-    for callback, attributes in zip(callbacks, states, strict=True):
-        for name, value in attributes.items():
-            current = vars(callback).get(name)
-            # In place, because the user may hold the list that the callback appends to.
-            if isinstance(current, list) and isinstance(value, list):
-                current[:] = value
-            else:
-                vars(callback)[name] = value
+def is_mlflows(callback: object) -> bool:
+    return any(kind.__module__.startswith("mlflow.") for kind in type(callback).__mro__)
+
+
+def only_reports(callback: Callback) -> bool:
+    """Whether it writes files or records, and has no effect on the training."""
+    return is_mlflows(callback) or any(is_callback(callback, name) for name in _REPORTING)

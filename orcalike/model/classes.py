@@ -10,6 +10,11 @@ from orcalike.errors import ArgumentError, ModelError
 from orcalike.model.signature import Signature, TensorSpec
 from orcalike.utils.checks import counted, listing
 
+NO_CLASS = (
+    "The model's output is NaN for some row, which therefore has no class. Look for a logarithm, a "
+    "root or a division that such a row can upset."
+)
+
 # One list of names, or one for each output that has classes.
 ClassNames = Sequence[Any] | Mapping[str, Sequence[Any]]
 

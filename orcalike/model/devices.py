@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 
+from orcalike.errors import ClusterError
 from orcalike.model.keras_api import keras_api_of
 from orcalike.model.lazy_tf import Model, tf
 
@@ -19,7 +20,15 @@ def use_only_gpus(numbers: Sequence[int]) -> bool:
     wanted = [gpu for number, gpu in enumerate(gpus) if number in numbers]
     with contextlib.suppress(RuntimeError):
         tf.config.set_visible_devices(wanted, "GPU")
-    return bool(wanted) and tf.config.get_visible_devices("GPU") == wanted
+        for gpu in wanted:  # or it would take all memory, and keep it from the GPU's next task
+            tf.config.experimental.set_memory_growth(gpu, True)
+    visible = tf.config.get_visible_devices("GPU")
+    if wanted and visible and visible != wanted:
+        raise ClusterError(
+            "Spark has given this task another GPU than its Python process has used before, and "
+            "TensorFlow cannot change. Set `spark.python.worker.reuse` to false."
+        )
+    return bool(wanted and visible)
 
 
 def avoid_gpu_kernels(model: Model) -> None:

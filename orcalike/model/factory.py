@@ -9,6 +9,7 @@ from typing import Any
 from orcalike.errors import ModelError, blaming_user_code
 from orcalike.model import feature_space, preprocessing
 from orcalike.model.feature_space import FeatureTerms
+from orcalike.model.fine_tuning import revive_adapters
 from orcalike.model.inspection import declared_inputs, trace_signature
 from orcalike.model.keras_api import keras_api_of, keras_apis_in_use
 from orcalike.model.lazy_tf import Model
@@ -48,6 +49,7 @@ class ModelFactory:
             with blaming_user_code("`model_creator`"):
                 model = self.creator(copy.deepcopy(self.config))
             keras_api_of(model).random_states(model)  # Keras 2 makes them lazily, and unseeded
+            revive_adapters(model)
             model.jit_compile  # noqa: B018  (which Keras 3 decides when it is first read)
             keep_settings_for(model)
         keras_api_of(model).warn_of_lost_masks(model)
@@ -77,7 +79,7 @@ class ModelFactory:
             build_by_step(model, inputs)
             keras_api_of(model).random_states(model)
 
-    def recreate(self, state: ModelState, rank: int = 0) -> Model:
+    def recreate(self, state: ModelState) -> Model:
         model = self.create()
         vocabularies = state.vocabularies
         if terms := feature_space.missing_terms(model, vocabularies):
@@ -96,7 +98,7 @@ class ModelFactory:
             preprocessing.restore_vocabularies(model, vocabularies)
         preprocessing.restore_boundaries(model, state.boundaries)
         if state.weights is not None:
-            restore_variables(model, state, rank)
+            restore_variables(model, state)
         return model
 
     def _build_the_rest(self, model: Model, inputs: TensorSpecs | None) -> None:

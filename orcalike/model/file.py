@@ -16,22 +16,32 @@ from typing import Any
 import numpy as np
 
 from orcalike.errors import ModelError, reported_as
-from orcalike.model.keras_api import KERAS_2, KERAS_3, KerasApi
+from orcalike.model import fine_tuning
+from orcalike.model.keras_api import KERAS_2, KERAS_3, KerasApi, keras_api_of
 from orcalike.model.later_keras import for_installed_keras, is_from_later_keras, keras_version_of
 from orcalike.model.lazy_tf import Model
 from orcalike.model.preprocessing import finish_loading, move_fragile_vocabularies_to_config
 from orcalike.model.preprocessor import has_preprocessor, tokenizes
 from orcalike.model.signature import TensorSpecs
-from orcalike.model.state import optimizer_variables
+from orcalike.model.state import (
+    assign,
+    loose_variables,
+    optimizer_variables,
+    other_variables,
+    read,
+    restoring,
+)
 from orcalike.model.step_building import build_by_step, has_parts_to_build
 from orcalike.utils.checks import too_new
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _NOTES_ENTRY = "orcalike.json"
 _VARIABLES_ENTRY = "orcalike.npz"
+_ADAPTERS_ENTRY = "orcalike-lora.npz"
 _WEIGHTS_ENTRY = "model.weights.h5"
-_HDF5 = b"\x89HDF"
+HDF5 = b"\x89HDF"
 _LEARNED_IN_CONFIG = "learned_vocabularies_in_config"
+_FINE_TUNING = "fine_tuning"
 WEIGHTS_SUFFIX = ".weights.h5"
 
 
@@ -45,17 +55,20 @@ def model_to_bytes(model: Model, notes: Mapping[str, Any], others: list[np.ndarr
             raise ModelError(
                 f"Keras cannot save this model: {error}\n`save_weights` works without a config."
             ) from error
-        add_notes(path, notes, others)
+        add_notes(path, model, notes, others)
         return path.read_bytes()
 
 
-def add_notes(path: Path, notes: Mapping[str, Any], others: list[np.ndarray]) -> None:
+def add_notes(path: Path, model: Model, notes: Mapping[str, Any], others: list[np.ndarray]) -> None:
     """Adds our entries to an archive that Keras has written."""
+    notes = {"format_version": FORMAT_VERSION, **notes, _FINE_TUNING: fine_tuning.describe(model)}
+    entries = {_VARIABLES_ENTRY: others, _ADAPTERS_ENTRY: read(fine_tuning.adapted_weights(model))}
     with zipfile.ZipFile(path, "a") as archive:
-        archive.writestr(_NOTES_ENTRY, json.dumps({"format_version": FORMAT_VERSION, **notes}))
-        if others:
-            np.savez(content := io.BytesIO(), *others)
-            archive.writestr(_VARIABLES_ENTRY, content.getvalue())
+        archive.writestr(_NOTES_ENTRY, json.dumps(notes))
+        for name, arrays in entries.items():
+            if arrays:
+                np.savez(content := io.BytesIO(), *arrays)
+                archive.writestr(name, content.getvalue())
 
 
 def weights_to_bytes(model: Model) -> bytes:
@@ -65,9 +78,16 @@ def weights_to_bytes(model: Model) -> bytes:
 
 
 def weights_from_bytes(model: Model, content: bytes, name: str) -> None:
-    """Keras knows the format by the end of the name."""
+    """Leaves the optimizers as they are, which Keras would fill too."""
+    # Keras knows the format by the end of the name.
     suffix = next((s for s in (WEIGHTS_SUFFIX, ".keras", ".h5") if name.endswith(s)), "")
-    with _temporary_file(suffix or WEIGHTS_SUFFIX, content) as path:
+    of_optimizers = optimizer_variables(model)
+    of_optimizers += other_variables(model)[len(loose_variables(model)) :]
+    with (
+        _temporary_file(suffix or WEIGHTS_SUFFIX, content) as path,
+        restoring(of_optimizers),
+        _skipping_optimizer(),
+    ):
         try:
             model.load_weights(str(path))
         except (OSError, KeyError, ValueError) as error:
@@ -76,7 +96,7 @@ def weights_from_bytes(model: Model, content: bytes, name: str) -> None:
 
 def read_notes(content: bytes, name: str) -> dict[str, Any]:
     """Our entry; empty for a file that plain Keras saved."""
-    if content.startswith(_HDF5):
+    if content.startswith(HDF5):
         return {}
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
@@ -100,7 +120,11 @@ def config_of(content: bytes) -> str:
 
 
 def read_other_variables(content: bytes) -> list[np.ndarray]:
-    entry = zipfile.Path(io.BytesIO(content), _VARIABLES_ENTRY)
+    return _arrays_in(content, _VARIABLES_ENTRY)
+
+
+def _arrays_in(content: bytes, name: str) -> list[np.ndarray]:
+    entry = zipfile.Path(io.BytesIO(content), name)
     return list(np.load(io.BytesIO(entry.read_bytes())).values()) if entry.exists() else []
 
 
@@ -124,9 +148,12 @@ class ArchiveCreator:
             with (
                 _temporary_file(".h5" if self._is_h5 else ".keras", content) as path,
                 self.api().before_loading_state(functools.partial(_build_as_saved, notes)),
+                self.api().in_safe_mode(self.safe_mode),
                 contextlib.nullcontext() if self.has_optimizer_state else _skipping_optimizer(),
             ):
                 model = self.api().keras.models.load_model(str(path), **options)
+        except ModelError:
+            raise
         except (OSError, TypeError, ValueError, zipfile.BadZipFile) as error:
             later = ""
             if not self._is_h5 and is_from_later_keras(self.content):
@@ -138,6 +165,8 @@ class ArchiveCreator:
                 f"Keras says: {_root_cause(error)}"
             ) from error
         finish_loading(model, notes.get(_LEARNED_IN_CONFIG, []))
+        if not self._is_h5 and (adapters := _arrays_in(self.content, _ADAPTERS_ENTRY)):
+            assign(fine_tuning.adapted_weights(model), adapters)
         was_trained = notes.get("format_version", 3) < 3 and notes["habits"]["passes"]
         if was_trained and has_preprocessor(model) and not tokenizes(model):
             model.preprocessor = None  # it has learned from images that went past it
@@ -190,7 +219,7 @@ class ArchiveCreator:
 
     @property
     def _is_h5(self) -> bool:
-        return self.content.startswith(_HDF5)
+        return self.content.startswith(HDF5)
 
     def _h5_attribute(self, name: str, default: str | None = None) -> str:
         import h5py
@@ -213,9 +242,11 @@ def _saved_rest(notes: Mapping[str, Any]) -> object:
 
 def _build_as_saved(notes: Mapping[str, Any], model: Model) -> None:
     """Keras cannot load the weights of layers that only a step builds."""
-    if _saved_rest(notes) and has_parts_to_build(model):
+    needs_step = _saved_rest(notes) and keras_api_of(model) is KERAS_3 and has_parts_to_build(model)
+    if needs_step:
         build_by_step(model, TensorSpecs.from_json(notes["inputs"]))
         optimizer_variables(model)
+    fine_tuning.arrange(model, notes.get(_FINE_TUNING))
 
 
 @contextlib.contextmanager

@@ -112,6 +112,7 @@ class Keras3:
     containers = ("_compile_loss", "_compile_metrics")  # a model's attributes for what is compiled
     metric_function = "_fn"
     settings_of_a_thread: tuple[str, ...] = ("dtype_policy", "flash_attention")
+    model_from_config = "_model_from_config"  # the function by which `load_model` makes the layers
     applying = "apply"  # the optimizer's method through which all gradients pass
 
     @property
@@ -241,7 +242,14 @@ class Keras3:
 
     def steps_taken(self, optimizer: Any) -> Any:
         """A variable that counts steps, where `iterations` counts updates."""
-        return optimizer._iterations
+        return getattr(optimizer, "inner_optimizer", optimizer)._iterations
+
+    def rate_or_schedule(self, optimizer: Any) -> Any:
+        """`learning_rate` gives only a schedule's present value."""
+        return getattr(optimizer, "inner_optimizer", optimizer)._learning_rate
+
+    def new_variable(self, value: float) -> Variable:
+        return self.keras.Variable([value])
 
     def updates_linearly(self, optimizer: Any) -> bool:
         """Whether a sparse gradient has the effect of its dense sum. Adam squares each slice."""
@@ -337,14 +345,21 @@ class Keras3:
 
     def before_loading_state(self, prepare: Callable[[Model], object]) -> Any:
         """While this lasts, `load_model` calls `prepare` with the model, and then fills it."""
-        library = importlib.import_module("keras.src.saving.saving_lib")
-        create = library._model_from_config
+        library = importlib.import_module(f"{self.package}.src.saving.saving_lib")
+        create = getattr(library, self.model_from_config)
 
         def create_and_prepare(*args: Any, **kwargs: Any) -> Model:
-            prepare(model := create(*args, **kwargs))
+            with patch.object(library, self.model_from_config, create):  # Keras 2 calls it again
+                model = create(*args, **kwargs)
+            prepare(model)
             return model
 
-        return patch.object(library, "_model_from_config", create_and_prepare)
+        return patch.object(library, self.model_from_config, create_and_prepare)
+
+    def in_safe_mode(self, is_safe: bool) -> contextlib.AbstractContextManager[Any]:
+        """Keras 2 applies its `safe_mode` only to a `.keras` archive, and runs any other's code."""
+        library = importlib.import_module(f"{self.package}.src.saving.serialization_lib")
+        return library.SafeModeScope(is_safe)
 
     def as_on_a_cpu_host(self) -> contextlib.AbstractContextManager[Any]:
         """Keras turns XLA on if the host has a GPU, even a hidden one. XLA clamps a bad index."""
@@ -385,6 +400,11 @@ def _gathering(layer: Any) -> Callable[[Any], Any]:
             return call(inputs)
         ids = inputs if inputs.dtype in (tf.int32, tf.int64) else tf.cast(inputs, tf.int32)
         ids = tf.where(ids < 0, ids + layer.input_dim, ids)
+        if tf.config.get_visible_devices("GPU"):  # which gives zeros where a CPU raises
+            is_known = tf.reduce_all((ids >= 0) & (ids < layer.input_dim))
+            message = f"An index for the Embedding {layer.name!r} is not in [0, {layer.input_dim})."
+            with tf.control_dependencies([tf.debugging.Assert(is_known, [message])]):
+                ids = tf.identity(ids)
         return tf.cast(tf.gather(layer.embeddings.value, ids), layer.compute_dtype)
 
     return gather
@@ -396,6 +416,7 @@ class Keras2(Keras3):
     package = "tf_keras"
     autograph = True
     containers = ("compiled_loss", "compiled_metrics")
+    model_from_config = "deserialize_keras_object"
     applying = "apply_gradients"
     settings_of_a_thread = ()
 
@@ -404,9 +425,6 @@ class Keras2(Keras3):
         policy = policies._global_policy and policies._global_policy.name
         own = {name: getattr(self.keras.backend, name)() for name in _BACKEND_SETTINGS}
         return {**own, "dtype_policy": policy}
-
-    def before_loading_state(self, prepare: Callable[[Model], object]) -> Any:
-        return contextlib.nullcontext()
 
     def as_on_a_cpu_host(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
@@ -447,6 +465,18 @@ class Keras2(Keras3):
     def accumulators(self, optimizer: Any) -> dict[int, Any]:
         return {}
 
+    def steps_taken(self, optimizer: Any) -> Any:
+        return optimizer.iterations
+
+    def rate_or_schedule(self, optimizer: Any) -> Any:
+        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        if isinstance(inner, self.keras.optimizers.legacy.Optimizer):
+            return inner._hyper.get("learning_rate", 1.0)
+        return inner._learning_rate
+
+    def new_variable(self, value: float) -> Variable:
+        return tf.Variable([value])
+
     def updates_linearly(self, optimizer: Any) -> bool:
         return False
 
@@ -459,9 +489,7 @@ class Keras2(Keras3):
     def optimizer_variables(self, optimizer: Any) -> list[Any]:
         inner = getattr(optimizer, "inner_optimizer", optimizer)
         # Unlike Keras 3, it does not count the learning rate, which callbacks change.
-        rate = getattr(inner, "_learning_rate", None)
-        if isinstance(inner, self.keras.optimizers.legacy.Optimizer):
-            rate = inner._hyper.get("learning_rate")
+        rate = self.rate_or_schedule(optimizer)
         return [*inner.variables(), *([rate] if isinstance(rate, tf.Variable) else [])]
 
     def random_states(self, model: Model) -> list[Any]:

@@ -5,7 +5,8 @@ import functools
 from orcalike.errors import ModelError
 from orcalike.utils.private_names import check_private_names
 
-_LOOKUPS = {
+_IN_BOTH = {
+    ".src.saving.serialization_lib": "SafeModeScope",
     ":utils.FeatureSpace": "_is_adapted",
     ":layers.Normalization": "_reduce_axis",
     ":layers.StringLookup": "_has_input_vocabulary _oov_start_index input_idf_weights",
@@ -18,7 +19,7 @@ _LOOKUPS = {
 # By package, and then by their module or class in it.
 PRIVATE_NAMES = {
     "keras": {
-        **_LOOKUPS,
+        **_IN_BOTH,
         ":Model": "_compile_loss _compile_metrics _flatten_layers _seed_generators",
         ".src.trainers.trainer:Trainer": "_resolve_auto_jit_compile",
         ":metrics.MeanMetricWrapper": "_fn",
@@ -27,14 +28,16 @@ PRIVATE_NAMES = {
         ":activations.sigmoid": "_keras_logits",
         ":layers.BatchNormalization": "_moments _reduction_axes",
         ":layers.Embedding": "lora_enabled quantization_mode",
-        ":optimizers.Optimizer": "_accumulated_gradients _iterations _trainable_variables apply",
+        ":optimizers.Optimizer": (
+            "_accumulated_gradients _iterations _learning_rate _trainable_variables apply"
+        ),
         ".src.backend.common.global_state": "get_global_attribute set_global_attribute",
         ".src.saving.saving_lib": "_model_from_config",
         ".src.ops.node:Node": "_keras_history",
         ".src.saving.object_registration": "GLOBAL_CUSTOM_NAMES GLOBAL_CUSTOM_OBJECTS",
     },
     "tf_keras": {
-        **_LOOKUPS,
+        **_IN_BOTH,
         ":Model": "_flatten_layers _is_compiled _jit_compile _steps_per_execution",
         ":layers.BatchNormalization": "_calculate_mean_and_var",
         ":backend.sigmoid": "_keras_logits",
@@ -49,6 +52,7 @@ PRIVATE_NAMES = {
         ".src.mixed_precision.policy": "_global_policy",
         ".src.engine.training:Model": "_test_counter _train_counter",
         ".src.backend:RandomGenerator": "_generator _maybe_init",
+        ".src.saving.saving_lib": "deserialize_keras_object",
         ".src.engine.node:Node": "_keras_history",
         ".src.saving.object_registration": "_GLOBAL_CUSTOM_NAMES _GLOBAL_CUSTOM_OBJECTS",
     },

@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from orcalike.errors import ModelError, UserCodeError
+from orcalike.errors import DataError, ModelError, UserCodeError
 from orcalike.model import keras_api
 from orcalike.model.lazy_tf import Model, tf
 
@@ -54,10 +54,35 @@ class Adaptable:
     def max_learned_terms(self) -> int | None:
         return self.layer.max_tokens and self.layer.max_tokens - len(self.special_terms)
 
+    @property
+    def has_learned_terms(self) -> bool:
+        return self.kind == "terms" and not self.is_empty
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return _vocabulary(self.layer)
+
+    @property
+    def room_for_terms(self) -> int | None:
+        """How many more `max_tokens` allows."""
+        return self.layer.max_tokens and self.layer.max_tokens - self.layer.vocabulary_size()
+
     def set_moments(self, mean: np.ndarray, variance: np.ndarray) -> None:
-        self.layer.adapt_mean.assign(mean.astype(self.layer.adapt_mean.numpy().dtype))
-        self.layer.adapt_variance.assign(variance.astype(self.layer.adapt_mean.numpy().dtype))
+        dtype = self.layer.adapt_mean.numpy().dtype
+        with np.errstate(over="ignore"):
+            mean, variance = mean.astype(dtype), variance.astype(dtype)
+        self.check_finite([mean, variance])
+        self.layer.adapt_mean.assign(mean)
+        self.layer.adapt_variance.assign(variance)
         self.layer.finalize_state()
+
+    def check_finite(self, statistics: Any) -> None:
+        if not np.isfinite(statistics).all():
+            raise DataError(
+                f"The {self.title} got values that are NaN, infinite, or too large for their "
+                "statistics to fit its dtype. Scale or drop them, and look for a logarithm or a "
+                "division before that layer."
+            )
 
 
 def adaptable_layers(model: Model) -> list[Adaptable]:

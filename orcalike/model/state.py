@@ -121,6 +121,18 @@ def loose_variables(model: Model) -> list[Variable]:
     return list({id(variable): variable for variable in loose}.values())
 
 
+def untrained_variables(model: Model) -> list[Variable]:
+    """The weights and loose variables that no optimizer changes."""
+    trained = set(map(id, model.trainable_variables if model.built else ()))
+    variables = keras_api_of(model).weights(model) + loose_variables(model)
+    return [variable for variable in variables if id(variable) not in trained]
+
+
+def non_finite(variables: list[Variable]) -> list[Variable]:
+    floating = (v for v in variables if tf.as_dtype(v.dtype).is_floating)
+    return [variable for variable in floating if not np.isfinite(view(variable)).all()]
+
+
 def other_variables(model: Model) -> list[Variable]:
     """The state that is neither a weight nor a slot of the model's own optimizers."""
     api = keras_api_of(model)

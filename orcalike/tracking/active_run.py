@@ -11,6 +11,7 @@ from urllib.parse import urlparse
 import ray
 
 from orcalike.errors import TrackingError
+from orcalike.model.callbacks import is_mlflows
 
 # How a pickle spells that package or a module in it, and not a path that merely has the word.
 _NAMES_MLFLOW = re.compile(rb"\x8c.mlflow[.\x94]", re.DOTALL)
@@ -21,10 +22,6 @@ def users_active_run() -> Any:
     """The run of the `mlflow.start_run()` that this thread is in, if any."""
     run = mlflow.active_run() if (mlflow := sys.modules.get("mlflow")) else None
     return None if run is None or run.info.run_id in _started_for_callbacks else run
-
-
-def is_mlflows(callback: object) -> bool:
-    return any(kind.__module__.startswith("mlflow.") for kind in type(callback).__mro__)
 
 
 @dataclass(frozen=True)

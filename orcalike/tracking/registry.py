@@ -86,6 +86,18 @@ def get_model(name: str, version: int | None = None) -> ModelVersion:
         return _version(client, name, _chosen(client, name, version))
 
 
+def check_new_name(name: str) -> str:
+    """Before anything is uploaded."""
+    check_name("name", name)
+    is_unity = store.registry_uri(store.tracking_uri()).startswith(("databricks-uc", "uc:"))
+    if is_unity and not re.fullmatch(r"[^.]+\.[^.]+\.[^.]+", name):
+        raise ArgumentError(
+            f"The registry is Unity Catalog, which needs a name of three parts; got {name!r}. "
+            "Write it as 'CATALOG.SCHEMA.MODEL'."
+        )
+    return name
+
+
 def add_version(
     name: str, run_id: str, directory: str, description: str, tags: dict[str, str]
 ) -> ModelVersion:

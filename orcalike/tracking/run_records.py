@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from more_itertools import chunked
+
 from orcalike.datasets.reference import Origin
 from orcalike.errors import TrackingError
 from orcalike.io import locations
@@ -16,6 +18,8 @@ from orcalike.tracking.run_inputs import origins_of_run
 from orcalike.utils.checks import check_int, check_name, listing, suggestion
 
 OUTPUTS = "outputs"
+
+_EXPERIMENTS_AT_ONCE = 100  # the most that Databricks takes in one search
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,15 +105,26 @@ def runs(experiment: str | None = None, *, job: str | None = None, limit: int = 
     limit = check_int("limit", limit)
     query = "" if job is None else f"tags.`{store.JOB_TAG}` = '{check_name('job', job)}'"
     with store.connected() as client:
-        names = {x.experiment_id: x.name for x in store.all_pages(client.search_experiments)}
-        chosen = [key for key, name in names.items() if experiment in (None, name)]
-        if experiment is not None and not chosen:
-            raise TrackingError(
-                f"There is no experiment {experiment!r}.{suggestion(experiment, names.values())} "
-                f"The experiments are {listing(names.values())}."
-            )
-        found = itertools.islice(store.all_pages(client.search_runs, chosen, query), limit)
-        return [_run(one, names[one.info.experiment_id]) for one in found]
+        names = _experiment_names(client, experiment)
+        found: list[Any] = []
+        for some in chunked(names, _EXPERIMENTS_AT_ONCE):
+            found += itertools.islice(store.all_pages(client.search_runs, some, query), limit)
+        found.sort(key=lambda one: one.info.start_time, reverse=True)
+        return [_run(one, names[one.info.experiment_id]) for one in found[:limit]]
+
+
+def _experiment_names(client: store.LimitedClient, experiment: str | None) -> dict[str, str]:
+    """By their ids."""
+    named = None if experiment is None else client.get_experiment_by_name(experiment)
+    if named is not None and named.lifecycle_stage == "active":
+        return {named.experiment_id: named.name}
+    names = {x.experiment_id: x.name for x in store.all_pages(client.search_experiments)}
+    if experiment is not None:
+        raise TrackingError(
+            f"There is no experiment {experiment!r}.{suggestion(experiment, names.values())} "
+            f"The experiments are {listing(names.values())}."
+        )
+    return names
 
 
 def get_run(run_id: str) -> Run:

@@ -49,7 +49,7 @@ def tracking_uri() -> str:
     return mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else _embedded_uri()
 
 
-def _registry_uri(uri: str) -> str:
+def registry_uri(uri: str) -> str:
     """The registry that the user has chosen, or else the one that goes with this store."""
     mlflow = load_mlflow()
     chosen = mlflow.get_registry_uri()
@@ -131,7 +131,7 @@ def connected(*, to_registry: bool = False) -> Iterator[LimitedClient]:
     """Gives MLflow's client, and reports its failures as ours."""
     uri = tracking_uri()
     with reported_as(TrackingError, f"MLflow at {uri} failed", Exception):
-        yield LimitedClient(uri, _registry_uri(uri) if to_registry else uri)
+        yield LimitedClient(uri, registry_uri(uri) if to_registry else uri)
 
 
 def experiment_id(client: Any, name: str) -> str:

@@ -77,7 +77,7 @@ def restore(estimator: Estimator, folder: str) -> None:
     """From a trial's checkpoint, through the creator, so that any model will do."""
     found = CheckpointManager(folder).newest()
     assert found is not None
-    estimator._store.restore(found[0])
+    estimator._store.restore(found.checkpoint)
     notes = json.loads(Path(folder, _REMEMBERED_FILE).read_text())
     estimator._store.remembered = RememberedArguments.from_notes(notes)
 
@@ -89,7 +89,8 @@ def _run(spec: TrialSpec, config: dict[str, Any]) -> None:
     os.chdir(spec.folder)
     init(**spec.settings)
     creator, options, arguments = spec.code.load()
-    arguments = {**arguments, **spec.tables, "resume": True, "verbose": 0}
+    # A scheduler may move a checkpoint to another config.
+    arguments = {**arguments, **spec.tables, "resume": "force", "verbose": 0}
     arguments["batch_size"] = config.get("batch_size", arguments["batch_size"])
     with tempfile.TemporaryDirectory() as folder:
         if (earlier := tune.get_checkpoint()) is not None:
@@ -112,6 +113,8 @@ def _run(spec: TrialSpec, config: dict[str, Any]) -> None:
 
 
 def _keep(estimator: Estimator, model_dir: str, target: str) -> None:
+    assert estimator._checkpointing is not None
+    estimator._checkpointing.check_written()
     shutil.copy(max(Path(model_dir).glob("checkpoint-*.npz")), target)
     notes = {"format_version": _REMEMBERED_VERSION, **estimator._store.remembered.to_notes()}
     Path(target, _REMEMBERED_FILE).write_text(json.dumps(notes))

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from orcalike.data.batches.creator_feed import CreatorFeed
 from orcalike.distributed.coordinator_client import CoordinatorClient
-from orcalike.distributed.messages import Adapt, AdaptResult, MergeTerms
+from orcalike.distributed.messages import Adapt, AdaptResult, BestTerms, MergeTerms
 from orcalike.model.inspection import only_trains
 from orcalike.model.lazy_tf import tf
 from orcalike.model.preprocessing import Adaptable, adaptable_layers, holds_text
@@ -73,12 +73,12 @@ def summarize(task: Adapt, replica: Replica, driver: CoordinatorClient) -> Adapt
     )
 
 
-def merge_terms(task: MergeTerms, replica: Replica) -> dict[int, list[pa.Table]]:
+def merge_terms(task: MergeTerms, replica: Replica) -> dict[int, BestTerms]:
     """Adds up this worker's share of the buckets, and returns their most frequent terms."""
     layers, group, best = adaptable_layers(replica.model), replica.communicator, {}
     for turn, (number, buckets) in enumerate(task.terms.items()):
         own = [buckets[n] for n in sorted(buckets) if (n + turn) % group.size == group.rank]
-        best[number] = best_terms(own, layers[number])
+        best[number] = best_terms(own, layers[number], only_new=task.only_new)
     return best
 
 

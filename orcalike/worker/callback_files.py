@@ -46,7 +46,8 @@ def saving_with_notes(
         result, path = save(filepath, *args, **kwargs), Path(str(filepath))
         if path.suffix == ".keras" and zipfile.is_zipfile(path):
             random = [values.tolist() for values in read(keras_api_of(model).random_states(model))]
-            add_notes(path, notes | {"random_state": random}, read(other_variables(model)))
+            others = read(other_variables(model))
+            add_notes(path, model, notes | {"random_state": random}, others)
         return result
 
     return overriding(model, "save", save_with_notes)

@@ -1,22 +1,17 @@
 """Runs Keras callbacks on every worker, and returns their state to the driver."""
 
 import contextlib
-import copy
-import inspect
 import itertools
-import numbers
-from typing import Any, Literal
-
-import numpy as np
+from typing import Literal
 
 from orcalike.cluster.sharing import SharedObjects
+from orcalike.distributed.callback_states import CallbackState
 from orcalike.distributed.coordinator_client import CoordinatorClient
 from orcalike.distributed.fit_plan import Logs, TrainingPosition
 from orcalike.distributed.messages import Evaluate, Fit, plain_value
 from orcalike.model import callbacks
 from orcalike.model.keras_api import is_of_keras, overriding, profiles, steps_logged
 from orcalike.model.lazy_tf import Callback
-from orcalike.tracking.active_run import is_mlflows
 from orcalike.utils.phases import phase
 from orcalike.worker.callback_files import (
     FileRelay,
@@ -24,16 +19,11 @@ from orcalike.worker.callback_files import (
     saving_by_rename,
     saving_with_notes,
 )
+from orcalike.worker.callback_state import StateWatcher
 from orcalike.worker.replica import Replica
 
 Mode = Literal["train", "test"]
 
-_RANK_0_ONLY = ("ModelCheckpoint", "CSVLogger", "TensorBoard", "RemoteMonitor", "ProgbarLogger")
-_PATHS = (*callbacks.PATH_ATTRIBUTES.values(), "_log_write_dir", "_train_dir", "_val_dir")
-# Keras flips the sign of `min_delta` when it first sets up a monitor, and would flip it again.
-# Paths are left out because a worker may have changed them.
-_NOT_STATE = ("min_delta", *_PATHS)
-_OF_EVERY_CALLBACK = ("_model", "model", "params")
 _ON_EVERY_WORKER = (
     "A callback runs on every worker at once. Let only one of them change a file, under "
     "`if orcalike.worker_context().rank == 0:`."
@@ -57,13 +47,15 @@ class WorkerCallbacks:
         self._has_batch_hook = any(_has_own_batch_hook(one, "train") for one in self.all)
         idle, hooks = keras.callbacks.Callback.on_epoch_begin, (c.on_epoch_begin for c in self.all)
         self.has_epoch_begin_hook = any(getattr(h, "__func__", h) is not idle for h in hooks)
-        own = [one for one in self.all if rank == 0 or not _writes(one)]
+        own = [one for one in self.all if rank == 0 or not callbacks.only_reports(one)]
         own.append(keras.callbacks.LambdaCallback(on_epoch_end=self._record))
         self._hooks = keras.callbacks.CallbackList(
             own, add_history=True, model=model, verbose=0, epochs=epochs, steps=steps
         )
         self._boards = [one for one in self.all if _logs_batches(one)]
         self._shared, self._steps_before = SharedObjects(shared), 0
+        variables = replica.sync.variables() if self.all else []
+        self._watchers = [StateWatcher(one, model, variables) for one in self.all]
 
     def __enter__(self) -> None:
         group = self._replica.communicator
@@ -71,9 +63,11 @@ class WorkerCallbacks:
             stack.callback(self.files.close)
             if self._setup.notes is not None:
                 stack.enter_context(saving_with_notes(self._replica.model, self._setup.notes))
-            if group.size > 1 and not all(map(_writes, self.all)):
+            if group.size > 1 and not all(map(callbacks.only_reports, self.all)):
                 stack.enter_context(saving_by_rename(self._replica.model))
-            if self._setup.mlflow_run and (group.rank == 0 or not any(map(is_mlflows, self.all))):
+            if self._setup.mlflow_run and (
+                group.rank == 0 or not any(map(callbacks.is_mlflows, self.all))
+            ):
                 stack.enter_context(self._setup.mlflow_run())
             self._open = stack.pop_all()
 
@@ -92,6 +86,11 @@ class WorkerCallbacks:
                 raise
         if "batch" not in hook:
             self._shared.check_unchanged()
+        if hook == "on_train_begin":
+            for watcher in self._watchers:
+                watcher.note_beginning()
+        if hook == "on_epoch_begin" and self.has_epoch_begin_hook and self._has_batch_hook:
+            self.states()  # which notes the changes that a batch hook may take back
         if self._boards and hook in ("on_train_begin", "on_test_begin"):
             self._replica.api.reset_step_count(self._replica.model, training="train" in hook)
 
@@ -125,24 +124,31 @@ class WorkerCallbacks:
 
     def restore(self, at: TrainingPosition) -> None:
         # A logger works out afresh from its file whether a header is due.
-        pairs = zip(self.all, at.callbacks or [{}] * len(self.all), strict=True)
-        kept = [{} if _is_csv_logger(callback) else state for callback, state in pairs]
-        callbacks.restore_attributes(self.all, copy.deepcopy(kept))
+        states = at.callbacks or [{}] * len(self.all)
+        for callback, watcher, state in zip(self.all, self._watchers, states, strict=True):
+            if not _is_csv_logger(callback):
+                watcher.restore(state)
         self._shared.accept()
 
-    def states(self) -> list[dict[str, Any]]:
-        """Returns the attributes that are plain data, such as EarlyStopping's `best` and `wait`."""
-        items = (vars(callback).items() for callback in self.all)
-        return [{k: v for k, v in own if k not in _NOT_STATE and _is_plain(v)} for own in items]
+    def states(self) -> list[CallbackState]:
+        """Returns what the fit has changed, such as EarlyStopping's `best` and `wait`."""
+        return [watcher.state() for watcher in self._watchers]
 
     def can_resume_inside_epoch(self) -> bool:
         """Not if a batch hook may be gathering something that `states` leaves out."""
-        hooked = (vars(one) for one in self.all if _has_own_batch_hook(one, "train"))
-        return all(
-            name in _OF_EVERY_CALLBACK or _is_plain(value) or inspect.isroutine(value)
-            for attributes in hooked
-            for name, value in attributes.items()
-        )
+        pairs = zip(self.all, self._watchers, strict=True)
+        hooked = (watcher for one, watcher in pairs if _has_own_batch_hook(one, "train"))
+        return not any(watcher.holds_what_cannot_be_copied() for watcher in hooked)
+
+    def monitored(self) -> list[str]:
+        """The names of the logs by which the callbacks decide."""
+        names = (getattr(callback, "monitor", None) for callback in self.all)
+        return [name for name in names if isinstance(name, str)]
+
+    def may_raise_learning_rate(self) -> bool:
+        harmless = ("EarlyStopping", "ReduceLROnPlateau", "TerminateOnNaN")
+        others = (one for one in self.all if not callbacks.only_reports(one))
+        return any(type(one).__name__ not in harmless for one in others)
 
     def steps_until_hook(self, mode: Mode, in_epoch: int, in_all: int) -> int | None:
         """How many steps may run before a batch hook is due, after so many steps."""
@@ -173,10 +179,6 @@ def _is_csv_logger(callback: Callback) -> bool:
     return callbacks.is_callback(callback, "CSVLogger")
 
 
-def _writes(callback: Callback) -> bool:
-    return is_mlflows(callback) or any(callbacks.is_callback(callback, n) for n in _RANK_0_ONLY)
-
-
 def _has_own_batch_hook(callback: Callback, mode: Mode) -> bool:
     if type(callback).__module__.startswith("mlflow.") and getattr(
         callback, "log_every_epoch", False
@@ -185,13 +187,3 @@ def _has_own_batch_hook(callback: Callback, mode: Mode) -> bool:
     prefixes = ["on_train_batch", "on_batch"] if mode == "train" else ["on_test_batch"]
     hooks = [getattr(callback, f"{start}_{end}") for start in prefixes for end in ("begin", "end")]
     return not all(map(is_of_keras, hooks))
-
-
-def _is_plain(value: object) -> bool:
-    if type(value) is dict:
-        return all(_is_plain(key) and _is_plain(item) for key, item in value.items())
-    if type(value) is list or type(value) is tuple:
-        return all(map(_is_plain, value))
-    if isinstance(value, np.ndarray):
-        return value.dtype != object
-    return value is None or isinstance(value, numbers.Real | np.bool_ | str)

@@ -1,8 +1,10 @@
 """Scores or predicts a feed, on a worker."""
 
 import contextlib
+import zlib
 from typing import Any
 
+from orcalike.data.batches.creator_feed import unequal_batches
 from orcalike.data.batches.steps import BatchReader, Feed, Prefetcher, Scanner
 from orcalike.data.batches.table_feed import TableReader
 from orcalike.data.columns.binding import no_rows
@@ -102,12 +104,16 @@ def predict(task: Predict, replica: Replica, driver: CoordinatorClient) -> list[
     replica.refuse_shared_state()
     signature = replica.build(reader, driver)
     function = prediction_function(replica.model, reader.spec[0], signature.outputs)
-    outputs = []
+    outputs, fingerprint = [], 0
     for block in reader.read(0, 0):
         driver.check_wanted()
+        fingerprint = zlib.crc32(repr(block.fingerprint).encode(), fingerprint)
         for step in range(block.count):
             rows = slice_rows(block.data[0], step * block.stride, (step + 1) * block.stride)
             outputs.append(function(rows, block.own_rows) if block.own_rows else None)
+    lowest, highest = replica.communicator.min_max([fingerprint], "compare their batches")
+    if lowest != highest:
+        raise unequal_batches(task.data.argument, "different rows on different workers")
     if not outputs:
         raise no_rows(task.data.argument)
     _keep_recurrent_state(replica, driver)
@@ -116,4 +122,5 @@ def predict(task: Predict, replica: Replica, driver: CoordinatorClient) -> list[
 
 def _keep_recurrent_state(replica: Replica, driver: CoordinatorClient) -> None:
     if stateful_layers(replica.model):
+        replica.check_finite("in this call")
         replica.commit(driver, None)

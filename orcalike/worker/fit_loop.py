@@ -15,9 +15,12 @@ from orcalike.distributed.gradients import steps_until_update
 from orcalike.distributed.messages import Fit, Paused, Started
 from orcalike.errors import NonFiniteLossError
 from orcalike.model import state
+from orcalike.model.optimizers import follow_first_weights
+from orcalike.model.seeding import global_state_lock
 from orcalike.worker import snapshots
 from orcalike.worker.callbacks import WorkerCallbacks
 from orcalike.worker.eval_loop import EvalLoop, steps_of
+from orcalike.worker.idle_rate import check_can_learn
 from orcalike.worker.replica import Replica
 from orcalike.worker.step_loop import StepLoop
 
@@ -101,6 +104,8 @@ class FitLoop:
         # Checksums may read every weight, so only after this hook, or `on_train_begin`, has run.
         if callbacks.has_epoch_begin_hook or (callbacks.all and is_first):
             replica.sync.synchronize(after_steps=False)
+        if is_first and not has_begun:
+            self._prepare_optimizers()
         step_loop.begin(epoch, self._steps, self._at.step_in_epoch)
         if self._at.metrics is not None:
             state.assign(replica.api.metric_variables(self._model), self._at.metrics)
@@ -119,6 +124,7 @@ class FitLoop:
         if self._validation and self._options.validates_after(epoch):
             scores = self._validation.run(callbacks).logs
             logs.update({f"val_{name}": value for name, value in scores.items()})
+        self._check_scores(logs)
         callbacks.call("on_epoch_end", epoch, logs)
         logs = callbacks.last_epoch_logs
         history, wants_to_stop = (*self._at.history, (epoch, logs)), bool(self._model.stop_training)
@@ -128,6 +134,15 @@ class FitLoop:
         self._commit()
         self._driver.report(dataclasses.replace(summary, logs=logs, committing=self._committing_s))
         return logs
+
+    def _prepare_optimizers(self) -> None:
+        with global_state_lock, self._replica.api.creating():
+            follow_first_weights(self._model)
+        if not self._at.history:
+            steps = self._steps and self._steps * (self._options.epochs - self._at.epoch)
+            is_fixed = not self._callbacks.may_raise_learning_rate()
+            fixed_rates = [is_fixed and is_meant for is_meant in self._replica.means_to_learn]
+            check_can_learn(self._model, steps, fixed_rates)
 
     def _train(self) -> None:
         step_loop, limit = self._step_loop, self._options.steps_per_epoch
@@ -173,6 +188,16 @@ class FitLoop:
             found = "NaN" if math.isnan(loss) else "infinite"
             epoch = self._at.epoch + 1
             raise NonFiniteLossError(f"The loss became {found} in epoch {epoch}, at {steps}.")
+
+    def _check_scores(self, logs: Logs) -> None:
+        """No score is better than NaN, so a callback would stop early and keep early weights."""
+        for name in ["val_loss", *self._callbacks.monitored()]:
+            score = logs.get(name, 0.0)
+            if isinstance(score, float) and not math.isfinite(score):
+                raise NonFiniteLossError(
+                    f"`{name}` was {score} in epoch {self._at.epoch + 1}, so the epochs cannot be "
+                    "compared. One row can cause that; `predict` shows those with such an output."
+                )
 
     def _check_weights(self) -> None:
         start = time.monotonic()
@@ -222,6 +247,9 @@ class FitLoop:
         start = time.monotonic()
         if not self._at.step_in_epoch and (self._callbacks.all or self._validation):
             self._replica.sync.synchronize(after_steps=False)
+            self._replica.check_finite(
+                f"in a callback or in validation, after epoch {self._at.epoch}"
+            )
         self._callbacks.files.flush()
         self._move(callbacks=self._callbacks.states())
         self._replica.commit(self._driver, self._at)

@@ -14,17 +14,21 @@ from orcalike.distributed.messages import Commit, plain_value
 from orcalike.distributed.whole_batch import Gathering
 from orcalike.errors import DataError, ModelError, NonFiniteLossError, UserCodeError, warn
 from orcalike.model.factory import ModelFactory
+from orcalike.model.file import ArchiveCreator
 from orcalike.model.inspection import check_compiled, specs_of
 from orcalike.model.keras_api import keras_api_of
 from orcalike.model.lazy_tf import tf
+from orcalike.model.optimizers import learning_rates
 from orcalike.model.seeding import derive_seed, seeded
 from orcalike.model.signature import Signature
 from orcalike.model.state import (
     ModelState,
     capture_variables,
     name_of,
+    non_finite,
     optimizer_variables,
     restore_variables,
+    untrained_variables,
     variable_bytes,
 )
 from orcalike.model.stateful import refuse_stateful
@@ -58,8 +62,11 @@ class Replica:
     ) -> None:
         """An outline is a state whose variables are to come later, through `catch_up`."""
         self.factory, self.communicator = factory, communicator
-        self.model = factory.recreate(state, communicator.rank)
+        self.model = factory.recreate(state.without_variables())
         self.api, self._has_run = keras_api_of(self.model), False
+        self._note_creators_choices()
+        if state.weights is not None:
+            restore_variables(self.model, state, communicator.rank)
         if is_outline or not state.has_optimizers:
             optimizer_variables(self.model)  # which builds them
         self.version: str | None = None if is_outline else state.version
@@ -72,6 +79,12 @@ class Replica:
         self._committed: list[int] | None = None  # the checksums of a large state
         self.check: CheckMode = "warn"
         self._has_warned = False
+
+    def _note_creators_choices(self) -> None:
+        """A creator may mean a mask to be infinite, or a learning rate to be 0."""
+        self._may_be_infinite = set(map(id, non_finite(untrained_variables(self.model))))
+        is_loaded = isinstance(self.factory.creator, ArchiveCreator)
+        self.means_to_learn = [is_loaded or rate != 0 for rate in learning_rates(self.model)]
 
     def has_other_trainable_layers(self) -> bool:
         """Whether a callback has frozen or unfrozen one, which no new replica would know of."""
@@ -135,6 +148,7 @@ class Replica:
         """Builds the model on all workers together, which then have the same first weights."""
         signature = self.signature_for(reader)
         if not self._has_weights:
+            self._note_creators_choices()
             first = self.communicator.broadcast(capture_variables(self.model), "share the weights")
             restore_variables(self.model, first, self.communicator.rank)
             self._has_weights = True
@@ -213,8 +227,9 @@ class Replica:
 
     def check_finite(self, where: str) -> None:
         for variable in self.sync.non_finite():
-            name = name_of(variable)
-            raise NonFiniteLossError(f"The weight {name!r} became NaN or infinite {where}.")
+            if id(variable) not in self._may_be_infinite:
+                name = name_of(variable)
+                raise NonFiniteLossError(f"The variable {name!r} became NaN or infinite {where}.")
 
     def commit(self, driver: CoordinatorClient, position: TrainingPosition | None) -> None:
         """A collective, which hands the variables to the driver. They must be equal everywhere."""

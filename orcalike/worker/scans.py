@@ -18,10 +18,10 @@ _CHECKSUM_BITS = 52  # since workers compare them as floats
 
 @dataclass(frozen=True)
 class Scan:
-    """`is_finite` is `None` if nobody has asked."""
+    """What one reading of a variable has shown."""
 
     checksum: int
-    is_finite: bool | None
+    is_finite: bool
 
 
 class Scans:
@@ -30,29 +30,22 @@ class Scans:
     def __init__(self) -> None:
         self._known: dict[int, tuple[np.ndarray, Scan]] = {}
 
-    def of(self, variable: Variable, *, for_finite: bool) -> Scan:
+    def of(self, variable: Variable) -> Scan:
         value = view(variable)
         held, known = self._known.get(id(variable), (None, None))
-        is_unchanged = held is not None and np.may_share_memory(held, value)
-        if known and is_unchanged and not (for_finite and known.is_finite is None):
+        if known and held is not None and np.may_share_memory(held, value):
             return known
-        self._hold(variable, value, found := scan(value, for_finite=for_finite))
-        return found
-
-    def skip(self, variable: Variable) -> None:
-        """Gives it the checksum 0 until it changes."""
-        self._hold(variable, view(variable), Scan(0, None))
-
-    def _hold(self, variable: Variable, value: np.ndarray, found: Scan) -> None:
+        found = scan(value)
         # Each reading is a copy on a GPU, and after a sparse update. Holding that has no use.
         if np.may_share_memory(value, view(variable)):
             self._known[id(variable)] = value, found
+        return found
 
 
-def scan(value: np.ndarray, *, for_finite: bool) -> Scan:
-    digest, is_finite = xxhash.xxh3_64(), True if for_finite else None
+def scan(value: np.ndarray) -> Scan:
+    digest, is_finite = xxhash.xxh3_64(), True
     if value.dtype == object:
-        value, is_finite = np.frombuffer(repr(value.tolist()).encode(), np.uint8), True
+        value = np.frombuffer(repr(value.tolist()).encode(), np.uint8)
     flat, length = np.ascontiguousarray(value).reshape(-1), _PIECE_BYTES // value.itemsize
     for start in range(0, len(flat), length):
         piece = flat[start : start + length]
@@ -62,4 +55,4 @@ def scan(value: np.ndarray, *, for_finite: bool) -> Scan:
 
 
 def checksum(variable: Variable) -> int:
-    return scan(view(variable), for_finite=False).checksum
+    return scan(view(variable)).checksum

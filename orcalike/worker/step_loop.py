@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
+from orcalike.data.batches.creator_feed import unequal_batches
 from orcalike.data.batches.steps import Prefetcher, StepBlock
 from orcalike.distributed.coordinator_client import CoordinatorClient
 from orcalike.distributed.fit_plan import Logs
 from orcalike.distributed.messages import Progress, Wish, plain_value
-from orcalike.errors import DataError, warn
 from orcalike.model import state
 from orcalike.utils.phases import phase
 from orcalike.worker.callbacks import Mode, WorkerCallbacks
@@ -48,7 +48,7 @@ class StepLoop:
         self._stop_flag = "stop_training" if function.training else "stop_evaluating"
         self.clock, self._created, self.must_pause = 0.0, time.monotonic(), False
         self._pace, self._steps_so_far, self._hook_step = 1, 0, 0
-        self._warned = self._is_checked = False
+        self._is_checked = False
         self._has_hooks = self._between_hooks = self._hook_due = False
         function.gathering.may_log_any = None  # a worker that has just joined does not know it
         self.begin(None, None)
@@ -120,21 +120,10 @@ class StepLoop:
         self._so_far.waited += float(high[1])
         self.stopwatch.waiting_for_data += waited
         sizes_differ, labels_differ = low[2:] != high[2:]
-        remedy = (
-            "Every worker calls it and must get the same batches in the same order: sort file "
-            "lists, give random generators a seed, and do not shard by worker."
-        )
-        if sizes_differ:
-            raise DataError(
-                f"The creator passed as `{self._argument}` gave batches of different number or "
-                f"size on different workers, from step {self.step + 1} on. {remedy}"
-            )
-        if labels_differ and not self._warned:
-            self._warned = True
-            warn(
-                f"The creator passed as `{self._argument}` gave different labels on different "
-                f"workers, so rows may be repeated or left out. {remedy}"
-            )
+        if sizes_differ or labels_differ:
+            what = "batches of different number or size" if sizes_differ else "different rows"
+            where = f"on different workers, from step {self.step + 1} on"
+            raise unequal_batches(self._argument, f"{what} {where}")
 
     def _execute(self, blocks: list[StepBlock]) -> float:
         """Runs the steps, and returns the seconds that the workers took on average."""

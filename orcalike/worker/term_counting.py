@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import ray
 
 from orcalike.cluster.ray_session import fetch
-from orcalike.distributed.messages import TermBuckets
+from orcalike.distributed.messages import BestTerms, TermBuckets
 from orcalike.model.preprocessing import Adaptable, check_vocabulary_size
 from orcalike.model.statistics import TermCounts, most_frequent
 
@@ -58,18 +58,26 @@ class TermCounting(TermCounts):
             self._buckets.setdefault(number, []).append(ray.put(part))
 
 
-def best_terms(buckets: list[list[ray.ObjectRef]], target: Adaptable) -> list[pa.Table]:
-    """Returns one table with the most frequent terms, or none. It holds one bucket at a time."""
-    best: list[pa.Table] = []
+def best_terms(
+    buckets: list[list[ray.ObjectRef]], target: Adaptable, *, only_new: bool
+) -> BestTerms:
+    """It holds one bucket at a time."""
+    layer, best, values, unknown = target.layer, list[pa.Table](), 0, 0
+    reserved = [term for term in (layer.mask_token, layer.oov_token) if term is not None]
+    has_terms = only_new and buckets and not target.is_empty
+    known = layer.lookup_table.export()[0].numpy() if has_terms else []
     for references in buckets:
         total = TermCounts()
         for reference in references:
             total.add_table(fetch(reference, "counts that a worker held"))
         if (table := total.take()) is not None:
-            table = _without_reserved(table, target.layer)
+            table = _without(table, reserved)
+            values += int(table["count"].to_numpy().sum())
+            table = _without(table, known)
+            unknown += int(table["count"].to_numpy().sum())
             best = [most_frequent([*best, table], target.max_learned_terms)]
             check_vocabulary_size(len(best[0]), target)
-    return best
+    return BestTerms(best, values, unknown)
 
 
 def keep_within(countings: list[TermCounting], max_terms: int) -> None:
@@ -78,6 +86,5 @@ def keep_within(countings: list[TermCounting], max_terms: int) -> None:
         max(countings, key=lambda counting: counting.size).shrink()
 
 
-def _without_reserved(table: pa.Table, layer: Any) -> pa.Table:
-    reserved = [term for term in (layer.mask_token, layer.oov_token) if term is not None]
-    return table.filter(pc.invert(pc.is_in(table["term"], pa.array(reserved, table["term"].type))))
+def _without(table: pa.Table, terms: Any) -> pa.Table:
+    return table.filter(pc.invert(pc.is_in(table["term"], pa.array(terms, table["term"].type))))

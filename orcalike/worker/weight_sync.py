@@ -76,8 +76,6 @@ class WeightSync:
     def synchronize(self, *, after_steps: bool) -> None:
         """After steps, trainable weights may differ only if a callback has made them differ."""
         group, rows, watched = self._group, self.rows, self._watched
-        if after_steps:
-            self._skip_large_slots()
         if group.size == 1:
             return
         variables = self.variables()
@@ -97,32 +95,20 @@ class WeightSync:
                 self._check_equal(others, values, watched)
             for variable, value in zip(others, values, strict=True):
                 variable.assign(value)
-            if after_steps:  # then the slots that were skipped may differ too
-                self.forget_scans()
-                self.synchronize(after_steps=False)
 
     def checksums(self) -> list[int]:
         """Of all that a commit holds."""
         return self._checksums(self.variables() + self._api.random_states(self._model))
 
     def non_finite(self) -> Iterator[Variable]:
-        trainable = self._model.trainable_variables
-        return (v for v in trainable if not self._scans.of(v, for_finite=True).is_finite)
+        return (v for v in self.variables() if not self._scans.of(v).is_finite)
 
     def forget_scans(self) -> None:
         """Call it before steps, which would have to copy each variable that a scan still holds."""
         self._scans = Scans()
 
-    def _skip_large_slots(self) -> None:
-        """Steps fill them from the gradients that change the weights, which show any difference."""
-        own = set(map(id, accumulators_of(self._model)))
-        for slot in optimizer_variables(self._model):
-            if id(slot) not in own and math.prod(slot.shape) > _WATCHED_VALUES:
-                self._scans.skip(slot)
-
     def _checksums(self, variables: list[Variable]) -> list[int]:
-        trainable = set(map(id, self._model.trainable_variables))
-        return [self._scans.of(v, for_finite=id(v) in trainable).checksum for v in variables]
+        return [self._scans.of(variable).checksum for variable in variables]
 
     def variables(self) -> list[Variable]:
         return (

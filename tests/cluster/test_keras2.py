@@ -1,5 +1,7 @@
 """The same promises hold for `tf_keras`."""
 
+import os
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -22,6 +24,7 @@ from support import (
 )
 
 import orcalike
+from orcalike.compat.learn.tf2 import model_files
 
 pytestmark = pytest.mark.slow  # they need a worker group of their own
 
@@ -213,3 +216,47 @@ def test_the_loss_scale_is_part_of_a_checkpoint(tmp_path):
         est.fit((X, X[:, :1]), epochs, 10, resume=True, verbose=0)
     optimizer = est.get_model().optimizer
     assert (float(optimizer.loss_scale), int(optimizer.dynamic_counter)) == (16, 1)
+
+
+@pytest.mark.parametrize("name", ["model.h5", "model.keras"])
+def test_the_code_in_a_file_runs_only_if_it_is_trusted(tmp_path, name):
+    mark = str(tmp_path / "has run")
+    touching = tf_keras.layers.Lambda(lambda x, mark=mark: open(mark, "w").close() or x)
+    tf_keras.Sequential([tf_keras.Input((4,)), touching]).save(path := str(tmp_path / name))
+    os.remove(mark)
+    with pytest.raises(orcalike.ModelError, match="`safe_mode=False`"):
+        orcalike.Estimator.load(path)
+    with pytest.raises(orcalike.ModelError, match="`safe_mode=False`"):
+        model_files.load_model(model_files.Fetched.of(path), {}, True, None)
+    assert not os.path.exists(mark)
+    np.testing.assert_array_equal(orcalike.Estimator.load(path, safe_mode=False).predict(X), X)
+    assert os.path.exists(mark)
+
+
+class Stacked(tf_keras.Model):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.base, self.head = tf_keras.layers.Dense(3), tf_keras.layers.Dense(1)
+
+    def call(self, x):
+        return self.head(self.base(x))
+
+
+def test_a_frozen_part_and_averaged_weights_last_through_files(tmp_path):
+    def creator(config):
+        (model := Stacked())(X)
+        model.base.trainable = False
+        model.compile(tf_keras.optimizers.Adam(0.05, use_ema=True), "mse")
+        return model
+
+    data, est, other = (X, X[:, :1]), estimator(creator), estimator(creator, seed=1)
+    est.fit(data, **PLAIN)
+    est.save(path := tmp_path / "model.keras")
+    plain = plain_twin(est, creator)
+    loaded = orcalike.Estimator.load(path, custom_objects={"Stacked": Stacked}, num_workers=2)
+    other.load_weights(path)
+    for one in (est, loaded, other):
+        one.fit(data, **PLAIN)
+    plain.fit(*data, **PLAIN)
+    assert_same_weights(loaded, est, 0)
+    assert_same_weights(other, plain)

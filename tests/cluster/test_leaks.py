@@ -1,11 +1,15 @@
 import gc
 import time
 
+import keras
+import numpy as np
 import pytest
 import ray
 from pyspark.sql import functions as F
 from ray._private.internal_api import get_memory_info_reply, get_state_from_address
-from support import estimator, regressor
+from support import classified_rows, estimator, frame, predictions, regressor, small_regressor
+
+X, _ = classified_rows(4)
 
 # Small objects come and go in the store; 31 KB have been seen. One table here is 400 KB.
 SMALL_OBJECTS_BYTES = 100_000
@@ -37,3 +41,20 @@ def test_twenty_fits_leave_nothing_behind(context, spark):
     while any(now > first for now, first in zip(held(), after_first, strict=True)):
         assert time.monotonic() < deadline, (held(), after_first)
         time.sleep(0.2)
+
+
+@pytest.mark.slow
+def test_predictions_free_their_broadcasts_and_one_that_is_held_still_works(context, spark):
+    def of_10_megabytes(config):
+        return small_regressor(keras.layers.Dense(1600), keras.layers.Dense(1600))
+
+    def on_disk():
+        files = (path for path in context.scratch.path.rglob("*") if path.is_file())
+        return sum(path.stat().st_size for path in files)
+
+    est, df = estimator(of_10_megabytes), frame(spark, features=X).coalesce(1)
+    held, before = est.predict(df).selectExpr("prediction + 0 prediction"), on_disk()
+    for _ in range(30):
+        est.predict(df).collect()
+    assert on_disk() - before < 300 * 2**20  # of 600 MiB, on the driver and the executor
+    np.testing.assert_allclose(predictions(held), est.predict(X)[:, 0], atol=1e-5)

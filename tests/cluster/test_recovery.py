@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import threading
 import time
 
 import keras
@@ -23,6 +24,7 @@ from support import (
 
 import orcalike
 from orcalike.data.sources import spark as spark_source
+from orcalike.distributed import rendezvous
 
 X, Y = classified_rows(60)
 
@@ -190,3 +192,38 @@ def test_an_executor_lost_while_it_computes_before_it_hands_over_and_for_good(
     (name,) = [name for name in ray.util.list_named_actors() if name.startswith("raydp-executor")]
     ray.kill(ray.get_actor(name))
     assert_same_logs(disturbed.evaluate(df, verbose=0), calm.evaluate((X, Y), verbose=0))
+
+
+@pytest.mark.slow
+def test_workers_that_cannot_reach_each_other_give_up(monkeypatch):
+    def unreachable(places, call, **options):  # no TCP connection goes to a multicast address
+        places = [(node, f"224.0.0.1:{address.rpartition(':')[2]}") for node, address in places]
+        return arrange(places, call, **options)
+
+    arrange = rendezvous.arrange
+    monkeypatch.setattr(rendezvous, "arrange", unreachable)
+    message = r"cannot connect to the one at 224\.0\.0\.1:\d+ .*firewall"
+    with estimator(regressor, 3, communication="strategy") as est:
+        with pytest.raises(orcalike.ClusterError, match=message):
+            est.fit((X, Y))
+        monkeypatch.undo()
+        assert est.fit((X, Y), verbose=0).epoch == [0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("delay", [0, 1.5, 3])
+def test_a_controller_killed_while_it_replaces_a_worker(tmp_path, delay):
+    def kill_the_controllers():
+        while not (tmp_path / "mark").exists():
+            time.sleep(0.02)
+        time.sleep(delay)
+        for actor in ray._private.state.actors().values():
+            if (actor["ActorClassName"], actor["State"]) == ("TrainController", "ALIVE"):
+                os.kill(actor["Pid"], signal.SIGKILL)
+
+    calm, disturbed = estimator(regressor), estimator(regressor)
+    calm.fit((X, Y), 2, 10, verbose=0)
+    threading.Thread(target=kill_the_controllers, daemon=True).start()
+    killer = fault("on_train_batch_begin", 8, tmp_path / "mark")
+    disturbed.fit((X, Y), 2, 10, callbacks=[killer], verbose=0)
+    assert_same_weights(disturbed, calm, 0)

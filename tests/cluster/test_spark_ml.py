@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from pages import ROOT
 from pyspark.ml.evaluation import BinaryClassificationEvaluator, RegressionEvaluator
+from pyspark.sql import DataFrameWriter
 from quick_spark import QUICK_JVM
 from sklearn.metrics import roc_auc_score
 from spark_ml_checks import (
@@ -140,3 +141,23 @@ def test_the_tutorials_pipeline_gives_the_same_in_plain_spark(spark, tmp_path, r
     np.testing.assert_allclose(theirs[:, :2], vectors(ours, "probability"), atol=1e-6)
     assert list(theirs[:, 2]) == list(in_order(ours)["prediction"])
     assert np.mean(theirs[:, 2] == theirs[:, 3]) > 0.95
+
+
+@pytest.mark.slow
+def test_a_stage_above_sparks_limit_on_a_task_replaces_an_old_one_safely(
+    spark, tmp_path, monkeypatch
+):
+    def fail(*arguments, **options):
+        raise OSError("the disk is full")
+
+    path, table = str(tmp_path / "stage"), np.random.default_rng(0).bytes(135 * 2**20)
+    KerasRegressor(epochs=3).save(path)
+    large = KerasRegressor(config={"table": table})
+    with monkeypatch.context() as patch:
+        patch.setattr(DataFrameWriter, "parquet", fail)
+        with pytest.raises(OSError, match="the disk is full"):
+            large.write().overwrite().save(path)
+    assert KerasRegressor.load(path).getOrDefault("epochs") == 3
+    large.write().overwrite().save(path)
+    assert hash(KerasRegressor.load(path).getOrDefault("config")["table"]) == hash(table)
+    assert [one.name for one in tmp_path.iterdir()] == ["stage"]

@@ -48,13 +48,14 @@ def test_a_worker_group_starts_no_helper_that_would_do_nothing():
     assert not started & {"DatasetManager", "PlacementGroupCleaner"}
 
 
-def test_only_the_strategy_opens_a_port(communication, tmp_path):
+def test_only_the_strategy_has_a_port_and_that_is_closed_while_it_trains(communication, tmp_path):
     def note_ports(logs):
         port = json.loads(os.environ["TF_CONFIG"])["cluster"]["worker"][1].rpartition(":")[2]
-        if any(one.laddr.port == int(port) for one in psutil.Process().net_connections()):
-            (tmp_path / "listens").touch()
+        for one in psutil.Process().net_connections():
+            if one.laddr.port == int(port):
+                (tmp_path / one.status).touch()
 
-    callback = keras.callbacks.LambdaCallback(on_train_end=note_ports)
+    callback = keras.callbacks.LambdaCallback(on_train_begin=note_ports)
     history = estimator(regressor).fit(classified_rows(8), callbacks=[callback], verbose=0)
-    assert (tmp_path / "listens").exists() == (communication == "strategy")
+    assert os.listdir(tmp_path) == ["ESTABLISHED"] * (communication == "strategy")
     assert history.time_split[0].communicating > 0

@@ -111,7 +111,9 @@ class TestOnAServer:
 
     def test_status_logs_and_stop(self, address, shell, tmp_path):
         (tmp_path / "wait.py").write_text(
-            "import time\nopen('outputs/early', 'w').close()\nprint('waiting')\ntime.sleep(200)"
+            "import signal, sys, time\n"
+            "signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # as a fit does\n"
+            "open('outputs/early', 'w').close()\nprint('waiting')\ntime.sleep(200)"
         )
         options = ["--address", address, "--experiment", "stopped", "--no-wait"]
         job = shell("orcalike", "submit", "wait.py", *options).strip()

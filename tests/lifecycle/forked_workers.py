@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 from types import SimpleNamespace
 
@@ -16,7 +17,7 @@ from support import assert_same_logs, assert_same_weights, batches_of, embedder
 import orcalike
 from orcalike.cluster.serialization import serialize
 from orcalike.data.batches.creator_feed import creator_feed
-from orcalike.distributed import rendezvous, shared_memory
+from orcalike.distributed import rendezvous, shared_memory, tf_runtime
 from orcalike.distributed.communicator import PeerLost
 from orcalike.distributed.fit_plan import FitOptions, TrainingPosition
 from orcalike.distributed.messages import CallbackSetup, Commit, Fit
@@ -49,8 +50,9 @@ def connect(compression=None, *, claims_gpu=False):
     assert group.device == "/CPU:0", "one worker lacks a GPU, so none may use its own"
     if group.rank == 0:  # its history of tracing now differs from the others'
         tf.function(group.all_reduce).get_concrete_function(tf.TensorSpec([3]))
-    ports = [one for one in psutil.Process().net_connections() if one.status == "LISTEN"]
-    return SimpleNamespace(rank=group.rank, listens=bool(ports))
+    states = {one.status for one in psutil.Process().net_connections()}
+    assert "LISTEN" not in states
+    return SimpleNamespace(rank=group.rank, is_linked="ESTABLISHED" in states)
 
 
 def fit(creator):
@@ -130,12 +132,40 @@ def connect_with_gpus():
 
 def six_on_three_nodes():
     with ForkedWorkers("abbccc") as workers:
-        seats = [(seat.rank, seat.listens) for seat in workers.run(connect)]
+        seats = [(seat.rank, seat.is_linked) for seat in workers.run(connect)]
         workers.run(exchange)
         commits = {creator: trained(workers, creator) for creator in (embedder, in_buckets)}
     assert seats == [(5, True), (3, True), (4, False), (0, True), (1, False), (2, False)]
     for creator, commit in commits.items():
         assert_trained_as_in_keras(commit, creator)
+
+
+def leave():
+    worker.group.abort()
+    tf_runtime.renew()
+    return rendezvous.free_address("127.0.0.1"), psutil.Process().num_threads()
+
+
+def sum_of_ranks():
+    return int(worker.group.sum([worker.group.rank], "add up")[0])
+
+
+def formed_again_and_again_behind_a_proxy():
+    with socket.create_server(("127.0.0.1", 0)) as silent_proxy:
+        os.environ["http_proxy"] = f"http://127.0.0.1:{silent_proxy.getsockname()[1]}"
+        os.environ.update(no_proxy="", NO_PROXY="")
+        with ForkedWorkers("ab", enter=lambda _: silent_proxy.close() or "127.0.0.1") as workers:
+            threads, addresses = [], ()
+            for _ in range(tf_runtime._MOST_RETIRED):
+                if addresses:
+                    places = list(zip("ab", addresses, strict=True))
+                    rendezvous.arrange(places, workers.call, share_memory=True)
+                workers.run(connect)
+                assert workers.run(sum_of_ranks) == [1, 1]
+                addresses, (count, _) = zip(*workers.run(leave), strict=True)
+                threads.append(count)
+    assert addresses == (None, None), "which makes the driver replace them"
+    assert max(np.diff(threads)) < 60
 
 
 def bytes_on_loopback():
@@ -177,7 +207,7 @@ def own_shared_memory(size):
 def killed_on_one_node():
     own_shared_memory("64m")
     with ForkedWorkers("aaaaa") as workers:
-        assert not any(seat.listens for seat in workers.run(connect))
+        assert not any(seat.is_linked for seat in workers.run(connect))
         assert psutil.disk_usage("/dev/shm").used > 0
         assert workers.run(lose_rank_2) == ["noticed", "noticed", None, "noticed", "noticed"]
     assert psutil.disk_usage("/dev/shm").used == 0
@@ -196,7 +226,7 @@ def with_room_for_one_node():
 
     own_shared_memory("3m")
     with ForkedWorkers("aabb", enter=with_room_on_b) as workers:
-        assert sum(seat.listens for seat in workers.run(connect)) == 3
+        assert sum(seat.is_linked for seat in workers.run(connect)) == 3
         workers.run(exchange)
         assert "No space left on device" in workers.run(notice)[0]
         assert "4.0 MiB free in /dev/shm" in workers.run(notice)[0]

@@ -43,7 +43,7 @@ def test_a_local_run_is_quiet_restarts_and_exposes_no_port(run_program):
     network = [*NAMESPACES, "sh", "-ec", WITH_A_LAN_ADDRESS, "sh"]
     result = run_program(
         """
-        import ipaddress, os, psutil, orcalike
+        import contextlib, ipaddress, os, pathlib, psutil, orcalike, ray
         from quick_spark import QUICK_SPARK
 
         def creator(config):
@@ -54,12 +54,21 @@ def test_a_local_run_is_quiet_restarts_and_exposes_no_port(run_program):
             return model
 
         path = os.environ["PATH"]
-        with orcalike.init(cores=1, spark_conf=QUICK_SPARK) as first:
+        secrets = {"spark.hadoop.fs.s3a.secret.key": "hunter2"}
+        secrets["spark.executorEnv.API_KEY"] = "hunter2"
+        with orcalike.init(cores=1, spark_conf=QUICK_SPARK | secrets) as first:
             assert orcalike.init() is first
-            assert first.spark.range(5).count() == 5
+            spark = first.spark
+            assert spark.range(1).rdd.map(lambda _: os.environ["API_KEY"]).first() == "hunter2"
+            assert spark._jsc.hadoopConfiguration().get("fs.s3a.secret.key") == "hunter2"
+            for process in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    assert "hunter2" not in str(process.cmdline()), process.cmdline()
+            folder = pathlib.Path(ray._private.worker._global_node.get_session_dir_path())
+            assert folder.parents[1].stat().st_mode & 0o077 == 0
             est = orcalike.Estimator.from_keras(creator, num_workers=2)
         assert not psutil.Process().children(recursive=True)
-        assert os.environ["PATH"] == path
+        assert os.environ["PATH"] == path and not folder.parents[1].exists()
 
         second = orcalike.init(spark_conf=QUICK_SPARK)
         df = second.spark.range(8).selectExpr("id / 8 as features", "1.0 as label")

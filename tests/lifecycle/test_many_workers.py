@@ -12,8 +12,14 @@ def test_twelve_workers_with_uneven_shares_train_an_embedding_as_keras_does(run_
     run_program(program("twelve_through_the_strategy"))
 
 
-def test_uneven_nodes_train_as_keras_does_and_only_one_worker_of_each_listens(run_program):
+def test_uneven_nodes_train_as_keras_does_and_one_worker_of_each_connects_and_none_listens(
+    run_program,
+):
     run_program(program("six_on_three_nodes"))
+
+
+def test_a_proxy_is_ignored_and_formations_leave_no_port_and_few_threads(run_program):
+    run_program(program("formed_again_and_again_behind_a_proxy"))
 
 
 def test_bfloat16_halves_the_traffic_and_trains_nearly_as_keras_does(run_program, namespaces):

@@ -42,7 +42,7 @@ def test_sigterm_checkpoints_the_last_step_and_ends_the_program(run_program, tmp
     source = """
         from orcalike.checkpoint.manager import CheckpointManager
         assert drive(15) == 15
-        step = CheckpointManager(os.path.abspath("run")).newest()[0].position.step_in_epoch
+        step = CheckpointManager(os.path.abspath("run")).newest().checkpoint.position.step_in_epoch
         assert 4 <= step == int(open("last step").read()) < 300
         assert os.listdir("scratch") == []
     """

@@ -37,16 +37,33 @@ def test_ray_starts_on_both_executors_trains_and_leaves_nothing(run_program, nam
     run_program(
         COMMON
         + """
+        import requests, socket
         from pyspark.sql import SparkSession
+        from ray.util.spark import cluster_init, databricks_hook
+        from ray.util.spark.start_hook_base import RayOnSparkStartHook
         from support import *
 
         spark = SparkSession.builder.master(MASTER).config(map=CONF).getOrCreate()
         assert not rays_processes()
         with pytest.raises(orcalike.ArgumentError, match="no room for its own tasks"):
             orcalike.init(spark=spark, cores=2, num_executors=2)
+        idle_minutes = []
+        RayOnSparkStartHook.on_cluster_created = lambda *_: idle_minutes.append(
+            os.environ[databricks_hook.DATABRICKS_RAY_ON_SPARK_AUTOSHUTDOWN_MINUTES]
+        )
         context = orcalike.init(spark=spark, object_store_memory="300m", scratch_dir="/mnt")
         assert context.spark is spark and orcalike.init() is context and rays_processes()
         assert cores_by_host() == {"10.77.0.1": 0, "10.77.0.2": 1, "10.77.0.3": 1}
+        assert idle_minutes == ["0"]
+
+        server = cluster_init._active_ray_cluster.spark_job_server.socket.getsockname()
+        for path in ("query_nodes", "guess/create_node"):
+            answer = requests.post("http://%s:%d/%s" % (*server, path), json={}, timeout=30)
+            assert answer.status_code == 403
+        root = os.path.dirname(cluster_init._active_ray_cluster.temp_dir)
+        mode = ray.remote(num_cpus=0)(lambda: os.stat(root).st_mode & 0o777)
+        on_each = [mode.options(resources={f"node:{x}": 0.01}).remote() for x in live_hosts()]
+        assert ray.get(on_each) == [0o700] * 3
         with pytest.raises(orcalike.ClusterError, match="at most 2 such workers"):
             estimator(regressor, 3)
 
@@ -82,7 +99,9 @@ def test_ray_starts_on_both_executors_trains_and_leaves_nothing(run_program, nam
 
         orcalike.shutdown()
         assert_ray_ends()
-        assert "RAY_ADDRESS" not in os.environ
+        assert "RAY_ADDRESS" not in os.environ and not os.path.exists(root)
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(server, 5)
         assert spark.range(5).count() == 5
         """,
         timeout=850,

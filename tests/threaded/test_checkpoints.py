@@ -1,5 +1,7 @@
 """A new estimator goes on from a `model_dir` as if nothing had happened."""
 
+import contextlib
+import re
 import shutil
 import time
 from pathlib import Path
@@ -14,10 +16,13 @@ from support import (
     classified_rows,
     classifier,
     estimator,
+    regressor,
     with_dropout,
 )
 
 import orcalike
+from orcalike.checkpoint import manager
+from orcalike.checkpoint.format import from_bytes, write
 
 X, Y = classified_rows(60)
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -28,10 +33,10 @@ class FailAt(keras.callbacks.Callback):
 
     def __init__(self, step, slow=None):
         super().__init__()
-        self.steps = lambda: (step, slow)  # not plain data, so not part of a checkpoint
+        self.steps = step, slow
 
     def on_train_batch_begin(self, batch, logs=None):
-        step, slow = self.steps()
+        step, slow = self.steps
         if int(self.model.optimizer.iterations) == slow:
             time.sleep(1.5)
         if int(self.model.optimizer.iterations) == step:
@@ -73,13 +78,14 @@ def test_changed_data_a_damaged_checkpoint_and_another_model(tmp_path):
         estimator(with_dropout, model_dir=tmp_path, checkpoint_seconds=1.4).fit(
             (X, Y), 3, 10, callbacks=[FailAt(10, slow=8)], verbose=0
         )
-    (tmp_path / "checkpoint-000099.npz").write_bytes(next(tmp_path.iterdir()).read_bytes()[:-9])
+    whole = min(tmp_path.iterdir())
+    whole.with_name(whole.name.replace("000001", "000099")).write_bytes(whole.read_bytes()[:-9])
 
     est = estimator(with_dropout, model_dir=tmp_path)
     with pytest.warns(orcalike.OrcalikeWarning) as caught:
         history = est.fit((X, np.r_[Y[:-1], 2 - Y[-1] // 2]), 2, 10, resume=True, verbose=0)
     skipped, changed = (str(w.message) for w in caught if w.category is orcalike.OrcalikeWarning)
-    assert "checkpoint-000099.npz is damaged" in skipped
+    assert re.search(r"checkpoint-000099-\w+\.npz is damaged", skipped)
     assert "has changed since the last checkpoint, so epoch 2 starts from its beginning" in changed
     assert history.epoch == [0, 1]
     assert int(est.get_model().optimizer.iterations) == 6 + 3 + 6
@@ -87,8 +93,6 @@ def test_changed_data_a_damaged_checkpoint_and_another_model(tmp_path):
     other = estimator(classifier, model_dir=tmp_path)
     with pytest.raises(orcalike.ModelError, match="from a different model"):
         other.fit((X, Y), resume=True)
-    with pytest.warns(orcalike.OrcalikeWarning, match="checkpoints of an earlier run"):
-        other.fit((X, Y), verbose=0)
 
 
 def test_destinations_are_checked_before_training(tmp_path):
@@ -114,3 +118,91 @@ def test_what_format_version_1_stored_still_opens(tmp_path):
     loaded.fit((X, Y), 1, 10, verbose=0)
     assert_same_weights(loaded, resumed, 1e-6)
     assert int(loaded.get_model().optimizer.iterations) == 18
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("*.npz")}
+
+
+def test_a_run_prunes_only_its_own_checkpoints_and_resume_takes_the_latest_run(tmp_path):
+    estimator(regressor, 1, model_dir=tmp_path).fit((X, Y), 4, verbose=0)
+    of_first = contents(tmp_path)
+    second = estimator(regressor, 1, model_dir=tmp_path, seed=1)
+    expected = second.fit((X, Y), 5, verbose=0)
+    estimator(regressor, 1, model_dir=tmp_path, seed=2).fit((X, Y), 0, verbose=0)
+    assert len(of_first) == 3
+    assert of_first.items() <= contents(tmp_path).items()
+
+    again = estimator(regressor, 1, model_dir=tmp_path, seed=None)
+    assert again.fit((X, Y), 7, resume=True, verbose=0)["loss"][:5] == expected["loss"]
+    assert of_first.items() <= contents(tmp_path).items()
+    assert len(contents(tmp_path)) == 6
+    with pytest.raises(orcalike.ModelError, match="end of epoch 7"):  # and not the first run's end
+        estimator(regressor, 1, model_dir=tmp_path, seed=None).fit((X, Y), 4, resume=True)
+
+    for name in contents(tmp_path).keys() - of_first.keys():
+        (tmp_path / name).write_bytes(b"cut short")
+    damaged = pytest.raises(orcalike.StorageError, match="Every checkpoint of the latest run")
+    with pytest.warns(orcalike.OrcalikeWarning, match="is damaged"), damaged:
+        estimator(regressor, 1, model_dir=tmp_path).fit((X, Y), 4, resume=True)
+
+
+@pytest.fixture
+def failing_writes(monkeypatch):
+    """How many attempts fail, by the epoch of their checkpoint."""
+    failures = {}
+
+    def write_or_fail(checkpoint, file):
+        epoch = checkpoint.position.epoch
+        if failures.get(epoch):
+            failures[epoch] -= 1
+            raise OSError("No space left on device")
+        write(checkpoint, file)
+
+    monkeypatch.setattr(manager, "write", write_or_fail)
+    monkeypatch.setattr(manager, "_RETRY_S", 0)
+    return failures
+
+
+@pytest.mark.parametrize(
+    ("failures", "message"),
+    [
+        ({2: 9, 3: 9, 7: 2}, None),
+        ({7: 99}, "The last 2 checkpoints were not saved.*No space left"),
+        ({2: 9, 3: 9, 4: 9}, r"The last 3 checkpoints were not saved.*`est\.save"),
+    ],
+)
+def test_checkpoints_that_cannot_be_written(tmp_path, failing_writes, failures, message):
+    failing_writes.update(failures)
+    est, calm, epochs = estimator(regressor, 1, model_dir=tmp_path), estimator(regressor, 1), []
+    failing = pytest.raises(orcalike.StorageError, match=message)
+    with failing if message else contextlib.nullcontext():
+        est.fit((X, Y), 7, on_epoch=lambda epoch, logs: epochs.append(epoch), verbose=0)
+
+    trained = int(est.get_model().optimizer.iterations) // 2
+    assert trained in ((4, 5) if 4 in failures else (7,))
+    calm.fit((X, Y), trained, verbose=0)
+    assert_same_weights(est, calm, 0)
+    newest = from_bytes(max(tmp_path.iterdir()).read_bytes(), "")
+    assert (newest.position.epoch == 7) == (message is None)
+
+
+def test_a_checkpoint_is_private_and_holds_no_secret(tmp_path):
+    class Notify(keras.callbacks.Callback):
+        def __init__(self):
+            super().__init__()
+            self.hook, self.sent = "hunter2-given", 0
+
+        def on_train_begin(self, logs=None):
+            self.token = "hunter2-fetched"
+            self.headers = {"Authorization": "hunter2-nested"}
+
+        def on_epoch_end(self, epoch, logs=None):
+            self.sent += 1
+
+    est = estimator(regressor, 1, model_dir=tmp_path, config={"api_key": "hunter2-config"})
+    est.fit((X, Y), callbacks=[Notify()], verbose=0)
+    for path in tmp_path.iterdir():
+        assert from_bytes(path.read_bytes(), "").position.callbacks == [{"sent": 1}]
+        assert b"hunter2" not in path.read_bytes()
+        assert path.stat().st_mode & 0o077 == 0

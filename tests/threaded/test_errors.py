@@ -76,6 +76,19 @@ def test_a_train_step_that_bypasses_the_optimizer():
         estimator(creator).fit(DATA)
 
 
+def shuffled_by_rank(*arrays):
+    def creator(config, batch_size):
+        order = np.random.default_rng(orcalike.worker_context().rank).permutation(len(X))
+        return batches_of(*(array[order] for array in arrays))(config, batch_size)
+
+    return creator
+
+
+def test_a_creator_that_gives_the_workers_different_rows_to_predict(est):
+    with pytest.raises(orcalike.DataError, match="different rows on different workers"):
+        est.predict(shuffled_by_rank(X))
+
+
 @pytest.mark.parametrize(
     ("creator", "message"),
     [
@@ -88,6 +101,7 @@ def test_a_train_step_that_bypasses_the_optimizer():
             lambda config, size: DATA(config, 4).take(3 + orcalike.worker_context().rank),
             "different number or size on different workers",
         ),
+        (shuffled_by_rank(X, Y), "different rows on different workers"),
     ],
 )
 def test_bad_creators(est, creator, message):

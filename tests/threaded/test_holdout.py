@@ -94,12 +94,12 @@ def test_a_column_and_balanced_weights_against_plain_keras(made_by_transform, mo
 
 def test_balanced_weights_for_named_classes_with_one_hot_labels():
     def creator(config):
-        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, "softmax")])
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, "softmax")])
         model.compile("sgd", "categorical_crossentropy")
         return model
 
     rows = table(features=X, label=np.where(Y == 0, "common", "rare"))
-    est, twin = (estimator(creator, classes=["rare", "absent", "common"]) for _ in range(2))
+    est, twin = (estimator(creator, classes=["rare", "common"]) for _ in range(2))
     weights = (len(Y) / (2 * rows["label"].value_counts())).to_dict()
     history = est.fit(rows, class_weight="balanced", verbose=0)
     assert_same_logs(history, twin.fit(rows, class_weight=weights, verbose=0))
@@ -141,3 +141,17 @@ ROWS["unknown"] = pd.array([None, *(Y[1:] > 0)], "boolean")
 def test_mistakes(data, arguments, error, message):
     with pytest.raises(error, match=message):
         estimator(regressor).fit(data, verbose=0, **arguments)
+
+
+@pytest.mark.parametrize("transform", [None, lambda batch: {"id": batch["id"]}])
+def test_a_weight_column_moves_no_row(transform):
+    def visited(rows, **options):
+        est = estimator(visit_counter, config={"ids": 50}, transform=transform)
+        est.fit(rows, validation_split=0.3, verbose=0, **options)
+        return visits(est)
+
+    rows = pd.DataFrame({"id": np.arange(100) % 50, "label": 0.0, "weight": 1.0})
+    assert visited(rows, sample_weight_col="weight") == visited(rows)
+    rows["weight"] = np.arange(100.0)  # which tells equal rows apart, in any order
+    weighted = {"sample_weight_col": "weight"}
+    assert visited(rows, **weighted) == visited(rows[::-1], **weighted)

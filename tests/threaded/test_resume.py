@@ -1,11 +1,17 @@
 """`resume=True` never passes off an old run as a new one."""
 
+import contextlib
+import copy
 import dataclasses
+import inspect
+import math
 import shutil
+import warnings
 from pathlib import Path
 
 import keras
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 from support import (
@@ -19,6 +25,8 @@ from support import (
 )
 
 import orcalike
+from orcalike.driver.fit_arguments import CHANGE_THE_RESULT, KEEP_THE_RESULT
+from orcalike.worker import fit_loop
 
 pytestmark = pytest.mark.filterwarnings("error::orcalike.OrcalikeWarning")
 
@@ -75,14 +83,11 @@ def test_a_creators_rows_are_known_only_by_its_config(tmp_path):
 
 
 def test_a_program_of_two_fits_goes_on_in_the_second(tmp_path):
-    def fail(epoch, logs):
-        raise KeyboardInterrupt
-
     calm, first = estimator(creator, 1), estimator(creator, 1, model_dir=tmp_path)
     expected = [calm.fit(data, 2, 10, verbose=0) for data in (MONDAY, TUESDAY)]
     resumed(first, MONDAY)
     with pytest.raises(KeyboardInterrupt):
-        resumed(first, TUESDAY, on_epoch=fail)
+        resumed(first, TUESDAY, on_epoch=interrupt)
 
     second = estimator(creator, 1, model_dir=tmp_path)
     with said("finished before the restart"):
@@ -109,26 +114,195 @@ def test_other_settings_are_another_run(tmp_path, options, change):
         resumed(estimator(creator, 1, model_dir=tmp_path, **options), MONDAY, 3)
 
 
-def test_a_config_that_leaves_the_model_as_it_is_gets_a_warning_and_is_not_stored(tmp_path):
-    resumed(estimator(creator, 1, model_dir=tmp_path, config={"token": "hunter2"}), MONDAY)
-    with said(r"though `config\['token'\]` changed"):
-        history = resumed(
-            estimator(creator, 1, model_dir=tmp_path, config={"token": ""}), MONDAY, 3
-        )
-    assert history.epoch == [0, 1, 2]
-    assert not any(b"hunter2" in file.read_bytes() for file in tmp_path.iterdir())
+def test_a_renewed_secret_changes_nothing(tmp_path):
+    before = resumed(estimator(creator, 1, model_dir=tmp_path, config={"token": "old"}), MONDAY)
+    est = estimator(creator, 1, model_dir=tmp_path, config={"token": "new"})
+    assert (resumed(est, MONDAY), steps(est)) == (before, 4)
 
 
 def test_two_runs_in_one_directory_never_take_each_others_weights(tmp_path):
     one, other = (estimator(creator, 1, model_dir=tmp_path, seed=None) for _ in range(2))
     one.fit(MONDAY, 1, 10, verbose=0)
-    with said("checkpoints of an earlier run"):
-        other.fit(MONDAY, 0, 10, verbose=0)
-    with said("Another run also writes to"):
-        assert resumed(one, MONDAY, 5).epoch == [0, 1, 2, 3, 4]
-    assert steps(one) == 10
-    with pytest.raises(orcalike.ModelError, match="from another run"):
-        resumed(other, MONDAY)
+    other.fit(MONDAY, 2, 10, verbose=0)
+    assert (resumed(one, MONDAY, 5).epoch, steps(one)) == ([0, 1, 2, 3, 4], 10)
+    assert (resumed(other, MONDAY, 3).epoch, steps(other)) == ([0, 1, 2], 6)
+
+
+def test_a_later_stage_is_not_taken_from_an_earlier_run(tmp_path):
+    def program(data, *, resume, model_dir=tmp_path, stages=2):
+        est = estimator(creator, 1, model_dir=model_dir)
+        est.fit(data, 1, 10, resume=resume, verbose=0)
+        if stages == 2:
+            est.recompile(lambda model, config: model.compile("adam", "mse"))
+            est.fit(MONDAY, 1, 10, resume=resume, verbose=0)
+        return est
+
+    program(MONDAY, resume=False)
+    program(TUESDAY, resume=False, stages=1)
+    calm = program(TUESDAY, resume=False, model_dir=None)
+    assert_same_weights(program(TUESDAY, resume=True), calm, 0)
+
+
+def test_a_finished_run_does_not_replace_the_weights_that_were_loaded(tmp_path):
+    def job(seed, epochs=2, **options):
+        estimator(creator, 1, seed=seed).save_weights(path := tmp_path / "start.weights.h5")
+        (est := estimator(creator, 1, **options)).load_weights(path)
+        est.fit(MONDAY, epochs, 10, resume=bool(options), verbose=0)
+        return est
+
+    for seed in (1, 1, 2):
+        assert_same_weights(job(seed, model_dir=tmp_path / "run"), job(seed), 0)
+    assert_same_weights(job(2, 3, model_dir=tmp_path / "run"), job(2, 3), 0)
+
+
+def interrupt(epoch, logs):
+    raise KeyboardInterrupt
+
+
+def test_every_argument_is_known_to_change_the_result_or_not_to():
+    calls = orcalike.Estimator.from_keras, orcalike.Estimator.fit
+    arguments = {name for call in calls for name in inspect.signature(call).parameters} - {"self"}
+    assert arguments == CHANGE_THE_RESULT | KEEP_THE_RESULT
+    assert not CHANGE_THE_RESULT & KEEP_THE_RESULT
+    assert CHANGES.keys() | {"seed", "epochs"} == CHANGE_THE_RESULT
+
+
+def scaled_by(factor):
+    return lambda batch: {"a": batch["a"] * factor}
+
+
+def two_classes(config):
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(2, "softmax")])
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    return model
+
+
+def with_accuracy(config):
+    model = two_classes(config)
+    model.compile("sgd", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    return model
+
+
+ROWS = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "label": np.arange(20) % 2}).assign(
+    flipped=lambda rows: 1 - rows.label, weight=2.0, is_late=np.arange(20) > 14
+)
+USUAL = {
+    "model_creator": two_classes,
+    "transform": scaled_by(1.0),
+    "data": ROWS,
+    "epochs": 2,
+    "batch_size": 10,
+    "feature_cols": "a",
+    "validation_data": ROWS,
+    "callbacks": [keras.callbacks.EarlyStopping(patience=5)],
+}
+CHANGES = {
+    "batch_size": 5,
+    "callbacks": [keras.callbacks.EarlyStopping(patience=6)],
+    "check": "off",
+    "class_weight": {0: 1, 1: 50},
+    "classes": [1, 0],
+    "compression": "bfloat16",
+    "config": {"beta": 1},
+    "data": ROWS[1:],
+    "data_config": {"day": 2},
+    "feature_cols": "b",
+    "fill_nulls": {"a": 0},
+    "initial_epoch": 1,
+    "label_cols": "flipped",
+    "model_creator": with_accuracy,
+    "sample_weight_col": "weight",
+    "shuffle": False,
+    "steps_per_epoch": 1,
+    "transform": scaled_by(100.0),
+    "validation_col": "is_late",
+    "validation_data": ROWS[:10],
+    "validation_freq": 2,
+    "validation_split": 0.5,
+    "validation_steps": 1,
+}
+GOING_ON_WITH = ("batch_size", "callbacks", "data", "shuffle")
+
+
+def run_with(folder, **changes):
+    arguments = USUAL | {"resume": True, "verbose": 0} | changes
+    if changes.keys() & {"validation_col", "validation_split"}:
+        del arguments["validation_data"]
+    arguments["callbacks"] = copy.deepcopy(arguments["callbacks"])
+    own = inspect.signature(orcalike.Estimator.from_keras).parameters.keys() & arguments.keys()
+    options = {name: arguments.pop(name) for name in own}
+    est = estimator(options.pop("model_creator"), 1, model_dir=folder, **options)
+    return est.fit(**arguments)
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    """The checkpoints of the usual fit, once finished and once interrupted."""
+    folder = tmp_path_factory.mktemp("stored")
+    history = run_with(folder / "finished")
+    with pytest.raises(KeyboardInterrupt):
+        run_with(folder / "unfinished", on_epoch=interrupt)
+    return folder, history
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_changed_argument_is_noticed(stored, tmp_path, name):
+    shutil.copytree(stored[0], tmp_path, dirs_exist_ok=True)
+    change = {name: CHANGES[name]}
+    named = (
+        "the data or the batch size" if name in ("batch_size", "data", "shuffle") else f"`{name}"
+    )
+    with said(f"{named}.* this is a new fit"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Early stopping conditioned")
+        assert run_with(tmp_path / "finished", **change)["loss"] != stored[1]["loss"]
+    if name not in GOING_ON_WITH:
+        with pytest.raises(orcalike.ModelError, match=f'`{name}.*changed.*resume="force"'):
+            run_with(tmp_path / "unfinished", **change)
+
+
+def test_what_leaves_the_result_as_it_is_goes_on(stored, tmp_path):
+    shutil.copytree(stored[0], tmp_path, dirs_exist_ok=True)
+    callbacks = [*USUAL["callbacks"], keras.callbacks.CSVLogger(tmp_path / "log.csv")]
+    harmless = {"validation_data": ROWS[::-1], "max_failures": 9, "callbacks": callbacks}
+    for folder in ("finished", "unfinished"):
+        history = run_with(tmp_path / folder, transform=scaled_by(1.0), **harmless)
+        assert history["loss"] == stored[1]["loss"]
+    with pytest.raises(orcalike.ModelError, match="end of epoch 2, which is past `epochs=1`"):
+        run_with(tmp_path / "finished", epochs=1)
+
+
+def test_force_goes_on_with_the_new_arguments_and_the_new_learning_rate(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        resumed(estimator(creator, 1, model_dir=tmp_path), MONDAY, on_epoch=interrupt)
+    est = estimator(creator, 1, model_dir=tmp_path, config={"rate": 0.01})
+    assert est.fit(MONDAY, 2, 10, resume="force", verbose=0).epoch == [0, 1]
+
+    calm = estimator(creator, 1)
+    lower = keras.callbacks.LearningRateScheduler(lambda epoch: 0.01 if epoch else 0.05)
+    calm.fit(MONDAY, 2, 10, callbacks=[lower], verbose=0)
+    assert_same_weights(est, calm, 0)
+
+
+@pytest.mark.parametrize("steps_per_epoch", [1, 3, 7])
+def test_resuming_with_steps_per_epoch_finds_its_rows(tmp_path, steps_per_epoch):
+    """The checkpoint is from step 3 of 7, at the end of a pass."""
+
+    def stop(batch, logs):
+        if batch == 3:
+            raise ConnectionError
+
+    def fit(est, steps_per_epoch, **options):
+        return est.fit(MONDAY, 2, 7, steps_per_epoch=steps_per_epoch, verbose=0, **options)
+
+    first = estimator(creator, 1, model_dir=tmp_path, checkpoint_seconds=1e-9)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(orcalike.UserCodeError):
+        patch.setattr(fit_loop, "_KEEPING_COST", math.inf)
+        fit(first, 7, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_begin=stop)])
+    assert steps(first) == 3
+    est = estimator(creator, 1, model_dir=tmp_path)
+    with said("epoch 1 starts from its") if steps_per_epoch == 1 else contextlib.nullcontext():
+        assert fit(est, steps_per_epoch, resume="force").epoch == [0, 1]
+    assert steps(est) == 2 * steps_per_epoch + 3 * (steps_per_epoch == 1)
 
 
 def test_a_released_checkpoint_finishes_its_epoch_in_the_old_order(tmp_path, context, monkeypatch):

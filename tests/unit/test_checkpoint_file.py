@@ -1,6 +1,8 @@
 import io
 import json
 import zipfile
+from collections import Counter, OrderedDict, defaultdict, deque
+from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 
 from orcalike import ModelError
 from orcalike.checkpoint.format import DamagedCheckpoint, from_bytes, to_bytes
+from orcalike.cluster.user_objects import is_plain
 
 CONTENT = (Path(__file__).parents[1] / "fixtures" / "checkpoint-v1.npz").read_bytes()
 
@@ -17,8 +20,13 @@ CONTENT = (Path(__file__).parents[1] / "fixtures" / "checkpoint-v1.npz").read_by
 def test_callback_state_of_any_plain_kind_survives():
     checkpoint = from_bytes(CONTENT, "old")
     state = {"best": float("inf"), "seen": {3: (1, "a")}, "weights": [np.float32([[1, 2]])]}
-    checkpoint.position.callbacks.append(state)
-    np.testing.assert_equal(from_bytes(to_bytes(checkpoint), "new").position.callbacks[-1], state)
+    others = [{1}, frozenset("a"), deque([0.5], 3), Counter("aab"), OrderedDict(b=1, a=2), b"x"]
+    others += [defaultdict(list, a=[1]), datetime.now(UTC), date.today(), timedelta(1, 2, 3)]
+    assert is_plain(others)
+    checkpoint.position.callbacks.extend([state, {"others": others}])
+    *_, first, second = from_bytes(to_bytes(checkpoint), "new").position.callbacks
+    np.testing.assert_equal(first, state)
+    assert repr(second["others"]) == repr(others)
 
 
 @given(st.integers(0, len(CONTENT) - 1), st.integers(0, 7))

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from programs import run_without
 
-from orcalike import Estimator, OrcalikeWarning, TrackingError, tracking
-from orcalike.tracking import recording, store
+from orcalike import ArgumentError, Estimator, OrcalikeWarning, TrackingError, tracking
+from orcalike.tracking import recording, registry, run_records, store
 from orcalike.tracking.recording import Recording
 
 
@@ -134,3 +134,29 @@ def test_mlflow_takes_every_key(name):
 
     _validate_metric_name(key := recording.key_of(name))
     assert recording.key_of(key) == key
+
+
+def test_a_search_names_no_more_experiments_than_databricks_takes(monkeypatch):
+    for number in range(5):
+        assert Recording(f"of many {number}", {}).close()
+    client = type(store.client_for(store.tracking_uri()))
+    search, sizes = client.search_runs, []
+
+    def counting(self, experiments, *arguments, **options):
+        sizes.append(len(experiments))
+        return search(self, experiments, *arguments, **options)
+
+    monkeypatch.setattr(client, "search_runs", counting)
+    monkeypatch.setattr(run_records, "_EXPERIMENTS_AT_ONCE", 2)
+    assert [run.experiment for run in tracking.runs(limit=4)] == [
+        f"of many {number}" for number in (4, 3, 2, 1)
+    ]
+    assert max(sizes) == 2
+
+
+def test_unity_catalog_needs_a_name_of_three_parts(monkeypatch):
+    assert registry.check_new_name("wear") == "wear"
+    monkeypatch.setattr(store.load_mlflow(), "get_registry_uri", lambda: "databricks-uc")
+    assert registry.check_new_name("main.sales.wear") == "main.sales.wear"
+    with pytest.raises(ArgumentError, match=r"three parts.*CATALOG\.SCHEMA\.MODEL"):
+        registry.check_new_name("sales.wear")

@@ -1,5 +1,6 @@
 """Credentials reach neither an error nor the log."""
 
+import os
 import subprocess
 import time
 
@@ -8,7 +9,7 @@ import pytest
 from orcalike import StorageError, UserCodeError
 from orcalike.cluster.logs import EngineLog
 from orcalike.io import storage
-from orcalike.utils.redaction import redacted
+from orcalike.utils.redaction import redacted, redacted_arguments, redacted_setting
 
 
 def test_secrets_in_a_uri_stay_out_of_errors():
@@ -27,6 +28,10 @@ def test_secrets_in_a_uri_stay_out_of_errors():
         "jdbc:sqlserver://db;user=me;Password=hunter2;",
         "{'user': 'me', 'password': 'hunter2'}",
         "AWS_SESSION_TOKEN=hunter2",
+        "{'api_key': 'hunter2'}",
+        "--token=hunter2",
+        "{'Authorization': 'Bearer hunter2'}",
+        "Server=db;UID=me;PWD=hunter2",
         "the key hunter2hunter2 was refused",
     ],
 )
@@ -37,8 +42,19 @@ def test_settings_and_variables_named_like_secrets(text, monkeypatch):
     assert "***" in str(error)
 
 
+@pytest.mark.parametrize(
+    "name", ["api_key", "token", "hf_token", "apiKey", "DB_PWD", "credentials", "private-key"]
+)
+def test_a_recorded_setting_or_argument_with_such_a_name(name):
+    assert redacted_setting(f"config.{name}", "two hunter2") == "***"
+    assert redacted_setting("db", {"port": 5, name: "two hunter2"}) == str({"port": 5, name: "***"})
+    assert "hunter2" not in redacted_arguments([f"--{name}", "two hunter2", f"--{name}=hunter2"])
+    assert redacted_arguments(["--max_tokens", "5", "x"]) == "['--max_tokens', '5', 'x']"
+
+
 def test_ordinary_text_is_left_alone():
     text = "Set max_tokens=100. Column 'password' has a null, in s3://bucket/a@b/part?.csv"
+    text += f" or {os.getcwd()}: {{'mask_token': 'pad'}}"
     assert redacted(text) == text
 
 

@@ -7,11 +7,14 @@ import numpy as np
 import pyarrow as pa
 import ray
 
+from orcalike.cluster.failures import explaining_ray_failures
 from orcalike.cluster.ray_session import ANYWHERE
 from orcalike.data.batches.materialize import MaterializedTable
 from orcalike.data.batches.tensors import to_dense
 from orcalike.data.columns.flat_values import as_one_array
 from orcalike.data.columns.packing import pack
+from orcalike.data.columns.row_hashes import mixed, row_hashes
+from orcalike.utils.timeouts import FETCH_TIMEOUT_S
 
 _TASK_BYTES = 128 * 2**20
 
@@ -47,3 +50,9 @@ def tensor_reader(
             yield to_dense(as_one_array(pack(rows, [mapping])[0].column(0)), mapping)
 
     return read
+
+
+def digest_in_any_order(table: MaterializedTable) -> int:
+    with explaining_ray_failures("comparing the rows with the checkpoint's"):
+        tasks = map_blocks(table, lambda block: int(mixed(row_hashes(block) + 1).sum()))
+        return sum(map(sum, ray.get(tasks, timeout=FETCH_TIMEOUT_S))) % 2**64

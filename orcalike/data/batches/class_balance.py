@@ -9,7 +9,9 @@ import ray
 from orcalike.cluster.failures import explaining_ray_failures
 from orcalike.data.batches.block_tasks import map_blocks, tensor_reader
 from orcalike.data.batches.materialize import MaterializedTable
+from orcalike.data.columns.mapping import ColumnMapping
 from orcalike.errors import DataError
+from orcalike.utils.checks import listing
 from orcalike.utils.timeouts import FETCH_TIMEOUT_S
 
 BALANCED = "balanced"
@@ -19,7 +21,7 @@ _REMEDY = "Compute a weight column and pass it as `sample_weight_col`."
 
 
 def balanced_weights(table: MaterializedTable) -> dict[int, float]:
-    """As in scikit-learn: `rows / (classes * rows of the class)`, over the classes that occur."""
+    """As in scikit-learn: `rows / (classes * rows of the class)`."""
     labels = [n for n, one in enumerate(table.binding.mappings) if one.role == "label"]
     if len(labels) != 1:
         raise DataError(f"{_NEEDS}, but the model has {len(labels)} labels. {_REMEDY}")
@@ -43,7 +45,27 @@ def balanced_weights(table: MaterializedTable) -> dict[int, float]:
     with explaining_ray_failures("counting the classes"):
         results = ray.get(map_blocks(table, count), timeout=FETCH_TIMEOUT_S)
     total = sum((counts for some in results for counts in some), collections.Counter[int]())
-    return {number: table.rows / (len(total) * rows) for number, rows in sorted(total.items())}
+    weights = {number: table.rows / (len(total) * rows) for number, rows in sorted(total.items())}
+    _check_all_occur(weights, mapping)
+    return weights
+
+
+def _check_all_occur(weights: dict[int, float], mapping: ColumnMapping) -> None:
+    """No weight makes up for a class without rows, which the model would learn never to predict."""
+    names = mapping.classes.names if mapping.classes else None
+    units = mapping.spec.shape[-1] if mapping.spec.shape else 1
+    if names is not None:
+        count = len(names)
+    elif mapping.spec.labels in ("class_index", "like_output") and units is not None and units > 1:
+        count = units
+    else:
+        count = 2 * (len(weights) < 2)
+    if missing := [number for number in range(count) if number not in weights]:
+        shown = listing([names[number] if names else number for number in missing], limit=10)
+        raise DataError(
+            f'`class_weight="balanced"` cannot balance the classes, because the training rows have '
+            f"none of {shown}. Add such rows. To train without them, pass the weights as a dict."
+        )
 
 
 def _classes(rows: np.ndarray, may_be_one_hot: bool) -> np.ndarray | None:

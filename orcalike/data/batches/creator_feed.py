@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from orcalike.cluster.digests import digest
 from orcalike.cluster.serialization import SerializedCode, serialize
 from orcalike.data.batches.generators import PythonBatches
 from orcalike.data.batches.shuffle import ORDER_VERSION, share_of, share_size
@@ -35,6 +36,11 @@ class CreatorFeed:
     @property
     def fingerprint(self) -> str:
         return f"creator, batch {self.batch_size}"
+
+    @property
+    def creator_digest(self) -> str:
+        """Of its code, and of the values that it has captured."""
+        return digest(self.code.load()[0])
 
     @property
     def how_to_speed_up(self) -> str:
@@ -169,9 +175,10 @@ class CreatorReader:
         start, stop = share_of(rows, self._rank, self._workers)
         empty = tf.equal(start, stop)
         share = slice_rows(batch, tf.where(empty, 0, start), tf.where(empty, 1, stop))
-        labels = [label for label in leaves(batch[1:2]) if isinstance(label, tf.Tensor)]
-        mark = tf.fingerprint(labels[0][None])[0] if labels else tf.zeros([8], tf.uint8)
-        return share, rows, mark
+        # The labels where there are any, since features may be augmented at random.
+        parts = (getattr(x, "flat_values", x) for x in leaves(batch[1:2] or batch))
+        marks = [tf.fingerprint(x[None])[0] for x in parts if isinstance(x, tf.Tensor)]
+        return share, rows, tf.concat([tf.zeros([1], tf.uint8), *marks], 0)
 
     def _block(self, group: list[Any], rows: int, shapes: list[Any]) -> StepBlock:
         return StepBlock(
@@ -218,3 +225,11 @@ def _reshaped(label: Any, shape: tuple[int | None, ...] | None) -> Any:
     if shape is None:
         return label
     return tf.expand_dims(label, -1) if None in shape else tf.reshape(label, (-1, *shape))
+
+
+def unequal_batches(argument: str, difference: str) -> DataError:
+    return DataError(
+        f"The creator passed as `{argument}` gave {difference}. Every worker calls it and must get "
+        "the same batches in the same order: sort file lists, give random generators a seed, use "
+        "stateless random functions in a parallel `map`, and do not shard by worker."
+    )

@@ -25,6 +25,7 @@ from orcalike.utils.checks import counted
 from orcalike.utils.timeouts import FETCH_TIMEOUT_S
 
 _BUCKET_ROWS = 2**24  # whose hashes one task sorts
+_SAMPLED_BLOCKS = 32
 
 
 @dataclass(frozen=True)
@@ -109,11 +110,31 @@ def _without_flags(table: MaterializedTable) -> MaterializedTable:
 
 
 def _drawn(table: MaterializedTable, fraction: float, seed: int) -> list[np.ndarray]:
-    hashes, buckets = map_blocks(table, row_hashes), -(-table.rows // _BUCKET_ROWS)
+    hashes = map_blocks(table, functools.partial(_hashes, _weight_column(table)))
+    buckets = -(-table.rows // _BUCKET_ROWS)
     task = _draw_in_bucket.options(name="orcalike.split")
     draws = [task.remote(hashes, bucket, buckets, fraction, seed) for bucket in range(buckets)]
     each = (ray.get(draw, timeout=FETCH_TIMEOUT_S) for draw in draws)
     return functools.reduce(lambda left, right: list(map(np.bitwise_or, left, right)), each)
+
+
+def _weight_column(table: MaterializedTable) -> int | str | None:
+    """The number or the name of the blocks' column that is there only for the weights."""
+    mappings = table.binding.mappings
+    number = next((n for n, mapping in enumerate(mappings) if mapping.role == "weight"), None)
+    if number is None or table.transform is None:
+        return number
+    (name,) = mappings[number].columns
+    others = {column for mapping in mappings[:number] for column in mapping.columns}
+    return None if name in {*table.transform.reads, *table.transform.makes, *others} else name
+
+
+def _hashes(weight: int | str | None, block: pa.Table) -> np.ndarray:
+    """A row with each row's hash. With weights, a second one has the hashes of those."""
+    if weight is None:
+        return row_hashes(block)[None]
+    number = weight if isinstance(weight, int) else block.column_names.index(weight)
+    return np.stack([row_hashes(block.remove_column(number)), row_hashes(block.select([number]))])
 
 
 @ray.remote(**ANYWHERE)
@@ -123,21 +144,36 @@ def _draw_in_bucket(
     """A row's chance comes from its values, since partitioning changes its place.
 
     Equal rows meet in one bucket, where they are numbered, so that they need not share one fate.
+    A weight decides only that numbering, so that adding weights moves no row.
     """
     blocks = [block for some in ray.get(hashes, timeout=FETCH_TIMEOUT_S) for block in some]
-    places = [np.flatnonzero(block % buckets == bucket) for block in blocks]
-    own = np.concatenate(list(map(np.take, blocks, places)))
-    order, repeats = np.argsort(own, kind="stable"), np.unique(own, return_counts=True)[1]
+    places = [np.flatnonzero(block[0] % buckets == bucket) for block in blocks]
+    chosen = np.hstack([block[:, rows] for block, rows in zip(blocks, places, strict=True)])
+    own, order = chosen[0], np.lexsort(chosen[::-1])
+    repeats = np.unique(own, return_counts=True)[1]
     salt = np.random.SeedSequence(seed).generate_state(1, np.uint64)
     keys = mixed(mixed(own[order] ^ salt) + positions_within(repeats).astype(np.uint64))
     is_drawn = np.zeros(len(own), bool)
     is_drawn[order[np.argsort(keys)[: round(fraction * len(own))]]] = True
     bits, starts = [], offsets_of(np.array(list(map(len, places))))
     for block, rows, start in zip(blocks, places, starts, strict=False):
-        flags = np.zeros(len(block), bool)
+        flags = np.zeros(block.shape[1], bool)
         flags[rows] = is_drawn[start : start + len(rows)]
         bits.append(np.packbits(flags))
     return bits
+
+
+def sample_of(table: MaterializedTable, rows: int) -> MaterializedTable:
+    """About so many rows, at even distances in a few blocks from all over the table."""
+    if table.rows <= rows:
+        return table
+    sizes = np.diff(table.offsets)
+    filled = np.flatnonzero(sizes)
+    numbers = np.unique(filled[np.linspace(0, len(filled) - 1, _SAMPLED_BLOCKS).astype(int)])
+    stride = -(-int(sizes[numbers].sum()) // rows)
+    blocks = [(int(n), np.packbits(np.arange(int(sizes[n])) % stride == 0)) for n in numbers]
+    load = functools.partial(_chosen_rows, table.checked_block, blocks)
+    return replace(table, load=load, offsets=offsets_of(-(-sizes[numbers] // stride)))
 
 
 def _view(table: MaterializedTable, bits_of_blocks: list[np.ndarray]) -> MaterializedTable:

@@ -18,6 +18,8 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import ray
 
+from orcalike.cluster import raydp_executors
+from orcalike.cluster.raydp_executors import EXECUTOR
 from orcalike.cluster.raydp_session import needs_restart
 from orcalike.cluster.spark import with_plain_names
 from orcalike.data.sources.ray_data import ReadFunction, object_store_bytes
@@ -36,7 +38,6 @@ _COPIES_ON_HEAP = 5  # that an executor makes of a partition while it hands it o
 _ASSUMED_COMPRESSION = 8
 _MAX_SPLITS = 3
 _CHECK_EVERY_S = 1
-_EXECUTOR = "raydp-executor-"  # and its id, as the name of its actor
 _MERGED_BYTES = 4 * 2**20
 
 _converting = threading.Lock()  # a conversion changes a setting of the whole session
@@ -124,7 +125,7 @@ def _cached_as_arrow(df: "DataFrame") -> Iterator[_Cache]:
             raise
     number, schema, agent = info.rddId(), info.schemaJson(), info.driverAgentUrl()
     try:
-        first_ids = _first_ids_of_executors(context)
+        first_ids = raydp_executors.first_ids(context)
         partitions = []
         for index, executor in enumerate(info.locations()):
             actor, size = first_ids.get(executor, executor), _cached_size(context, number, index)
@@ -133,13 +134,6 @@ def _cached_as_arrow(df: "DataFrame") -> Iterator[_Cache]:
     finally:
         if not needs_restart(context):
             writer.releaseRecoverableRDD(number)
-
-
-def _first_ids_of_executors(context: Any) -> dict[str, str]:
-    """A restarted executor gets a new id in Spark, but its actor keeps the name of the first."""
-    raydp = context._jvm.org.apache.spark.deploy.raydp
-    master = context._jvm.io.ray.api.Ray.getActor(raydp.RayAppMaster.ACTOR_NAME()).get()
-    return dict(raydp.RayAppMasterUtils.getRestartedExecutors(master))
 
 
 @contextlib.contextmanager
@@ -166,7 +160,7 @@ def _cached_size(context: Any, rdd: int, index: int) -> int:
 def _fetch(partition: _Partition) -> Iterator[pa.Table]:
     """Any executor can hand a partition over. If that is lost, Spark computes it again first."""
     with _calling_java():
-        own = _EXECUTOR + partition.executor
+        own = EXECUTOR + partition.executor
         streams = (_ask(name, partition) for name in itertools.chain([own], _other_executors(own)))
         stream = next((stream for stream in streams if stream is not None), None)
     if stream is None:
@@ -193,7 +187,7 @@ def _ask(name: str, partition: _Partition) -> bytes | None:
 
 
 def _other_executors(own: str) -> Iterator[str]:
-    names = [x for x in ray.util.list_named_actors() if x.startswith(_EXECUTOR) and x != own]
+    names = [x for x in ray.util.list_named_actors() if x.startswith(EXECUTOR) and x != own]
     yield from random.sample(names, len(names))
 
 

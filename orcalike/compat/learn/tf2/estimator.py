@@ -173,12 +173,20 @@ class TensorFlow2Estimator:
         model_files.write(filepath, overwrite, lambda path: model.save(path, **given))
 
     def load(
-        self, filepath: str, custom_objects: Any = None, compile: bool = True, options: Any = None
+        self,
+        filepath: str,
+        custom_objects: Any = None,
+        compile: bool = True,
+        options: Any = None,
+        safe_mode: bool = True,
     ) -> None:
-        """Replaces the model by the one in the file, with its optimizer's state."""
+        """Replaces the model by the one in the file, with its optimizer's state.
+
+        A Lambda layer's code is run only with `safe_mode=False`, which Orca does not have.
+        """
         given = {"compile": compile, **_set(custom_objects=custom_objects, options=options)}
         fetched = model_files.Fetched.of(filepath)
-        self._adopt(functools.partial(model_files.load_model, fetched, given))
+        self._adopt(functools.partial(model_files.load_model, fetched, given, safe_mode))
 
     def save_weights(
         self,
@@ -274,6 +282,7 @@ class TensorFlow2Estimator:
             model = store.built_copy()
             self._waiting.pop(0)(model)
             store.adopt(model)
+            store.note_loaded_weights()
 
     def _scores(self, logs: dict[str, Any]) -> dict[str, Any]:
         return {"results": logs["loss"]} if list(logs) == ["loss"] else _prefixed(logs)

@@ -58,10 +58,13 @@ class Fetched:
                 yield os.path.join(folder, self.name)
 
 
-def load_model(fetched: Fetched, options: Mapping[str, Any], config: object) -> Any:
+def load_model(
+    fetched: Fetched, options: Mapping[str, Any], safe_mode: bool, config: object
+) -> Any:
     with fetched.on_disk() as path:
         api = keras_apis_in_use()[0]
-        model = api.keras.models.load_model(path, **options)
+        with api.in_safe_mode(safe_mode):
+            model = api.keras.models.load_model(path, safe_mode=safe_mode, **options)
         if os.path.isdir(path) and api.is_compiled(model):
             # A SavedModel holds the optimizer's state, but Keras compiles a new one over it.
             api.build_optimizer(model.optimizer, model.trainable_variables)
