@@ -9,8 +9,8 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 
 .PHONY: install java seaweedfs azurite kubernetes pretrained demo test-unit test-unit-slow test \
-	test-engines test-low-priority test-slow test-cluster test-install test-versions lint docs \
-	bench constraints
+	test-engines test-low-priority test-slow test-soak test-cluster test-install test-versions \
+	lint docs bench constraints
 
 install: $(INSTALLED)
 
@@ -31,7 +31,7 @@ java: $(INSTALLED)
 demo: java
 	@$(BIN)/python tutorials/digits.py
 
-SELECT := not slow
+SELECT := not slow and not soak
 UNIT_TESTS := tests/unit tests/threaded
 ENGINE_TESTS := $(addprefix tests/,cluster jobs lifecycle large)
 PYTEST := $(BIN)/python -m pytest
@@ -62,7 +62,10 @@ pretrained: $(INSTALLED)
 	$(BIN)/python tests/pretrained.py
 
 test-slow: java
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -m "slow and not soak" $(ARGS)
+
+test-soak: java seaweedfs azurite
+	$(PYTEST) -m soak $(ENGINE_TESTS) tests/multinode $(ARGS)
 
 # An S3 server for the tests, which skip without it.
 seaweedfs: $(INSTALLED)
@@ -80,7 +83,7 @@ kubernetes: $(INSTALLED)
 		create --quiet --yes --prefix "$(CURDIR)/.venv/kubernetes" -c conda-forge kubernetes-server etcd
 
 test-cluster: java seaweedfs azurite kubernetes
-	$(PYTEST) tests/multinode $(ARGS)
+	$(PYTEST) -m "not soak" tests/multinode $(ARGS)
 
 test-install: java
 	tests/installed.sh

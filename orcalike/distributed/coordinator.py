@@ -72,7 +72,8 @@ class OrcalikeCoordinator:
             except BaseException as error:
                 if name in self._controllers:
                     is_ours = isinstance(error, OrcalikeError)
-                    ended = RunEnded(str(error) if is_ours else traceback.format_exc())
+                    reason = str(error) if is_ours else traceback.format_exc()
+                    ended = RunEnded(reason, isinstance(error, ray.exceptions.RayActorError))
                     asyncio.run_coroutine_threadsafe(self.post(None, ended), loop)
                     remove_placement_groups(name)
 

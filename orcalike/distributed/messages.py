@@ -188,6 +188,7 @@ class RunEnded:
     """A Ray Train run has failed, and will start no more workers."""
 
     reason: str
+    was_killed: bool  # its controller, so that another run may succeed
 
 
 @dataclass(frozen=True)

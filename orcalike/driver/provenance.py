@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from orcalike.datasets.reference import Origin
-from orcalike.errors import ArgumentError, TrackingError, warn
+from orcalike.errors import ArgumentError, StorageError, TrackingError, warn
+from orcalike.io import locations, storage
 from orcalike.tracking import registry, store
 from orcalike.tracking.active_run import users_active_run
-from orcalike.tracking.mlflow_model import DIRECTORY, MlflowModel
+from orcalike.tracking.mlflow_model import DIRECTORY, MODEL_FILE, MlflowModel
 from orcalike.tracking.recording import Recording
-from orcalike.utils.checks import check_tags
+from orcalike.utils.checks import check_tags, dated_name
 
 # Set by `orcalike submit`.
 EXPERIMENT_VARIABLE = "ORCALIKE_EXPERIMENT"
@@ -84,11 +85,12 @@ class Provenance:
 
     @contextlib.contextmanager
     def _recorded(self, recording: Recording, is_own: bool) -> Iterator[None]:
-        status = "FINISHED"
+        status, files = "FINISHED", None
         try:
             yield
             try:
-                recording.upload(self._model().files(self.origins), DIRECTORY)
+                files = self._model().files(self.origins)
+                recording.upload(files, DIRECTORY)
             except Exception as error:  # the fit has succeeded, and must return its history
                 warn(f"The run has no model. {error}")
         except BaseException as error:
@@ -97,7 +99,19 @@ class Provenance:
         finally:
             if is_own:
                 recording.end(status)
-            recording.close()
+            if not recording.close(quietly=True):
+                kept = "" if files is None else _keep_locally(files[MODEL_FILE])
+                warn(f"This run is not fully recorded. {recording.trouble} {kept}")
+
+
+def _keep_locally(model: bytes) -> str:
+    """The run may have been meant as the only copy. Returns what to tell the user."""
+    path = locations.home() / "unrecorded" / f"{dated_name()}.keras"
+    try:
+        storage.write_bytes(path, model)
+    except StorageError as error:
+        return f"Keep its model with `est.save(path)`. {error}"
+    return f"Its model is in {path}."
 
 
 def _untracked_experiment() -> str:

@@ -59,6 +59,7 @@ class WorkerGroup:
         self._unread: collections.deque[tuple[int | None, Event]] = collections.deque()
         self._notices: list[str] = []
         self._start_failure: str | None = None
+        self._was_killed = False  # before any worker was up
         self.coordinator = start_coordinator(legacy_keras)
         self.runs = TrainRuns(self.coordinator, plan, str(context.scratch.new_folder("workers")))
 
@@ -142,6 +143,8 @@ class WorkerGroup:
                 )
             list(self.events())
         self.close()
+        if self._was_killed:
+            raise WorkerLost("the workers' controller")
         workers = counted(need.plan.processes, "worker")
         raise cluster_failure(f"Could not start {workers}: {self._start_failure}")
 
@@ -184,6 +187,7 @@ class WorkerGroup:
                 self.close()
             elif isinstance(event, StartFailed | RunEnded):
                 self._start_failure = event.reason
+                self._was_killed = isinstance(event, RunEnded) and event.was_killed
             elif number == self.number:
                 yield event
 

@@ -52,7 +52,7 @@ class ModelFactory:
             revive_adapters(model)
             model.jit_compile  # noqa: B018  (which Keras 3 decides when it is first read)
             keep_settings_for(model)
-        keras_api_of(model).warn_of_lost_masks(model)
+        keras_api_of(model).refuse_lost_masks(model)
         # A creator that imported the other Keras has run without our settings for it.
         return model if keras_api_of(model) in apis else self.create(feature_terms)
 

@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from orcalike.errors import ModelError, missing_extra, warn
+from orcalike.errors import ModelError, missing_extra
 from orcalike.model.keras_names import check_keras_names
 from orcalike.model.lazy_tf import Model, Variable, tf, without_collections
 from orcalike.model.signature import leaves
@@ -129,13 +129,13 @@ class Keras3:
     def check_version(self) -> None:
         check_keras_names(self.keras.__name__)
 
-    def warn_of_lost_masks(self, model: Model) -> None:
+    def refuse_lost_masks(self, model: Model) -> None:
         """The package's requirements exclude that version, but a later upgrade may bring it."""
         if self.keras.__version__ == _DROPS_MASKS and any(
             getattr(layer, "mask_zero", False) or isinstance(layer, self.keras.layers.Masking)
             for layer in self.layers(model)
         ):
-            warn(
+            raise ModelError(
                 f"Keras {_DROPS_MASKS} drops the mask after a recurrent layer, so this model may "
                 f"learn from its padding. Run: pip install 'keras!={_DROPS_MASKS}'"
             )

@@ -35,10 +35,11 @@ def test_every_layer_and_a_chain_through_fit_resume_save_and_load(
     expected = est.predict(TABLE)["prediction"]
     for other in (resumed, loaded):
         np.testing.assert_array_equal(other.predict(TABLE)["prediction"], expected)
-    loaded.adapt(TABLE, max_rows=500)
+    loaded.adapt(TABLE, max_rows=500, reset=True)
     assert_adapted_like_keras(loaded.get_model(), TABLE[:500])
 
     for number in range(4):
         TABLE[number::4].to_parquet(tmp_path / f"{number}.parquet")
-    loaded.adapt(orcalike.datasets.TabularDataset.from_parquet_files(str(tmp_path / "*.parquet")))
+    files = orcalike.datasets.TabularDataset.from_parquet_files(str(tmp_path / "*.parquet"))
+    loaded.adapt(files, reset=True)
     assert_adapted_like_keras(loaded.get_model(), TABLE)

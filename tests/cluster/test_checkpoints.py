@@ -1,16 +1,11 @@
 """A new estimator goes on from a `model_dir` as if nothing had happened."""
 
 import os
-import shutil
 import signal
 import threading
-from pathlib import Path
 
 import keras
-import numpy as np
-import pandas as pd
 import pytest
-from adaptable import TABLE, assert_adapted_like_keras, every_layer
 from support import (
     assert_same_weights,
     classified_rows,
@@ -23,7 +18,6 @@ from orcalike.io.listing import list_files
 from orcalike.io.storage import read_bytes
 
 X, Y = classified_rows(60)
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def test_callbacks_write_to_a_uri_that_only_the_driver_reaches():
@@ -53,17 +47,3 @@ def test_an_interrupt_leaves_a_usable_estimator():
     steps = int(est.get_model().optimizer.iterations)
     est.fit((X, Y), verbose=0)
     assert int(est.get_model().optimizer.iterations) == steps + 2
-
-
-def test_what_format_version_2_stored_still_opens(tmp_path):
-    """Both files hold `every_layer` after one epoch on `TABLE`, with the labels and fills below."""
-    table = TABLE.assign(label=np.where(TABLE["label"] > 0.5, "high", "low"))
-    loaded = orcalike.Estimator.load(FIXTURES / "model-v2.keras", num_workers=2)
-    shutil.copy(FIXTURES / "checkpoint-v2.npz", tmp_path / "checkpoint-000001.npz")
-    options = {"classes": ["low", "high"], "fill_nulls": {"site": ""}}
-    resumed = estimator(every_layer, model_dir=tmp_path, **options)
-    assert resumed.fit(table, 1, 2000, resume=True, verbose=0).epoch == [0]
-
-    gappy = table[:20].assign(site=None)
-    pd.testing.assert_frame_equal(loaded.predict(gappy), resumed.predict(gappy))
-    assert_adapted_like_keras(loaded.get_model(), TABLE)

@@ -109,12 +109,12 @@ def test_bad_validation_data_is_found_before_training(est, df):
         est.fit(df, validation_data=df.where("id < 0"))
 
 
-def test_a_creator_whose_order_differs_between_workers_is_warned_of(shared):
+def test_a_creator_whose_order_differs_between_workers_is_refused(shared):
     def data_creator(config, batch_size):
         order = np.random.default_rng().permutation(24)
         return batches_of(X[order], Y[order])(config, batch_size)
 
-    with pytest.warns(orcalike.OrcalikeWarning, match="different labels on different workers"):
+    with pytest.raises(orcalike.DataError, match="different rows on different workers"):
         shared.evaluate(data_creator)
 
 

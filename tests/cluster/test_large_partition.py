@@ -5,7 +5,7 @@ from support import estimator, visit_counter
 ROWS, ROW_BYTES = 2100, 2**20
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_one_spark_partition_of_over_two_gigabytes(spark):
     def check_payload(batch):
         assert {len(payload) for payload in batch["payload"]} == {ROW_BYTES}

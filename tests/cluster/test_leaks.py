@@ -15,7 +15,7 @@ X, _ = classified_rows(4)
 SMALL_OBJECTS_BYTES = 100_000
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_twenty_fits_leave_nothing_behind(context, spark):
     state = get_state_from_address(ray.get_runtime_context().gcs_address)
 

@@ -263,6 +263,7 @@ def test_a_failed_save_raises_and_so_do_other_mistakes(df, tmp_path):
     assert_same_weights(est.get_model(), linear({}))
 
 
+@pytest.mark.soak
 def test_ten_estimators_that_are_never_shut_down_hold_no_more_than_one():
     def held():
         alive = [a for a in ray._private.state.actors().values() if a["State"] == "ALIVE"]

@@ -29,37 +29,6 @@ NAMES = ["spam", "ham", "eggs"]
 FIT = {"epochs": 2, "batch_size": 16, "verbose": 0}
 
 
-@pytest.mark.parametrize(
-    ("units", "activation", "loss"),
-    [
-        (1, "sigmoid", "binary_crossentropy"),
-        (1, None, keras.losses.BinaryCrossentropy(from_logits=True)),
-        (3, None, keras.losses.SparseCategoricalCrossentropy(from_logits=True)),
-        (3, "softmax", "categorical_crossentropy"),
-    ],
-    ids=["sigmoid", "logit", "sparse", "one-hot"],
-)
-def test_names_train_like_numbers_and_come_back(units, activation, loss):
-    def creator(config):
-        model = keras.Sequential([keras.Input((4,)), layers.Dense(units, activation)])
-        model.compile("sgd", loss, metrics=["accuracy"])
-        return model
-
-    names = NAMES[: max(units, 2)]
-    numbers = Y % len(names)
-    table = pd.DataFrame({"features": list(X), "label": np.array(names)[numbers]})
-    est, numbered = estimator(creator, classes=names), estimator(creator)
-    labels = np.eye(3)[numbers] if activation == "softmax" else numbers
-    history = est.fit(table, class_weight={"ham": 3.0}, **FIT)
-    assert_same_logs(history, numbered.fit((X, labels), class_weight={1: 3.0}, **FIT))
-    assert_same_weights(est, numbered, 0)
-
-    outputs = numbered.predict(X)
-    best = outputs.argmax(1) if units > 1 else outputs[:, 0] > (0.5 if activation else 0)
-    assert est.predict(table)["predicted_label"].tolist() == [names[int(n)] for n in best]
-    assert len(set(best)) > 1
-
-
 def clicks(config):
     numbers = keras.Input((4,), name="numbers")
     site = keras.Input((), dtype="string", name="site")
@@ -186,15 +155,6 @@ def test_a_transform_runs_as_the_rows_are_read(spark, tmp_path):
     with pytest.warns(orcalike.OrcalikeWarning, match="`decode` is Python.*send 'features'"):
         loaded.export("memory://served/1")
     assert any(str(file).endswith("1/saved_model.pb") for file in list_files("memory://served/1"))
-
-
-def test_nulls_are_filled_before_a_transform_that_replaces_the_column():
-    def lengths(batch):
-        return {"features": [[len(text)] * 4 for text in batch["features"]]}
-
-    est = estimator(regressor, transform=lengths, fill_nulls={"features": "abc"})
-    first, second = est.predict(pd.DataFrame({"features": [None, "xyz"]}))["prediction"]
-    assert first == second != 0
 
 
 def test_a_transform_that_drops_rows_or_fails_on_a_late_one():

@@ -211,19 +211,26 @@ def test_workers_that_cannot_reach_each_other_give_up(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("delay", [0, 1.5, 3])
-def test_a_controller_killed_while_it_replaces_a_worker(tmp_path, delay):
+def test_a_controller_killed_while_it_replaces_a_worker_and_the_next_as_it_starts(tmp_path):
+    def controllers():
+        actors = (a for a in ray._private.state.actors().values() if a["State"] == "ALIVE")
+        return {a["Pid"] for a in actors if a["ActorClassName"] == "TrainController"}
+
     def kill_the_controllers():
         while not (tmp_path / "mark").exists():
             time.sleep(0.02)
-        time.sleep(delay)
-        for actor in ray._private.state.actors().values():
-            if (actor["ActorClassName"], actor["State"]) == ("TrainController", "ALIVE"):
-                os.kill(actor["Pid"], signal.SIGKILL)
+        for _ in range(2):
+            while not (new := controllers() - killed):
+                time.sleep(0.02)
+            for pid in new:
+                os.kill(pid, signal.SIGKILL)
+            killed.update(new)
 
+    killed = set()
     calm, disturbed = estimator(regressor), estimator(regressor)
     calm.fit((X, Y), 2, 10, verbose=0)
     threading.Thread(target=kill_the_controllers, daemon=True).start()
     killer = fault("on_train_batch_begin", 8, tmp_path / "mark")
     disturbed.fit((X, Y), 2, 10, callbacks=[killer], verbose=0)
     assert_same_weights(disturbed, calm, 0)
+    assert len(killed) >= 2

@@ -170,6 +170,7 @@ def test_a_converter_needs_no_jars(at, spark):
     assert len(make_spark_converter(df.limit(0), at("none"))) == 0
 
 
+@pytest.mark.soak
 def test_reading_goes_on_after_an_outage(remote, at):
     content = "id,text\n" + "".join(f"{n},{'x' * 1000}\n" for n in range(9000))
     storage.write_bytes(at("rows.csv"), content.encode())

@@ -61,5 +61,7 @@ def test_a_server_that_is_down_costs_a_warning(monkeypatch):
         history = est.fit((X, Y), 2, verbose=0)
     assert "hunter2" not in str(caught[-1].message)
     assert history == calm.fit((X, Y), 2, verbose=0)
+    kept = Estimator.load(str(caught[-1].message).rpartition("Its model is in ")[2][:-1])
+    assert (kept.predict(X) == calm.predict(X)).all()
     with pytest.raises(TrackingError, match=r"not registered.*est\.save"):
         est.register("lost")

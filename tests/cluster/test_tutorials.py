@@ -42,7 +42,7 @@ def test_a_folder_of_json(tmp_path):
     assert runpy.run_path(str(TUTORIALS / "json_folder.py"))["main"](str(tmp_path)) >= 0.97
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.timeout(600)
 def test_transfer_learning_on_one_worker_tuned_and_distributed(tmp_path):
     tutorial = runpy.run_path(str(TUTORIALS / "transfer_learning.py"))

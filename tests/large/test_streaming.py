@@ -7,7 +7,7 @@ MOUNT = 'mkdir scratch && mount -t tmpfs -o size=100m none scratch && exec "$@"'
 OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.timeout(900)
 def test_a_small_scratch_disk_and_then_tables_of_four_times_the_object_store(run_program):
     if not succeeds(*OWN_MOUNTS, "true"):

@@ -109,6 +109,7 @@ def test_ray_starts_on_both_executors_trains_and_leaves_nothing(run_program, nam
     )
 
 
+@pytest.mark.soak
 @pytest.mark.timeout(900)
 def test_orcas_cluster_modes_in_programs_that_never_stop_them(run_program, namespaces):
     run_program(

@@ -179,3 +179,27 @@ def test_a_checkpoints_file_knows_its_columns_classes_and_fills(tmp_path, with_o
     pd.testing.assert_frame_equal(loaded.predict(rows), est.predict(rows))
     assert_same_logs(loaded.evaluate(rows, verbose=0), est.evaluate(rows, verbose=0))
     assert_same_weights(keras.models.load_model(tmp_path / "2.keras"), est, 0)
+
+
+def test_validation_frequency_initial_epoch_and_the_plan(capsys):
+    est = estimator(regressor)
+    with pytest.warns(orcalike.OrcalikeWarning, match="metric `missing` which is not available"):
+        history = est.fit(
+            DATA,
+            epochs=4,
+            batch_size=16,
+            initial_epoch=1,
+            validation_data=DATA,
+            validation_freq=2,
+            validation_steps=1,
+            callbacks=[keras.callbacks.EarlyStopping("missing", mode="min")],
+        )
+
+    table = history.to_pandas()
+    assert table.index.tolist() == [1, 2, 3]
+    assert table["val_loss"].notna().tolist() == [True, False, True]
+    first_batch = est.get_model().evaluate(X[:16], TARGET[:16], verbose=0)
+    assert history["val_loss"][-1] == pytest.approx(first_batch, rel=1e-5)
+    plan, *lines = capsys.readouterr().out.splitlines()
+    assert plan == "Training on a creator's data with 2 workers: batch 16, 3 steps an epoch"
+    assert [line.split(" - ")[0] for line in lines] == ["Epoch 2/4", "Epoch 3/4", "Epoch 4/4"]

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
+from adaptable import TABLE, assert_adapted_like_keras, every_layer
 from support import (
     assert_same_logs,
     assert_same_weights,
@@ -206,3 +208,17 @@ def test_a_checkpoint_is_private_and_holds_no_secret(tmp_path):
         assert from_bytes(path.read_bytes(), "").position.callbacks == [{"sent": 1}]
         assert b"hunter2" not in path.read_bytes()
         assert path.stat().st_mode & 0o077 == 0
+
+
+def test_what_format_version_2_stored_still_opens(tmp_path):
+    """Both files hold `every_layer` after one epoch on `TABLE`, with the labels and fills below."""
+    table = TABLE.assign(label=np.where(TABLE["label"] > 0.5, "high", "low"))
+    loaded = orcalike.Estimator.load(FIXTURES / "model-v2.keras", num_workers=2)
+    shutil.copy(FIXTURES / "checkpoint-v2.npz", tmp_path / "checkpoint-000001.npz")
+    options = {"classes": ["low", "high"], "fill_nulls": {"site": ""}}
+    resumed = estimator(every_layer, model_dir=tmp_path, **options)
+    assert resumed.fit(table, 1, 2000, resume=True, verbose=0).epoch == [0]
+
+    gappy = table[:20].assign(site=None)
+    pd.testing.assert_frame_equal(loaded.predict(gappy), resumed.predict(gappy))
+    assert_adapted_like_keras(loaded.get_model(), TABLE)

@@ -55,9 +55,9 @@ def test_a_masked_lstms_loss_leaves_out_its_padding():
     assert history["loss"] == pytest.approx([expected], rel=1e-5)
 
 
-def test_the_keras_that_drops_masks_is_warned_of(monkeypatch):
+def test_the_keras_that_drops_masks_is_refused(monkeypatch):
     monkeypatch.setattr(keras, "__version__", "3.16.0")
-    with pytest.warns(orcalike.OrcalikeWarning, match="may learn from its padding"):
+    with pytest.raises(orcalike.ModelError, match="may learn from its padding"):
         estimator(tagger).get_model()
 
 

@@ -1,4 +1,4 @@
-"""Class names and missing values that do not fit the data."""
+"""Class names and missing values."""
 
 import keras
 import numpy as np
@@ -6,8 +6,11 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 from support import (
+    assert_same_logs,
+    assert_same_weights,
     classified_rows,
     estimator,
+    regressor,
     smooth_classifier,
 )
 from tensorflow.python.tools.saved_model_utils import get_meta_graph_def
@@ -88,3 +91,43 @@ def test_an_export_takes_columns_of_any_name(tmp_path):
         tf.compat.v1.saved_model.load(session, ["serve"], str(tmp_path))
         feed = {signature.inputs[name].name: values for name, values in columns.items()}
         assert session.run(signature.outputs["prediction"].name, feed).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("units", "activation", "loss"),
+    [
+        (1, "sigmoid", "binary_crossentropy"),
+        (1, None, keras.losses.BinaryCrossentropy(from_logits=True)),
+        (3, None, keras.losses.SparseCategoricalCrossentropy(from_logits=True)),
+        (3, "softmax", "categorical_crossentropy"),
+    ],
+    ids=["sigmoid", "logit", "sparse", "one-hot"],
+)
+def test_names_train_like_numbers_and_come_back(units, activation, loss):
+    def creator(config):
+        model = keras.Sequential([keras.Input((4,)), layers.Dense(units, activation)])
+        model.compile("sgd", loss, metrics=["accuracy"])
+        return model
+
+    names = NAMES[: max(units, 2)]
+    numbers = Y % len(names)
+    table = pd.DataFrame({"features": list(X), "label": np.array(names)[numbers]})
+    est, numbered = estimator(creator, classes=names), estimator(creator)
+    labels = np.eye(3)[numbers] if activation == "softmax" else numbers
+    history = est.fit(table, class_weight={"ham": 3.0}, **FIT)
+    assert_same_logs(history, numbered.fit((X, labels), class_weight={1: 3.0}, **FIT))
+    assert_same_weights(est, numbered, 0)
+
+    outputs = numbered.predict(X)
+    best = outputs.argmax(1) if units > 1 else outputs[:, 0] > (0.5 if activation else 0)
+    assert est.predict(table)["predicted_label"].tolist() == [names[int(n)] for n in best]
+    assert len(set(best)) > 1
+
+
+def test_nulls_are_filled_before_a_transform_that_replaces_the_column():
+    def lengths(batch):
+        return {"features": [[len(text)] * 4 for text in batch["features"]]}
+
+    est = estimator(regressor, transform=lengths, fill_nulls={"features": "abc"})
+    first, second = est.predict(pd.DataFrame({"features": [None, "xyz"]}))["prediction"]
+    assert first == second != 0
