@@ -305,8 +305,9 @@ class Estimator:
         profiling = None if profile is None else Profile(absolute(profile, "profile"))
         parts = options, hooks, checkpointing, on_epoch, profiling, balances
         call = FitCall(self._workers, inputs, display, *parts)
-        with self._store.changed_by("fit"):
+        with self._store.changed_by("fit"), contextlib.ExitStack() as stack:
             if checkpointing is not None:
+                stack.callback(checkpointing.close)
                 checkpointing.begin(resume, arguments, hooks.originals)
             factory, origins = self._store.factory, origins_of(data, validation_data)
             settings = {"epochs": epochs, "batch_size": batch_size, "seed": factory.seed}

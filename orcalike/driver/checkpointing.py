@@ -1,5 +1,6 @@
 """Keeps an estimator's fits in a `model_dir`, and takes them up again in a later program."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping
@@ -71,6 +72,7 @@ class Checkpointing:
         self._run, self._store = run, store
         self._manager = CheckpointManager(directory)
         self._found: Checkpoint | None = None
+        self._undo = contextlib.ExitStack()  # of a restored state, until the fit takes it up
         self._finished_fits: list[dict[str, Any]] = []
         self._has_checkpoint = self._has_returned_newest = False
 
@@ -135,6 +137,14 @@ class Checkpointing:
             )
         return Resumption(self._position_in(found, train, options), found.first_pass)
 
+    def accept(self) -> None:
+        """The fit has begun, from whatever state `begin` has given the model."""
+        self._undo.pop_all()
+
+    def close(self) -> None:
+        """If the fit has not begun, the estimator is as before, and has joined no run."""
+        self._undo.close()
+
     def keep(self, at: TrainingPosition, first_pass: int, data: str) -> None:
         """Starts to write a checkpoint. It raises if too many in a row have failed."""
         if not (at.history or at.step_in_epoch):  # or it would hide the run before
@@ -191,16 +201,21 @@ class Checkpointing:
         changed = [] if self._has_checkpoint else self._changed_hyperparameters(found, name)
         if not self._has_returned_newest:  # or the model may be further than it
             self._restore(found, name, keeps_rates=any("learning_rate" in x for x in changed))
-        self._run.name, self._has_checkpoint = run, True
+        self._undo.callback(self._set_run, self._run.name, self._has_checkpoint)
+        self._set_run(run, True)
         return dataclasses.replace(found, state=ModelState())  # which the store has now
+
+    def _set_run(self, name: str | None, has_checkpoint: bool) -> None:
+        self._run.name, self._has_checkpoint = name, has_checkpoint
 
     def _restore(self, found: Checkpoint, name: str, *, keeps_rates: bool) -> None:
         store = self._store
-        rates = learning_rates(store.model)
+        rates, before = learning_rates(store.model), (store.factory, store.state)
         try:
             store.restore(found)
         except ModelError:
             raise ModelError(f"{name} {_ANOTHER_MODEL} {_AFRESH}") from None
+        self._undo.callback(store.replace, *before)
         if keeps_rates:
             set_learning_rates(store.model, rates)
             store.adopt(store.model)

@@ -115,6 +115,7 @@ class FitCall(Call):
         resumed = None
         if self.checkpointing is not None:
             resumed = self.checkpointing.resumption(train, options, self._arguments_of_data())
+            self.checkpointing.accept()
         self._first_pass = max(self.store.remembered.passes, options.initial_epoch)
         self.position = TrainingPosition(epoch=options.initial_epoch, pass_number=self._first_pass)
         if resumed is not None:

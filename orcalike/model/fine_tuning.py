@@ -12,7 +12,6 @@ import numpy as np
 from orcalike.errors import ModelError
 from orcalike.model.keras_api import keras_api_of
 from orcalike.model.lazy_tf import Model, Variable
-from orcalike.model.optimizers import copy_of
 
 
 def describe(model: Model) -> dict[str, Any] | None:
@@ -80,7 +79,7 @@ def _replace_optimizers(model: Model) -> None:
     api = keras_api_of(model)
     for name, optimizer in list(vars(model).items()):
         if api.is_optimizer(optimizer) and api.is_built(optimizer):
-            new = copy_of(optimizer)
+            new = api.new_optimizer_like(optimizer)
             api.build_optimizer(new, list(model.trainable_variables))
             setattr(model, name, new)
 

@@ -251,6 +251,17 @@ class Keras3:
     def new_variable(self, value: float) -> Variable:
         return self.keras.Variable([value])
 
+    def new_optimizer_like(self, optimizer: Any) -> Any:
+        """A schedule goes past the config, since one of the user's often has none."""
+        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        if not callable(schedule := getattr(inner, "_learning_rate", None)):
+            return type(optimizer).from_config(optimizer.get_config())
+        stand_in = self.keras.optimizers.schedules.ExponentialDecay(1.0, 1, 1.0)
+        with overriding(inner, "_learning_rate", stand_in):
+            new = type(optimizer).from_config(optimizer.get_config())
+        vars(getattr(new, "inner_optimizer", new))["_learning_rate"] = schedule
+        return new
+
     def updates_linearly(self, optimizer: Any) -> bool:
         """Whether a sparse gradient has the effect of its dense sum. Adam squares each slice."""
         clips = optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue
@@ -357,9 +368,8 @@ class Keras3:
         return patch.object(library, self.model_from_config, create_and_prepare)
 
     def in_safe_mode(self, is_safe: bool) -> contextlib.AbstractContextManager[Any]:
-        """Keras 2 applies its `safe_mode` only to a `.keras` archive, and runs any other's code."""
-        library = importlib.import_module(f"{self.package}.src.saving.serialization_lib")
-        return library.SafeModeScope(is_safe)
+        """Keras 3 needs no help, and in its scope KerasHub's tokenizers would not load."""
+        return contextlib.nullcontext()
 
     def as_on_a_cpu_host(self) -> contextlib.AbstractContextManager[Any]:
         """Keras turns XLA on if the host has a GPU, even a hidden one. XLA clamps a bad index."""
@@ -419,6 +429,11 @@ class Keras2(Keras3):
     model_from_config = "deserialize_keras_object"
     applying = "apply_gradients"
     settings_of_a_thread = ()
+
+    def in_safe_mode(self, is_safe: bool) -> contextlib.AbstractContextManager[Any]:
+        """Keras 2 applies its `safe_mode` only to a `.keras` archive, and runs any other's code."""
+        library = importlib.import_module(f"{self.package}.src.saving.serialization_lib")
+        return library.SafeModeScope(is_safe)
 
     def settings(self) -> dict[str, Any]:
         policies = importlib.import_module("tf_keras.src.mixed_precision.policy")

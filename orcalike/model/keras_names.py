@@ -6,7 +6,6 @@ from orcalike.errors import ModelError
 from orcalike.utils.private_names import check_private_names
 
 _IN_BOTH = {
-    ".src.saving.serialization_lib": "SafeModeScope",
     ":utils.FeatureSpace": "_is_adapted",
     ":layers.Normalization": "_reduce_axis",
     ":layers.StringLookup": "_has_input_vocabulary _oov_start_index input_idf_weights",
@@ -38,6 +37,7 @@ PRIVATE_NAMES = {
     },
     "tf_keras": {
         **_IN_BOTH,
+        ".src.saving.serialization_lib": "SafeModeScope",
         ":Model": "_flatten_layers _is_compiled _jit_compile _steps_per_execution",
         ":layers.BatchNormalization": "_calculate_mean_and_var",
         ":backend.sigmoid": "_keras_logits",

@@ -58,16 +58,8 @@ def _restart(api: KerasApi, optimizer: Any, weights: list[Variable]) -> None:
 def _new_slots(api: KerasApi, optimizer: Any, weights: list[Variable]) -> list[Variable]:
     """Empty for an optimizer of the user's that cannot be made from its config."""
     try:
-        new = copy_of(optimizer)
+        new = api.new_optimizer_like(optimizer)
         api.build_optimizer(new, weights)
-    except (KeyError, NotImplementedError, TypeError, ValueError):
+    except Exception:
         return []
     return api.optimizer_variables(new)
-
-
-def copy_of(optimizer: Any) -> Any:
-    """A new one with the same settings. The classes that it uses need not be registered."""
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
-    parts = [inner, *vars(inner).values()]
-    classes = {type(part).__name__: type(part) for part in parts if hasattr(part, "get_config")}
-    return type(optimizer).from_config(optimizer.get_config(), custom_objects=classes)

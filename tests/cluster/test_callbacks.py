@@ -96,3 +96,9 @@ def test_mlflows_callback_and_ones_own_log_to_the_drivers_run(tmp_path, monkeypa
     logged = sorted((x.step, x.value) for x in client.get_metric_history(run.info.run_id, "loss"))
     assert logged == list(enumerate(history["loss"]))
     assert not (tmp_path / "mlflow.db").exists()
+
+
+def test_a_callbacks_warning_reaches_the_user():
+    with pytest.warns(orcalike.OrcalikeWarning, match="metric `missing` which is not available"):
+        stopping = keras.callbacks.EarlyStopping("missing", mode="min")
+        estimator(regressor).fit(DATA, 1, 10, callbacks=[stopping], verbose=0)

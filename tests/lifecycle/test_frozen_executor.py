@@ -38,8 +38,10 @@ def test_an_executor_that_freezes_while_it_computes_or_hands_over_is_replaced(ru
         df, est = frame(spark, features=X, label=Y).coalesce(1), estimator(regressor, 1)
         scores = est.evaluate(df.mapInArrow(freezing, df.schema), verbose=0)
         assert_same_logs(scores, est.evaluate((X, Y), verbose=0))
-        pids = map(int, noted.read_text().split())
-        assert list(map(psutil.pid_exists, pids)) == [False, False, True]
+        first, second, third = map(int, noted.read_text().split())
+        # Ray gives an actor five seconds before it kills the process.
+        psutil.wait_procs([p for p in psutil.process_iter() if p.pid == second], timeout=30)
+        assert list(map(psutil.pid_exists, (first, second, third))) == [False, False, True]
         """
     )
     assert "retrying (failure 1 of 3)" in result.stdout

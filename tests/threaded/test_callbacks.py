@@ -183,7 +183,7 @@ def test_a_checkpoints_file_knows_its_columns_classes_and_fills(tmp_path, with_o
 
 def test_validation_frequency_initial_epoch_and_the_plan(capsys):
     est = estimator(regressor)
-    with pytest.warns(orcalike.OrcalikeWarning, match="metric `missing` which is not available"):
+    with pytest.warns(UserWarning, match="metric `missing` which is not available"):
         history = est.fit(
             DATA,
             epochs=4,

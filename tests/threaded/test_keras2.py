@@ -2,6 +2,7 @@
 
 import os
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -129,15 +130,17 @@ def test_the_loss_scale_is_part_of_a_checkpoint(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["model.h5", "model.keras"])
-def test_the_code_in_a_file_runs_only_if_it_is_trusted(tmp_path, name):
-    mark = str(tmp_path / "has run")
-    touching = tf_keras.layers.Lambda(lambda x, mark=mark: open(mark, "w").close() or x)
-    tf_keras.Sequential([tf_keras.Input((4,)), touching]).save(path := str(tmp_path / name))
-    os.remove(mark)
+@pytest.mark.parametrize("package", [keras, tf_keras])
+def test_the_code_in_a_file_runs_only_if_it_is_trusted(tmp_path, monkeypatch, package, name):
+    monkeypatch.chdir(tmp_path)
+    touching = package.layers.Lambda(lambda x: open("has run", "w").close() or x)
+    package.Sequential([package.Input((4,)), touching]).save(path := str(tmp_path / name))
+    os.remove(mark := "has run")
     with pytest.raises(orcalike.ModelError, match="`safe_mode=False`"):
         orcalike.Estimator.load(path)
-    with pytest.raises(orcalike.ModelError, match="`safe_mode=False`"):
-        model_files.load_model(model_files.Fetched.of(path), {}, True, None)
+    if package is tf_keras:
+        with pytest.raises(orcalike.ModelError, match="`safe_mode=False`"):
+            model_files.load_model(model_files.Fetched.of(path), {}, True, None)
     assert not os.path.exists(mark)
     np.testing.assert_array_equal(orcalike.Estimator.load(path, safe_mode=False).predict(X), X)
     assert os.path.exists(mark)

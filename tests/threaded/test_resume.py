@@ -271,6 +271,17 @@ def test_what_leaves_the_result_as_it_is_goes_on(stored, tmp_path):
         run_with(tmp_path / "finished", epochs=1)
 
 
+def test_a_refused_resume_leaves_the_estimator_and_the_old_run_as_they_were(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        resumed(estimator(creator, 1, model_dir=tmp_path), MONDAY, on_epoch=interrupt)
+    (old,) = tmp_path.iterdir()
+    est, calm = estimator(creator, 1, model_dir=tmp_path), estimator(creator, 1)
+    with pytest.raises(orcalike.ModelError, match="`validation_data` has changed"):
+        resumed(est, MONDAY, validation_data=TUESDAY)
+    assert est.fit(MONDAY, 4, 10, verbose=0) == calm.fit(MONDAY, 4, 10, verbose=0)
+    assert old.exists()
+
+
 def test_force_goes_on_with_the_new_arguments_and_the_new_learning_rate(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         resumed(estimator(creator, 1, model_dir=tmp_path), MONDAY, on_epoch=interrupt)

@@ -197,10 +197,15 @@ def test_an_adapter_that_keras_has_set_to_zero_learns_again(tmp_path, name):
     assert np.any(est.get_model().layers[0].lora_kernel_b)
 
 
+class WithoutConfig(keras.optimizers.schedules.LearningRateSchedule):
+    def __call__(self, step):
+        return 0.01
+
+
 OPTIMIZERS = {
     "adam": lambda: keras.optimizers.Adam(0.5),
     "averaging": lambda: keras.optimizers.SGD(0.1, use_ema=True),
-    "schedule-free": lambda: keras.optimizers.ScheduleFreeAdamW(0.01),
+    "schedule-free": lambda: keras.optimizers.ScheduleFreeAdamW(WithoutConfig()),
 }
 
 
