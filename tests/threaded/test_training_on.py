@@ -37,7 +37,7 @@ def shops(config):
     vector = lookup(shop)
     if lookup.output_mode == "int":
         vector = layers.Flatten()(layers.Embedding(config.get("places", 9), 2)(vector))
-    buckets = layers.Discretization(num_bins=3, output_mode="one_hot")(price)
+    buckets = layers.Flatten()(layers.Embedding(3, 2)(layers.Discretization(num_bins=3)(price)))
     joined = layers.Concatenate()([vector, buckets, layers.Normalization(name="scale")(price)])
     model = keras.Model({"shop": shop, "price": price}, layers.Dense(1)(joined))
     model.compile("sgd", "mse")
