@@ -30,10 +30,11 @@ _BYTES_A_TERM = 64  # while it is counted
 def adapt_empty_layers(workers: Workers, inputs: Inputs, max_rows: int | None) -> list[Adaptable]:
     """For `fit`. Returns the layers that it adapted."""
     store = inputs.store
-    if not _empty_layers(store):
+    empty = _empty_layers(store)
+    if not empty:
         return []
     if store.remembered.is_pretrained and not store.remembered.passes:
-        layer = adaptable_layers(store.model)[_empty_layers(store)[0]]
+        layer = adaptable_layers(store.model)[empty[0]]
         raise ModelError(
             f"The {layer.title} is empty, and the weights that you have loaded were trained behind "
             "its old state, which their file does not hold. Open the whole model with "
@@ -41,7 +42,7 @@ def adapt_empty_layers(workers: Workers, inputs: Inputs, max_rows: int | None) -
         )
     call = AdaptCall(workers, inputs, Display(0), max_rows, False)
     _build(call)
-    return _adapt(call, _empty_layers(store))
+    return _adapt(call, _empty_layers(store))  # anew, since building may have added layers
 
 
 def adapt(workers: Workers, inputs: Inputs, max_rows: int | None, *, reset: bool) -> None:
