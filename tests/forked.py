@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import socket
 import traceback
 
 from orcalike.distributed import rendezvous
@@ -56,10 +55,7 @@ class ForkedWorkers:
 
 
 def _serve(pipe, enter, worker):
-    host = enter(worker)
-    with socket.create_server((host, 0)) as probe:
-        address = f"{host}:{probe.getsockname()[1]}"
-    pipe.send((None, address))
+    pipe.send((None, rendezvous.reserve_address(enter(worker))))
     while True:
         function, arguments = pipe.recv()
         try:

@@ -7,17 +7,14 @@ workers. Each worker then connects when it takes its next command.
 import itertools
 import json
 import os
-import socket
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ray._common.network_utils import build_address
-
 from orcalike.cluster.budget import Compression
 from orcalike.cluster.ray_session import environment
-from orcalike.distributed import reachability, shared_memory, tf_runtime, tf_server
+from orcalike.distributed import ports, shared_memory, tf_runtime, tf_server
 from orcalike.distributed.communicator import Communicator, SingleProcessCommunicator
 from orcalike.distributed.node import HierarchicalCommunicator, SharedMemoryCommunicator
 from orcalike.distributed.shared_memory import Invitation, SharedMemory
@@ -85,7 +82,7 @@ def arrange(places: Sequence[tuple[str, str]], call: CallWorkers, *, share_memor
         error = next((errors[worker] for worker in node if worker in errors), None)
         sizes += [len(node)] if node in sharing and error is None else [1] * len(node)
         if error is not None:
-            notice = _fallback_notice(places[node[0]][1].rpartition(":")[0], len(node), error)
+            notice = _fallback_notice(ports.host_of(places[node[0]][1]), len(node), error)
     order = list(itertools.chain(*nodes))
     addresses = [places[worker][1] for worker in order]
     layout = Layout(
@@ -101,7 +98,7 @@ def arrange(places: Sequence[tuple[str, str]], call: CallWorkers, *, share_memor
     call(_take_seat, {worker: (rank, layout) for rank, worker in enumerate(order)})
     for worker, failure in failures.items():
         raise ClusterError(
-            f"The worker on {places[worker][1].rpartition(':')[0]} cannot connect to the one at "
+            f"The worker on {ports.host_of(places[worker][1])} cannot connect to the one at "
             f"{failure}. Each listens on a random TCP port while the group forms, so let the "
             f"firewall pass all ports between the nodes. To wait longer, set {CONNECT_TIMEOUT}."
         )
@@ -113,10 +110,10 @@ def _try_ports(addresses: dict[int, str], call: CallWorkers) -> dict[int, str]:
     if len(addresses) < 2:
         return {}
     every, limit = list(addresses.values()), timeout(CONNECT_TIMEOUT)
-    call(reachability.listen, {worker: (own, len(every)) for worker, own in addresses.items()})
+    call(ports.listen, dict.fromkeys(addresses, (len(every),)))
     following = dict(zip(addresses, every[1:] + every[:1], strict=True))
     targets = {worker: ([every[0], address], limit) for worker, address in following.items()}
-    answers = call(reachability.first_failure, targets)
+    answers = call(ports.first_failure, targets)
     return {worker: failure for worker, failure in answers.items() if failure is not None}
 
 
@@ -143,15 +140,14 @@ def call_here(actor: object, function: Callable[..., Any], *arguments: Any) -> A
     return function(*arguments)
 
 
-def free_address(host: str) -> str | None:
+def reserve_address(host: str) -> str | None:
     """Returns `None` on a worker that must be replaced.
 
     Such a one still waits for the members of an earlier formation, or has been in too many.
     """
     if this_worker.is_connecting or tf_runtime.is_worn_out():
         return None
-    with socket.create_server(("", 0), family=reachability.family_of(host)) as probe:
-        return build_address(host, probe.getsockname()[1])
+    return ports.reserve(host)
 
 
 def abort() -> bool:
@@ -179,7 +175,7 @@ def _join(invitations: list[Invitation]) -> OSError | None:
 
 
 def _take_seat(rank: int, layout: Layout) -> None:
-    reachability.stop_listening()
+    ports.stop_listening()
     size_of_node = [size for size in layout.node_sizes for _ in range(size)][rank]
     memory, this_worker.invited = this_worker.invited, None
     this_worker.seat = Seat(rank, layout, memory if size_of_node > 1 else None)
@@ -205,7 +201,7 @@ def connect(seat: Seat, node: str, *, has_gpu: bool, compression: Compression) -
                 )
             between.open_all_links()
         finally:
-            tf_server.close_port(int(addresses[seat.rank].rpartition(":")[2]))
+            tf_server.close_port(ports.port_of(addresses[seat.rank]))
     if seat.memory is not None:
         inside = SharedMemoryCommunicator(seat.memory, node)
     if 1 < len(sizes) < len(addresses):

@@ -60,7 +60,7 @@ class Members:
         self.formation = None
         with contextlib.suppress(ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
             hosts = {number: (member.node,) for number, member in enumerate(chosen)}
-            addresses = call(rendezvous.free_address, hosts)
+            addresses = call(rendezvous.reserve_address, hosts)
             if stuck := [chosen[n] for n, address in addresses.items() if address is None]:
                 self.dismiss(stuck)
                 return None

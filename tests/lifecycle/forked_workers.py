@@ -143,7 +143,7 @@ def six_on_three_nodes():
 def leave():
     worker.group.abort()
     tf_runtime.renew()
-    return rendezvous.free_address("127.0.0.1"), psutil.Process().num_threads()
+    return rendezvous.reserve_address("127.0.0.1"), psutil.Process().num_threads()
 
 
 def sum_of_ranks():

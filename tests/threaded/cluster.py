@@ -74,7 +74,7 @@ class WorkerThread(threading.Thread):
         return True
 
     def _call(self, _, function, *arguments):
-        own = {rendezvous.abort: self._abort, rendezvous.free_address: lambda host: host}
+        own = {rendezvous.abort: self._abort, rendezvous.reserve_address: lambda host: host}
         return self._answer(lambda: own.get(function, lambda: function(self))(*arguments))
 
     def _answer(self, work):
