@@ -10,6 +10,8 @@ from ray._common.network_utils import build_address, parse_address
 
 
 class _Sockets:
+    """Those that this process has bound to its port."""
+
     reservation: socket.socket | None = None
     listener: socket.socket | None = None
 
