@@ -4,9 +4,9 @@ import contextlib
 import dataclasses
 from dataclasses import dataclass
 
-from orcalike.data.batches.holdout import sample_of
 from orcalike.data.batches.steps import Feed
 from orcalike.data.batches.table_feed import TableFeed
+from orcalike.data.batches.views import sample_of
 from orcalike.driver.adapt import AdaptCall, is_trained, new_terms_of
 from orcalike.driver.inputs import Inputs
 from orcalike.driver.model_facts import has_learned_vocabulary

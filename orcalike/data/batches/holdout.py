@@ -1,8 +1,6 @@
 """Divides a materialized table into training and validation rows, without reading it again."""
 
 import functools
-import zlib
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +11,7 @@ from orcalike.cluster.failures import explaining_ray_failures
 from orcalike.cluster.ray_session import ANYWHERE
 from orcalike.data.batches.block_tasks import map_blocks, tensor_reader
 from orcalike.data.batches.materialize import MaterializedTable
+from orcalike.data.batches.views import view_of
 from orcalike.data.columns.binding import check_exists
 from orcalike.data.columns.flat_values import offsets_of, positions_within
 from orcalike.data.columns.mapping import Binding, ColumnMapping
@@ -25,7 +24,6 @@ from orcalike.utils.checks import counted
 from orcalike.utils.timeouts import FETCH_TIMEOUT_S
 
 _BUCKET_ROWS = 2**24  # whose hashes one task sorts
-_SAMPLED_BLOCKS = 32
 
 
 @dataclass(frozen=True)
@@ -84,7 +82,7 @@ class Holdout:
                 held_out, table = _flagged(table), _without_flags(table)
             else:
                 held_out = _drawn(table, self.fraction, seed)
-        parts = _view(table, [~bits for bits in held_out]), _view(table, held_out)
+        parts = view_of(table, [~bits for bits in held_out]), view_of(table, held_out)
         for part, purpose in zip(parts, ("training", "validation"), strict=True):
             if part.rows == 0:
                 raise DataError(
@@ -161,41 +159,3 @@ def _draw_in_bucket(
         flags[rows] = is_drawn[start : start + len(rows)]
         bits.append(np.packbits(flags))
     return bits
-
-
-def sample_of(table: MaterializedTable, rows: int) -> MaterializedTable:
-    """About so many rows, at even distances in a few blocks from all over the table."""
-    if table.rows <= rows:
-        return table
-    sizes = np.diff(table.offsets)
-    filled = np.flatnonzero(sizes)
-    numbers = np.unique(filled[np.linspace(0, len(filled) - 1, _SAMPLED_BLOCKS).astype(int)])
-    stride = -(-int(sizes[numbers].sum()) // rows)
-    blocks = [(int(n), np.packbits(np.arange(int(sizes[n])) % stride == 0)) for n in numbers]
-    load = functools.partial(_chosen_rows, table.checked_block, blocks)
-    return replace(table, load=load, offsets=offsets_of(-(-sizes[numbers] // stride)))
-
-
-def _view(table: MaterializedTable, bits_of_blocks: list[np.ndarray]) -> MaterializedTable:
-    sizes, blocks, counts, checksum = np.diff(table.offsets), [], [], 0
-    for number, bits in zip(np.flatnonzero(sizes), bits_of_blocks, strict=True):
-        flags = np.unpackbits(bits, count=sizes[number])
-        checksum = zlib.crc32(flags.data, checksum)
-        if count := int(flags.sum()):
-            blocks.append((int(number), bits))
-            counts.append(count)
-    return replace(
-        table,
-        load=functools.partial(_chosen_rows, table.checked_block, blocks),
-        offsets=offsets_of(np.array(counts, np.int64)),
-        size=table.size * sum(counts) // table.rows,
-        checksums=f"part {checksum} of {table.checksums}",
-    )
-
-
-def _chosen_rows(
-    load: Callable[[int], pa.Table], blocks: list[tuple[int, np.ndarray]], number: int
-) -> pa.Table:
-    whole, bits = blocks[number]
-    block = load(whole)
-    return block.filter(np.unpackbits(bits, count=block.num_rows).astype(bool))
