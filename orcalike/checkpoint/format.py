@@ -52,7 +52,8 @@ class Lineage:
 
     Attributes:
         hyperparameters: The settings of the optimizer, the losses and the layers.
-        earlier_fits: The `data`, `epochs`, `arguments` and `history` of each resumable fit before.
+        earlier_fits: The `data`, `epochs`, `arguments`, `history` and `readings` of each
+            resumable fit before.
         arguments: A digest of each argument that changes the result.
         callbacks: For each, digests of its `settings`, its `unsaved` state, and if it `steers`.
         epochs: The epoch with which the fit was to end.

@@ -1,10 +1,11 @@
 """What a fit has to do, and how far it has come."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
+from orcalike.data.batches.readings import Reading
 from orcalike.data.batches.shuffle import ORDER_VERSION
 from orcalike.errors import ArgumentError
 from orcalike.utils.checks import check_int, check_optional_int
@@ -90,6 +91,7 @@ class TrainingPosition:
     history: tuple[tuple[int, Logs], ...] = ()
     metrics: list[np.ndarray] | None = None  # inside an epoch
     callbacks: list[dict[str, Any]] | None = None
+    readings: dict[str, Reading] = field(default_factory=dict)  # by each creator's argument
 
     @property
     def next_pass(self) -> int:

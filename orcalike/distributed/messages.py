@@ -12,6 +12,7 @@ import ray
 
 from orcalike.cluster.serialization import SerializedCode
 from orcalike.cluster.sharing import Named
+from orcalike.data.batches.readings import Reading
 from orcalike.data.batches.steps import Feed
 from orcalike.data.batches.stream_feed import StreamFeed
 from orcalike.distributed.fit_plan import CheckMode, FitOptions, Logs, TimeSplit, TrainingPosition
@@ -69,6 +70,14 @@ class Fit:
     start: TrainingPosition
     id: str = ""  # of the steps, which is the same whenever a loss makes them run again
     snapshot: "Snapshot | None" = None  # the driver's, in case no worker has one
+
+
+@dataclass(frozen=True)
+class Reread:
+    """The task of comparing data creators with what a fit has read of them, by their arguments."""
+
+    feeds: dict[str, Feed]
+    readings: dict[str, Reading]
 
 
 @dataclass(frozen=True)
@@ -134,7 +143,7 @@ class WarmUpTrace:
     class_weight: dict[int, float] | None
 
 
-Task = Fit | Evaluate | Predict | Adapt | MergeTerms | WarmUpTrace
+Task = Fit | Reread | Evaluate | Predict | Adapt | MergeTerms | WarmUpTrace
 
 
 @dataclass(frozen=True, kw_only=True)

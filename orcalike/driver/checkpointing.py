@@ -10,6 +10,7 @@ from orcalike.checkpoint.format import Checkpoint, Lineage
 from orcalike.checkpoint.manager import MOST_FAILURES, CheckpointManager, new_run
 from orcalike.cluster.digests import digest
 from orcalike.data.batches.creator_feed import CreatorFeed
+from orcalike.data.batches.readings import Rows
 from orcalike.data.batches.shuffle import ORDER_VERSION
 from orcalike.data.batches.steps import Feed
 from orcalike.data.columns.checksum import is_same_data
@@ -32,14 +33,21 @@ _ANOTHER_MODEL = (
 )
 _AFRESH = "To start a new run, leave out `resume=True`."
 _ON_PURPOSE = f'To go on from it all the same, pass `resume="force"`. {_AFRESH}'
+_NAME_THE_FILES = "name them in `data_config` to train on, or leave out `resume=True` for a new run"
 
 
 @dataclasses.dataclass(frozen=True)
 class Resumption:
-    """Where a fit goes on. `first_pass` is `None` if the checkpoint is from a later fit."""
+    """Where a fit goes on.
+
+    Attributes:
+        first_pass: `None` if the checkpoint is from a later fit.
+        trusts_creators: Whether it goes on without reading its data creators again.
+    """
 
     position: TrainingPosition
     first_pass: int | None
+    trusts_creators: bool
 
 
 @dataclasses.dataclass
@@ -114,19 +122,19 @@ class Checkpointing:
         if found is None:
             return None
         at = found.position
-        if (history := self._history_of_earlier_fit(found)) is not None:
-            warn(
-                "This fit was finished before the restart, so it trains nothing. The model has "
-                "the weights of the newest checkpoint, which is from a later fit."
-            )
-            return Resumption(dataclasses.replace(at, history=history), None)
+        is_forced = self._resume == "force"
+        earlier = self._same_earlier_fit(found)
+        if earlier is not None:
+            readings = earlier.get("readings", {})  # version 3 has none
+            at = dataclasses.replace(at, history=earlier["history"], readings=readings)
+            return Resumption(at, None, trusts_creators=is_forced)
         changed = self._changed_arguments(found)
         if options.ends_at(at):
             changed += self._changes_that_matter_at_the_end(found, train)
             if changed or self._has_returned_newest:
                 self._begin_after(at, changed)
                 return None
-            self._check_may_return(at, options, train)
+            self._check_may_return(at, options)
         elif changed and _is_finished(found):
             self._begin_after(at, changed)
             return None
@@ -135,7 +143,10 @@ class Checkpointing:
                 f"The fit in `model_dir` is not finished, and {', '.join(changed)} has changed "
                 f"since its checkpoint. {_ON_PURPOSE}"
             )
-        return Resumption(self._position_in(found, train, options), found.first_pass)
+        trusts_creators = is_forced or not options.epochs or not options.ends_at(at)
+        return Resumption(
+            self._position_in(found, train, options), found.first_pass, trusts_creators
+        )
 
     def accept(self) -> None:
         """The fit has begun, from whatever state `begin` has given the model."""
@@ -182,7 +193,9 @@ class Checkpointing:
         """Notes that the fit has returned its result."""
         self._has_returned_newest = has_run and self._has_checkpoint
         if self._resume:
-            self._finished_fits.append({**self._fit, "history": at.history})
+            self._finished_fits.append(
+                {**self._fit, "history": at.history, "readings": at.readings}
+            )
 
     def _restore_newest(self) -> Checkpoint | None:
         newest = self._manager.newest(self._run.name)
@@ -238,14 +251,14 @@ class Checkpointing:
             )
         return changed
 
-    def _history_of_earlier_fit(self, found: Checkpoint) -> Any:
+    def _same_earlier_fit(self, found: Checkpoint) -> dict[str, Any] | None:
         number = len(self._finished_fits)
         for earlier in found.lineage.earlier_fits[number : number + 1] if found.lineage else ():
             is_alike = all(earlier[key] == self._fit[key] for key in ("data", "epochs"))
             if is_alike and not self._changed_since(
                 earlier.get("arguments"), earlier.get("config")
             ):
-                return earlier["history"]
+                return earlier
         return None
 
     def _changed_arguments(self, found: Checkpoint) -> list[str]:
@@ -281,18 +294,12 @@ class Checkpointing:
         passes = max(self._store.remembered.passes, at.next_pass)
         self._store.remembered = dataclasses.replace(self._store.remembered, passes=passes)
 
-    def _check_may_return(self, at: TrainingPosition, options: FitOptions, train: Feed) -> None:
+    def _check_may_return(self, at: TrainingPosition, options: FitOptions) -> None:
         is_past = (at.epoch, at.step_in_epoch) > (options.epochs, 0)
         if is_past and options.epochs and self._resume != "force":
             raise ModelError(
                 f"The checkpoint in `model_dir` is from {at.describe()}, which is past "
                 f"`epochs={options.epochs}`. {_ON_PURPOSE}"
-            )
-        if isinstance(train, CreatorFeed):
-            warn(
-                "The fit in `model_dir` is finished, so this call trains nothing and returns its "
-                "history. A change in the files that a data creator reads cannot be seen. If they "
-                "are new, name them in `data_config`, or leave out `resume=True`."
             )
 
     def _position_in(self, found: Checkpoint, train: Feed, options: FitOptions) -> TrainingPosition:
@@ -304,6 +311,25 @@ class Checkpointing:
         must_be_whole = self._resume != "force" and not options.ends_at(at)
         states = self._callbacks.states_from(found, must_be_whole=must_be_whole)
         return dataclasses.replace(at, callbacks=states)
+
+
+def check_same_rows(argument: str, rows: Rows | None) -> None:
+    """Before a finished fit's history is returned. `None` if its checkpoint has no reading."""
+    if rows is Rows.OTHER:
+        raise ModelError(
+            f"The fit in `model_dir` is finished, but the creator passed as `{argument}` now gives "
+            f"other rows. If its files are new, {_NAME_THE_FILES}. If it only draws at random, "
+            'give its generators a seed, or pass `resume="force"`.'
+        )
+    if rows is not Rows.SAME:
+        cause = "The checkpoint lacks a checksum of its rows"
+        if rows is Rows.SAME_LABELS:
+            cause = "Its labels are the same, but its features are random"
+        warn(
+            "The fit in `model_dir` is finished, so this call trains nothing. The creator passed "
+            f"as `{argument}` could not be compared in full. {cause}. If its files are new, "
+            f"{_NAME_THE_FILES}."
+        )
 
 
 def _is_finished(found: Checkpoint) -> bool:

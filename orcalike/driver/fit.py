@@ -4,8 +4,10 @@ import dataclasses
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from orcalike.data.batches.class_balance import balanced_weights
+from orcalike.data.batches.creator_feed import CreatorFeed
 from orcalike.data.batches.steps import Feed
 from orcalike.data.batches.table_feed import TableFeed
 from orcalike.distributed.callback_states import restore_states
@@ -16,6 +18,7 @@ from orcalike.distributed.messages import (
     Event,
     Fit,
     Progress,
+    Reread,
     Started,
     Task,
     TookSnapshot,
@@ -24,7 +27,12 @@ from orcalike.distributed.messages import (
 from orcalike.driver.adapt import adapt_empty_layers
 from orcalike.driver.call import Call
 from orcalike.driver.callbacks import SerializedCallbacks
-from orcalike.driver.checkpointing import Checkpointing, restarted_epoch
+from orcalike.driver.checkpointing import (
+    Checkpointing,
+    Resumption,
+    check_same_rows,
+    restarted_epoch,
+)
 from orcalike.driver.fit_arguments import rows_of
 from orcalike.driver.recovery import RecoveryLoop
 from orcalike.driver.saving import notes_on
@@ -112,9 +120,23 @@ class FitCall(Call):
             warn_of_shared_pools(train, self.workers.count)
             if options.steps_per_epoch is None:
                 warn_of_batch_size(rows, train.batch_size, train.steps, epochs)
-        resumed = None
+        self._resumed: Resumption | None = None
         if self.checkpointing is not None:
-            resumed = self.checkpointing.resumption(train, options, self._arguments_of_data())
+            self._resumed = self.checkpointing.resumption(train, options, self._arguments_of_data())
+        if not self._creators_to_reread():
+            self._take_position()
+
+    def _creators_to_reread(self) -> dict[str, Feed]:
+        """A finished fit stands for this one only if they still give the rows that it has read."""
+        if self._resumed is None or self._resumed.trusts_creators:
+            return {}
+        feeds = self.inputs.feeds.items()
+        return {argument: feed for argument, feed in feeds if isinstance(feed, CreatorFeed)}
+
+    def _take_position(self) -> None:
+        options = self.options
+        resumed = self._resumed
+        if self.checkpointing is not None:
             self.checkpointing.accept()
         self._first_pass = max(self.store.remembered.passes, options.initial_epoch)
         self.position = TrainingPosition(epoch=options.initial_epoch, pass_number=self._first_pass)
@@ -122,6 +144,10 @@ class FitCall(Call):
             self.position = resumed.position
             self._remember(self.position)
             if resumed.first_pass is None:
+                warn(
+                    "This fit was finished before the restart, so it trains nothing. The model "
+                    "has the weights of the newest checkpoint, which is from a later fit."
+                )
                 self._has_work = False
                 self.position = dataclasses.replace(self.position, callbacks=None)
             else:
@@ -141,8 +167,10 @@ class FitCall(Call):
             "validation_data": rows_of(validation),
         }
 
-    def task(self) -> Fit | None:
-        assert self.position is not None
+    def task(self) -> Fit | Reread | None:
+        if self.position is None:
+            assert self._resumed is not None
+            return Reread(self._creators_to_reread(), self._resumed.position.readings)
         if not self._has_work:
             return None
         return Fit(
@@ -155,6 +183,14 @@ class FitCall(Call):
             id=self._id,
             snapshot=self._snapshot.snapshot if self._snapshot else None,
         )
+
+    def finish(self, results: list[Any]) -> Task | None:
+        if self.position is not None:
+            return None
+        for argument in self._creators_to_reread():
+            check_same_rows(argument, results[0].get(argument))
+        self._take_position()
+        return self.task()
 
     def command(self, task: Task) -> Command:
         elapsed = self.profile.seconds if self.profile else None

@@ -22,6 +22,7 @@ from orcalike.worker import adapt_loop, eval_loop, relay, timing
 from orcalike.worker.connection import Connection
 from orcalike.worker.fit_loop import FitLoop
 from orcalike.worker.replica import Replica, Verdicts
+from orcalike.worker.rereading import reread
 from orcalike.worker.snapshots import Snapshots
 
 _MODELS_KEPT = 3
@@ -141,6 +142,8 @@ class Worker:
         match task:
             case messages.Fit():
                 return FitLoop(task, replica, driver, self._snapshots).run()
+            case messages.Reread():
+                return reread(task, replica, driver)
             case messages.Evaluate():
                 return eval_loop.evaluate(task, replica, driver)
             case messages.Predict():

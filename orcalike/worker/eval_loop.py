@@ -39,10 +39,10 @@ class EvalLoop:
     ) -> None:
         """`name` is the argument that gave the limit on steps."""
         self._feed, self._limit, self._replica, self._driver = feed, limit, replica, driver
-        self._reader = replica.open(feed)
-        self.steps = steps_of(self._reader, limit, feed, name)
-        replica.prepare(self._reader, driver)
-        self._function = replica.step_function(self._reader, training=False, class_weight=None)
+        self.reader = replica.open(feed)
+        self.steps = steps_of(self.reader, limit, feed, name)
+        replica.prepare(self.reader, driver)
+        self._function = replica.step_function(self.reader, training=False, class_weight=None)
         self._step_loop: StepLoop | None = None
 
     def run(self, callbacks: WorkerCallbacks) -> Progress:
@@ -63,7 +63,7 @@ class EvalLoop:
         """Whether nothing can tell which rows share a batch, as far as the model's step shows."""
         assert self._step_loop is not None
         return (
-            isinstance(self._reader, TableReader)
+            isinstance(self.reader, TableReader)
             and self._replica.communicator.size > 1
             and not self._step_loop.function.communicates
             and callbacks.steps_until_hook("test", 0, 0) is None
@@ -71,7 +71,7 @@ class EvalLoop:
 
     def _score(self, step_loop: StepLoop, *, apart: bool) -> bool:
         """Returns False if the self-check has found that the batches must not be regrouped."""
-        reader: Any = self._reader
+        reader: Any = self.reader
         self._replica.model.reset_metrics()
         step_loop.begin(None, self.steps)
         blocks = reader.read_apart(self.steps) if apart else reader.read(0, 0)

@@ -7,6 +7,7 @@ import math
 import time
 from typing import Any
 
+from orcalike.data.batches.readings import Reading
 from orcalike.data.batches.steps import Prefetcher
 from orcalike.data.columns.binding import no_rows
 from orcalike.distributed.coordinator_client import CoordinatorClient
@@ -251,13 +252,22 @@ class FitLoop:
                 f"in a callback or in validation, after epoch {self._at.epoch}"
             )
         self._callbacks.files.flush()
-        self._move(callbacks=self._callbacks.states())
+        self._move(callbacks=self._callbacks.states(), readings=self._readings())
         self._replica.commit(self._driver, self._at)
         if self._takes_snapshots:
             self._snapshots.note_commit(self._task.id, self._replica)
         self._plan_snapshot()
         self._commit_due = self._step_loop.clock + self._options.commit_seconds
         self._committing_s += time.monotonic() - start
+
+    def _readings(self) -> dict[str, Reading]:
+        """A reader that has read nothing since a restart leaves the reading from before."""
+        readings = dict(self._at.readings)
+        if self._reader.reading is not None:
+            readings["data"] = self._reader.reading
+        if self._validation and self._validation.reader.reading is not None:
+            readings["validation_data"] = self._validation.reader.reading
+        return readings
 
     def _move(self, **changes: Any) -> None:
         self._at = dataclasses.replace(self._at, **changes)

@@ -69,15 +69,14 @@ def test_new_data_after_a_finished_fit_is_a_new_fit_and_the_same_data_is_not(tmp
     assert (steps(again), resumed(again, TUESDAY, 3).epoch, steps(again)) == (12, [0, 1, 2], 14)
 
 
-def test_a_creators_rows_are_known_only_by_its_config(tmp_path):
+def test_a_creator_with_another_data_config_starts_a_new_fit(tmp_path):
     def run(day):
         est = estimator(creator, 1, model_dir=tmp_path)
         resumed(est, batches_of(*MONDAY), data_config={"day": day})
         return steps(est)
 
     assert run(1) == 4
-    with said("trains nothing.*name them in `data_config`"):
-        assert run(1) == 4
+    assert run(1) == 4
     with said(r"`data_config\['day'\]` has changed. So this is a new fit"):
         assert run(2) == 8
 

@@ -1,5 +1,6 @@
 """A creator's dataset. Every worker replays all of it, with one seed, and keeps its own share."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -11,6 +12,7 @@ from typing import Any
 from orcalike.cluster.digests import digest
 from orcalike.cluster.serialization import SerializedCode, serialize
 from orcalike.data.batches.generators import PythonBatches
+from orcalike.data.batches.readings import Reading, after_step, fingerprints_of, new_reading
 from orcalike.data.batches.shuffle import ORDER_VERSION, share_of, share_size
 from orcalike.data.batches.steps import Scanned, StepBlock
 from orcalike.data.columns.mapping import label_shape
@@ -78,7 +80,10 @@ class CreatorReader:
         if not isinstance(dataset, tf.data.Dataset):
             self._python = PythonBatches(dataset, create, self._subject, argument)
             dataset = self._python.as_dataset()
-        self._rank, self._workers, self._next_pass = rank, workers, first_pass
+        self._rank = rank
+        self._workers = workers
+        self._first_pass = self._next_pass = first_pass
+        self.reading: Reading | None = None
         options = tf.data.Options()
         options.deterministic = True
         as_tuple = tf.autograph.experimental.do_not_convert(lambda *parts: parts)
@@ -120,12 +125,17 @@ class CreatorReader:
     def read(
         self, pass_number: int, first_step: int, order_version: int = ORDER_VERSION
     ) -> Iterator[StepBlock]:
-        try:
+        with self._raising_users_errors():
             yield from self._blocks(pass_number, first_step)
-        except tf.errors.OpError:
-            if self._python is not None and self._python.error is not None:
-                raise self._python.error from None
-            raise
+
+    def read_as_far_as(self, then: Reading, between_steps: Callable[[], None]) -> Reading:
+        """It tries one step more after a whole pass, since rows may have been added."""
+        steps = self._steps(then["pass_number"])
+        with self._raising_users_errors():
+            for _ in itertools.islice(steps, then["steps"] + then["is_whole"]):
+                between_steps()
+        assert self.reading is not None
+        return self.reading
 
     def scan(self, max_rows: int | None) -> Iterator[Scanned]:
         left = math.inf if max_rows is None else max_rows
@@ -145,23 +155,45 @@ class CreatorReader:
     def has_plain_values(self, input_number: int) -> bool:
         return False
 
-    def _blocks(self, pass_number: int, first_step: int) -> Iterator[StepBlock]:
-        shares = self._dataset.map(tf.autograph.experimental.do_not_convert(self._own_share))
+    @contextlib.contextmanager
+    def _raising_users_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except tf.errors.OpError:
+            if self._python is not None and self._python.error is not None:
+                raise self._python.error from None
+            raise
+
+    def _steps(self, pass_number: int) -> Iterator[tuple[Any, int, bytes]]:
+        """This worker's share of each batch, with the batch's rows and its labels' fingerprints."""
+        is_noted = self.reading is None
+        own_share = functools.partial(self._own_share, is_noted)
+        shares = self._dataset.map(tf.autograph.experimental.do_not_convert(own_share))
         # A shuffle draws its next order from each new iterator, so replay those that were skipped.
         for _ in range(self._next_pass, pass_number):
             next(iter(shares), None)
         self._next_pass = pass_number + 1
+        reading = new_reading(self._first_pass, pass_number)
+        for share, rows, labels, features in shares.prefetch(2):
+            marks = labels.numpy().tobytes()
+            if is_noted:
+                self.reading = reading = after_step(reading, marks, features.numpy().tobytes())
+            yield share, int(rows), marks
+        if is_noted:
+            self.reading = {**reading, "is_whole": True}
+
+    def _blocks(self, pass_number: int, first_step: int) -> Iterator[StepBlock]:
         group: list[Any] = []
         key: tuple[Any, ...] = ()
         limit = 1
-        for share, rows, labels in itertools.islice(shares.prefetch(2), first_step, None):
+        for share, rows, labels in itertools.islice(self._steps(pass_number), first_step, None):
             shapes = [tuple(tensor.shape[1:]) for tensor in leaves(share)]
-            if group and (int(rows), shapes) != key:
+            if group and (rows, shapes) != key:
                 yield self._block(group, *key)
                 group = []
-            if int(rows) == 0:
+            if rows == 0:
                 continue
-            key = (int(rows), shapes)
+            key = (rows, shapes)
             group.append((share, labels))
             if len(group) >= limit or len(group) * self._step_bytes(*key) >= STEP_BLOCK_BYTES:
                 yield self._block(group, *key)
@@ -170,15 +202,14 @@ class CreatorReader:
         if group:
             yield self._block(group, *key)
 
-    def _own_share(self, *batch: Any) -> tuple[Any, Any, Any]:
+    def _own_share(self, marks_features: bool, *batch: Any) -> tuple[Any, Any, Any, Any]:
         rows = count_rows(batch)
         start, stop = share_of(rows, self._rank, self._workers)
         empty = tf.equal(start, stop)
         share = slice_rows(batch, tf.where(empty, 0, start), tf.where(empty, 1, stop))
         # The labels where there are any, since features may be augmented at random.
-        parts = (getattr(x, "flat_values", x) for x in leaves(batch[1:2] or batch))
-        marks = [tf.fingerprint(x[None])[0] for x in parts if isinstance(x, tf.Tensor)]
-        return share, rows, tf.concat([tf.zeros([1], tf.uint8), *marks], 0)
+        labels = fingerprints_of(batch[1:2] or batch)
+        return share, rows, labels, fingerprints_of(batch if marks_features else ())
 
     def _block(self, group: list[Any], rows: int, shapes: list[Any]) -> StepBlock:
         return StepBlock(
@@ -187,7 +218,7 @@ class CreatorReader:
             batch_rows=rows,
             own_rows=share_size(rows, self._rank, self._workers),
             size=len(group) * self._step_bytes(rows, shapes),
-            fingerprint=zlib.crc32(b"".join(mark.numpy().tobytes() for _, mark in group)),
+            fingerprint=zlib.crc32(b"".join(marks for _, marks in group)),
         )
 
     def _step_bytes(self, rows: int, shapes: list[Any]) -> int:

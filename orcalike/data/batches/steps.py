@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from orcalike.data.batches.readings import Reading
 from orcalike.data.batches.shuffle import ORDER_VERSION, share_of
 from orcalike.data.columns.packing import STEP_BLOCK_BYTES
 from orcalike.model.signature import Signature
@@ -67,6 +68,7 @@ class BatchReader(Scanner, Protocol):
     steps: int | None  # in one pass, where known
     even_rows: int | None  # of every batch but the last, where that is certain
     can_read_ahead: bool  # whether a pass may be started and dropped, with no effect on later ones
+    reading: Reading | None  # of the first pass that it has read, if its rows come from a creator
 
     def fit_labels(self, signature: Signature) -> None:
         """Checks the labels against the built model, and aligns them with its outputs."""

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from orcalike.data.batches import tensors
 from orcalike.data.batches.materialize import MaterializedTable
+from orcalike.data.batches.readings import Reading
 from orcalike.data.batches.shuffle import ORDER_VERSION, RowOrder
 from orcalike.data.batches.steps import Scanned, StepBlock, places_of
 from orcalike.data.columns.flat_values import as_one_array
@@ -89,6 +90,7 @@ class TableReader:
         self.spec = tensors.batch_spec(feed.table.binding)
         self.steps: int | None = feed.steps
         self.even_rows: int | None = feed.batch_size
+        self.reading: Reading | None = None
 
     def fit_labels(self, signature: Signature) -> None:
         """A materialized table's labels were aligned when it was read."""
