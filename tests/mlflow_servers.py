@@ -3,19 +3,18 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 
 import requests
 import tenacity
+from reserved_ports import reserved_port
 
 
 @contextlib.contextmanager
 def mlflow_server(folder, *arguments, **environment):
     """Runs `mlflow server` or `mlflow models serve`, and gives its address."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = reserved_port()
     command = [sys.executable, "-m", "mlflow", *arguments, "--host=127.0.0.1", f"--port={port}"]
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     environment |= {"PATH": path, "MLFLOW_DISABLE_TELEMETRY": "true", "PYTHONPATH": ""}

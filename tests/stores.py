@@ -6,7 +6,6 @@ import functools
 import hmac
 import http.server
 import os
-import socket
 import subprocess
 import sys
 import threading
@@ -15,6 +14,7 @@ from urllib.parse import urlencode
 
 import pytest
 import tenacity
+from reserved_ports import reserved_port
 
 from orcalike.io import storage
 
@@ -35,10 +35,7 @@ AZURE_ACCOUNT, AZURE_KEY = "tests", b"not a secret"
 
 def free_port():
     """SeaweedFS also takes the port 10,000 above it."""
-    while True:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            if (port := probe.getsockname()[1]) < 55_000:
-                return port
+    return reserved_port(below=55_000)
 
 
 class Store:

@@ -5,7 +5,9 @@ import signal
 import threading
 
 import keras
+import numpy as np
 import pytest
+import tensorflow as tf
 from support import (
     assert_same_weights,
     classified_rows,
@@ -47,3 +49,21 @@ def test_an_interrupt_leaves_a_usable_estimator():
     steps = int(est.get_model().optimizer.iterations)
     est.fit((X, Y), verbose=0)
     assert int(est.get_model().optimizer.iterations) == steps + 2
+
+
+def test_a_finished_fit_is_returned_only_while_its_creators_file_is_the_same(tmp_path):
+    def from_file(config, batch_size):
+        rows = tf.data.Dataset.from_tensor_slices((np.load(config["file"]), Y))
+        return rows.shuffle(100).batch(batch_size)
+
+    def run():
+        est = estimator(classifier, model_dir=tmp_path / "run")
+        return est.fit(from_file, 2, data_config={"file": str(file)}, resume=True, verbose=0)
+
+    file = tmp_path / "features.npy"
+    np.save(file, X)
+    history = run()
+    assert run() == history
+    np.save(file, 2 * X)
+    with pytest.raises(orcalike.ModelError, match="`data` now gives other rows"):
+        run()

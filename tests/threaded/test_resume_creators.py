@@ -8,6 +8,10 @@ from support import assert_same_weights, classified_rows, estimator, small_regre
 
 import orcalike
 from orcalike.data.batches.readings import fingerprints_of
+from orcalike.worker import commands
+from orcalike.worker.rereading import reread
+from threaded.cluster import die
+from threaded.faults import once
 
 pytestmark = pytest.mark.filterwarnings("error::orcalike.OrcalikeWarning")
 
@@ -49,19 +53,19 @@ class Job:
     """A program that is run again and again, while its files change."""
 
     def __init__(self, folder):
-        self._folder = folder
+        self.folder = folder
         self.write("train", X[:20], Y[:20])
         self.write("validation", X[20:], Y[20:])
 
     def write(self, name, x, y):
-        np.savez(self._folder / name, x=x, y=y)
+        np.savez(self.folder / name, x=x, y=y)
 
     def start(self, workers=2):
-        self.est = estimator(creator, workers, model_dir=self._folder / "model")
+        self.est = estimator(creator, workers, model_dir=self.folder / "model")
         return self
 
     def fit(self, data, epochs=2, **options):
-        files = {name: str(self._folder / f"{name}.npz") for name in ("train", "validation")}
+        files = {name: str(self.folder / f"{name}.npz") for name in ("train", "validation")}
         options = {"resume": True, "verbose": 0, "data_config": files, **options}
         return self.est.fit(data, epochs, 5, **options)
 
@@ -124,6 +128,17 @@ def test_a_fit_that_was_resumed_is_compared_with_the_rows_that_it_ended_on(job):
     assert job.steps == 4 + 5 + 5
     for _ in range(2):
         assert job.start().fit(shuffled, 3) == history
+
+
+def test_a_worker_that_is_lost_while_it_reads_again_changes_nothing(job, monkeypatch, capsys):
+    def dying_once(*arguments):
+        once(job.folder / "mark", 1, die)
+        return reread(*arguments)
+
+    history = job.start().fit(shuffled)
+    monkeypatch.setattr(commands, "reread", dying_once)
+    assert job.start().fit(shuffled) == history
+    assert "retrying (failure 1 of 3)" in capsys.readouterr().out
 
 
 def test_the_first_of_two_fits_is_compared_too(job):
