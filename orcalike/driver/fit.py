@@ -130,8 +130,15 @@ class FitCall(Call):
         """A finished fit stands for this one only if they still give the rows that it has read."""
         if self._resumed is None or self._resumed.trusts_creators:
             return {}
-        feeds = self.inputs.feeds.items()
+        feeds = self._feeds().items()
         return {argument: feed for argument, feed in feeds if isinstance(feed, CreatorFeed)}
+
+    def _feeds(self) -> dict[str, Feed]:
+        feeds = dict(self.inputs.feeds)
+        for argument, feed in feeds.items():
+            if isinstance(feed, CreatorFeed) and self.checkpointing is not None:
+                feeds[argument] = dataclasses.replace(feed, keeps_reading=True)
+        return feeds
 
     def _take_position(self) -> None:
         options = self.options
@@ -173,9 +180,10 @@ class FitCall(Call):
             return Reread(self._creators_to_reread(), self._resumed.position.readings)
         if not self._has_work:
             return None
+        feeds = self._feeds()
         return Fit(
-            train=self.inputs.feeds["data"],
-            validation=self.inputs.feeds.get("validation_data"),
+            train=feeds["data"],
+            validation=feeds.get("validation_data"),
             options=self.options,
             callbacks=self.callbacks.setup(notes_on(self.store, self.inputs.remembered())),
             first_pass=self._first_pass,

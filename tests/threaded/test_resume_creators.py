@@ -111,6 +111,15 @@ def test_new_validation_files_are_refused(job):
         job.start().fit(shuffled, validation_data=held_out)
 
 
+def test_numpys_own_stream_is_seeded_alike_for_the_second_reading(job):
+    def noisy(config, batch_size):
+        for x, y in generated(config, batch_size // 2):
+            yield x + np.random.normal(size=x.shape).astype("float32"), y
+
+    history = job.start(workers=1).fit(noisy, validation_data=held_out)
+    assert job.start(workers=1).fit(noisy, validation_data=held_out) == history
+
+
 def test_random_features_leave_the_labels_to_compare(job):
     history = job.start().fit(augmented)
     with pytest.warns(orcalike.OrcalikeWarning, match="labels are the same, but its features are"):

@@ -34,6 +34,7 @@ class CreatorFeed:
     code: SerializedCode
     batch_size: int
     argument: str
+    keeps_reading: bool = False  # which costs a checksum of all features, for one pass
 
     @property
     def fingerprint(self) -> str:
@@ -56,7 +57,7 @@ class CreatorFeed:
         creator, config = self.code.load()
         create = functools.partial(creator, config, self.batch_size)
         with seeded(derive_seed(seed, first_pass), lasting=True):
-            return CreatorReader(create, self.argument, rank, workers, first_pass)
+            return CreatorReader(create, self, rank, workers, first_pass)
 
 
 def creator_feed(creator: DataCreator, config: Any, batch_size: int, argument: str) -> CreatorFeed:
@@ -72,13 +73,14 @@ class CreatorReader:
     can_read_ahead = False
 
     def __init__(
-        self, create: Callable[[], Any], argument: str, rank: int, workers: int, first_pass: int
+        self, create: Callable[[], Any], feed: CreatorFeed, rank: int, workers: int, first_pass: int
     ) -> None:
-        self._subject = f"The creator passed as `{argument}`"
+        self._subject = f"The creator passed as `{feed.argument}`"
+        self._keeps_reading = feed.keeps_reading
         dataset = create()
         self._python: PythonBatches | None = None
         if not isinstance(dataset, tf.data.Dataset):
-            self._python = PythonBatches(dataset, create, self._subject, argument)
+            self._python = PythonBatches(dataset, create, self._subject, feed.argument)
             dataset = self._python.as_dataset()
         self._rank = rank
         self._workers = workers
@@ -166,7 +168,7 @@ class CreatorReader:
 
     def _steps(self, pass_number: int) -> Iterator[tuple[Any, int, bytes]]:
         """This worker's share of each batch, with the batch's rows and its labels' fingerprints."""
-        is_noted = self.reading is None
+        is_noted = self._keeps_reading and self.reading is None
         own_share = functools.partial(self._own_share, is_noted)
         shares = self._dataset.map(tf.autograph.experimental.do_not_convert(own_share))
         # A shuffle draws its next order from each new iterator, so replay those that were skipped.

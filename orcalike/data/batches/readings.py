@@ -39,7 +39,8 @@ def fingerprints_of(parts: Any) -> Tensor:
 
 def _fingerprint_of(tensor: Tensor) -> Tensor:
     """For an empty tensor, TensorFlow returns whatever was in the memory before."""
-    return tf.fingerprint(tensor[None])[0] * tf.cast(tf.size(tensor) > 0, tf.uint8)
+    has_values = tf.cast(tf.size(tensor) > 0, tf.uint8)
+    return tf.fingerprint(tf.expand_dims(tensor, 0))[0] * has_values
 
 
 def new_reading(first_pass: int, pass_number: int) -> Reading:

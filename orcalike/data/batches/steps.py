@@ -68,7 +68,7 @@ class BatchReader(Scanner, Protocol):
     steps: int | None  # in one pass, where known
     even_rows: int | None  # of every batch but the last, where that is certain
     can_read_ahead: bool  # whether a pass may be started and dropped, with no effect on later ones
-    reading: Reading | None  # of the first pass that it has read, if its rows come from a creator
+    reading: Reading | None  # of the first pass that it has read, if its feed asks for that
 
     def fit_labels(self, signature: Signature) -> None:
         """Checks the labels against the built model, and aligns them with its outputs."""
