@@ -210,8 +210,9 @@ class CreatorReader:
         empty = tf.equal(start, stop)
         share = slice_rows(batch, tf.where(empty, 0, start), tf.where(empty, 1, stop))
         # The labels where there are any, since features may be augmented at random.
-        labels = fingerprints_of(batch[1:2] or batch)
-        return share, rows, labels, fingerprints_of(batch if marks_features else ())
+        labels = batch[1:2] or batch
+        features = (batch[0], *batch[2:]) if marks_features and len(batch) > 1 else ()
+        return share, rows, fingerprints_of(labels), fingerprints_of(features)
 
     def _block(self, group: list[Any], rows: int, shapes: list[Any]) -> StepBlock:
         return StepBlock(

@@ -19,7 +19,7 @@ class Reading(TypedDict):
     steps: int
     is_whole: bool
     labels: int
-    features: int
+    features: int  # with the sample weights
 
 
 class Rows(enum.Enum):
