@@ -27,18 +27,23 @@ def port_of(address: str) -> int:
     return int(parse_address(address)[1])
 
 
-def reserve(host: str) -> str:
-    """Returns an address whose port stays this process's own until the next call.
+def hold_free_port(host: str) -> socket.socket:
+    """Linux hands out no port that a socket is bound to.
 
-    Linux hands out no port that a socket is bound to. While that socket does not listen, a server
-    that asks for the port by its number still gets it.
+    This one does not listen, so a server that asks for the port by its number still gets it.
     """
+    holder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("", 0))
+    return holder
+
+
+def reserve(host: str) -> str:
+    """Returns an address whose port stays this process's own until the next call."""
     stop_listening()
     if _own.reservation is not None:
         _own.reservation.close()
-    _own.reservation = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    _own.reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    _own.reservation.bind(("", 0))
+    _own.reservation = hold_free_port(host)
     return build_address(host, _own.reservation.getsockname()[1])
 
 

@@ -15,6 +15,7 @@ import raw_model
 import tenacity
 from pages import blocks
 from quick_spark import QUICK_JVM, QUICK_SPARK
+from reserved_ports import reserved_port
 from spark_checks import (
     assert_only_features_cross,
     assert_values_cross_unchanged,
@@ -49,8 +50,7 @@ IN_ORDER = {"shuffle": False, "verbose": 0}
 def connect_session(folder):
     from pyspark.sql import SparkSession
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = reserved_port()
     settings = {"connect.grpc.binding.address": "127.0.0.1", "connect.grpc.binding.port": port}
     settings |= {"ui.enabled": "false", "sql.shuffle.partitions": 4}
     command = [f"{os.environ['SPARK_HOME']}/bin/spark-submit", "--driver-java-options", QUICK_JVM]
