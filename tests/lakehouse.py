@@ -1,5 +1,7 @@
 """Delta and Iceberg tables with a history: an append, an update, a delete and a new column."""
 
+import json
+
 import deltalake
 import pyarrow as pa
 from pyiceberg.catalog.sql import SqlCatalog
@@ -41,3 +43,10 @@ def changed_iceberg_table(folder):
         schema.add_column("score", DoubleType())
     table.append(MORE)
     return table
+
+
+def commit(folder, *actions):
+    """For what other engines write and `deltalake` does not."""
+    log = folder / "_delta_log"
+    lines = "\n".join(map(json.dumps, actions))
+    (log / f"{len(list(log.glob('*.json'))):020d}.json").write_text(lines)

@@ -99,7 +99,7 @@ class Catalog:
             version: The version's number. The default is the latest.
             **functions: The functions that a catalog cannot store: `decode` for a FileDataset, or
                 `connect` for a query. An Iceberg table that needs its catalog's credentials is
-                passed as `table`.
+                passed as `table`. Text files that need an `encoding` can get it here.
 
         Returns:
             A TabularDataset or a FileDataset.

@@ -16,7 +16,7 @@ from orcalike.data.sources.parquet import inspect_parquet
 from orcalike.data.sources.spark import SparkSource
 from orcalike.data.sources.spark_files import ROW_GROUP_BYTES, read_back
 from orcalike.data.sources.staging import stage, staging_root
-from orcalike.datasets.formats.parquet_files import scan_parquet
+from orcalike.datasets.formats.columnar import scan_columnar
 from orcalike.datasets.lazy_table import LazyTableSource
 from orcalike.datasets.tf_batches import tf_batches
 from orcalike.errors import ArgumentError, DataError, StorageError
@@ -106,7 +106,7 @@ class SparkConverter(ProvidesSource):
             storage.delete_folder(self._folder)
 
     def as_source(self) -> TableSource:
-        return LazyTableSource(scan_parquet(self._files(), {}))
+        return LazyTableSource(scan_columnar(self._files(), {}, inspect_parquet))
 
     def __repr__(self) -> str:
         return f"<SparkConverter: {counted(len(self), 'row')} in {redacted(self._folder)}>"

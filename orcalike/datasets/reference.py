@@ -71,7 +71,7 @@ class TableVersion(Protocol):
 class Reference:
     """A dataset's kind, paths, options and transformations."""
 
-    kind: str  # delimited, json, parquet, delta, iceberg, sql or files
+    kind: str  # delimited, json, parquet, orc, libsvm, delta, iceberg, sql or files
     options: Mapping[str, Any]
     paths: list[str] = field(default_factory=list)
     suffixes: tuple[str, ...] = ()

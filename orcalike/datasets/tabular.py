@@ -8,11 +8,13 @@ import pyarrow as pa
 import ray
 
 from orcalike.data.sources.base import ProvidesSource, TableSource
+from orcalike.data.sources.parquet import inspect_parquet
 from orcalike.datasets import selection
+from orcalike.datasets.formats.columnar import scan_columnar
 from orcalike.datasets.formats.csv_dialect import CsvOptions
 from orcalike.datasets.formats.delimited import scan_delimited
 from orcalike.datasets.formats.json_files import scan_json
-from orcalike.datasets.formats.parquet_files import scan_parquet
+from orcalike.datasets.formats.orc import inspect_orc
 from orcalike.datasets.formats.sql import SqlQuery
 from orcalike.datasets.formats.text import check_encoding, is_smaller_than
 from orcalike.datasets.lazy_table import LazyTable, LazyTableSource, parse_column_types
@@ -81,7 +83,7 @@ class TabularDataset(ProvidesSource):
             skip_rows: The number of lines above the table.
             skip_lines: Lines to leave out of each file, counting from 1. The last line with text is
                 -1.
-            encoding: The text encoding. By default UTF-8, UTF-16 and Windows-1252 are recognised.
+            encoding: The text encoding. UTF-8, UTF-16 and mostly Windows-1252 need none.
             decimal: The decimal mark, `"."` or `","`.
             quote: The quote character, or `None` if quotes are ordinary text.
             multiline: `True` accepts every line break inside quotes, and `False` accepts none. By
@@ -131,7 +133,7 @@ class TabularDataset(ProvidesSource):
         Args:
             paths: Files, directories or globs, as local paths or URIs. Files may be compressed.
             records: The key under which an object holds the rows, as in `{"data": [...]}`.
-            encoding: The text encoding. By default UTF-8, UTF-16 and Windows-1252 are recognised.
+            encoding: The text encoding. UTF-8, UTF-16 and mostly Windows-1252 need none.
             column_types: A dict from column names to Arrow types or their names, such as `{"zip":
                 "string"}`.
 
@@ -167,10 +169,61 @@ class TabularDataset(ProvidesSource):
             ArgumentError: An argument has a value or a type that cannot be used.
             StorageError: A path matches no file.
         """
-        options = {"column_types": parse_column_types(column_types)}
+        types = parse_column_types(column_types)
+        options = {"column_types": types}
         reference = Reference.to_files("parquet", paths, (".parquet", ".parq", ".pq"), options)
-        lazy_table = functools.partial(scan_parquet, reference.files, **options)
+        lazy_table = functools.partial(scan_columnar, reference.files, types, inspect_parquet)
         return cls(lazy_table, counted(len(reference.files), "Parquet file"), reference)
+
+    @classmethod
+    def from_orc_files(cls, paths: Paths, *, column_types: ColumnTypes | None = None) -> Self:
+        """Refers to ORC files. Subdirectories that are named `key=value` become columns.
+
+        Args:
+            paths: Files, directories or globs, as local paths or URIs.
+            column_types: A dict from column names to Arrow types or their names.
+
+        Returns:
+            The dataset.
+
+        Raises:
+            ArgumentError: An argument has a value or a type that cannot be used.
+            StorageError: A path matches no file.
+        """
+        types = parse_column_types(column_types)
+        reference = Reference.to_files("orc", paths, (".orc",), {"column_types": types})
+        lazy_table = functools.partial(scan_columnar, reference.files, types, inspect_orc)
+        return cls(lazy_table, counted(len(reference.files), "ORC file"), reference)
+
+    @classmethod
+    def from_libsvm_files(
+        cls, paths: Paths, *, num_features: int | None = None, zero_based: bool = False
+    ) -> Self:
+        """Refers to files in LIBSVM's format. It needs the `libsvm` extra.
+
+        Args:
+            paths: Files, directories or globs, as local paths or URIs. Files may be compressed.
+            num_features: The size of the vectors. By default it is just large enough for these
+                files, so pass it if training and test files are read separately.
+            zero_based: Whether the first feature has the index 0, and not 1.
+
+        Returns:
+            A dataset with the columns `label`, `features` and, if the files have it, `qid`.
+
+        Raises:
+            ArgumentError: An argument has a value or a type that cannot be used.
+            StorageError: A path matches no file.
+        """
+        with needing_extra("`from_libsvm_files`", "scikit-learn", "libsvm"):
+            from orcalike.datasets.formats.libsvm import scan_libsvm
+
+        options: dict[str, Any] = {
+            "num_features": check_optional_int("num_features", num_features),
+            "zero_based": bool(zero_based),
+        }
+        reference = Reference.to_files("libsvm", paths, (".libsvm", ".svm"), options)
+        lazy_table = functools.partial(scan_libsvm, reference.files, **options)
+        return cls(lazy_table, counted(len(reference.files), "LIBSVM file"), reference)
 
     @classmethod
     def from_delta(cls, path: Location, version: int | None = None) -> Self:

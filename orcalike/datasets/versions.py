@@ -20,6 +20,8 @@ _MAKERS: dict[str, Any] = {
     "delimited": TabularDataset.from_delimited_files,
     "json": TabularDataset.from_json_files,
     "parquet": TabularDataset.from_parquet_files,
+    "orc": TabularDataset.from_orc_files,
+    "libsvm": TabularDataset.from_libsvm_files,
     "delta": TabularDataset.from_delta,
     "iceberg": TabularDataset.from_iceberg,
     "sql": TabularDataset.from_sql_query,
@@ -48,7 +50,14 @@ class DatasetVersion:
     files: int
     size: int
 
-    def open(self, *, decode: Any = _GIVEN_NONE, connect: Any = None, table: Any = None) -> Dataset:
+    def open(
+        self,
+        *,
+        decode: Any = _GIVEN_NONE,
+        connect: Any = None,
+        table: Any = None,
+        encoding: str | None = None,
+    ) -> Dataset:
         """Opens this version, and warns if its files have changed since it was registered.
 
         Args:
@@ -56,6 +65,7 @@ class DatasetVersion:
             connect: For a query, a function that opens a connection.
             table: For an Iceberg table, the one from its catalog, if the stored metadata file is
                 gone or needs the catalog's credentials.
+            encoding: For text files, their encoding, if they were registered without it.
 
         Returns:
             A TabularDataset or a FileDataset.
@@ -79,6 +89,8 @@ class DatasetVersion:
             options["decode"] = decode
         elif options.get("decode"):
             raise self._needs("decoded files", f"`decode={options['decode']}`, or `decode=None`")
+        if encoding is not None and "encoding" in options:
+            options["encoding"] = encoding
         dataset = _MAKERS[kind](**options)
         origin = self._origin(dataset.reference)
         dataset.reference = dataclasses.replace(dataset.reference, origin=origin)

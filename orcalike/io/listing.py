@@ -11,6 +11,7 @@ from fsspec.utils import glob_translate
 
 from orcalike.errors import ArgumentError, StorageError
 from orcalike.io import locations, storage, transaction_logs
+from orcalike.io.commit_markers import committed
 from orcalike.io.files import File
 from orcalike.io.filesystems import resolve
 
@@ -59,17 +60,17 @@ def list_files(
     folder = locations.split(location, glob.count("/") + 1)[0] if glob else location
     pattern = re.compile(glob_translate(glob)) if glob else None
     infos = storage.attempt(failure, lambda: _entries(filesystem, root, glob))
-    named = {posixpath.relpath(x.path, root): x for x in infos if x.type == pafs.FileType.File}
-    names = [name for name in named if _is_data(name) and _matches(name, pattern)]
+    found = {posixpath.relpath(x.path, root): x for x in infos if x.type == pafs.FileType.File}
+    files = {
+        name: File(filesystem, x.path, x.size, name, locations.join(folder, name), x.mtime_ns)
+        for name, x in found.items()
+    }
+    names = [name for name in files if _is_data(name) and _matches(name, pattern)]
     if pattern is None:
         names = [name for name in names if _has_suffix(name, suffixes)] or names
     if refuse_logs:
-        transaction_logs.refuse(folder, named, names)
-    chosen = {name: named[name] for name in sorted(names, key=_natural)}
-    return [
-        File(filesystem, x.path, x.size, name, locations.join(folder, name), x.mtime_ns)
-        for name, x in chosen.items()
-    ]
+        transaction_logs.refuse(folder, files, names)
+    return [files[name] for name in sorted(committed(names, files), key=_natural)]
 
 
 def _root_and_glob(filesystem: pafs.FileSystem, path: str) -> tuple[str, str]:

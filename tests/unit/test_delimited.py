@@ -128,7 +128,7 @@ def test_quoted_line_breaks_and_sparks_backslashes(read):
         ),
         (
             "имя;город\nИван;Москва\nПётр;Казань\n".encode("cp1251"),
-            "is not in UTF-8.*`encoding='cp1251'`",
+            "is not in UTF-8. It may be in 'cp1251'",
             {"encoding": "cp1251"},
             {"имя": "Иван", "город": "Москва"},
         ),
@@ -199,9 +199,10 @@ def test_limits_and_files_that_are_no_table(read, monkeypatch):
         (b"", "is empty"),
         (b"PK\x03\x04rest", "Excel workbook"),
         (gzip.compress(PLAIN.encode() * 99)[:-20], "damaged or cut short"),
-        ("a,b\n1,é\n".encode() + b"2,\xff\n", "or it mixes them"),
-        ("a,b\n1,é\n".encode() * 999 + b"2,\xff\n", "line 1999: the text is not valid utf-8"),
+        ("1,René ist müde\n".encode() * 99 + b"2,K\xf6ln\n", "Name its encoding"),
         ("名前,住所\n山田,東京\n".encode("shift_jis"), "is not in UTF-8"),
+        ("a,b\n1,é\n".encode() * 999 + b"2,\xff\n", "Name its encoding"),
+        (b"a,b\n" + b"1,2\n" * 2**18 + b"1,\xe8\n", "not valid utf-8.*Name its encoding"),
     ]:
         with pytest.raises(DataError, match=message):
             read(content)
@@ -233,8 +234,33 @@ def test_arrow_takes_only_what_python_reads_alike(block):
         assert (rows.table, rows.lines.tolist()) == (expected.table, expected.lines.tolist())
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-32"])
-def test_the_encoding_is_found_after_a_megabyte_of_ascii(read, encoding):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-32"])
+def test_unicode_is_read_after_a_megabyte_of_ascii(read, encoding):
     names = ["x" * 2000] * 600 + ["René from Köln", "Señor Müller paid 5 €"] * 500
     content = "id,name\n" + "".join(f"1,{name}\n" for name in names)
     assert [row["name"] for row in read(content.encode(encoding))] == names
+
+
+WORDS = {
+    "cp1250": "Łódź Kraków Gdańsk Wrocław Dvořák Plzeň Šťastný Győr Pécs",
+    "cp1251": "Москва Иван я",
+    "cp1252": "Köln Größe Hélène Noël España Malmö Søren £5 €7 Conceição",
+    "cp1254": "İstanbul Şişli Kırıkkale",
+    "utf-8": "Zoë Łódź 東京 я 😀",
+}
+
+
+@pytest.mark.parametrize("encoding", WORDS)
+@given(data=st.data())
+@settings(max_examples=30)
+def test_a_code_page_is_read_correctly_or_asked_for(tmp_path_factory, encoding, data):
+    names = data.draw(st.lists(st.sampled_from(WORDS[encoding].split()), min_size=1))
+    path = tmp_path_factory.mktemp("text") / "names.csv"
+    names = ["plain"] * data.draw(st.sampled_from([0, 30_000])) + names
+    path.write_text("id,name\n" + "".join(f"1,{name}\n" for name in names), encoding)
+    try:
+        table = TabularDataset.from_delimited_files(path).to_arrow()
+    except DataError as error:
+        assert "Name its encoding" in str(error) and encoding != "utf-8"
+        table = TabularDataset.from_delimited_files(path, encoding=encoding).to_arrow()
+    assert table["name"].to_pylist() == names

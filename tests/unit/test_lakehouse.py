@@ -14,7 +14,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pyroaring
 import pytest
-from lakehouse import CURRENT_IDS, FIRST, changed_delta_table, changed_iceberg_table, iceberg_table
+from lakehouse import (
+    CURRENT_IDS,
+    FIRST,
+    changed_delta_table,
+    changed_iceberg_table,
+    commit,
+    iceberg_table,
+)
 from programs import run_without
 from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
 from pyiceberg.typedef import Record
@@ -33,13 +40,6 @@ def rows(table):
 
 def by_deltalake(folder):
     return rows(deltalake.DeltaTable(folder).scan().read_all())
-
-
-def commit(folder, *actions):
-    """For what other engines write and `deltalake` does not."""
-    log = folder / "_delta_log"
-    lines = "\n".join(map(json.dumps, actions))
-    (log / f"{len(list(log.glob('*.json'))):020d}.json").write_text(lines)
 
 
 def first_action(folder, kind):

@@ -41,12 +41,11 @@ def read_json(tmp_path):
     [
         LINES,
         LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
-        LINES.encode("cp1252"),
         gzip.compress(LINES.encode()),
         json.dumps(ROWS, indent=2).encode("utf-16"),
         "".join(json.dumps(row, indent=2) for row in ROWS),
     ],
-    ids=["lines", "windows", "cp1252", "gzip", "array", "objects"],
+    ids=["lines", "windows", "gzip", "array", "objects"],
 )
 def test_ordinary_json(read_json, content):
     assert read_json(content) == ROWS
@@ -63,7 +62,7 @@ def test_json_survives_reads_of_any_size(tmp_path_factory, rows, size, indent):
     path = tmp_path_factory.mktemp("json") / "rows.json"
     path.write_text(json.dumps({"count": 123456, "data": rows}, indent=indent))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_stream, "_READ_CHARACTERS", size)
+        patch.setattr(json_stream, "_PIECE_CHARACTERS", size)
         assert TabularDataset.from_json_files(path, records="data").to_arrow().to_pylist() == rows
 
 
@@ -78,7 +77,7 @@ def test_a_folder_of_objects_whose_fields_grow(tmp_path):
     ("content", "message"),
     [
         ('{"a": 1}\n{"a": 2,}\n{"a": 3}', "line 2: this is not valid JSON"),
-        ('[{"a": 1},\n{"a": 2}', "line 2: this is not valid JSON.*end of the file"),
+        ('[{"a": 1},\n{"a": 2}', "line 2: this is not valid JSON.*EOF"),
         ('{"a": 1}\n\n{"a": [1]}', r"line 3: column 'a' has the value \[1\].*column_types"),
         ('{"a": 1.5}\n{"a": true}', "line 2: column 'a' has the value True"),
         ('{"a": 99999999999999999999}', "line 1: column 'a'.*column_types"),

@@ -13,6 +13,16 @@ DECLARED_TYPE = b"orcalike.declared_type"
 
 Kind = Literal["integer", "real", "text"]
 
+# How Spark stores an ML vector. Type 0 is sparse, and type 1 is dense.
+VECTOR = pa.struct(
+    {
+        "type": pa.int8(),
+        "size": pa.int32(),
+        "indices": pa.list_(pa.int32()),
+        "values": pa.list_(pa.float64()),
+    }
+)
+
 
 def is_list(arrow_type: pa.DataType) -> bool:
     return isinstance(arrow_type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
@@ -27,6 +37,14 @@ def is_vector(arrow_type: pa.DataType) -> bool:
     """Whether it is the struct in which Spark stores an ML vector."""
     names = [field.name for field in arrow_type] if pa.types.is_struct(arrow_type) else []
     return names == ["type", "size", "indices", "values"]
+
+
+def sparse_vectors(matrix: Any) -> pa.Array:
+    """The rows of a SciPy matrix in CSR form."""
+    rows, size = matrix.shape
+    lists = [pa.ListArray.from_arrays(matrix.indptr, x) for x in (matrix.indices, matrix.data)]
+    fields = [pa.repeat(0, rows), pa.repeat(size, rows), *lists]
+    return pa.StructArray.from_arrays(fields, VECTOR.names).cast(VECTOR)
 
 
 def element_type(arrow_type: pa.DataType) -> pa.DataType:

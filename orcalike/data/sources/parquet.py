@@ -1,6 +1,5 @@
 """Reads Parquet files in parts of bounded size."""
 
-import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from more_itertools import duplicates_everseen
 
 from orcalike.data.columns.nested_types import field_with_leaves
 from orcalike.errors import DataError
+from orcalike.io.file_kinds import opened_as
 from orcalike.io.files import File
 from orcalike.utils.grouping import grouped_by_size, widening
 
@@ -31,7 +31,7 @@ class RowGroups:
 
     def read(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         """Those of the columns that this file has."""
-        with _opened(self.file) as stream:
+        with opened_as("Parquet", self.file) as stream:
             # With a buffer, a row group is read as it is needed, not all at once.
             reader = _reader(stream, buffer_size=2**20, pre_buffer=False)
             schema = _schema_of(reader)
@@ -56,7 +56,7 @@ class RowGroups:
 
 def inspect_parquet(file: File) -> tuple[pa.Schema, list[RowGroups]]:
     """Reads the footer only."""
-    with _opened(file) as stream:
+    with opened_as("Parquet", file) as stream:
         reader = _reader(stream)
         schema, metadata = _schema_of(reader), reader.metadata
     if repeated := list(duplicates_everseen(schema.names)):
@@ -94,12 +94,3 @@ def _schema_of(reader: pq.ParquetFile) -> pa.Schema:
 def _decoded_size(group: pq.RowGroupMetaData) -> int:
     chunks = map(group.column, range(group.num_columns))
     return sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
-
-
-@contextlib.contextmanager
-def _opened(file: File) -> Iterator[IO[bytes]]:
-    try:
-        with file.open() as stream:
-            yield stream
-    except (pa.ArrowException, OSError) as error:
-        raise DataError(f"{file} cannot be read as Parquet ({error}).") from None

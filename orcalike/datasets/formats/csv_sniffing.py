@@ -14,7 +14,7 @@ from orcalike.datasets.formats.csv_dialect import (
     records_of,
 )
 from orcalike.datasets.formats.csv_separator import choose_separator, is_spaced
-from orcalike.datasets.formats.text import detect_encoding, open_text, read_line, too_wide
+from orcalike.datasets.formats.text import encoding_of, open_text, read_line, too_wide
 from orcalike.errors import DataError
 from orcalike.io.files import File
 
@@ -25,7 +25,7 @@ _MAX_BLANK_LINES = 100_000
 
 def sniff(file: File, options: CsvOptions) -> Dialect:
     """A file without a row gets a dialect without names."""
-    encoding = options.encoding or detect_encoding(file)
+    encoding = encoding_of(file, options.encoding, options.separator and "LIBSVM")
     skipped = options.skip_rows or 0
     left_out = _line_numbers(file, encoding, options.skip_lines)
     lines = blanked(_first_lines(file, encoding, skipped), skipped + 1, left_out)

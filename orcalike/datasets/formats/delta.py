@@ -22,15 +22,8 @@ from orcalike.utils.checks import listing
 
 # A feature that is not among these may change what the files mean.
 _KNOWN_FEATURES = {
-    "columnMapping",
-    "deletionVectors",
-    "timestampNtz",
-    "typeWidening",
-    "typeWidening-preview",
-    "v2Checkpoint",
-    "vacuumProtocolCheck",
-    "variantType",
-    "variantType-preview",
+    *("columnMapping", "deletionVectors", "timestampNtz", "v2Checkpoint", "vacuumProtocolCheck"),
+    *("typeWidening", "typeWidening-preview", "variantType", "variantType-preview"),
 }
 
 
@@ -41,14 +34,18 @@ class DeltaVersion:
         self.location = location
         try:
             table = _opened(location, version)
-            _check_features(table, location)
+            features = set(table.protocol().reader_features or ())
+            if unknown := sorted(features - _KNOWN_FEATURES):
+                raise _unreadable(location, f"it uses {listing(unknown)}")
+            # Only where there may be any, since it refuses this call for a table with wider types.
+            deleted = _deleted_rows(table) if "deletionVectors" in features else {}
             self.version, metadata = table.version(), table.metadata()
             self._schema = pa.schema(table.schema().to_arrow())
-            self._files = _data_files(table, location)
+            self._files = _data_files(table, location, deleted)
         except OrcalikeError:
             raise
         except (DeltaError, OSError) as error:
-            raise DataError(f"Cannot read the log of {location} ({_reason(error)}).") from None
+            raise _unreadable(location, _reason(error)) from None
         self.id, self.sizes = str(metadata.id), [one.file.size for one in self._files]
         self._mapping = metadata.configuration.get("delta.columnMapping.mode", "none")
 
@@ -65,7 +62,7 @@ def _opened(location: str, version: int | None) -> DeltaTable:
             f"There is no Delta table at {location}. Give the directory that holds `_delta_log`."
         ) from None
     except DeltaError as error:
-        if version is None:
+        if version is None or "udt" in str(error):
             raise
         raise ArgumentError(
             f"Cannot open version {version} of {location} ({_reason(error)}). Its latest "
@@ -75,25 +72,26 @@ def _opened(location: str, version: int | None) -> DeltaTable:
 
 def _reason(error: Exception) -> str:
     """Its causes come on coloured lines of their own."""
-    return re.sub(r"\s*\x1b\[31m.\x1b\[0m", ":", str(error)).strip()[:500]
+    if "table type: 'udt'" in str(error):
+        return "it has a column of Spark ML's vectors, or of another user-defined type"
+    return re.sub(r"\s*\x1b\[31m.\x1b\[0m", ":", str(error)).strip().partition("\n")[0][:500]
 
 
-def _check_features(table: DeltaTable, location: str) -> None:
-    if unknown := sorted(set(table.protocol().reader_features or ()) - _KNOWN_FEATURES):
-        raise DataError(
-            f"The Delta table {location} uses {listing(unknown)}, which orcalike cannot read. "
-            "Read it with `spark.read.format('delta')`, and pass the DataFrame."
-        )
+def _unreadable(location: str, reason: str) -> DataError:
+    return DataError(
+        f"`deltalake` cannot read the table {location} ({reason}). Read it with "
+        "`spark.read.format('delta')`, and pass the DataFrame."
+    )
 
 
-def _data_files(table: DeltaTable, location: str) -> list[DataFile]:
+def _data_files(table: DeltaTable, location: str, deleted: dict[str, np.ndarray]) -> list[DataFile]:
     """Oldest first, so that a version's rows have one order however its log was compacted."""
     actions = pa.table(table.get_add_actions())
     if not actions.num_rows:
         return []
     actions = actions.sort_by([("modification_time", "ascending"), ("path", "ascending")])
     filesystem, root = filesystems.resolve(location)
-    deleted, files = _deleted_rows(table), []
+    files = []
     partitions = (
         actions["partition"] if "partition" in actions.column_names else [{}] * len(actions)
     )

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from orcalike.data.columns.flat_values import as_one_array
 from orcalike.data.columns.nested_types import FieldKey, converted, field_with_leaves
-from orcalike.data.sources.parquet import RowGroups
-from orcalike.datasets.formats.parquet_files import read_footers
+from orcalike.data.sources.parquet import RowGroups, inspect_parquet
+from orcalike.datasets.formats.columnar import read_footers
 from orcalike.datasets.lazy_table import LazyTable, ReadTask
 from orcalike.errors import DataError
 from orcalike.io.files import File
@@ -29,15 +29,15 @@ class DataFile:
 
 def scan_delta(files: list[DataFile], schema: pa.Schema, column_mapping: str) -> LazyTable:
     try:
-        footers = read_footers([one.file for one in files])
+        footers = read_footers([one.file for one in files], inspect_parquet)
     except DataError as error:
         raise DataError(
             f"{error} `VACUUM` removes the files of a Delta table's old versions."
         ) from None
-    tasks, keys = [], _KEYS[column_mapping]
+    tasks, keys = [], _KEYS[column_mapping.casefold()]
     for one, (stored, parts) in zip(files, footers, strict=True):
         names, first = {keys[0](field): field.name for field in stored}, 0
-        if None in names:
+        if keys is _KEYS["id"] and not any(_FIELD_ID in (x.metadata or {}) for x in stored):
             raise DataError(f"{one.file} lacks the ids by which its table finds its columns.")
         for part in parts:
             deleted = one.deleted[(first <= one.deleted) & (one.deleted < first + part.rows)]
@@ -67,27 +67,29 @@ def _read(
                 values = pa.nulls(rows)
             else:
                 values = as_one_array(table[name])
-            columns.append(converted(values, field.type, keys=keys))
+            columns.append(converted(values, field.type, _widened, keys))
         table, own = pa.table(columns, schema=schema), kept[first : first + rows]
         first += rows
         yield table if own.all() else table.filter(own)
 
 
-def _name(field: pa.Field) -> str:
-    return field.name.casefold()
+def _widened(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Arrow casts an integer only to a decimal that could hold any of its type."""
+    is_whole = pa.types.is_integer(values.type) and pa.types.is_decimal(kind)
+    return (values.cast(pa.decimal128(20, 0)) if is_whole else values).cast(kind)
 
 
-def _metadata(key: bytes, field: pa.Field) -> str | None:
-    value = (field.metadata or {}).get(key)
-    return None if value is None else value.decode().casefold()
+def _key(entry: bytes, field: pa.Field) -> str:
+    return (field.metadata or {}).get(entry, field.name.encode()).decode().casefold()
 
 
+_FIELD_ID = b"PARQUET:field_id"
 # For each kind of column mapping, how a field is known in a file and in the table's schema.
-_KEYS: dict[str, tuple[FieldKey, FieldKey]] = {
-    "none": (_name, _name),
-    "name": (_name, functools.partial(_metadata, b"delta.columnMapping.physicalName")),
-    "id": (
-        functools.partial(_metadata, b"PARQUET:field_id"),
-        functools.partial(_metadata, b"delta.columnMapping.id"),
-    ),
+_KEYS = {
+    mapping: (functools.partial(_key, in_file), functools.partial(_key, in_schema))
+    for mapping, in_file, in_schema in [
+        ("none", b"", b""),
+        ("name", b"", b"delta.columnMapping.physicalName"),
+        ("id", _FIELD_ID, b"delta.columnMapping.id"),
+    ]
 }

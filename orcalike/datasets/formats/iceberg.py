@@ -9,6 +9,7 @@ import pyarrow as pa
 from pyiceberg.exceptions import ValidationError
 from pyiceberg.expressions import AlwaysTrue
 from pyiceberg.io.pyarrow import ArrowScan, PyArrowFile, PyArrowFileIO, schema_to_pyarrow
+from pyiceberg.schema import Schema
 from pyiceberg.table import FileScanTask, StaticTable, Table
 
 from orcalike.data.columns.nested_types import converted, field_with_leaves
@@ -111,8 +112,27 @@ def _metadata_file(location: str) -> str:
 def _read(
     metadata: Any, io: Any, declared: Any, task: FileScanTask, schema: pa.Schema
 ) -> Iterator[pa.Table]:
-    scan = ArrowScan(metadata, io, declared.select(*schema.names), AlwaysTrue())
+    # `pyiceberg` takes from the manifest neither a required column nor a field of a struct.
+    fields = [
+        declared.find_field(name).model_copy(update={"required": False}) for name in schema.names
+    ]
+    partition = zip(metadata.specs()[task.file.spec_id].fields, task.file.partition, strict=False)
+    known = {x.source_id: value for x, value in partition if str(x.transform) == "identity"}
+    known = {number: value for number, value in known.items() if value is not None}
+    scan = ArrowScan(metadata, io, Schema(*fields), AlwaysTrue())
     with reported_as(DataError, f"Cannot read {task.file.file_path}", *_FAILURES):
         batches = patiently(lambda: list(scan.to_record_batches([task])))
     for batch in batches:
-        yield pa.table([converted(batch[x.name], x.type) for x in schema], schema=schema)
+        columns = [converted(batch[x.name], x.type) for x in schema]
+        yield pa.table(
+            list(map(functools.partial(_completed, known), columns, fields)), schema=schema
+        )
+
+
+def _completed(known: dict[int, Any], values: pa.Array, field: Any) -> pa.Array:
+    if known.keys().isdisjoint(Schema(field).field_ids):
+        return values
+    if field.field_id in known:
+        return values.fill_null(known[field.field_id]) if values.null_count else values
+    inner = map(functools.partial(_completed, known), values.flatten(), field.field_type.fields)
+    return pa.StructArray.from_arrays(list(inner), values.type.names)

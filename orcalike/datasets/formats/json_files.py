@@ -121,7 +121,8 @@ def scan_json(
         shape.merge(one.shape)
     origin = str(files[0]) + " and the files after it" * (len(files) > 1)
     if not shape.fields:
-        raise DataError(f"{files[0]} is empty: it has no row with a value.")
+        under = f" under `records={records!r}`" * bool(records)
+        raise DataError(f"{files[0]} is empty: it has no row with a value{under}.")
     if shape.counts[dict] == 1 and not any(one.has_array for one in scans):
         _check_is_no_wrapper(shape, files[0])
     _check_width(shape, origin)
@@ -142,7 +143,7 @@ def _weight(row: tuple[int, int, Row]) -> int:
 
 
 def _scan(file: File, scanner: PartScanner, *, encoding: str | None, **options: Any) -> _Scan:
-    source = _JsonFile(file=file, encoding=encoding or text.detect_encoding(file), **options)
+    source = _JsonFile(file=file, encoding=text.encoding_of(file, encoding), **options)
     whole = _Scan(source, {})
     for scan in scanner(source.scan, [WHOLE] if source.records else cut(file, source.encoding)):
         whole.shape.merge(scan.shape)

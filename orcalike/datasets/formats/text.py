@@ -7,30 +7,22 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
-import charset_normalizer
+import chardet
 import pyarrow as pa
 
 from orcalike.datasets.formats.scanning import WHOLE, FilePart
 from orcalike.errors import ArgumentError, DataError, reported_as
+from orcalike.io.file_kinds import refuse_other_kinds
 from orcalike.io.files import File
-from orcalike.utils.checks import format_bytes
+from orcalike.utils.checks import format_bytes, listing
 
 # Of one line, or of one quoted field or JSON row that spans lines.
 MAX_CHARACTERS = 64 * 2**20
 MAX_COLUMNS = 100_000
 _CHUNK_BYTES = 2**20
-_SAMPLE_BYTES = 4096
-_NOT_ASCII = re.compile(rb"[^\x01-\x7f]")
-_UTF_8_LETTER = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2[\x80\x82]")
-
-# Other code pages cannot be told from these, and a wrong guess would garble text silently.
-_ENCODINGS = ["utf_8", "cp1252"]
-_ENCODINGS_WITH_ZEROS = ["utf_8", "utf_16", "utf_16_be", "utf_16_le", "utf_32"]
-_NOT_TEXT = {
-    b"PK\x03\x04": "an Excel workbook or a ZIP archive. Save or unpack it as text",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
-    b"PAR1": "a Parquet file. Use `TabularDataset.from_parquet_files`",
-}
+_NAME_IT = "Name its encoding, as in `encoding='cp1252'` for Windows in Western Europe or America."
+_RIVAL = 0.75  # of the best guess's confidence
+_UTF_8_LETTER = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2[\x80\x82]")  # as in files that were joined
 
 
 def check_encoding(encoding: str | None) -> str | None:
@@ -40,31 +32,23 @@ def check_encoding(encoding: str | None) -> str | None:
         raise ArgumentError(f"`encoding` must be a name like 'cp1252', got {encoding!r}.") from None
 
 
-def detect_encoding(file: File) -> str:
-    sample = _first_text_outside_ascii(file)
-    candidates = _ENCODINGS_WITH_ZEROS if b"\0" in sample else _ENCODINGS
-    match = charset_normalizer.from_bytes(sample, cp_isolation=candidates).best()
-    if match is None or (match.encoding == "cp1252" and _UTF_8_LETTER.search(sample)):
-        raise DataError(
-            f"{file} is not in UTF-8, UTF-16 or Windows-1252, or it mixes them. Name its encoding, "
-            "for example `encoding='cp1251'` for Cyrillic text from Windows."
-        )
-    return codecs.lookup(match.encoding).name
-
-
-def _first_text_outside_ascii(file: File) -> bytes:
-    """A file may be larger than memory, and only this part of it shows its encoding."""
+def encoding_of(file: File, given: str | None, may_look_like: str | None = None) -> str:
     with _reading(file), file.open_decompressed() as stream:
-        chunk = stream.read(_CHUNK_BYTES)
-        for mark, advice in _NOT_TEXT.items():
-            if chunk.startswith(mark):
-                raise DataError(f"{file} is {advice}.")
-        while chunk and chunk.isascii() and b"\0" not in chunk:
-            chunk = stream.read(_CHUNK_BYTES)
-        start = max(found.start() // 4 * 4 - 200, 0) if (found := _NOT_ASCII.search(chunk)) else 0
-        text = chunk[start:] + stream.read(_CHUNK_BYTES)
-    ends = range(_SAMPLE_BYTES, len(text), 4)
-    return text[: next((end for end in ends if text[end - 1] < 128), None)]  # in no character
+        refuse_other_kinds(file, may_look_like)
+        if given:
+            return given
+        lines = stream.read(_CHUNK_BYTES).splitlines(keepends=True)
+    sample = b"".join(x for x in lines if b"\0" in x or not x.isascii())  # the others tell nothing
+    guesses = chardet.detect_all(sample, True, encoding_era=chardet.EncodingEra.MODERN_WEB)
+    likely = [x for x in guesses if x["confidence"] >= _RIVAL * guesses[0]["confidence"]]
+    names = [codecs.lookup(x["encoding"] or "utf-8").name for x in likely]
+    if names[0].startswith("utf"):
+        return names[0]
+    # A guess at any other code page is wrong too often to be acted on.
+    readings = {sample.decode(name, "replace") for name in ["cp1252", *names]}
+    if len(readings) == 1 and not _UTF_8_LETTER.search(sample):
+        return "cp1252"
+    raise DataError(f"{file} is not in UTF-8. It may be in {listing(names, limit=3)}. {_NAME_IT}")
 
 
 @contextlib.contextmanager
@@ -79,11 +63,8 @@ def open_text(file: File, encoding: str, part: FilePart = WHOLE) -> Iterator[Tex
                 )
                 stream = seekable.get_stream(part.start, part.size)
             yield io.TextIOWrapper(stream, codec, newline="")
-    except UnicodeError:
-        raise DataError(
-            f"{file}, line {_first_undecodable_line(file, codec)}: the text is not valid "
-            f"{encoding}. Name the file's encoding with `encoding=...`."
-        ) from None
+    except UnicodeError as error:
+        raise DataError(f"{file} is not valid {encoding} ({error}). {_NAME_IT}") from None
 
 
 def read_line(text: TextIO, file: File, number: int) -> str:
@@ -123,15 +104,3 @@ def is_smaller_than(limit: int, files: list[File]) -> bool:
 
 def _reading(file: File) -> contextlib.AbstractContextManager[None]:
     return reported_as(DataError, f"{file} is damaged or cut short", OSError)
-
-
-def _first_undecodable_line(file: File, codec: str) -> int:
-    line = 1
-    with file.open_decompressed() as stream, contextlib.suppress(UnicodeError):
-        text = io.TextIOWrapper(stream, codec, errors="replace")
-        while chunk := text.read(_CHUNK_BYTES):
-            good, bad, _ = chunk.partition("\ufffd")
-            line += good.count("\n")
-            if bad:
-                break
-    return line

@@ -1,14 +1,14 @@
-"""A table in Parquet files, whose schemas may have grown over time."""
+"""A table in Parquet or ORC files, whose schemas may have grown over time."""
 
 import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
 
-from orcalike.data.sources.parquet import RowGroups, inspect_parquet
 from orcalike.datasets.lazy_table import LazyTable, ReadTask, conform, widened, with_types
 from orcalike.io.files import File
 
@@ -17,9 +17,15 @@ _WITHOUT_VIEWS = {pa.string_view().id: pa.string(), pa.binary_view().id: pa.bina
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
+Footer = tuple[pa.Schema, list[Any]]  # with parts that have a `file`, a `size` and `read`
 
-def scan_parquet(files: list[File], column_types: Mapping[str, pa.DataType]) -> LazyTable:
-    footers = read_footers(files)
+
+def scan_columnar(
+    files: list[File],
+    column_types: Mapping[str, pa.DataType],
+    inspect: Callable[[File], Footer],
+) -> LazyTable:
+    footers = read_footers(files, inspect)
     schema = pa.schema([])
     for file, (own, _) in zip(files, footers, strict=True):
         fields = {f.name: column_types.get(f.name, _decoded(f.type)) for f in own}
@@ -40,9 +46,9 @@ def scan_parquet(files: list[File], column_types: Mapping[str, pa.DataType]) -> 
     return LazyTable(with_types(schema, column_types), tuple(tasks))
 
 
-def read_footers(files: list[File]) -> list[tuple[pa.Schema, list[RowGroups]]]:
+def read_footers(files: list[File], inspect: Callable[[File], Footer]) -> list[Footer]:
     with ThreadPoolExecutor(_FOOTERS_AT_A_TIME) as pool:
-        return list(pool.map(inspect_parquet, files))
+        return list(pool.map(inspect, files))
 
 
 def _decoded(kind: pa.DataType) -> pa.DataType:
@@ -60,9 +66,7 @@ def _partition_values(file: File) -> dict[str, str | None]:
     }
 
 
-def _read(
-    task: RowGroups, partition: dict[str, str | None], schema: pa.Schema
-) -> Iterator[pa.Table]:
+def _read(task: Any, partition: dict[str, str | None], schema: pa.Schema) -> Iterator[pa.Table]:
     for table in task.read(schema.names):
         for name, value in partition.items():
             if name not in table.column_names:
