@@ -101,7 +101,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports --no-cache
 
 bench: java
-	for name in training cold_job inference adapt recovery repeated_kills large_model \
+	for name in training cold_job inference invalid_rows adapt recovery repeated_kills large_model \
 			rounds cost_model scaling coordinator self_check readers; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; done
 

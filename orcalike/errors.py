@@ -6,6 +6,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 from orcalike.utils.redaction import redacted
 
@@ -23,6 +24,10 @@ class ArgumentError(OrcalikeError, ValueError):
 
 class DataError(OrcalikeError, ValueError):
     """The data cannot be read, or does not fit the model."""
+
+    def __init__(self, *args: object, bad_rows: Any = None) -> None:
+        super().__init__(*args)
+        self.bad_rows = bad_rows  # a mask over the batch, where it is known which are at fault
 
 
 class ModelError(OrcalikeError, ValueError):

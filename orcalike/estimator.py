@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self
@@ -15,6 +14,7 @@ from orcalike.data.columns.binding import ColumnChoice
 from orcalike.data.columns.labels import weights_by_number
 from orcalike.data.columns.missing_values import Fill
 from orcalike.data.sources.arrays import refuse_labels_as
+from orcalike.data.sources.dispatch import is_named_table
 from orcalike.data.sources.rules import Rules
 from orcalike.datasets.lineage import origins_of
 from orcalike.distributed.fit_plan import CheckMode, FitOptions
@@ -29,8 +29,9 @@ from orcalike.driver.fit_arguments import digests_of
 from orcalike.driver.inputs import Inputs, OnInvalid
 from orcalike.driver.model_facts import is_compiled, model_name
 from orcalike.driver.model_store import ModelStore
+from orcalike.driver.part_store import store_of_part
 from orcalike.driver.portable_model import mlflow_model_of
-from orcalike.driver.predict import PredictCall, arguments_of_udf, columns_to_serve, store_of_part
+from orcalike.driver.predict import PredictCall, arguments_of_udf, columns_to_serve
 from orcalike.driver.provenance import Provenance, check_experiment
 from orcalike.driver.recompile import recompile
 from orcalike.driver.workers import Workers
@@ -391,6 +392,7 @@ class Estimator:
                 `predicted_label`.
             using: A function `using(model)` that returns the part of the model to run, such as one
                 tower. It is a model, a layer or a function, and `feature_cols` are its inputs.
+                By default it gets the columns that feed it in the whole model.
             on_invalid: With `"null"`, a row of a table that cannot be scored gets nulls, for
                 example one with a missing value. With `"raise"`, it fails the whole call.
             data_config: Entries that a data creator gets in addition to `config`.
@@ -409,17 +411,19 @@ class Estimator:
             ModelError: The model has no output for each row, or a preprocessing layer is still
                 empty.
         """
-        inputs = self._features(batch_size, feature_cols, data_config, on_invalid)
-        if using is not None:
-            checks.check_function(using, "using", "model")
-            part = store_of_part(self._store, using, self._workers.count)
-            inputs = dataclasses.replace(inputs, store=part)
+        store = self._store_of(
+            using, takes_fits_columns=feature_cols is None and is_named_table(data)
+        )
+        inputs = self._features(store, batch_size, feature_cols, data_config, on_invalid)
         return PredictCall(self._workers, inputs, Display(verbose), output_cols).run(data)
 
-    def as_udf(self, *, on_invalid: OnInvalid = "raise") -> Any:
+    def as_udf(
+        self, *, using: Callable[[Any], Any] | None = None, on_invalid: OnInvalid = "raise"
+    ) -> Any:
         """Makes a Spark function of the model, with the weights of this moment.
 
         Args:
+            using: A function that returns the part of the model to run, as in `predict`.
             on_invalid: What happens to a row that cannot be scored, as in `predict`.
 
         Returns:
@@ -435,9 +439,12 @@ class Estimator:
             >>> spark.udf.register("score", est.as_udf())
             >>> spark.sql("SELECT id, score(a, b) FROM readings")
         """
-        features, raw = columns_to_serve(self._store)
-        arguments = arguments_of_udf(self._store, raw)
-        return self.predict(arguments, feature_cols=features, on_invalid=on_invalid)
+        store = self._store_of(using, takes_fits_columns=True)
+        features, raw = columns_to_serve(store)
+        inputs = self._features(store, None, features, None, on_invalid)
+        return PredictCall(self._workers, inputs, Display(0), None).run(
+            arguments_of_udf(store, raw)
+        )
 
     def adapt(
         self,
@@ -471,7 +478,7 @@ class Estimator:
             ClusterError: The workers or Spark did not start, or were lost too often.
         """
         max_rows = checks.check_optional_int("max_rows", max_rows)
-        inputs = self._features(None, feature_cols, data_config)
+        inputs = self._features(self._store, None, feature_cols, data_config)
         inputs.add(data, "data", max_rows=max_rows)
         with self._store.changed_by("adapt"), contextlib.closing(inputs):
             inputs.bind()
@@ -652,15 +659,21 @@ class Estimator:
         }
         return markup.card("orcalike.Estimator", {name: v for name, v in facts.items() if v})
 
+    def _store_of(self, using: Callable[[Any], Any] | None, **options: bool) -> ModelStore:
+        if using is None:
+            return self._store
+        return store_of_part(self._store, using, self._workers.count, **options)
+
     def _features(
         self,
+        store: ModelStore,
         batch_size: int | None,
         columns: ColumnChoice | None,
         config: Mapping[str, Any] | None,
         on_invalid: OnInvalid = "raise",
     ) -> Inputs:
         checks.check_choice("on_invalid", on_invalid, ("raise", "null"))
-        chosen = self._store, self._batch_size(batch_size), columns
+        chosen = store, self._batch_size(batch_size), columns
         return Inputs(*chosen, data_config=config, labelled=False, on_invalid=on_invalid)
 
     def _new_checkpointing(self) -> Checkpointing | None:

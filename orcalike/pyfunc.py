@@ -2,27 +2,30 @@
 
 import contextlib
 import uuid
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from orcalike.cluster.spark import time_zone_of_this_task
+from orcalike.data.columns.binding import check_all_exist
+from orcalike.data.columns.conversion import Conversion
 from orcalike.data.columns.flat_values import read_flat_values
+from orcalike.data.columns.python_values import CONVERSION_ERRORS, to_arrow_array
 from orcalike.data.columns.raw_columns import RawColumns
-from orcalike.data.columns.types import CONVERSION_ERRORS, is_list, to_arrow_array
+from orcalike.data.columns.types import is_list
 from orcalike.driver.portable_model import PortableModel
 from orcalike.errors import DataError, reported_as
 from orcalike.estimator import Estimator
 from orcalike.tracking import mlflow_model
-
-_EXACT_IN_A_FLOAT = 2**53
+from orcalike.tracking.mlflow_inputs import pass_frames_unchanged
 
 
 class ServedModel:
-    """Predicts the pandas DataFrames that MLflow has checked against the signature."""
+    """Predicts the pandas DataFrames that MLflow hands over."""
 
     def __init__(self, directory: Path) -> None:
         description = mlflow_model.check_description(
@@ -34,24 +37,35 @@ class ServedModel:
         file = (directory / mlflow_model.MODEL_FILE).read_bytes()
         portable = PortableModel(file, code.read_bytes() if code.exists() else None)
         self._estimator = portable.opened_with(Estimator.load)
+        self._estimator._store.remembered.raw_columns = self._raw
 
     def get_raw_model(self) -> Estimator:
         return self._estimator
 
     def predict(self, frame: pd.DataFrame) -> Any:
-        known, optional, transform = self._raw.schema, self._raw.optional, self._raw.transform
-        # In the order in which the transform has seen them, since it may go through them all.
-        order = dict.fromkeys([*(transform.reads if transform else ()), *frame])
-        given = [n for n in order if n not in optional or (n in frame and frame[n].notna().any())]
-        table = pa.table({name: _column(frame[name], known.field(name)) for name in given})
+        if zone := time_zone_of_this_task():  # `spark_udf` gives timestamps as its clock times
+            self._estimator._store.remembered.raw_columns = replace(self._raw, time_zone=zone)
         unused = [uuid.uuid4().hex for _ in self._results]  # a feature may be named like a result
         scored = self._estimator.predict(
-            self._raw.conformed(table), feature_cols=self._features, output_cols=unused
+            self._table_of(frame), feature_cols=self._features, output_cols=unused
         )
         scored = scored.select(unused).rename_columns(self._results)
         if scored.num_columns == 1 and is_list(scored.field(0).type):
             return _as_array(scored.column(0))  # `spark_udf` fails on a frame with just that column
         return scored.to_pandas().set_axis(frame.index)
+
+    def _table_of(self, frame: pd.DataFrame) -> pa.Table:
+        raw, given = self._raw, {str(name): values for name, values in frame.items()}
+        structs = [x for x in given if any(name.startswith(f"{x}.") for name in raw.required)]
+        # In the order in which the transform has seen them, since it may go through them all.
+        names = dict.fromkeys([*(raw.transform.reads if raw.transform else ()), *raw.required])
+        # `spark_udf` fills an absent column with NaN.
+        absent = {x for x in raw.optional if x in given and given[x].isna().all()}
+        chosen = [name for name in (*names, *structs) if name in given and name not in absent]
+        table = pa.table({name: _column(name, given[name]) for name in chosen})
+        known = Conversion.of(table.schema).paths
+        check_all_exist([*given, *known], raw.required, "model_input")
+        return table
 
 
 def _as_array(column: pa.ChunkedArray) -> np.ndarray:
@@ -63,19 +77,12 @@ def _as_array(column: pa.ChunkedArray) -> np.ndarray:
     return column.to_numpy(zero_copy_only=False)
 
 
-def _column(values: pd.Series, known: pa.Field) -> pa.Array:
-    with reported_as(DataError, f"Column {known.name!r} cannot be read", *CONVERSION_ERRORS):
-        if values.isna().all():  # whatever type pandas has given it
-            return pa.nulls(len(values))
-        array = to_arrow_array(values)
-    is_rounded = pa.types.is_integer(known.type) and pa.types.is_floating(array.type)
-    if is_rounded and pc.max(pc.abs(array)).as_py() >= _EXACT_IN_A_FLOAT:
-        raise DataError(
-            f"Column {known.name!r} has a missing value, so pandas has rounded its large integers. "
-            "Fill it before the call."
-        )
-    return array
+def _column(name: str, values: pd.Series) -> pa.Array:
+    with reported_as(DataError, f"Column {name!r} cannot be read", *CONVERSION_ERRORS):
+        return to_arrow_array(values)
 
 
 def _load_pyfunc(path: str) -> ServedModel:
-    return ServedModel(Path(path))
+    model = ServedModel(Path(path))
+    pass_frames_unchanged()
+    return model

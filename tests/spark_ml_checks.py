@@ -45,10 +45,12 @@ def assert_a_search_is_saved_and_loaded(spark, folder):
     df = numbers(spark)
     stage = KerasClassifier(model_creator=logit_classifier, epochs=4, num_workers=2, seed=0)
     stage.setParams(class_weight={0: 1.5}, on_invalid="null")
+    configs = [{"lr": 0.0}, {"lr": 5.0, "units": (1, 2), "by_class": {0: 1}}]
     search = TrainValidationSplit(
         estimator=Pipeline(stages=[assembler(handleInvalid="keep"), stage]),
         estimatorParamMaps=ParamGridBuilder()
-        .addGrid(stage.config, [{"lr": 0.0}, {"lr": 5.0}])
+        .addGrid(stage.config, configs)
+        .addGrid(stage.model_creator, [logit_classifier])
         .build(),
         evaluator=MulticlassClassificationEvaluator(metricName="logLoss"),
         parallelism=2,
@@ -61,6 +63,8 @@ def assert_a_search_is_saved_and_loaded(spark, folder):
     loaded = TrainValidationSplitModel.load(path)
     again = loaded.getEstimator().getStages()[1]
     assert again.getOrDefault(again.class_weight) == {0: 1.5}
+    assert [one[again.config] for one in loaded.getEstimatorParamMaps()] == configs
+    assert callable(loaded.getEstimatorParamMaps()[0][again.model_creator])
     assert again.getOrDefault(again.model_creator)({"lr": 1.0}).output_shape == (None, 3)
 
     expected = keras.ops.softmax(search.bestModel.stages[1].estimator.get_model()(X)).numpy()

@@ -62,18 +62,22 @@ class SerializedCode(Generic[T]):
     def is_from_this_process(self) -> bool:
         return self.sender == _THIS_PROCESS
 
-    def load(self) -> T:
+    def load(self, *, registers: bool = False) -> T:
+        """Another process's objects replace those registered with Keras. `registers` adds ours."""
         if self.is_from_this_process:
             # cloudpickle would write the loaded methods into the user's own classes, which
             # would then never see a later change to a function or variable that they use.
             with _lock, patch.object(cloudpickle.cloudpickle, "_DYNAMIC_CLASS_TRACKER_BY_ID", {}):
-                return cloudpickle.loads(self.payload)[0]
-        sys.path.extend(path for path in self.import_paths if path not in sys.path)
-        value, registered = cloudpickle.loads(self.payload)
-        for module_name, entries in registered.items():
+                value, registered = cloudpickle.loads(self.payload)
+        else:
+            sys.path.extend(path for path in self.import_paths if path not in sys.path)
+            value, registered = cloudpickle.loads(self.payload)
+        for module_name, entries in (
+            registered.items() if registers or not self.is_from_this_process else ()
+        ):
             module = __import__(module_name, fromlist=["_"])
             by_name, by_object = (getattr(module, name) for name in _REGISTRIES[module_name])
-            by_name.update(entries)
+            by_name.update(entries | by_name if self.is_from_this_process else entries)
             by_object.update({entry: name for name, entry in entries.items()})
         return value
 

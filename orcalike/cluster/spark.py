@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
 # Connect has classes of its own, which in Spark 3.5 share no base with the classic ones.
+_TIME_ZONE = "spark.sql.session.timeZone"
 SESSION_MODULES = ("pyspark.sql", "pyspark.sql.connect.session")
 DATAFRAME_MODULES = ("pyspark.sql", "pyspark.sql.connect.dataframe")
 
@@ -73,6 +74,17 @@ def running_session() -> "SparkSession | None":
     from pyspark.sql import SparkSession
 
     return SparkSession._instantiatedSession or SparkSession(context)
+
+
+def time_zone_of(session: "SparkSession") -> str:
+    return session.conf.get(_TIME_ZONE)
+
+
+def time_zone_of_this_task() -> str | None:
+    """In a task of Spark's, that of its session. One that was never set is the machine's."""
+    task = getattr(sys.modules.get("pyspark"), "TaskContext", None)
+    context = task and task.get()
+    return context and (context.getLocalProperty(_TIME_ZONE) or "tzlocal()")
 
 
 def with_defaults(conf: Mapping[str, Any]) -> dict[str, str]:

@@ -16,7 +16,8 @@ def dumps(values: dict[str, Any]) -> bytes:
     return f"{_PYTHON}\n".encode() + serialize(values, values).payload
 
 
-def loads(content: bytes) -> dict[str, Any]:
+def loads(content: bytes, *, registers: bool = False) -> dict[str, Any]:
+    """If it `registers`, Keras learns those of its registered objects that it does not know."""
     version, _, payload = content.partition(b"\n")
     if version.decode() != _PYTHON:  # whose bytecode would crash this one
         raise ModelError(
@@ -24,7 +25,7 @@ def loads(content: bytes) -> dict[str, Any]:
             f"Python {_PYTHON}. Open it with that version."
         )
     with reported_as(ModelError, "The model's own code needs a module. Install it", ImportError):
-        return SerializedCode[dict[str, Any]].of_payload(payload).load()
+        return SerializedCode[dict[str, Any]].of_payload(payload).load(registers=registers)
 
 
 def words_in(content: bytes) -> set[str]:

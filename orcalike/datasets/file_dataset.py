@@ -11,7 +11,7 @@ import pyarrow as pa
 import ray
 
 from orcalike.cluster.serialization import SerializedCode, serialize
-from orcalike.data.columns.types import CONVERSION_ERRORS, to_arrow_array
+from orcalike.data.columns.python_values import CONVERSION_ERRORS, to_arrow_array
 from orcalike.data.sources.base import LazyBlocks, ProvidesSource, TableSource
 from orcalike.datasets.lazy_table import LazyTable, LazyTableSource, ReadTask, conform, widened
 from orcalike.datasets.lineage import describe_origin

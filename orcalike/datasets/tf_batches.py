@@ -10,7 +10,7 @@ from orcalike.data.batches.tensors import batch_spec, rows_at_once, to_batch
 from orcalike.data.columns.flat_values import read_flat_values
 from orcalike.data.columns.mapping import Binding, ColumnMapping
 from orcalike.data.columns.packing import pack
-from orcalike.data.columns.types import conversion_hint, element_type, is_vector, kind_of
+from orcalike.data.columns.types import conversion_hint, element_type, is_time, is_vector, kind_of
 from orcalike.data.sources.parquet import RowGroups, inspect_parquet
 from orcalike.errors import DataError, warn
 from orcalike.io.files import File
@@ -27,7 +27,7 @@ def tf_batches(files: list[File], rows: range, float_dtype: str | None) -> Any:
         raise DataError("The converter has no rows.")
     names = []
     for field in inspect_parquet(files[0])[0]:
-        if kind_of(field.type) is None:
+        if kind_of(field.type) is None or is_time(element_type(field.type)):
             message = f"Left out column {field.name!r}, which no tensor can hold."
             warn(f"{message} {conversion_hint(field)}")
         else:

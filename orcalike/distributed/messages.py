@@ -17,6 +17,7 @@ from orcalike.data.batches.steps import Feed
 from orcalike.data.batches.stream_feed import StreamFeed
 from orcalike.distributed.fit_plan import CheckMode, FitOptions, Logs, TimeSplit, TrainingPosition
 from orcalike.errors import OrcalikeError
+from orcalike.model.answers import Answers
 from orcalike.model.factory import ModelFactory
 from orcalike.model.lazy_tf import Callback
 from orcalike.model.probing import IndexLimit
@@ -159,6 +160,7 @@ class Command:
     version: str
     fetch_model: Callable[[], tuple[SerializedCode[ModelFactory], ModelState]]
     is_large: bool = False
+    answers: Answers | None = None  # of the driver's own copy, in this version
     working_directory: str
     collective_timeout: float
     check: CheckMode = "warn"

@@ -8,6 +8,8 @@ from typing import Any
 
 from orcalike.data.batches.tensors import batch_spec
 from orcalike.data.columns import binding as columns
+from orcalike.data.columns.conversion import Conversion
+from orcalike.data.columns.forms import may_blame_a_row
 from orcalike.data.columns.labels import describe_values
 from orcalike.data.columns.mapping import Binding
 from orcalike.data.columns.packing import pack
@@ -32,11 +34,15 @@ class TableBinder:
 
     store: ModelStore
     source: TableSource
+    conversion: Conversion
     argument: str
     features: Any
     labels: Any
     weight: Any
     labelled: bool
+
+    def __post_init__(self) -> None:
+        self._schema = self.conversion.schema_of(self.source.schema)
 
     def bind(self) -> Binding:
         """Leaves a model that it cannot bind without inputs, as it was."""
@@ -60,7 +66,7 @@ class TableBinder:
 
     def _possible_inputs(self) -> list[TensorSpecs]:
         """Keras gives scalars the shape `(batch,)`. A Dense layer, for one, needs `(batch, 1)`."""
-        model, schema = self.store.model, self.source.schema
+        model, schema = self.store.model, self._schema
         if preprocessor.tokenizes(model) and (tokens := declared_inputs(model)) is not None:
             if self.features is None and all(spec.name in schema.names for spec in tokens.items):
                 return [tokens]
@@ -75,7 +81,7 @@ class TableBinder:
         can_look = self.source.has_rows_now and self.store.fact(preprocessor.has_preprocessor)
         if not can_look or list(map(_rank, known.inputs.items)) != [3]:
             return known
-        bound = columns.bind_features(self.source.schema, known.inputs, self.features)
+        bound = columns.bind_features(self._schema, known.inputs, self.features)
         (seen,) = self._as_seen(bound.columns_by_tensor("input"))[0].items
         if _rank(seen) != 3:
             return known
@@ -84,30 +90,47 @@ class TableBinder:
 
     def _as_seen(self, choice: Any, argument: str = "feature_cols") -> tuple[TensorSpecs, Any]:
         source, floatx = self.source, self.store.fact(floatx_of)
-        fills = self.store.rules.fills_for(source)
-        return columns.infer_inputs(source.schema, source.head, choice, fills, floatx, argument)
+        options = choice, self.conversion, floatx, argument
+        return columns.infer_inputs(source.schema, source.head, *options)
 
     def _bind_to(self, signature: Signature, *, on_trial: bool = False) -> Binding:
         source, rules = self.source, self.store.rules
-        schema, fills = source.schema, rules.fills_for(source)
+        schema = self._schema
         if not self.labelled:
-            return columns.bind_features(schema, signature.inputs, self.features, fills)
+            binding = columns.bind_features(schema, signature.inputs, self.features)
+            return self._converting(binding, signature)
         if source.own_columns is not None and not self.labels and signature.needs_labels:
             raise ArgumentError(f"`{self.argument}` has no labels. Pass a tuple, `(x, y)`.")
         classes = classes_by_output(rules.classes, signature)
         signature, choices = self._with_own_labels(signature), (self.labels, self.weight)
         try:
-            binding = columns.bind_all(schema, signature, self.features, *choices, fills, classes)
+            binding = columns.bind_all(schema, signature, self.features, *choices, classes)
         except columns.TextLabels as error:
-            values = source.head([error.column], _ROWS_TO_LIST_LABELS)[error.column]
+            values = self._head_of(error.column, _ROWS_TO_LIST_LABELS)
             if not len(values) or values.type.num_fields:
                 raise DataError(str(error)) from None
             seen = f"Its first {counted(len(values), 'row')} hold {describe_values(values)}."
             raise DataError(f"{error} {seen}") from None
+        binding = self._converting(binding, signature)
         # Otherwise the real step reports what is wrong, or needs values that a trace lacks.
         with contextlib.suppress(*() if on_trial else [UserCodeError]):
             self._build_by_step(binding, on_trial=on_trial)
         return binding
+
+    def _converting(self, binding: Binding, signature: Signature) -> Binding:
+        """A column of another family than in training is refused now, and not in a lazy job."""
+        conversion, used = self.conversion, {x for one in binding.mappings for x in one.columns}
+        for field in conversion.with_fields(self.source.schema) if conversion.forms else ():
+            if field.name in used and conversion.may_refuse(field) and self.source.has_rows_now:
+                try:
+                    self._head_of(field.name, _ROWS_TO_LEARN_LABELS)
+                except DataError as error:
+                    if not may_blame_a_row(error):
+                        raise
+        return binding.reading(conversion, signature.id_places)
+
+    def _head_of(self, name: str, rows: int) -> Any:
+        return self.conversion.column(self.source.head([self.conversion.root(name)], rows), name)
 
     def _with_own_labels(self, signature: Signature) -> Signature:
         """A loss that the model computes itself may take labels that are no outputs' at all."""

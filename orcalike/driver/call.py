@@ -83,6 +83,7 @@ class Call(abc.ABC):
 
     def command(self, task: messages.Task) -> messages.Command:
         state = self.store.state
+        answers = self.store.answers(state)
         if is_large := large_state.is_large(state):
             self.store.release_model()
             state = state.without_variables()
@@ -93,6 +94,7 @@ class Call(abc.ABC):
             version=state.version,
             fetch_model=functools.partial(fetch, ray.put((self.store.code, state)), "the model"),
             is_large=is_large,
+            answers=answers,
             working_directory=os.getcwd(),
             collective_timeout=timeout(COLLECTIVE_TIMEOUT),
             check=self.workers.check,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from orcalike.driver.adapt import check_adapted
 from orcalike.driver.model_store import ModelStore
-from orcalike.errors import StorageError, warn
+from orcalike.errors import ModelError, StorageError, warn
 from orcalike.inference.serving import Serving
 from orcalike.inference.signature_names import as_keyword
 from orcalike.io import locations, storage
@@ -26,6 +26,7 @@ def export_model(store: ModelStore, path: locations.Location) -> None:
             f"{directory} holds {listing(foreign, limit=5)}, and an export would replace them. "
             "Give it a directory of its own, such as 'models/clicks/1'."
         )
+    _check_takes_no_raw_name(store)
     model = store.built_copy()
     avoid_gpu_kernels(model)
     check_adapted(store)
@@ -61,4 +62,17 @@ def export_model(store: ModelStore, path: locations.Location) -> None:
         warn(
             f"The transform `{name}` is Python, so it is not in the exported model. Callers must "
             f"apply it themselves, and send {taken} as they are after it."
+        )
+
+
+def _check_takes_no_raw_name(store: ModelStore) -> None:
+    """A caller who sent the raw column would get a wrong answer, and no error."""
+    raw = store.remembered.raw_columns
+    if store.rules.transform is None or raw is None or raw.transform is None:
+        return
+    if replaced := [name for name in raw.transform.made.names if name in raw.transform.reads]:
+        raise ModelError(
+            f"The transform changes {listing(replaced)}, and an export cannot hold it. Serve the "
+            "model with MLflow, or give the transform's results new names. If callers apply it "
+            "themselves, `save` the model and export `Estimator.load(path, transform=None)`."
         )

@@ -35,7 +35,6 @@ from orcalike.driver.checkpointing import (
 )
 from orcalike.driver.fit_arguments import rows_of
 from orcalike.driver.recovery import RecoveryLoop
-from orcalike.driver.saving import notes_on
 from orcalike.driver.unknown_values import warn_of_unknown_values
 from orcalike.driver.worker_group import WorkerGroup
 from orcalike.errors import NonFiniteLossError, warn
@@ -185,7 +184,7 @@ class FitCall(Call):
             train=feeds["data"],
             validation=feeds.get("validation_data"),
             options=self.options,
-            callbacks=self.callbacks.setup(notes_on(self.store, self.inputs.remembered())),
+            callbacks=self.callbacks.setup(self.store.notes(self.inputs.remembered())),
             first_pass=self._first_pass,
             start=self.position,
             id=self._id,

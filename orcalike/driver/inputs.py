@@ -5,8 +5,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal
 
-import pyarrow as pa
-
 from orcalike.cluster.context import Context
 from orcalike.data.batches.creator_feed import CreatorFeed, creator_feed
 from orcalike.data.batches.holdout import Holdout
@@ -17,16 +15,15 @@ from orcalike.data.batches.stream_feed import StreamFeed
 from orcalike.data.batches.table_feed import TableFeed, expected_feed
 from orcalike.data.columns import binding as columns
 from orcalike.data.columns.mapping import Binding
-from orcalike.data.columns.missing_values import filled_schema
 from orcalike.data.columns.packing import pack
 from orcalike.data.columns.raw_columns import RawColumns
 from orcalike.data.columns.types import column_name
 from orcalike.data.sources.base import TableSource
 from orcalike.data.sources.dispatch import as_source
 from orcalike.data.sources.in_memory import InMemorySource
-from orcalike.data.sources.transform import TransformedSource
 from orcalike.driver.binding import TableBinder
 from orcalike.driver.model_store import ModelStore, RememberedArguments
+from orcalike.driver.table_columns import TableColumns
 from orcalike.errors import ArgumentError, DataError
 from orcalike.model.signature import leaves
 from orcalike.utils.checks import check_mapping
@@ -64,6 +61,7 @@ class Inputs:
         self._sources: dict[str, TableSource | CreatorFeed] = {}
         self._bindings: dict[str, Binding] = {}
         self._raw_columns: RawColumns | None = None
+        self._columns = TableColumns(self.store.rules, last.raw_columns, self.trains)
         self.feeds: dict[str, Feed] = {}
 
     def add(
@@ -81,8 +79,8 @@ class Inputs:
             if not may_stream or self.store.state.inputs is None:
                 source.check_has_rows_now(argument)
             source = source if max_rows is None else source.first(max_rows)
-            known, nulls = self.store.remembered.raw_columns, self.on_invalid == "null"
-            source = self.store.rules.applied_to(source, argument, known, may_be_invalid=nulls)
+            nulls = self.on_invalid == "null"
+            source = self._columns.add(source, argument, self.labelled, may_be_invalid=nulls)
         is_table = isinstance(source, TableSource)
         has_names = is_table and source.own_columns is None
         if argument == "data" and self.weight_col is not None and not has_names:
@@ -145,7 +143,8 @@ class Inputs:
         """Only against the training data: a table to predict may lack the label."""
         source = self._sources["data"]
         if isinstance(source, TableSource) and source.own_columns is None:
-            columns.check_all_exist(source.names, self.store.rules.fills, "fill_nulls")
+            names = source.names + list(self._columns.conversions["data"].paths)
+            columns.check_all_exist(names, self.store.rules.fills, "fill_nulls")
 
     def _feeds_of(self, argument: str, context: Context) -> dict[str, Feed]:
         source = self._sources[argument]
@@ -171,8 +170,8 @@ class Inputs:
     ) -> MaterializedTable:
         binding, kept = self._bindings[argument], kept_tables(context)
         if self.holdout is not None:
-            fills = self.store.rules.fills_for(source)
-            binding = self.holdout.with_flags(binding, source.schema, fills)
+            conversion = self._columns.conversions[argument]
+            binding = self.holdout.with_flags(binding, source.schema, conversion)
         before = source.cache_entry()
         if before and (table := kept.find(before, binding, source.transform)):
             return table
@@ -190,7 +189,9 @@ class Inputs:
             binding = self._bindings.get(argument)
             if binding and isinstance(source, TableSource) and source.own_columns is None:
                 remembered.features = binding.columns_by_tensor("input")
-                self._raw_columns = self._raw_columns or self._raw_columns_of(source, binding)
+                self._raw_columns = self._raw_columns or self._raw_columns_of(
+                    argument, source, binding
+                )
                 remembered.raw_columns = self._raw_columns
                 remembered.column_shapes = binding.input_column_shapes()
                 if self.labelled:
@@ -199,16 +200,14 @@ class Inputs:
                 break
         return remembered
 
-    def _raw_columns_of(self, source: TableSource, binding: Binding) -> RawColumns:
+    def _raw_columns_of(self, argument: str, source: TableSource, binding: Binding) -> RawColumns:
         features, last = leaves(binding.columns_by_tensor("input")), self.store.remembered
         named = [] if self.feature_cols is None else columns.names_in(self.feature_cols)
         named = named or (last.raw_columns.schema.names if last.raw_columns else [])
         chosen = set(features)
         features = [name for name in dict.fromkeys([*named, *features]) if name in chosen]
-        if isinstance(source, TransformedSource):
-            return source.raw_columns(features, binding.columns)
-        schema = pa.schema(map(source.schema.field, features))
-        return RawColumns(filled_schema(schema, self.store.rules.fills))
+        labels = leaves(binding.columns_by_tensor("label")) if self.labelled else None
+        return self._columns.to_remember(source, argument, features, labels)
 
     @property
     def _weight(self) -> str | None:
@@ -217,7 +216,8 @@ class Inputs:
     def _weight_in(self, source: TableSource, argument: str) -> str | None:
         """Rows to score need not have the weights that training has."""
         is_named = argument == "data" and self.weight_col is not None
-        if is_named or self._weight is None or self._weight in source.schema.names:
+        names = [*source.schema.names, *self._columns.conversions[argument].paths]
+        if is_named or self._weight is None or self._weight in names:
             return self._weight
         if argument == "data" and self.trains:
             raise DataError(
@@ -231,7 +231,9 @@ class Inputs:
             choices = own.features, own.labels or [], own.weight
         else:
             choices = self._features, self._labels, self._weight_in(source, argument)
-        binding = TableBinder(self.store, source, argument, *choices, self.labelled).bind()
+        conversion = self._columns.conversions[argument]
+        binder = TableBinder(self.store, source, conversion, argument, *choices, self.labelled)
+        binding = binder.bind()
         # Validation data uses the columns that the training data got.
         if own is None and self.labelled:
             self._features = binding.columns_by_tensor("input")

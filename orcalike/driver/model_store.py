@@ -8,6 +8,8 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+
 from orcalike.checkpoint.format import Checkpoint
 from orcalike.cluster.digests import digest
 from orcalike.cluster.serialization import SerializedCode, as_it_is_now, serialize
@@ -16,15 +18,16 @@ from orcalike.data.columns.raw_columns import RawColumns
 from orcalike.data.sources.rules import Rules
 from orcalike.distributed import large_state
 from orcalike.driver import state_files
-from orcalike.driver.model_facts import FACTS
+from orcalike.driver.model_facts import FACTS, loose_variable_count
 from orcalike.errors import ArgumentError, ModelError
+from orcalike.model.answers import Answers
 from orcalike.model.devices import CPU, use_only_gpus
 from orcalike.model.factory import ModelFactory
 from orcalike.model.inspection import declared_inputs, with_lengths
 from orcalike.model.keras_api import keras_api_of
 from orcalike.model.lazy_tf import Model, tf
 from orcalike.model.preprocessor import has_preprocessor
-from orcalike.model.settings import current_settings, with_settings_of
+from orcalike.model.settings import current_settings, settings_of, with_settings_of
 from orcalike.model.signature import Shape, Signature, TensorSpecs
 from orcalike.model.state import (
     ModelState,
@@ -93,7 +96,8 @@ class ModelStore:
         self._facts: dict[Callable[[Model], Any], Any] = {}  # of a model that has been released
         self._layer_classes: list[str] | None = None
         self._signature: Signature | None = None
-        self._changing = threading.Lock()
+        self._changing, self._answering = threading.Lock(), threading.Lock()
+        self._answers: tuple[str, Answers | None] = "", None  # and the version that they are of
 
     @property
     def model(self) -> Model:
@@ -123,6 +127,42 @@ class ModelStore:
         if self._model is None and question in self._facts:
             return self._facts[question]
         return question(self.model)
+
+    def notes(self, remembered: RememberedArguments) -> dict[str, Any]:
+        """What a file holds beside Keras's own entries, as far as training does not change it."""
+        inputs = self.state.inputs
+        return {
+            "seed": self.factory.seed,
+            **remembered.to_notes(),
+            "classes": self.rules.classes,
+            "fill_nulls": self.rules.fills,
+            "transform": self.rules.transform_name,
+            "inputs": inputs and inputs.to_json(),
+            "keras_settings": self.fact(settings_of),
+        }
+
+    def answers(self, state: ModelState) -> Answers | None:
+        """For whoever rebuilds the model in this state. A large model is not built for them."""
+        with self._answering:
+            if self._answers[0] != state.version:
+                self._answers = state.version, self._answers_in(state)
+            return self._answers[1]
+
+    def _answers_in(self, state: ModelState) -> Answers | None:
+        if (model := self._model) is None or state.weights is None:
+            return None
+        own = view_without_optimizers(model).weights or []
+        if [x.shape for x in own] != [x.shape for x in state.weights]:  # the workers have built it
+            return None
+        if large_state.is_large(state) and not all(map(np.array_equal, own, state.weights)):
+            return None
+        with self.as_rank_0():
+            if not large_state.is_large(state):
+                restore_variables(model, state.for_inference(loose_variable_count(model)))
+            return Answers.of(model, state.inputs)
+
+    def state_for_inference(self) -> ModelState:
+        return self.state.for_inference(self.fact(loose_variable_count))
 
     def any_copy(self) -> Model:
         """For a look at its layers. Its variables may be those that the creator gave it."""

@@ -10,14 +10,12 @@ import pyarrow as pa
 
 from orcalike.cluster import stored_code
 from orcalike.driver.adapt import check_adapted
+from orcalike.driver.checked_file import file_with_code, plain_file
 from orcalike.driver.model_store import ModelStore
 from orcalike.driver.predict import columns_to_serve
-from orcalike.driver.saving import model_file
-from orcalike.errors import OrcalikeError
+from orcalike.errors import OrcalikeError, ShippingError
 from orcalike.inference.output_columns import output_names, output_types
 from orcalike.model.classes import classes_by_output
-from orcalike.model.custom_objects import custom_objects_of
-from orcalike.model.file import config_of
 from orcalike.model.prediction import check_has_outputs
 from orcalike.tracking.mlflow_model import MlflowModel, ServedColumns
 
@@ -33,8 +31,8 @@ class PortableModel:
 
     @classmethod
     def of(cls, store: ModelStore) -> "PortableModel":
-        content = model_file(store)
-        return cls(content, _code_of(store, content))
+        saved = file_with_code(store)
+        return cls(saved.content, saved.code)
 
     def opened_with(self, load: Callable[..., T]) -> T:
         """Calls `Estimator.load`. Whoever opens this trusts its code, also that in the file."""
@@ -46,19 +44,14 @@ class PortableModel:
 
 def mlflow_model_of(store: ModelStore) -> MlflowModel:
     """A model that cannot be served is still stored, so that `load` opens it."""
-    content = model_file(store)
     try:
-        columns = _served_columns(store)
-        return MlflowModel(content, _code_of(store, content), columns)
+        saved = file_with_code(store)
+    except ShippingError as error:
+        return MlflowModel(plain_file(store), why_not_served=str(error))
+    try:
+        return MlflowModel(saved.content, saved.code, _served_columns(store))
     except OrcalikeError as error:
-        return MlflowModel(content, why_not_served=str(error))
-
-
-def _code_of(store: ModelStore, content: bytes) -> bytes | None:
-    objects = custom_objects_of(store.any_copy(), config_of(content))
-    needed = {"transform": store.rules.transform, "custom_objects": objects}
-    needed = {name: value for name, value in needed.items() if value}
-    return stored_code.dumps(needed) if needed else None
+        return MlflowModel(saved.content, why_not_served=str(error))
 
 
 def _served_columns(store: ModelStore) -> ServedColumns:
@@ -68,4 +61,9 @@ def _served_columns(store: ModelStore) -> ServedColumns:
     classes = classes_by_output(store.rules.classes, store.signature())
     names = output_names(outputs, classes, (), None)
     results = pa.schema(zip(names, output_types(outputs, classes), strict=True))
-    return ServedColumns(features, raw, results, frozenset(store.rules.fills))
+    inputs = store.signature().inputs.items
+    reals = {name for spec in inputs if "float" in spec.dtype for name in features[spec.name]}
+    exact = {name for spec in inputs if "float" not in spec.dtype for name in features[spec.name]}
+    return ServedColumns(
+        features, raw, results, frozenset(store.rules.fills), frozenset(reals - exact)
+    )

@@ -1,7 +1,7 @@
 """One call of `predict`, on the driver."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from orcalike.data.sources.spark_arguments import ArgumentsSource
 from orcalike.distributed.messages import Predict
 from orcalike.driver.adapt import check_adapted
 from orcalike.driver.call import Call
-from orcalike.driver.model_facts import is_stateful, loose_variable_count
+from orcalike.driver.model_facts import is_stateful
 from orcalike.driver.model_store import ModelStore
 from orcalike.driver.recovery import RecoveryLoop
 from orcalike.errors import ArgumentError
@@ -23,30 +23,12 @@ from orcalike.model.classes import classes_by_output
 from orcalike.model.factory import ModelFactory
 from orcalike.model.file import ArchiveCreator
 from orcalike.model.inspection import is_random
-from orcalike.model.part import PartCreator
 from orcalike.model.prediction import join_predictions
-from orcalike.model.settings import settings_of
-from orcalike.model.state import ModelState
+from orcalike.model.signature import leaves
 from orcalike.model.stateful import refuse_stateful
 from orcalike.utils.mapped_files import release_pages
 
 _UNNAMED = r"(input|input_layer|keras_tensor)(_\d+)?"  # what Keras calls a lone input
-
-
-def store_of_part(store: ModelStore, using: Callable[[Any], Any], workers: int) -> ModelStore:
-    """An input of the part keeps the columns and the padding that its name has in the whole."""
-    check_adapted(store)
-    if store.state.weights is None:
-        store.built_copy()  # which says that there are none yet
-    creator = PartCreator(store.factory, _for_inference(store), using)
-    serialize(using, {"using": using})  # for an error that names this argument
-    factory = replace(store.factory, creator=creator, settings=store.fact(settings_of), changes=())
-    part = ModelStore(factory, replace(store.rules, classes=None), workers)
-    known, inputs = store.remembered.features or {}, part.state.inputs
-    names = [spec.name for spec in inputs.items] if inputs else []
-    features = {name: known[name] for name in names} if set(names) <= set(known) else None
-    part.remembered = replace(store.remembered, features=features or None)
-    return part
 
 
 def columns_to_serve(store: ModelStore) -> tuple[dict[str, list[str]], RawColumns]:
@@ -56,8 +38,9 @@ def columns_to_serve(store: ModelStore) -> tuple[dict[str, list[str]], RawColumn
     if remembered.features is None and re.fullmatch(_UNNAMED, ",".join(features)):
         features = {inputs.items[0].name: ["features"]}
     raw, has_transform = remembered.raw_columns, store.rules.transform is not None
-    if raw is not None and (raw.transform is not None) == has_transform:
-        return features, raw
+    is_known = has_transform or remembered.features is not None
+    if raw is not None and is_known and (raw.transform is not None) == has_transform:
+        return features, raw.for_features(leaves(features))
     if has_transform:
         raise unknown_transform_columns()
     return features, RawColumns.like_inputs(inputs, features, remembered.column_shapes)
@@ -66,10 +49,6 @@ def columns_to_serve(store: ModelStore) -> tuple[dict[str, list[str]], RawColumn
 def arguments_of_udf(store: ModelStore, raw: RawColumns) -> TableSource:
     with store.as_rank_0():
         return ArgumentsSource(raw, is_random=is_random(store.model, store.signature().inputs))
-
-
-def _for_inference(store: ModelStore) -> ModelState:
-    return store.state.for_inference(store.fact(loose_variable_count))
 
 
 def _code_to_send(store: ModelStore) -> SerializedCode[ModelFactory]:
@@ -115,7 +94,8 @@ class PredictCall(Call):
         code = store.code if isinstance(source, InMemorySource) else _code_to_send(store)
         predictor = Predictor(
             version=store.state.version,
-            fetch_model=source.share((code, _for_inference(store))),
+            fetch_model=source.share((code, store.state_for_inference())),
+            answers=store.answers(store.state),
             binding=binding,
             outputs=store.signature().outputs,
             classes=classes_by_output(store.rules.classes, store.signature()),

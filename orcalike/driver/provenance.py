@@ -1,16 +1,19 @@
 """Where an estimator's model came from: its recorded runs, and the datasets that trained it."""
 
 import contextlib
+import functools
 import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from orcalike.datasets.reference import Origin
+from orcalike.driver.checked_file import ChangedBySaving
 from orcalike.errors import ArgumentError, StorageError, TrackingError, warn
 from orcalike.io import locations, storage
 from orcalike.tracking import registry, store
 from orcalike.tracking.active_run import users_active_run
+from orcalike.tracking.autolog import autologged
 from orcalike.tracking.mlflow_model import DIRECTORY, MODEL_FILE, MlflowModel
 from orcalike.tracking.recording import Recording
 from orcalike.utils.checks import check_tags, dated_name
@@ -48,20 +51,34 @@ class Provenance:
         self, experiment: str | None, settings: Mapping[str, Any], origins: list[Origin]
     ) -> Iterator[Callable[[int, Mapping[str, Any]], None]]:
         """Gives a function to call with each epoch's number and logs."""
-        recording, is_own = _start(experiment or self._experiment)
+        experiment = experiment or self._experiment
+        is_asked_for = experiment or os.environ.get(EXPERIMENT_VARIABLE)
+        with contextlib.nullcontext() if is_asked_for else autologged() as automatic:
+            recording, is_own = _start(automatic.experiment if automatic else experiment)
+            logs_model = automatic is None or automatic.logs_model
+            with (
+                self._recorded(recording, is_own, logs_model)
+                if recording
+                else contextlib.nullcontext()
+            ):
+                if recording is not None:
+                    recording.tag(store.MODEL_TAG, DIRECTORY)
+                    recording.settings(settings)
+                    recording.datasets(origins)
+                on_epoch = functools.partial(self._note_epoch, recording, origins)
+                yield on_epoch
+                on_epoch(0, {})  # a resumed fit may have had no epoch left
 
-        def on_epoch(epoch: int, logs: Mapping[str, Any]) -> None:
-            self.origins, self._last = list(dict.fromkeys([*self.origins, *origins])), recording
-            if recording is not None and logs:
-                recording.metrics(logs, epoch + 1)
-
-        with self._recorded(recording, is_own) if recording else contextlib.nullcontext():
-            if recording is not None:
-                recording.tag(store.MODEL_TAG, DIRECTORY)
-                recording.settings(settings)
-                recording.datasets(origins)
-            yield on_epoch
-            on_epoch(0, {})  # a resumed fit may have had no epoch left
+    def _note_epoch(
+        self,
+        recording: Recording | None,
+        origins: list[Origin],
+        epoch: int,
+        logs: Mapping[str, Any],
+    ) -> None:
+        self.origins, self._last = list(dict.fromkeys([*self.origins, *origins])), recording
+        if recording is not None and logs:
+            recording.metrics(logs, epoch + 1)
 
     def register(self, name: str, description: str, tags: Any) -> registry.ModelVersion:
         name, tags = registry.check_new_name(name), check_tags(tags)
@@ -84,15 +101,11 @@ class Provenance:
         return registry.add_version(name, recording.run_id, directory, description, tags)
 
     @contextlib.contextmanager
-    def _recorded(self, recording: Recording, is_own: bool) -> Iterator[None]:
+    def _recorded(self, recording: Recording, is_own: bool, logs_model: bool) -> Iterator[None]:
         status, files = "FINISHED", None
         try:
             yield
-            try:
-                files = self._model().files(self.origins)
-                recording.upload(files, DIRECTORY)
-            except Exception as error:  # the fit has succeeded, and must return its history
-                warn(f"The run has no model. {error}")
+            files = self._upload_model(recording) if logs_model else None
         except BaseException as error:
             status = "FAILED" if isinstance(error, Exception) else "KILLED"
             raise
@@ -102,6 +115,20 @@ class Provenance:
             if not recording.close(quietly=True):
                 kept = "" if files is None else _keep_locally(files[MODEL_FILE])
                 warn(f"This run is not fully recorded. {recording.trouble} {kept}")
+
+    def _upload_model(self, recording: Recording) -> dict[str, bytes] | None:
+        try:
+            files = self._model().files(self.origins)
+            recording.upload(files, DIRECTORY)
+        except ChangedBySaving as error:
+            warn(
+                f"The run has no model. {error} {_keep_locally(error.content)} Use `load_weights`."
+            )
+        except Exception as error:  # the fit has succeeded, and must return its history
+            warn(f"The run has no model. {error}")
+        else:
+            return files
+        return None
 
 
 def _keep_locally(model: bytes) -> str:

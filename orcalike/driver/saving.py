@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from orcalike.datasets.reference import Origin
-from orcalike.driver.model_facts import has_empty_layer, loose_variable_count
+from orcalike.driver.checked_file import ChangedBySaving, plain_file
+from orcalike.driver.model_facts import has_empty_layer
 from orcalike.driver.model_store import ModelStore, RememberedArguments
 from orcalike.errors import ArgumentError, ModelError
 from orcalike.io import locations, storage
@@ -19,7 +20,6 @@ from orcalike.model.keras_api import keras_api_of
 from orcalike.model.optimizers import restart_optimizers
 from orcalike.model.preprocessing import adaptable_layers
 from orcalike.model.seeding import seeded
-from orcalike.model.settings import settings_of, with_settings_of
 from orcalike.model.signature import TensorSpec, TensorSpecs
 from orcalike.model.state import ModelState, name_of, non_finite
 from orcalike.tracking import registry
@@ -28,30 +28,16 @@ from orcalike.utils.redaction import redacted
 
 def save_model(store: ModelStore, path: locations.Location) -> None:
     _check_suffix(path, ".keras")
-    storage.write_bytes(path, model_file(store))
-
-
-def model_file(store: ModelStore) -> bytes:
-    model = store.built_copy()
-    state = store.state
-    notes = notes_on(store, store.remembered)
-    notes["random_state"] = [values.tolist() for values in state.random]
-    with with_settings_of(model):
-        return file.model_to_bytes(model, notes, state.others)
-
-
-def notes_on(store: ModelStore, remembered: RememberedArguments) -> dict[str, Any]:
-    """What a file holds beside Keras's own entries, as far as training does not change it."""
-    inputs = store.state.inputs
-    return {
-        "seed": store.factory.seed,
-        **remembered.to_notes(),
-        "classes": store.rules.classes,
-        "fill_nulls": store.rules.fills,
-        "transform": store.rules.transform_name,
-        "inputs": inputs and inputs.to_json(),
-        "keras_settings": store.fact(settings_of),
-    }
+    try:
+        content = plain_file(store)
+    except ChangedBySaving as error:  # a program may end here, with hours of training
+        base, query = locations.without_query(locations.as_text(path))
+        spare = f"{base.removesuffix('.keras')}.rejected.keras"
+        storage.write_bytes(spare + query, error.content)
+        raise ModelError(
+            f"{error} {base} was not written. The weights are in {spare}, for `load_weights`."
+        ) from None
+    storage.write_bytes(path, content)
 
 
 def open_model(
@@ -122,7 +108,7 @@ def load_weights(store: ModelStore, path: locations.Location) -> None:
     """The optimizer starts afresh, since its state belongs to the weights that are replaced."""
     content, name = storage.read_bytes(path), _without_query(path)
     store.built_copy()  # which says if it cannot take weights yet
-    state = store.state.for_inference(store.fact(loose_variable_count))
+    state = store.state_for_inference()
     if name.endswith(".keras"):
         state = _with_preprocessing_in(content, name, store, state)
     with store.as_rank_0():

@@ -1,57 +1,74 @@
 """`on_invalid="null"`: finds the rows that cannot be scored, and scores the others."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from orcalike.data.columns.flat_values import as_one_array
-from orcalike.data.columns.types import is_list, is_vector
+from orcalike.data.columns.forms import may_blame_a_row
+from orcalike.data.sources.transform import Batch, Transform
 from orcalike.errors import DataError, UserCodeError
-from orcalike.inference.output_columns import among_nulls
 from orcalike.model.lazy_tf import tf
 
-Score = Callable[[pa.Table], list[pa.Array]]
+T = TypeVar("T")
+# Gets a table and the error that it has caused, and marks rows that are certainly at fault.
+Finder = Callable[[pa.Table, Exception], np.ndarray]
 
 
-def scored_where_valid(
-    score: Score, table: pa.Table, types: Sequence[pa.DataType], unfilled: Iterable[str]
-) -> list[pa.Array]:
-    """`unfilled` are the columns in which a missing value makes its row invalid."""
-    is_missing = np.zeros(table.num_rows, bool)
-    for name in unfilled:  # the common case, which would take long to find by halving
-        is_missing |= _has_missing(as_one_array(table[name]))
-    parts = list(_by_halves(score, table.filter(~is_missing), types))
-    return [
-        among_nulls(pa.concat_arrays([part[number] for part in parts]), is_missing)
-        for number in range(len(types))
-    ]
+def where_possible(
+    work: Callable[[pa.Table], T], find: Finder | None, table: pa.Table, numbers: np.ndarray
+) -> Iterator[tuple[np.ndarray, T]]:
+    """The results for the rows on which `work` succeeds, in their order and with their numbers.
+
+    What neither the error nor `find` can place, such as a damaged image, is found by halving.
+    """
+    errors = DataError, UserCodeError, tf.errors.InvalidArgumentError
+    while table.num_rows:
+        try:
+            result = work(table)
+        except errors as error:
+            if not may_blame_a_row(error):
+                raise
+            if table.num_rows == 1:
+                return
+            is_bad: Any = getattr(error, "bad_rows", None)
+            if find is not None and np.shape(is_bad) != numbers.shape:
+                with contextlib.suppress(*errors):
+                    is_bad = find(table, error)
+        else:
+            yield numbers, result
+            return
+        if np.shape(is_bad) != numbers.shape or not is_bad.any():
+            middle = table.num_rows // 2
+            yield from where_possible(work, None, table[:middle], numbers[:middle])
+            yield from where_possible(work, None, table[middle:], numbers[middle:])
+            return
+        table, numbers = table.filter(~is_bad), numbers[~is_bad]
 
 
-def _by_halves(
-    score: Score, table: pa.Table, types: Sequence[pa.DataType]
-) -> Iterator[list[pa.Array]]:
-    """An index out of range or a damaged image shows only when the model runs."""
-    try:
-        yield score(table)
-        return
-    except (DataError, UserCodeError, tf.errors.InvalidArgumentError) as error:
-        if isinstance(error.__cause__, ImportError | MemoryError):  # which no row is to blame for
-            raise
-    if table.num_rows == 1:
-        yield [pa.nulls(1, arrow_type) for arrow_type in types]
-        return
-    middle = table.num_rows // 2
-    yield from _by_halves(score, table.slice(0, middle), types)
-    yield from _by_halves(score, table.slice(middle), types)
+def failing_rows(transform: Transform, table: pa.Table, _: Exception) -> np.ndarray:
+    """Those on which the function raises, also when it gets them alone."""
+    fails = np.zeros(table.num_rows, bool)
+    for numbers, columns in transform.groups_of(transform.columns_of(table), table.num_rows):
+        batch = transform.batches_of(columns, len(numbers))[0]
+        fails[numbers[list(_failures(transform.code.loaded, batch, len(numbers)))]] = True
+    return fails
 
 
-def _has_missing(array: pa.Array) -> np.ndarray:
-    missing = array.is_null(nan_is_null=True).to_numpy(zero_copy_only=False, writable=True)
-    if is_vector(array.type):
-        missing |= _has_missing(array.flatten()[-1])
-    elif is_list(array.type):
-        lengths = pc.list_value_length(array).fill_null(0).to_numpy()
-        missing[np.arange(len(array)).repeat(lengths)[_has_missing(array.flatten())]] = True
-    return missing
+def _failures(function: Callable[[Batch], Any], batch: Batch, rows: int) -> Iterator[int]:
+    """Takes more rows at a time while they succeed, and single ones while failures are dense."""
+    start = streak = 0
+    while start < rows:
+        size = streak // 4 or 1
+        try:
+            function({name: values[start : start + size].copy() for name, values in batch.items()})
+        except Exception:
+            if size == 1:
+                yield start
+                start += 1
+            streak = 0
+        else:
+            start += size
+            streak += size

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,23 +12,27 @@ import pyarrow as pa
 
 from orcalike.cluster.reserved_gpus import reserved_gpus
 from orcalike.cluster.serialization import SerializedCode
-from orcalike.data.batches.tensors import batch_spec, tensor_bytes, to_batch
+from orcalike.data.batches.tensors import batch_spec, rows_at_once, tensor_bytes, to_batch
 from orcalike.data.columns.flat_values import as_one_array
 from orcalike.data.columns.labels import decoded
 from orcalike.data.columns.mapping import Binding
 from orcalike.data.columns.packing import STEP_BLOCK_BYTES, pack, row_lengths
+from orcalike.data.columns.unusable_rows import unusable_rows
 from orcalike.data.sources.base import NewColumns
 from orcalike.data.sources.transform import Transform
 from orcalike.errors import DataError
-from orcalike.inference.invalid_rows import scored_where_valid
+from orcalike.inference.invalid_rows import failing_rows, where_possible
 from orcalike.inference.output_columns import among_nulls, output_names, output_types, to_arrow
+from orcalike.model.answers import Answers
 from orcalike.model.classes import NO_CLASS, Classes
 from orcalike.model.devices import CPU, avoid_gpu_kernels, use_only_gpus
 from orcalike.model.factory import ModelFactory
 from orcalike.model.keras_api import keras_api_of
 from orcalike.model.lazy_tf import Model, tf
 from orcalike.model.prediction import check_has_outputs, join_predictions, prediction_function
+from orcalike.model.probing import Probe
 from orcalike.model.rows import slice_rows
+from orcalike.model.settings import with_settings_of
 from orcalike.model.signature import TensorSpecs, layout_of, leaves, map_leaves
 from orcalike.model.state import ModelState, loose_variables, read
 
@@ -42,6 +46,7 @@ class Predictor:
 
     version: str
     fetch_model: Callable[[], tuple[SerializedCode[ModelFactory], ModelState]]
+    answers: Answers | None
     binding: Binding
     outputs: TensorSpecs
     classes: dict[str, Classes]
@@ -55,26 +60,49 @@ class Predictor:
         check_has_outputs(self.outputs)
         names = output_names(self.outputs, self.classes, existing, output_cols)
         fields = map(pa.field, names, output_types(self.outputs, self.classes))
-        return NewColumns(tuple(self.binding.columns), tuple(fields), self.columns, self.joined)
+        as_arrays = functools.partial(self._joined, self.transform)
+        return NewColumns(tuple(self.binding.columns), tuple(fields), self.columns, as_arrays)
 
     def columns(self, table: pa.Table) -> list[pa.Array]:
         types = output_types(self.outputs, self.classes)
         if not self.nulls_invalid_rows:
-            return self._scored(types, table)
+            return self._scored(types, self.transform, table)
         _model(self)  # so that a failure to build it is not taken for a row's
-        made = self.transform.makes if self.transform else ()
-        unfilled = (
-            name
-            for mapping in self.binding.mappings
-            for name in mapping.columns
-            if name not in mapping.fills and name not in made
-        )
-        return scored_where_valid(functools.partial(self._scored, types), table, types, unfilled)
+        score = functools.partial(self._scored, types, None)
+        is_null, parts = np.ones(table.num_rows, bool), [score(table.slice(0, 0))]
+        for numbers, rows in self._transformed_where_possible(table):
+            for scored, columns in where_possible(score, self._invalid_rows, rows, numbers):
+                is_null[scored] = False
+                parts.append(columns)
+        return [among_nulls(pa.concat_arrays(x), is_null) for x in zip(*parts, strict=True)]
 
-    def _scored(self, types: list[pa.DataType], table: pa.Table) -> list[pa.Array]:
+    def _transformed_where_possible(self, table: pa.Table) -> Iterator[tuple[np.ndarray, pa.Table]]:
+        if (transform := self.transform) is None:
+            yield np.arange(table.num_rows), table
+            return
+        first, find = 0, functools.partial(failing_rows, transform)
+        for rows in transform.slices_of(table):
+            yield from where_possible(transform.apply, find, rows, first + np.arange(len(rows)))
+            first += len(rows)
+
+    def _invalid_rows(self, table: pa.Table, error: Exception) -> np.ndarray:
+        if isinstance(error, DataError):
+            return unusable_rows(table, self.binding.mappings)
+        packed, binding = self._packed(table)
+        (model, functions), (spec,) = _model(self), batch_spec(binding)
+        if (find := functions.get(f"indices of {spec!r}")) is None:
+            with with_settings_of(model), tf.device(CPU):
+                find = functions[f"indices of {spec!r}"] = Probe(model, spec, {}).out_of_range()
+        size = rows_at_once(binding)
+        blocks = (packed.slice(first, size) for first in range(0, packed.num_rows, size))
+        return np.concatenate([find(to_batch(x, binding)[0], x.num_rows) for x in blocks])
+
+    def _scored(
+        self, types: list[pa.DataType], transform: Transform | None, table: pa.Table
+    ) -> list[pa.Array]:
         if table.num_rows == 0:
             return [pa.array([], arrow_type) for arrow_type in types]
-        arrays = leaves(self.joined([table], row_by_row=True))
+        arrays = leaves(self._joined(transform, [table], row_by_row=True))
         is_nan = self._rows_with_nan(arrays)
         if is_nan.any():
             arrays = [array[~is_nan] for array in arrays]
@@ -100,9 +128,11 @@ class Predictor:
                 raise DataError(NO_CLASS + ' With `on_invalid="null"`, such a row gets a null.')
         return is_nan
 
-    def joined(self, tables: Iterable[pa.Table], *, row_by_row: bool = False) -> Any:
+    def _joined(
+        self, transform: Transform | None, tables: Iterable[pa.Table], *, row_by_row: bool = False
+    ) -> Any:
         """An output for padded rows is cut to the longest of them, or to each `row_by_row`."""
-        if (transform := self.transform) is not None:
+        if transform is not None:
             tables = (part for table in tables for part in transform.applied_in_slices(table))
         # On a GPU, an index that is out of range would give zeros and no error.
         with tf.device(None if self.has_gpu() else CPU):
@@ -124,9 +154,12 @@ class Predictor:
             return False
         return use_only_gpus(reserved if self.use_gpu else [])
 
-    def _arrays(self, table: pa.Table, row_by_row: bool) -> Any:
+    def _packed(self, table: pa.Table) -> tuple[pa.Table, Binding]:
         packed, mappings = pack(table, self.binding.mappings)
-        binding = Binding(tuple(mappings), self.binding.layout).padded_to(self.padded_lengths)
+        return packed, Binding(tuple(mappings), self.binding.layout).padded_to(self.padded_lengths)
+
+    def _arrays(self, table: pa.Table, row_by_row: bool) -> Any:
+        packed, binding = self._packed(table)
         (model, functions), (spec,) = _model(self), batch_spec(binding)
         if (function := functions.get(repr(spec))) is None:
             function = functions[repr(spec)] = prediction_function(model, spec, self.outputs)
@@ -142,7 +175,7 @@ class Predictor:
         joined = join_predictions(results)
         arrays = leaves(joined)
         for number, output in enumerate(self.outputs.items):
-            for mapping, column in zip(mappings, packed.columns, strict=True):
+            for mapping, column in zip(binding.mappings, packed.columns, strict=True):
                 if output.length_of == mapping.spec.name:
                     lengths = row_lengths(as_one_array(column), mapping)
                     arrays[number] = _without_padding(arrays[number], lengths, row_by_row)
@@ -173,4 +206,6 @@ def _model(of: Predictor) -> tuple[Model, dict[str, Callable[[Any, int], Any]]]:
     model = factory.load().recreate(state)
     if not of.has_gpu():
         avoid_gpu_kernels(model)
+    if of.answers is not None:
+        of.answers.check_rebuilt(model)
     return model, {}

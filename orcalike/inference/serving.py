@@ -9,16 +9,18 @@ from typing import Any
 
 from orcalike.data.columns.mapping import are_channels
 from orcalike.data.columns.missing_values import Fill
-from orcalike.errors import ModelError
+from orcalike.errors import ModelError, reported_as
 from orcalike.inference.output_columns import is_one_value, output_names
 from orcalike.inference.signature_names import restore_column_names, tensor_names
+from orcalike.model.answers import Answers
 from orcalike.model.classes import NO_CLASS, Classes
+from orcalike.model.inspection import is_random, specs_of
 from orcalike.model.keras_api import keras_api_of
 from orcalike.model.lazy_tf import Model, tf
 from orcalike.model.prediction import as_plain_tensor
 from orcalike.model.preprocessor import forward
 from orcalike.model.settings import with_settings_of
-from orcalike.model.signature import Shape, Signature, TensorSpec, leaves
+from orcalike.model.signature import Shape, Signature, TensorSpec, TensorSpecs, leaves
 from orcalike.utils.checks import listing
 
 
@@ -51,6 +53,19 @@ class Serving:
         with contextlib.redirect_stdout(io.StringIO()):  # Keras 2 has no quiet way
             archive.write_out(folder)
         restore_column_names(folder, self.tensor_names)
+        if not is_random(self.model, self.signature.inputs):
+            self._check(folder, specs_of(specs, []))
+
+    def _check(self, folder: str, columns: TensorSpecs) -> None:
+        answers = Answers.of(self.model, columns, lambda _, x: self._serve(x))
+        with reported_as(ModelError, "The exported model would fail", tf.errors.OpError):
+            loaded = tf.saved_model.load(folder)
+            difference = answers and answers.difference_to(self.model, lambda _, x: loaded.serve(x))
+        if difference:
+            raise ModelError(
+                f"The exported model would not be this one: it {difference}. Look for Python code "
+                "in a layer that does something else inside `tf.function`."
+            )
 
     def _specs(self) -> dict[str, Any]:
         dtypes: dict[str, set[str]] = {}

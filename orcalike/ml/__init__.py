@@ -7,6 +7,7 @@ if installed_version() is None:
     raise ClusterError("`orcalike.ml` needs PySpark. Run: pip install pyspark")
 
 from orcalike.ml.classification import KerasClassifier, KerasClassifierModel
+from orcalike.ml.grids import save_grids_whole
 from orcalike.ml.regression import KerasRegressor, KerasRegressorModel
 
 __all__ = ["KerasClassifier", "KerasClassifierModel", "KerasRegressor", "KerasRegressorModel"]
@@ -14,3 +15,5 @@ __all__ = ["KerasClassifier", "KerasClassifierModel", "KerasRegressor", "KerasRe
 # Spark stores a stage's module, so it must be one that stays.
 for _stage in (KerasClassifier, KerasClassifierModel, KerasRegressor, KerasRegressorModel):
     _stage.__module__ = __name__
+
+save_grids_whole()

@@ -30,7 +30,7 @@ class StageWriter(MLWriter):
         super().__init__()
         self._stage, self._files = stage, dict(files)
         given = {param.name: value for param, value in stage._paramMap.items()}
-        self._plain = {name: value for name, value in given.items() if _survives_json(value)}
+        self._plain = {name: value for name, value in given.items() if survives_json(value)}
         # Now, so that what cannot be stored is refused before anything is overwritten.
         if others := {name: value for name, value in given.items() if name not in self._plain}:
             self._files[_PARAMS_FILE] = stored_code.dumps(others)
@@ -96,10 +96,12 @@ class StageReader(MLReader):
         files = {n: b"".join(x.content for x in rows if x.name == n) for n in facts["files"]}
         stage = self._kind._restored(files)._resetUid(metadata["uid"])
         DefaultParamsReader.getAndSetParams(stage, metadata)
-        return stage._set(**stored_code.loads(files[_PARAMS_FILE]) if _PARAMS_FILE in files else {})
+        if _PARAMS_FILE in files:
+            stage._set(**stored_code.loads(files[_PARAMS_FILE], registers=True))
+        return stage
 
 
-def _survives_json(value: Any) -> bool:
+def survives_json(value: Any) -> bool:
     """A tuple would come back as a list, and the keys of `class_weight` as text."""
     with contextlib.suppress(TypeError, ValueError):
         return repr(json.loads(json.dumps(value))) == repr(value)

@@ -149,7 +149,6 @@ class KerasStageModel(pyspark.ml.Model, ModelParams, MLReadable, MLWritable):
 
     def write(self) -> StageWriter:
         portable = PortableModel.of(self.estimator._store)
-        portable.opened_with(Estimator.load).get_model()  # or it would fail only when it is needed
         code = {_CODE_FILE: portable.code} if portable.code else {}
         return StageWriter(self, {_MODEL_FILE: portable.file, **code})
 

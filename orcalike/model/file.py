@@ -17,6 +17,7 @@ import numpy as np
 
 from orcalike.errors import ModelError, reported_as
 from orcalike.model import fine_tuning
+from orcalike.model.custom_objects import globals_of_lambdas, restored_globals
 from orcalike.model.keras_api import KERAS_2, KERAS_3, KerasApi, keras_api_of
 from orcalike.model.later_keras import for_installed_keras, is_from_later_keras, keras_version_of
 from orcalike.model.lazy_tf import Model
@@ -42,6 +43,7 @@ _WEIGHTS_ENTRY = "model.weights.h5"
 HDF5 = b"\x89HDF"
 _LEARNED_IN_CONFIG = "learned_vocabularies_in_config"
 _FINE_TUNING = "fine_tuning"
+_LAMBDA_GLOBALS = "lambda_globals"
 WEIGHTS_SUFFIX = ".weights.h5"
 
 
@@ -62,6 +64,7 @@ def model_to_bytes(model: Model, notes: Mapping[str, Any], others: list[np.ndarr
 def add_notes(path: Path, model: Model, notes: Mapping[str, Any], others: list[np.ndarray]) -> None:
     """Adds our entries to an archive that Keras has written."""
     notes = {"format_version": FORMAT_VERSION, **notes, _FINE_TUNING: fine_tuning.describe(model)}
+    notes[_LAMBDA_GLOBALS] = globals_of_lambdas(model)
     entries = {_VARIABLES_ENTRY: others, _ADAPTERS_ENTRY: read(fine_tuning.adapted_weights(model))}
     with zipfile.ZipFile(path, "a") as archive:
         archive.writestr(_NOTES_ENTRY, json.dumps(notes))
@@ -145,7 +148,9 @@ class ArchiveCreator:
         options["compile"] |= bool(_saved_rest(notes))  # since its step has to build it
         try:
             content = self.content if self._is_h5 else for_installed_keras(self.content)
+            used = {} if self.safe_mode else restored_globals(notes.get(_LAMBDA_GLOBALS, {}))
             with (
+                self.api().giving_lambdas(used),
                 _temporary_file(".h5" if self._is_h5 else ".keras", content) as path,
                 self.api().before_loading_state(functools.partial(_build_as_saved, notes)),
                 self.api().in_safe_mode(self.safe_mode),
@@ -154,7 +159,14 @@ class ArchiveCreator:
                 model = self.api().keras.models.load_model(str(path), **options)
         except ModelError:
             raise
-        except (OSError, TypeError, ValueError, zipfile.BadZipFile) as error:
+        except (
+            ImportError,
+            NameError,
+            OSError,
+            TypeError,
+            ValueError,
+            zipfile.BadZipFile,
+        ) as error:
             later = ""
             if not self._is_h5 and is_from_later_keras(self.content):
                 later = f" It may need Keras {keras_version_of(self.content)}, which saved it."

@@ -9,6 +9,7 @@ from typing import Any
 
 from orcalike.errors import ModelError, blaming_user_code
 from orcalike.model import signature
+from orcalike.model.id_places import id_places
 from orcalike.model.keras_api import is_of_keras, keras_api_of
 from orcalike.model.lazy_tf import Model, tf
 from orcalike.model.preprocessing import check_sized, lookup_layers, with_dummy_state
@@ -125,7 +126,7 @@ def trace_signature(
     labelled = [dataclasses.replace(spec, labels=_label_kind(loss)) for spec, _, loss in scored]
     outputs = signature.TensorSpecs(tuple(labelled), outputs.layout)
     needs_labels = not custom_step and compiled_losses(model) is not None
-    return signature.Signature(inputs, outputs, needs_labels, logits)
+    return signature.Signature(inputs, outputs, needs_labels, logits, id_places(traced, inputs))
 
 
 def _traced(model: Model, inputs: signature.TensorSpecs, rows: int | None) -> Any:

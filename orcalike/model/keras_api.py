@@ -113,6 +113,7 @@ class Keras3:
     metric_function = "_fn"
     settings_of_a_thread: tuple[str, ...] = ("dtype_policy", "flash_attention")
     model_from_config = "_model_from_config"  # the function by which `load_model` makes the layers
+    lambda_utilities = "python_utils"
     applying = "apply"  # the optimizer's method through which all gradients pass
 
     @property
@@ -367,6 +368,16 @@ class Keras3:
 
         return patch.object(library, self.model_from_config, create_and_prepare)
 
+    def giving_lambdas(self, names: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
+        """Keras loads a lambda's code without the globals that it uses, such as `tf`."""
+        library = importlib.import_module(f"{self.package}.src.utils.{self.lambda_utilities}")
+        load = library.func_load
+
+        def with_names(*args: Any, globs: Any = None, **kwargs: Any) -> Any:
+            return load(*args, globs={**(globs or {"__name__": "__main__"}), **names}, **kwargs)
+
+        return patch.object(library, "func_load", with_names)
+
     def in_safe_mode(self, is_safe: bool) -> contextlib.AbstractContextManager[Any]:
         """Keras 3 needs no help, and in its scope KerasHub's tokenizers would not load."""
         return contextlib.nullcontext()
@@ -427,6 +438,7 @@ class Keras2(Keras3):
     autograph = True
     containers = ("compiled_loss", "compiled_metrics")
     model_from_config = "deserialize_keras_object"
+    lambda_utilities = "generic_utils"
     applying = "apply_gradients"
     settings_of_a_thread = ()
 

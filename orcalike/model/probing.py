@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from orcalike.errors import ModelError
 from orcalike.model.keras_api import keras_api_of, overriding
 from orcalike.model.lazy_tf import Model, tf
@@ -93,6 +95,28 @@ class Probe:
         own = {operation for operation, maker in self._makers.items() if maker == number}
         limits = [limit for x, limit in self._takers if _upstream(x, _KEEPING_VALUES, own) & own]
         return min(limits, key=lambda limit: limit.size, default=None)
+
+    def out_of_range(self) -> Callable[[Any, int], np.ndarray]:
+        """A function that marks the rows of a batch whose indices an Embedding does not have."""
+        takers = [
+            (x, limit.size)
+            for x, limit in self._takers
+            if limit.layer.startswith("Embedding ")
+            and getattr(x, "graph", None) is self._traced.graph
+        ]
+        indices: Any = takers and self._traced.prune(_parts(self._inputs), [x for x, _ in takers])
+
+        def marked(x: Any, rows: int) -> np.ndarray:
+            marks = np.zeros(rows, bool)
+            for tensor, (_, size) in zip(
+                indices(*_parts(leaves(x))) if takers else (), takers, strict=True
+            ):
+                if (values := np.trunc(tensor.numpy())).shape[:1] == (rows,):
+                    # Keras 3 counts a negative one from the end.
+                    marks |= ((values >= size) | (values < -size)).reshape(rows, -1).any(axis=1)
+            return marks
+
+        return marked
 
     def _tapped(self, number: int) -> Callable[..., Any]:
         call = self._targets[number].layer.call

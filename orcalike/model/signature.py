@@ -75,6 +75,7 @@ class Signature:
     outputs: TensorSpecs
     needs_labels: bool
     logits: tuple[str, ...] = ()  # the outputs that a loss reads as scores around zero
+    id_places: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)  # by input
 
 
 def map_leaves(function: Callable[..., Any], structure: Any, *others: Any) -> Any:

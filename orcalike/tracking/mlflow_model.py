@@ -8,11 +8,12 @@ from typing import Any
 import pyarrow as pa
 
 from orcalike.data.columns.raw_columns import RawColumns
-from orcalike.data.columns.types import is_list, is_vector, kind_of
+from orcalike.data.columns.types import is_list, is_nested, is_time, kind_of
 from orcalike.datasets.lineage import origins_to_json
 from orcalike.datasets.reference import Origin
 from orcalike.errors import ModelError
 from orcalike.tracking import store
+from orcalike.tracking.mlflow_inputs import LOADER
 from orcalike.tracking.requirements import requirements_of
 from orcalike.utils.checks import listing, too_new
 
@@ -25,12 +26,18 @@ DATASETS_FILE = "datasets.json"
 
 @dataclass(frozen=True)
 class ServedColumns:
-    """What a served model takes and gives. `filled` are the columns in `fill_nulls`."""
+    """What a served model takes and gives.
+
+    Attributes:
+        filled: The columns in `fill_nulls`.
+        reals: The columns of the model's floating-point inputs.
+    """
 
     features: dict[str, list[str]]
     raw: RawColumns
     results: pa.Schema
     filled: frozenset[str]
+    reals: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,7 @@ class MlflowModel:
             description.signature = _signature(columns)
             own |= {"features": columns.features, "raw_columns": columns.raw.to_json()}
             environments = {"conda_env": "conda.yaml", "python_env": "python_env.yaml"}
-            mlflow.pyfunc.add_to_model(description, "orcalike.pyfunc", **environments)
+            mlflow.pyfunc.add_to_model(description, LOADER, **environments)
         description.add_flavor(FLAVOR, **own)
         packages, python = requirements_of(self.file, self.code), platform.python_version()
         pip = {"build_dependencies": ["pip"], "dependencies": ["-r requirements.txt"]}
@@ -89,40 +96,49 @@ def check_description(path: Path, name: str) -> Any:
 
 def _signature(columns: ServedColumns) -> Any:
     from mlflow.models import ModelSignature
-    from mlflow.types.schema import AnyType, ColSpec, Schema
+    from mlflow.types.schema import ColSpec, Schema
 
-    raw, inputs = columns.raw, []
-    may_be_missing = columns.filled.union(raw.transform.reads if raw.transform else ())
-    for field in raw.schema:
-        # pandas holds integers as floats once one is missing, and MLflow would refuse either form.
-        is_either = pa.types.is_integer(field.type) and field.name in may_be_missing
-        is_optional = field.name in raw.optional  # which `spark_udf` fills with NaN if it is absent
-        kind = AnyType() if is_either or is_optional else _mlflow_type(field.type, widened=True)
-        inputs.append(ColSpec(kind, field.name, required=not is_optional))
-    outputs = [ColSpec(_mlflow_type(x.type, widened=False), x.name) for x in columns.results]
+    optional = columns.raw.optional
+    inputs = [
+        ColSpec(_input_type(field, columns), field.name, required=field.name not in optional)
+        for field in columns.raw.schema
+    ]
+    outputs = [ColSpec(_mlflow_type(x.type), x.name) for x in columns.results]
     return ModelSignature(Schema(inputs), Schema(outputs))
 
 
-def _mlflow_type(arrow_type: pa.DataType, *, widened: bool) -> Any:
-    """MLflow lets a narrow number into a wide column, but not the other way round."""
+def _input_type(field: pa.Field, columns: ServedColumns) -> Any:
+    """MLflow's server casts a request to these types, so none may change or refuse a value."""
     from mlflow.types.schema import AnyType, Array, DataType
 
-    if is_vector(arrow_type):
-        return Array(DataType.double)
-    if isinstance(arrow_type, pa.BaseExtensionType):
+    raw, kind = columns.raw, field.type
+    may_be_missing = field.name in columns.filled.union(
+        raw.transform.reads if raw.transform else ()
+    )
+    if field.name in raw.optional or (pa.types.is_integer(kind) and may_be_missing):
         return AnyType()
+    if is_list(kind):
+        return Array(AnyType())
+    if pa.types.is_integer(kind):
+        return DataType.double if field.name in columns.reals else DataType.long
+    return DataType.double if pa.types.is_floating(kind) else _mlflow_type(kind)
+
+
+def _mlflow_type(arrow_type: pa.DataType) -> Any:
+    from mlflow.types.schema import AnyType, Array, DataType
+
     if pa.types.is_dictionary(arrow_type):
-        return _mlflow_type(arrow_type.value_type, widened=widened)
+        return _mlflow_type(arrow_type.value_type)
     if is_list(arrow_type):
-        return Array(_mlflow_type(arrow_type.value_type, widened=widened))
-    if pa.types.is_boolean(arrow_type):
-        return DataType.boolean
+        return Array(_mlflow_type(arrow_type.value_type))
     if pa.types.is_timestamp(arrow_type) or pa.types.is_date(arrow_type):
         return DataType.datetime
-    if pa.types.is_integer(arrow_type):
-        return DataType.integer if arrow_type == pa.int32() and not widened else DataType.long
-    if (kind := kind_of(arrow_type)) == "text":
-        return DataType.binary if "binary" in str(arrow_type) else DataType.string
-    if kind is None:
+    if (kind := kind_of(arrow_type)) is None or is_nested(arrow_type) or is_time(arrow_type):
         return AnyType()
-    return DataType.float if arrow_type == pa.float32() and not widened else DataType.double
+    if pa.types.is_boolean(arrow_type):
+        return DataType.boolean
+    if pa.types.is_integer(arrow_type):
+        return DataType.integer if arrow_type == pa.int32() else DataType.long
+    if kind == "text":
+        return DataType.binary if "binary" in str(arrow_type) else DataType.string
+    return DataType.float if arrow_type == pa.float32() else DataType.double

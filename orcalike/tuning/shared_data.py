@@ -8,6 +8,7 @@ import pyarrow as pa
 from orcalike.cluster.context import Context
 from orcalike.cluster.failures import explaining_ray_failures
 from orcalike.data.columns.binding import check_exists
+from orcalike.data.columns.conversion import Conversion
 from orcalike.data.sources.base import TableSource
 from orcalike.data.sources.dispatch import as_source
 from orcalike.data.sources.stored import StoredSource
@@ -46,7 +47,9 @@ def _needed(source: TableSource, columns: Mapping[str, str] | None) -> list[str]
     if columns is None or source.own_columns is not None:
         usable = [field.name for field in source.schema if field.type != pa.null()]
         return [name for name in usable if source.names.count(name) == 1]
+    conversion = Conversion.of(source.schema)
+    names = conversion.with_fields(source.schema).names
     for name, argument in columns.items():
         if argument in _REQUIRED:  # validation data may lack the others
-            check_exists(source.names, name, argument)
-    return [name for name in columns if name in source.names]
+            check_exists(names, name, argument)
+    return conversion.roots(name for name in columns if name in names)

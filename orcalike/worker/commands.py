@@ -136,6 +136,9 @@ class Worker:
                 replica = None  # so that two models are never in memory together
                 verdicts = self._verdicts.setdefault(command.model_id, {})
                 replica = Replica(factory.load(), state, group, verdicts, is_outline=is_outline)
+            if command.answers and not (is_outline or snapshot or replica.is_like_the_drivers):
+                command.answers.check_rebuilt(replica.model)
+                replica.is_like_the_drivers = True
         return replica
 
     def _run_task(self, task: messages.Task, replica: Replica, driver: CoordinatorClient) -> Any:

@@ -49,6 +49,7 @@ class Replica:
         version: The version of the driver's state that the model holds, or `None` if a failed
             command has left it in a state that the driver does not have.
         check: What the current command wants of the self-check.
+        is_like_the_drivers: Whether it has been seen to predict what the driver's copy does.
     """
 
     def __init__(
@@ -79,6 +80,7 @@ class Replica:
         self._committed: list[int] | None = None  # the checksums of a large state
         self.check: CheckMode = "warn"
         self._has_warned = False
+        self.is_like_the_drivers = False
 
     def _note_creators_choices(self) -> None:
         """A creator may mean a mask to be infinite, or a learning rate to be 0."""

@@ -133,3 +133,20 @@ def test_what_a_stream_cannot_do(spark):
         unbuilt.predict(stream)
     with pytest.raises(ModelError, match="epochs=0"):
         estimator(classifier, transform=lambda batch: batch).predict(stream)
+
+
+def test_a_function_of_a_part(spark):
+    def creator(config):
+        a, b = keras.Input((1,), name="first"), keras.Input((1,), name="second")
+        tower = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)], name="tower")
+        return keras.Model([a, b], a * tower(b))
+
+    df, est = numbers(spark).coalesce(1), estimator(creator)
+    est.recompile(lambda model, _: model.compile("sgd", "mse"))
+    est.fit(df, feature_cols=["c", "a"], verbose=0)
+    function = est.as_udf(using=lambda model: model.get_layer("tower"))
+    assert function.__doc__ == "Takes 'a'."
+    scored = in_order(df.select("id", function("a").alias("y")))["y"]
+    np.testing.assert_allclose(
+        scored, est.get_model().get_layer("tower")(X[:, :1])[:, 0], atol=1e-6
+    )

@@ -5,8 +5,14 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from pages import ROOT
-from pyspark.ml.evaluation import BinaryClassificationEvaluator, RegressionEvaluator
+from pyspark.ml.evaluation import (
+    BinaryClassificationEvaluator,
+    MulticlassClassificationEvaluator,
+    RegressionEvaluator,
+)
+from pyspark.ml.tuning import CrossValidator, CrossValidatorModel
 from pyspark.sql import DataFrameWriter
 from quick_spark import QUICK_JVM
 from sklearn.metrics import roc_auc_score
@@ -161,3 +167,46 @@ def test_a_stage_above_sparks_limit_on_a_task_replaces_an_old_one_safely(
     large.write().overwrite().save(path)
     assert hash(KerasRegressor.load(path).getOrDefault("config")["table"]) == hash(table)
     assert [one.name for one in tmp_path.iterdir()] == ["stage"]
+
+
+def test_a_reloaded_search_fits_and_transforms_as_the_first_did(spark, tmp_path):
+    @keras.saving.register_keras_serializable("shop")
+    class Scale(keras.layers.Layer):
+        def call(self, x):
+            return 3 * x
+
+    def times(factor):
+        def scale(x):
+            return x * factor
+
+        return keras.layers.Activation(scale)
+
+    def creator(config):
+        assert type(config["factors"]) is tuple
+        copy = keras.layers.deserialize(keras.layers.serialize(Scale()))  # needs the registry
+        own = [copy, *map(times, config["factors"]), keras.layers.Lambda(lambda x: tf.tanh(x / 50))]
+        model = keras.Sequential([keras.Input((4,)), *own, keras.layers.Dense(3, "softmax")])
+        model.compile(keras.optimizers.SGD(0.5), "sparse_categorical_crossentropy")
+        return model
+
+    df = assembler().transform(numbers(spark)).coalesce(1).cache()
+    stage = KerasClassifier(model_creator=creator, num_workers=2, seed=0)
+    grid = [{stage.config: {"factors": (2, 5)}, stage.class_weight: {0: 9.0}}]
+    evaluator = MulticlassClassificationEvaluator(metricName="logLoss")
+    search = CrossValidator(
+        estimator=stage, estimatorParamMaps=grid, evaluator=evaluator, numFolds=2, seed=0
+    )
+    search.save(str(tmp_path / "search"))
+    first = search.fit(df)
+    first.save(str(tmp_path / "model"))
+    assert search.getEstimatorParamMaps() is grid
+
+    del keras.saving.get_custom_objects()["shop>Scale"]  # as in a later program
+    expected = vectors(first.transform(df), "probability")
+    loaded = CrossValidatorModel.load(str(tmp_path / "model"))
+    again = CrossValidator.load(str(tmp_path / "search")).fit(df)
+    del keras.saving.get_custom_objects()["shop>Scale"]
+    for other in (loaded, again):
+        assert other.avgMetrics == pytest.approx(first.avgMetrics, rel=1e-6)
+        np.testing.assert_allclose(vectors(other.transform(df), "probability"), expected, atol=1e-6)
+    df.unpersist()

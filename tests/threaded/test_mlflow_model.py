@@ -5,6 +5,7 @@ import datetime
 import importlib.util
 import json
 import sys
+import uuid
 from pathlib import Path
 
 import keras
@@ -291,3 +292,28 @@ def test_a_model_that_cannot_be_stored_does_not_fail_its_fit(monkeypatch):
     with pytest.warns(OrcalikeWarning, match="The run has no model.*division by zero"):
         history = estimator(regressor).fit(ROWS, experiment="unstored", verbose=0)
     assert tracking.get_run(history.run_id).status == "FINISHED"
+
+
+@pytest.mark.parametrize("autolog", [mlflow.autolog, lambda **x: mlflow.tensorflow.autolog(**x)])
+def test_autolog_records_each_fit_as_one_run(autolog):
+    experiment = mlflow.set_experiment(f"autolog {uuid.uuid4()}")
+    est, options = estimator(classifier), {"validation_data": ROWS, "verbose": 0}
+    try:
+        autolog()
+        history = est.fit(ROWS, 2, **options)
+        est.evaluate(ROWS, verbose=0)
+        assert (mlflow.last_active_run().info.run_id, mlflow.active_run()) == (history.run_id, None)
+        autolog(log_models=False)
+        with mlflow.start_run() as own:
+            assert est.fit(ROWS, **options).run_id == own.info.run_id
+    finally:
+        autolog(disable=True)
+        mlflow.set_experiment("Default")
+    assert est.fit(ROWS, **options).run_id is None
+
+    runs = {run.id: run for run in tracking.runs(experiment.name)}
+    assert runs.keys() == {history.run_id, own.info.run_id}
+    run = runs[history.run_id]
+    assert (run.status, run.history("val_loss")) == ("FINISHED", history["val_loss"])
+    assert len(mlflow.pyfunc.load_model(run.model_uri).predict(ROWS)) == len(ROWS)
+    assert not mlflow.MlflowClient().list_artifacts(own.info.run_id)

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from orcalike.cluster.spark import with_plain_names
 from orcalike.compat.context import OrcaContext
-from orcalike.data.columns.types import CONVERSION_ERRORS, to_arrow_array
+from orcalike.data.columns.python_values import CONVERSION_ERRORS, to_arrow_array
 from orcalike.datasets.lazy_table import conform, widened
 from orcalike.datasets.to_spark import arrow_to_spark
 from orcalike.errors import DataError

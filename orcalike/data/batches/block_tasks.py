@@ -45,7 +45,7 @@ def tensor_reader(
         if transform is None:
             yield to_dense(as_one_array(block.column(number)), mapping)
             return
-        is_made = not transform.makes.isdisjoint(mapping.columns)
+        is_made = not transform.makes.isdisjoint(mapping.conversion.roots(mapping.columns))
         for rows in transform.applied_in_slices(block) if is_made else [block]:
             yield to_dense(as_one_array(pack(rows, [mapping])[0].column(0)), mapping)
 

@@ -13,9 +13,9 @@ from orcalike.data.batches.block_tasks import map_blocks, tensor_reader
 from orcalike.data.batches.materialize import MaterializedTable
 from orcalike.data.batches.views import view_of
 from orcalike.data.columns.binding import check_exists
+from orcalike.data.columns.conversion import Conversion
 from orcalike.data.columns.flat_values import offsets_of, positions_within
 from orcalike.data.columns.mapping import Binding, ColumnMapping
-from orcalike.data.columns.missing_values import Fill, filled_schema
 from orcalike.data.columns.row_hashes import mixed, row_hashes
 from orcalike.data.columns.types import column_name, declared_type
 from orcalike.errors import ArgumentError, DataError
@@ -56,12 +56,13 @@ class Holdout:
     def argument(self) -> str:
         return "validation_split" if self.column is None else "validation_col"
 
-    def with_flags(self, binding: Binding, schema: pa.Schema, fills: dict[str, Fill]) -> Binding:
+    def with_flags(self, binding: Binding, schema: pa.Schema, conversion: Conversion) -> Binding:
         """Adds `column` as a last tensor, which is in no batch."""
         if self.column is None:
             return binding
+        schema = conversion.schema_of(schema)
         check_exists(schema.names, self.column, self.argument)
-        field = filled_schema(schema, fills).field(self.column)
+        field = schema.field(self.column)
         if not pa.types.is_boolean(field.type):
             raise DataError(
                 f"Column {self.column!r} in `validation_col` has type {declared_type(field)}. It "
@@ -69,7 +70,11 @@ class Holdout:
             )
         spec = TensorSpec(name=self.argument, dtype="float32", shape=())
         flags = ColumnMapping(
-            role="weight", spec=spec, columns=(self.column,), dtype="float32", fills=fills
+            role="weight",
+            spec=spec,
+            columns=(self.column,),
+            dtype="float32",
+            conversion=conversion.only([self.column]),
         )
         return Binding((*binding.mappings, flags), binding.layout)
 
@@ -122,8 +127,8 @@ def _weight_column(table: MaterializedTable) -> int | str | None:
     number = next((n for n, mapping in enumerate(mappings) if mapping.role == "weight"), None)
     if number is None or table.transform is None:
         return number
-    (name,) = mappings[number].columns
-    others = {column for mapping in mappings[:number] for column in mapping.columns}
+    (name,) = mappings[number].conversion.roots(mappings[number].columns)
+    others = Binding(mappings[:number], ()).columns
     return None if name in {*table.transform.reads, *table.transform.makes, *others} else name
 
 

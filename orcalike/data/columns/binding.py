@@ -1,14 +1,12 @@
 """Matches a table's columns to a model's inputs and outputs, from the schema alone."""
 
-import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
-from orcalike.data.columns.flat_values import read_flat_values
+from orcalike.data.columns.conversion import Conversion
 from orcalike.data.columns.mapping import Binding, ColumnMapping
-from orcalike.data.columns.missing_values import Fill, filled_schema
 from orcalike.data.columns.types import Kind, column_name, conversion_hint, declared_type, kind_of
 from orcalike.errors import ArgumentError, DataError
 from orcalike.model.classes import Classes
@@ -18,7 +16,6 @@ from orcalike.utils.checks import counted, listing, suggestion
 # A name; a list of names, or of lists of names; or either of those by input name.
 ColumnChoice = str | Sequence[str | Sequence[str]] | Mapping[str, str | Sequence[str]]
 Group = tuple[str, ...]
-Fills = Mapping[str, Fill] | None
 
 _ROWS_TO_LEARN_SHAPES = 100
 
@@ -33,9 +30,8 @@ class TextLabels(DataError):
 
 
 def bind_features(
-    schema: pa.Schema, inputs: TensorSpecs, feature_cols: ColumnChoice | None, fills: Fills = None
+    schema: pa.Schema, inputs: TensorSpecs, feature_cols: ColumnChoice | None
 ) -> Binding:
-    schema = filled_schema(schema, fills or {})
     groups = _match(schema, inputs.items, feature_cols, "input")
     mappings = []
     for spec, columns in zip(inputs.items, groups, strict=True):
@@ -44,7 +40,7 @@ def bind_features(
         # NumPy and Arrow have no bfloat16; the model casts its input.
         dtype = "float32" if spec.dtype == "bfloat16" else spec.dtype
         mappings.append(ColumnMapping(role="input", spec=spec, columns=columns, dtype=dtype))
-    return Binding(_with_fills(mappings, fills), (inputs.layout,))
+    return Binding(tuple(mappings), (inputs.layout,))
 
 
 def bind_all(
@@ -53,10 +49,8 @@ def bind_all(
     feature_cols: ColumnChoice | None,
     label_cols: ColumnChoice | None,
     weight_col: str | None,
-    fills: Fills = None,
     classes: Mapping[str, Classes] | None = None,
 ) -> Binding:
-    schema = filled_schema(schema, fills or {})
     features = bind_features(schema, signature.inputs, feature_cols)
     mappings, layout = list(features.mappings), list(features.layout)
 
@@ -87,14 +81,14 @@ def bind_all(
         mappings.append(
             ColumnMapping(role="weight", spec=spec, columns=(weight_col,), dtype="float32")
         )
-    return Binding(_with_fills(mappings, fills), tuple(layout))
+    return Binding(tuple(mappings), tuple(layout))
 
 
 def infer_inputs(
     schema: pa.Schema,
     read_head: Callable[[Sequence[str], int], pa.Table],
     feature_cols: ColumnChoice | None,
-    fills: Mapping[str, Fill],
+    conversion: Conversion,
     floatx: str = "float32",
     argument: str = "feature_cols",
 ) -> tuple[TensorSpecs, dict[str, Group]]:
@@ -102,7 +96,7 @@ def infer_inputs(
 
     A column of single values gives the shape `(batch,)`, as an array of them does in Keras.
     """
-    schema = filled_schema(schema, fills)
+    schema = conversion.schema_of(schema)
     if feature_cols is None and "features" not in schema.names:
         raise _no_default(schema, [], "input")
     chosen = _parse("features" if feature_cols is None else feature_cols, argument)
@@ -121,12 +115,12 @@ def infer_inputs(
         raise ArgumentError(f"`{argument}` is empty. Name at least one column.")
     kinds = {name: _kind(schema, name, argument) for name in names}
 
-    head = read_head(names, _ROWS_TO_LEARN_SHAPES)
+    head = read_head(conversion.roots(names), _ROWS_TO_LEARN_SHAPES)
     if head.num_rows == 0:
         raise no_rows("data")
     specs = []
     for name, columns in groups.items():
-        flat = [read_flat_values(column, head[column], fills.get(column)) for column in columns]
+        flat = [conversion.flat_values(head, column) for column in columns]
         shape = flat[0].shape if len(flat) == 1 else (sum(c.width for c in flat),)
         dtype = _natural_dtype(kinds[column] for column in columns)
         dtype = floatx if (dtype, floatx) == ("float32", "float64") else dtype
@@ -253,9 +247,12 @@ def _kind(schema: pa.Schema, name: str, argument: str) -> Kind:
     field = schema.field(name)
     kind = kind_of(field.type)
     if kind is None:
+        hint = conversion_hint(field)
+        if pa.types.is_struct(field.type) and field.type.num_fields:
+            hint = f"Name its fields, as in {name + '.' + field.type[0].name!r}."
         raise DataError(
             f"Column {name!r} in `{argument}` has type {declared_type(field)}, which no tensor "
-            f"can hold. {conversion_hint(field)}"
+            f"can hold. {hint}"
         )
     return kind
 
@@ -301,10 +298,6 @@ def _class_mapping(spec: TensorSpec, columns: Group, classes: Classes) -> Column
         )
     dtype = "float32" if classes.one_hot or classes.threshold is not None else "int64"
     return ColumnMapping(role="label", spec=spec, columns=columns, dtype=dtype, classes=classes)
-
-
-def _with_fills(mappings: list[ColumnMapping], fills: Fills) -> tuple[ColumnMapping, ...]:
-    return tuple(dataclasses.replace(mapping, fills=fills or {}) for mapping in mappings)
 
 
 def _natural_dtype(kinds: Iterable[Kind]) -> str:

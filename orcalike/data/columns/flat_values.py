@@ -49,12 +49,16 @@ def positions_within(counts: np.ndarray) -> np.ndarray:
     return np.arange(offsets[-1]) - np.repeat(offsets[:-1], counts)
 
 
-def as_one_array(column: pa.ChunkedArray) -> pa.Array:
+def as_one_array(column: pa.ChunkedArray | pa.Array) -> pa.Array:
     """`combine_chunks` would copy a single chunk too."""
+    if isinstance(column, pa.Array):
+        return column
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
-def read_flat_values(name: str, column: pa.ChunkedArray, fill: Fill | None = None) -> FlatValues:
+def read_flat_values(
+    name: str, column: pa.ChunkedArray | pa.Array, fill: Fill | None = None
+) -> FlatValues:
     array = _plain(name, as_one_array(column), fill)
     if is_vector(array.type):
         return _read_vectors(name, array, fill)
@@ -115,3 +119,21 @@ def _read_vectors(name: str, array: pa.StructArray, fill: Fill | None) -> FlatVa
         positions[np.repeat(~dense, counts)] = indices.filter(~dense).flatten().to_numpy()
     numbers = _plain(name, values.flatten(), fill)
     return FlatValues(name, numbers, (int(widths[0]),), counts, positions)
+
+
+def innermost(array: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:
+    """The values inside any lists, the row of each, and which rows are or hold a null list."""
+    owners, is_null = np.arange(len(array)), np.zeros(len(array), bool)
+    while True:
+        if isinstance(array.type, pa.BaseExtensionType):
+            array = array.storage
+        elif pa.types.is_dictionary(array.type):
+            array = array.dictionary_decode()
+        elif is_vector(array.type):
+            array = array.flatten()[-1]
+        elif is_list(array.type):
+            is_null[owners[array.is_null().to_numpy(zero_copy_only=False)]] = True
+            owners = owners.repeat(pc.list_value_length(array).fill_null(0).to_numpy())
+            array = array.flatten()
+        else:
+            return array, owners, is_null

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from orcalike.data.columns.missing_values import Fill
+from orcalike.data.columns.conversion import Conversion
 from orcalike.errors import DataError
 from orcalike.model.classes import Classes
 from orcalike.model.signature import Shape, TensorSpec, map_leaves
@@ -32,7 +32,8 @@ class ColumnMapping:
     shape: tuple[int, ...] = ()
     padded: bool = False  # whether rows of different lengths have been seen
     column_shapes: tuple[Shape, ...] = ()  # of a row of each column, as it was seen
-    fills: Mapping[str, Fill] = dataclasses.field(default_factory=dict)
+    conversion: Conversion = dataclasses.field(default_factory=Conversion)
+    id_places: tuple[int, ...] = ()  # in a flat row, of the floats that the model takes for ids
     classes: Classes | None = None
 
     @property
@@ -84,7 +85,22 @@ class Binding:
 
     @property
     def columns(self) -> list[str]:
-        return list(dict.fromkeys(name for mapping in self.mappings for name in mapping.columns))
+        """Those to read from the source."""
+        roots = (name for one in self.mappings for name in one.conversion.roots(one.columns))
+        return list(dict.fromkeys(roots))
+
+    def reading(
+        self, conversion: Conversion, id_places: Mapping[str, tuple[int, ...]]
+    ) -> "Binding":
+        mappings = (
+            dataclasses.replace(
+                one,
+                conversion=conversion.only(one.columns),
+                id_places=id_places.get(one.spec.name, ()) if one.role == "input" else (),
+            )
+            for one in self.mappings
+        )
+        return Binding(tuple(mappings), self.layout)
 
     def arrange(self, values: list[Any]) -> tuple[Any, ...]:
         return map_leaves(values.__getitem__, self.layout)

@@ -2,14 +2,23 @@
 
 import math
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orcalike.data.columns.types import column_name, declared_type, is_nested, kind_of
-from orcalike.errors import ArgumentError
+from orcalike.data.columns import times
+from orcalike.data.columns.types import (
+    column_name,
+    declared_type,
+    element_type,
+    is_nested,
+    is_time,
+    kind_of,
+)
+from orcalike.errors import ArgumentError, reported_as
 
 Fill = str | int | float | bool
 
@@ -40,6 +49,8 @@ def filled_schema(schema: pa.Schema, fills: Mapping[str, Fill]) -> pa.Schema:
             continue
         if declared_type(field) in ("null", "void"):
             fields[number] = pa.field(field.name, pa.scalar(value).type)
+        elif is_time(element_type(field.type)):  # which takes a number or ISO text
+            continue
         elif (kind := kind_of(field.type)) and (kind == "text") != isinstance(value, str):
             raise ArgumentError(
                 f"`fill_nulls` has {value!r} for column {field.name!r}, which has type "
@@ -59,11 +70,21 @@ def filled(values: pa.Array, value: Fill | None) -> pa.Array:
         return values
     if pa.types.is_null(values.type):
         return pa.repeat(value, len(values))
+    if is_time(values.type):
+        return values.fill_null(_as_time(value, values.type))
     try:
-        fill = pa.scalar(value).cast(values.type)
-        exact = isinstance(value, str) or pa.types.is_floating(values.type) or fill.as_py() == value
-    except pa.ArrowException:
+        given = Decimal(str(value)) if pa.types.is_decimal(values.type) else value
+        fill = pa.scalar(given).cast(values.type)
+        exact = isinstance(value, str) or pa.types.is_floating(values.type) or fill.as_py() == given
+    except (ArithmeticError, pa.ArrowException):
         exact = False
     if not exact:  # such as 0.5 for integers
         values, fill = values.cast(pa.float64()), pa.scalar(float(value))
     return pc.if_else(missing, fill, values)
+
+
+def _as_time(value: Fill, kind: pa.DataType) -> pa.Scalar:
+    if not isinstance(value, str):
+        return times.from_number(value, kind)
+    with reported_as(ArgumentError, f"`fill_nulls` has {value!r}, which is no ISO time", Exception):
+        return times.as_in_training(pa.array([value]), kind, None)[0]

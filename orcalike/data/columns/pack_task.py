@@ -14,6 +14,7 @@ from orcalike.cluster.ray_session import ANYWHERE
 from orcalike.data.columns.checksum import Checksums, as_text, checksums_of, joined
 from orcalike.data.columns.mapping import ColumnMapping, merged_mappings
 from orcalike.data.columns.packing import Packed
+from orcalike.data.columns.python_values import table_of
 
 Packer = Callable[[pa.Table], Packed]
 
@@ -67,6 +68,6 @@ def as_arrow(block: Any) -> pa.Table:
     """Ray Data's blocks are Arrow tables or pandas frames."""
     if isinstance(block, pa.Table):
         return block
-    from ray.data.block import BlockAccessor
-
-    return BlockAccessor.for_block(block).to_arrow()
+    # Ray's own conversion fails on arrays of arrays, and on Spark's vectors.
+    columns = {name: x.to_numpy() if "Tensor" in str(x.dtype) else x for name, x in block.items()}
+    return table_of(columns)

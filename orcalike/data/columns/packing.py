@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orcalike.data.columns import flat_values
-from orcalike.data.columns.casting import cast_numbers
+from orcalike.data.columns.casting import cast_numbers, check_ids
 from orcalike.data.columns.labels import encoded
 from orcalike.data.columns.mapping import ColumnMapping, are_channels, rearranged
 from orcalike.errors import DataError
@@ -32,14 +32,14 @@ def pack(table: pa.Table, mappings: Sequence[ColumnMapping]) -> Packed:
     """Returns the packed rows and the mappings with their shapes. The table must have a row."""
     arrays, shaped, lengths = [], [], dict[str, np.ndarray]()
     for mapping in mappings:
-        columns = [
-            flat_values.read_flat_values(name, table[name], mapping.fills.get(name))
-            for name in mapping.columns
-        ]
+        columns = [mapping.conversion.flat_values(table, name) for name in mapping.columns]
         if mapping.classes is not None:
             columns = [encoded(column, mapping.classes) for column in columns]
         column_shapes = tuple(column.shape for column in columns)
-        if mapping.role == "input" and are_channels(column_shapes, mapping.spec):
+        has_channels = mapping.role == "input" and are_channels(column_shapes, mapping.spec)
+        if mapping.id_places:
+            _check_ids(columns, mapping, has_channels)
+        if has_channels:
             columns = [_stacked(columns, mapping)]
         mapping = replace(
             mapping,
@@ -77,6 +77,18 @@ def row_lengths(packed: pa.Array, mapping: ColumnMapping) -> np.ndarray:
     """The size of each row's first axis before padding, for a mapping that `varies`."""
     lists = packed.field("values") if is_sparse(packed) else packed
     return pc.list_value_length(lists).to_numpy() // max(math.prod(mapping.shape[1:]), 1)
+
+
+def _check_ids(
+    columns: list[flat_values.FlatValues], mapping: ColumnMapping, has_channels: bool
+) -> None:
+    start = 0
+    for number, column in enumerate(columns):
+        places = _positions(column)
+        places = places * len(columns) + number if has_channels else places + start
+        is_id = np.isin(places, mapping.id_places) | (None in mapping.spec.shape)
+        check_ids(column, mapping, is_id)
+        start += math.prod(size or 0 for size in column.shape)
 
 
 def _check_lengths(labels: pa.Array, mapping: ColumnMapping, wanted: np.ndarray) -> None:
@@ -194,11 +206,13 @@ def _row_major(columns: list[flat_values.FlatValues]) -> np.ndarray:
 
 def _joined_positions(columns: list[flat_values.FlatValues]) -> np.ndarray:
     starts = flat_values.offsets_of(np.array([column.width for column in columns]))
-    own = (
-        flat_values.positions_within(c.counts) if c.positions is None else c.positions
-        for c in columns
-    )
-    return np.concatenate(list(map(np.add, starts, own)))
+    return np.concatenate(list(map(np.add, starts, map(_positions, columns))))
+
+
+def _positions(column: flat_values.FlatValues) -> np.ndarray:
+    if column.positions is None:
+        return flat_values.positions_within(column.counts)
+    return column.positions
 
 
 def _sparse(counts: np.ndarray, positions: np.ndarray, values: pa.Array) -> pa.Array:

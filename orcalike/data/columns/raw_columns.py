@@ -1,30 +1,32 @@
 """The columns that a trained model is given, as they were in its training table."""
 
-import contextlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import base64
+import io
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
 
 from orcalike.data.columns.types import (
-    declared_type,
-    element_type,
-    kind_of,
     schema_from_text,
     schema_to_text,
 )
-from orcalike.errors import DataError
 from orcalike.model.signature import Shape, TensorSpecs
 
 
 @dataclass(frozen=True)
 class TransformColumns:
-    """What a `transform` was seen to read, and the features that it made of them."""
+    """What a `transform` was seen to read, and the features that it made of them.
+
+    Attributes:
+        stand_ins: Two values for each column from which it makes only labels.
+    """
 
     reads: tuple[str, ...]
     made: pa.Schema
     row_bytes: int
+    stand_ins: pa.Table
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,15 @@ class RawColumns:
     Attributes:
         schema: The required columns in the order of the fit, and then the optional ones.
         optional: What a transform reads but can do without, such as the label.
+        label_times: The label columns that hold dates or timestamps.
+        time_zone: That of Spark's session in the fit, if there was one.
     """
 
     schema: pa.Schema
     optional: tuple[str, ...] = ()
     transform: TransformColumns | None = None
+    label_times: pa.Schema = field(default_factory=lambda: pa.schema([]))
+    time_zone: str | None = None
 
     @classmethod
     def like_inputs(
@@ -59,46 +65,57 @@ class RawColumns:
     def required(self) -> list[str]:
         return self.schema.names[: len(self.schema) - len(self.optional)]
 
-    def conformed(self, table: pa.Table) -> pa.Table:
-        """Checks the types of a caller's columns, and gives a transform those that it knows."""
-        reads = set(self.transform.reads if self.transform else ())
-        columns = []
-        for given, column in zip(table.schema, table.columns, strict=True):
-            known = self.schema.field(given.name)
-            if pa.types.is_null(given.type):
-                column = pa.nulls(len(column), known.type)
-            elif pa.types.is_null(known.type):  # training saw nothing but its fill
-                pass
-            elif _family(given.type) != _family(known.type):
-                raise DataError(
-                    f"Column {given.name!r} has type {given.type}, but it had type "
-                    f"{declared_type(known)} in training. Cast it, or check the columns' order."
-                )
-            elif given.name in reads and not pa.types.is_boolean(element_type(known.type)):
-                with contextlib.suppress(pa.ArrowException):  # then the values stay as they are
-                    column = column.cast(known.type)
-            columns.append(column)
-        return pa.table(columns, names=table.column_names)
+    @property
+    def forms(self) -> dict[str, pa.DataType]:
+        """The type of each column, which every later route must give it again."""
+        stand_ins = self.transform.stand_ins.schema if self.transform else ()
+        return {one.name: one.type for one in (*self.label_times, *stand_ins, *self.schema)}
+
+    def for_features(self, features: Collection[str]) -> "RawColumns":
+        """Without the columns that only other features need."""
+        needed = {*features, *(self.transform.reads if self.transform else ())}
+        return replace(self, schema=pa.schema(x for x in self.schema if x.name in needed))
 
     def to_json(self) -> dict[str, Any]:
         own = self.transform
         transform = own and {
-            **vars(own),
             "reads": list(own.reads),
             "made": schema_to_text(own.made),
+            "row_bytes": own.row_bytes,
+            "stand_ins": _table_to_text(own.stand_ins),
         }
-        schema, optional = schema_to_text(self.schema), list(self.optional)
-        return {"schema": schema, "optional": optional, "transform": transform}
+        return {
+            "schema": schema_to_text(self.schema),
+            "optional": list(self.optional),
+            "transform": transform,
+            "label_times": schema_to_text(self.label_times),
+            "time_zone": self.time_zone,
+        }
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "RawColumns":
-        own = saved["transform"]
+        """Before format 4, a model has no stand-ins, times of labels or time zone."""
+        own, label_times = saved["transform"], saved.get("label_times")
         transform = own and TransformColumns(
-            tuple(own["reads"]), schema_from_text(own["made"]), own["row_bytes"]
+            tuple(own["reads"]),
+            schema_from_text(own["made"]),
+            own["row_bytes"],
+            _table_from_text(own["stand_ins"]) if "stand_ins" in own else pa.table({}),
         )
-        return cls(schema_from_text(saved["schema"]), tuple(saved["optional"]), transform)
+        return cls(
+            schema_from_text(saved["schema"]),
+            tuple(saved["optional"]),
+            transform,
+            schema_from_text(label_times) if label_times else pa.schema([]),
+            saved.get("time_zone"),
+        )
 
 
-def _family(arrow_type: pa.DataType) -> str | None:
-    kind = kind_of(arrow_type)
-    return "real" if kind == "integer" else kind
+def _table_to_text(table: pa.Table) -> str:
+    with pa.ipc.new_stream(content := io.BytesIO(), table.schema) as writer:
+        writer.write_table(table)
+    return base64.b64encode(content.getvalue()).decode()
+
+
+def _table_from_text(text: str) -> pa.Table:
+    return pa.ipc.open_stream(base64.b64decode(text)).read_all()

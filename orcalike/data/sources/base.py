@@ -74,6 +74,7 @@ class TableSource(abc.ABC):
 
     own_columns: OwnColumns | None = None
     has_rows_now = True  # and not later, as a stream has
+    time_zone: str | None = None  # in which its engine shows timestamps
     transform: Any = None  # which turns its blocks into the columns of its schema
 
     @property

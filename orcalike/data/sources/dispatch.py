@@ -27,6 +27,10 @@ _ACCEPTED = (
 )
 
 
+def is_named_table(data: Any) -> bool:
+    return not isinstance(data, np.ndarray | tuple | list | Mapping) and not callable(data)
+
+
 def as_source(data: Any, argument: str) -> Source:
     if isinstance(data, TableSource):
         return data

@@ -11,7 +11,8 @@ import pyarrow as pa
 import ray
 
 from orcalike.cluster.context import Context
-from orcalike.data.columns.types import CONVERSION_ERRORS, DECLARED_TYPE, to_arrow_array
+from orcalike.data.columns.python_values import CONVERSION_ERRORS, to_arrow_array
+from orcalike.data.columns.types import DECLARED_TYPE
 from orcalike.data.sources.base import Block, NewColumns, TableSource
 
 if TYPE_CHECKING:

@@ -4,12 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from orcalike.cluster.serialization import serialize
 from orcalike.data.columns.binding import check_all_exist
+from orcalike.data.columns.conversion import Conversion
 from orcalike.data.columns.missing_values import Fill, checked_fills
 from orcalike.data.columns.raw_columns import RawColumns
 from orcalike.data.sources.base import TableSource
-from orcalike.data.sources.transform import TransformedSource
-from orcalike.errors import ModelError, UserCodeError, warn
+from orcalike.data.sources.transform import Transform
+from orcalike.data.sources.transformed import TransformedSource
+from orcalike.errors import DataError, ModelError, UserCodeError, warn
 from orcalike.model.classes import ClassNames, checked_names
 from orcalike.utils.checks import check_function, function_name
 
@@ -33,29 +36,39 @@ class Rules:
     def transform_name(self) -> str | None:
         return function_name(self.transform)
 
-    def fills_for(self, source: TableSource) -> dict[str, Fill]:
-        """A column that the transform replaces has been filled on its way in."""
-        made = source.made if isinstance(source, TransformedSource) else ()
-        return {name: value for name, value in self.fills.items() if name not in made}
-
     def applied_to(
-        self, source: TableSource, argument: str, known: RawColumns | None, *, may_be_invalid: bool
+        self,
+        source: TableSource,
+        argument: str,
+        conversion: Conversion,
+        known: RawColumns | None,
+        *,
+        labelled: bool,
+        may_be_invalid: bool,
     ) -> TableSource:
         """Arrays have no named columns: they are what the model takes."""
         if self.transform is None or source.own_columns is not None:
             return source
         known = known if known is not None and known.transform is not None else None
+        code = serialize(self.transform, {"transform": self.transform})
+        transform = Transform(code=code, conversion=conversion)
+        if known is not None and not labelled:
+            transform = transform.without_labels(known)
         if source.has_rows_now:
             try:
-                return TransformedSource.tried(source, self.transform, self.fills, argument)
-            except UserCodeError as error:
-                if not may_be_invalid or known is None:
+                return TransformedSource.tried(source, transform, argument)
+            except (DataError, UserCodeError) as error:
+                if known is not None and not labelled:
+                    check_all_exist(
+                        conversion.with_fields(source.schema).names, known.required, "transform"
+                    )
+                is_of_rows = isinstance(error, UserCodeError) or error.bad_rows is not None
+                if not may_be_invalid or known is None or not is_of_rows:
                     raise
-                check_all_exist(source.schema.names, known.required, "transform")
                 warn(f"{error}\nThat was on the first rows. Each row that it fails on gets a null.")
         if known is None:
             raise unknown_transform_columns()
-        return TransformedSource.as_in_training(source, self.transform, self.fills, known)
+        return TransformedSource.as_in_training(source, transform, known)
 
 
 def unknown_transform_columns() -> ModelError:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from orcalike.cluster.context import Context
 from orcalike.cluster.raydp_session import runs_on_raydp
-from orcalike.cluster.spark import is_connect, with_plain_names
+from orcalike.cluster.spark import is_connect, time_zone_of, with_plain_names
 from orcalike.cluster.spark_jobs import check_session, run_spark_job
 from orcalike.cluster.versions import check_spark
 from orcalike.data.sources.base import Block, NewColumns, T, TableSource, blocks_from
@@ -38,6 +38,10 @@ class SparkSource(TableSource):
     @functools.cached_property
     def schema(self) -> pa.Schema:
         return arrow_schema(self._df)
+
+    @functools.cached_property
+    def time_zone(self) -> str:  # type: ignore[override]
+        return time_zone_of(self._df.sparkSession)
 
     def first(self, rows: int) -> "SparkSource":
         return SparkSource(self._df.limit(min(rows, 2**31 - 1)), self._argument)

@@ -56,7 +56,7 @@ class ArgumentsSource(TableSource):
             if not len(raw.required) <= (count := arguments.num_columns) <= len(names):
                 given = counted(count, "argument")
                 raise ArgumentError(f"The model's function got {given}. It takes {usage}.")
-            return new.compute(raw.conformed(arguments.rename_columns(names[:count])))
+            return new.compute(arguments.rename_columns(names[:count]))
 
         udf = udf_of_columns(replace(new, compute=compute), f"Takes {usage}.")
         # Spark refuses such a function inside an aggregate, so only a random model gets one.

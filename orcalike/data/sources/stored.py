@@ -21,7 +21,7 @@ class StoredSource(TableSource):
     def __init__(
         self, source: TableSource, columns: Sequence[str], context: Context, argument: str
     ) -> None:
-        self.own_columns = source.own_columns
+        self.own_columns, self.time_zone = source.own_columns, source.time_zone
         self.origins: list[Any] = []  # the registered datasets that it came from
         self._schema = pa.schema(map(source.schema.field, columns))
         with source.blocks(columns, context) as blocks:

@@ -1,57 +1,144 @@
 """The user's `transform`: from a batch of columns to a batch of columns, as the data is read."""
 
-import collections
 import contextlib
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from orcalike.cluster.context import Context
-from orcalike.cluster.serialization import SerializedCode, serialize
-from orcalike.data.columns.binding import check_all_exist, no_rows
-from orcalike.data.columns.flat_values import as_one_array, read_flat_values
+from orcalike.cluster.serialization import SerializedCode
+from orcalike.data.columns.conversion import Conversion
+from orcalike.data.columns.flat_values import as_one_array, innermost, read_flat_values
+from orcalike.data.columns.forms import in_form
 from orcalike.data.columns.missing_values import Fill, filled
 from orcalike.data.columns.packing import STEP_BLOCK_BYTES
-from orcalike.data.columns.raw_columns import RawColumns, TransformColumns
-from orcalike.data.columns.types import CONVERSION_ERRORS, is_nested, kind_of, to_arrow_array
-from orcalike.data.sources.base import Block, LazyBlocks, NewColumns, T, TableSource
-from orcalike.data.sources.spark_cache import CacheEntry
-from orcalike.errors import DataError, UserCodeError, blaming_user_code, reported_as
+from orcalike.data.columns.python_values import CONVERSION_ERRORS, to_arrow_array
+from orcalike.data.columns.raw_columns import RawColumns
+from orcalike.data.columns.types import element_type, is_list, is_nested, kind_of
+from orcalike.errors import DataError, blaming_user_code, reported_as
 from orcalike.utils.checks import counted, listing, type_name
 
-_TRIAL_ROWS = 7
-_MAX_COLUMNS_TO_LEAVE_OUT = 200  # one at a time
+Columns = dict[str, pa.Array]
+Batch = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Transform:
-    """The user's function, serialized, with the columns that it reads."""
+    """The user's function, serialized, with the columns that it reads.
+
+    Attributes:
+        stand_ins: Two values for each column that makes only labels, for the rows that lack it.
+        features: What it must still make of those rows.
+    """
 
     code: SerializedCode
-    reads: tuple[str, ...]
-    fills: Mapping[str, Fill]
+    conversion: Conversion
+    reads: tuple[str, ...] = ()
     makes: frozenset[str] = frozenset()
     row_bytes: int = 0  # of what it gives
+    stand_ins: pa.Table = field(default_factory=lambda: pa.table({}))
+    features: tuple[str, ...] = ()
+
+    def without_labels(self, known: RawColumns) -> "Transform":
+        assert known.transform is not None
+        features = tuple(known.transform.made.names)
+        return replace(self, stand_ins=known.transform.stand_ins, features=features)
 
     def applied_in_slices(self, table: pa.Table) -> Iterator[pa.Table]:
+        return map(self.apply, self.slices_of(table))
+
+    def slices_of(self, table: pa.Table) -> Iterator[pa.Table]:
         """For a table whose result may be too large to hold."""
         rows = max(STEP_BLOCK_BYTES // max(self.row_bytes, 1), 1)
-        return (self.apply(table.slice(first, rows)) for first in range(0, len(table), rows))
+        return (table.slice(first, rows) for first in range(0, len(table), rows))
 
     def apply(self, table: pa.Table) -> pa.Table:
         """The table's columns, with those that the function returns added or in their place."""
-        return _joined(table, self.results(self.batch_of(table), table.num_rows))
+        return joined(table, self.results(self.columns_of(table), table.num_rows))
 
-    def batch_of(self, table: pa.Table) -> dict[str, np.ndarray]:
+    def columns_of(self, table: pa.Table) -> Columns:
         given = set(table.column_names)  # a Spark function may lack the optional ones
         names = (name for name in self.reads if name in given)
-        return {name: _as_numpy(name, table[name], self.fills.get(name)) for name in names}
+        return {name: self.conversion.column(table, name, exactly=True) for name in names}
 
-    def results(self, batch: dict[str, np.ndarray], rows: int) -> dict[str, pa.Array]:
+    def results(
+        self, columns: Columns, rows: int, wrap: Callable[[Batch], Batch] = dict
+    ) -> Columns:
+        """`wrap` gets each batch before the function does."""
+        groups = self.groups_of(columns, rows)
+        parts = [self._results_of(self.batches_of(own, len(x)), len(x), wrap) for x, own in groups]
+        if len(parts) == 1:
+            return parts[0]
+        order = np.argsort(np.concatenate([numbers for numbers, _ in groups]))
+        names = (name for name in parts[0] if all(name in part for part in parts))
+        return {name: _concatenated(name, [x[name] for x in parts]).take(order) for name in names}
+
+    def groups_of(self, columns: Columns, rows: int) -> list[tuple[np.ndarray, Columns]]:
+        """The numbers and the columns of rows that have their nulls in the same places.
+
+        NumPy has no integer that is null, so one would change the dtype of all rows beside it.
+        """
+        marks = [x for name, array in columns.items() for x in self._null_marks(name, array)]
+        if not marks:
+            return [(np.arange(rows), columns)]
+        order = np.lexsort(marks)
+        is_new = np.any([mark[order][1:] != mark[order][:-1] for mark in marks], axis=0)
+        groups = np.split(order, np.flatnonzero(is_new) + 1)
+        return [(x, {name: array.take(x) for name, array in columns.items()}) for x in groups]
+
+    def batches_of(self, columns: Columns, rows: int) -> list[Batch]:
+        """Of one group. There is a batch for each stand-in, if the group needs any."""
+        fills, needed = self.conversion.fills, []
+        for name in self.stand_ins.column_names:
+            if name not in columns or _lacks_values(filled(columns[name], fills.get(name))):
+                needed.append(name)
+        return [
+            {
+                name: _as_numpy(name, array, fills.get(name))
+                for name, array in (columns | own).items()
+            }
+            for own in (
+                {name: as_one_array(self.stand_ins[name]).take([n] * rows) for name in needed}
+                for n in range(2 if needed else 1)
+            )
+        ]
+
+    def _null_marks(self, name: str, array: pa.Array) -> list[np.ndarray]:
+        marks = []
+        if name in self.stand_ins.column_names:
+            marks = [array.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)]
+        elif is_nested(array.type):
+            values, owners, is_null = innermost(array)
+            has_null = np.zeros(len(array), bool)
+            if values.null_count:
+                has_null[owners[values.is_null().to_numpy(zero_copy_only=False)]] = True
+            marks = [is_null, has_null] if kind_of(array.type) else []
+        elif array.null_count:
+            repaired = filled(array, self.conversion.fills.get(name))
+            is_lost = repaired.null_count and _has_no_null_in_numpy(element_type(array.type))
+            if is_lost or element_type(repaired.type) != element_type(array.type):
+                marks = [array.is_null().to_numpy(zero_copy_only=False)]
+        return [mark for mark in marks if mark.any()]
+
+    def _results_of(
+        self, batches: list[Batch], rows: int, wrap: Callable[[Batch], Batch]
+    ) -> Columns:
+        first, *others = (self._called(wrap(batch), rows) for batch in batches)
+        if not others:
+            return first
+        if not all(
+            name in first and are_same(first[name], others[0][name]) for name in self.features
+        ):
+            raise DataError(
+                f"`transform` needs {listing(self.stand_ins.column_names)} for the features of "
+                "some rows, and the data lacks it there. Add the column."
+            )
+        return {name: first[name] for name in self.features}
+
+    def _called(self, batch: Batch, rows: int) -> Columns:
         with blaming_user_code(f"`transform`, given the columns {listing(dict.keys(batch))},"):
             result = self.code.loaded(batch)
         if not isinstance(result, Mapping):
@@ -62,162 +149,54 @@ class Transform:
         return {str(name): _as_column(name, values, rows) for name, values in result.items()}
 
 
-class TransformedSource(TableSource):
-    """Its schema is what the function gives. Its blocks are what the function needs."""
-
-    def __init__(
-        self, raw: TableSource, transform: Transform, head: pa.Table, results: pa.Table
-    ) -> None:
-        self._raw, self._head, self._results = raw, head, results
-        self.has_rows_now = raw.has_rows_now
-        self.made = frozenset(results.column_names)
-        self.transform: Transform = dataclasses.replace(transform, makes=self.made)
-        self._sample = _joined(head, {name: results[name] for name in results.column_names})
-
-    @classmethod
-    def tried(
-        cls, raw: TableSource, function: Any, fills: Mapping[str, Fill], argument: str
-    ) -> Self:
-        """Tries the function on a few rows, to learn what it reads and what it gives."""
-        names = collections.Counter(raw.schema.names)
-        usable = [
-            field.name
-            for field in raw.schema
-            if names[field.name] == 1 and (field.type != pa.null() or field.name in fills)
-        ]
-        head = raw.head(usable, _TRIAL_ROWS)
-        if head.num_rows == 0:
-            raise no_rows(argument)
-        trial = Transform(code=_serialized(function), reads=tuple(usable), fills=fills)
-        batch = _WatchedBatch(trial.batch_of(head))
-        results = pa.table(trial.results(batch, head.num_rows))
-        reads, row_bytes = tuple(filter(batch.was_read, usable)), results.nbytes // head.num_rows
-        return cls(raw, dataclasses.replace(trial, reads=reads, row_bytes=row_bytes), head, results)
-
-    @classmethod
-    def as_in_training(
-        cls, raw: TableSource, function: Any, fills: Mapping[str, Fill], known: RawColumns
-    ) -> Self:
-        """For rows that the function cannot be tried on."""
-        assert known.transform is not None
-        check_all_exist(raw.schema.names, known.required, "transform")
-        given, row_bytes = set(raw.schema.names), known.transform.row_bytes
-        reads = tuple(name for name in known.transform.reads if name in given)
-        transform = Transform(
-            code=_serialized(function), reads=reads, fills=fills, row_bytes=row_bytes
-        )
-        return cls(raw, transform, pa.table({}), known.transform.made.empty_table())
-
-    def raw_columns(self, features: Sequence[str], labels: Sequence[str]) -> RawColumns:
-        """Finds what the features are made from, by leaving out columns that the function reads."""
-        transform, made = self.transform, [name for name in features if name in self.made]
-        passed_on = set(features) - self.made
-        trial = transform.batch_of(self._head)
-
-        def results_without(names: Sequence[str]) -> dict[str, pa.Array]:
-            batch = {name: values.copy() for name, values in trial.items() if name not in names}
-            with contextlib.suppress(DataError, UserCodeError):
-                return transform.results(batch, self._head.num_rows)
-            return {}
-
-        again = results_without([])  # a feature that is random can only be checked for presence
-        fixed = {n for n in made if n in again and again[n] == as_one_array(self._results[n])}
-        optional: list[str] = []
-        is_wide = len(transform.reads) > _MAX_COLUMNS_TO_LEAVE_OUT
-        for name in transform.reads:
-            if name not in passed_on and (name in labels or not is_wide):
-                results = results_without([*optional, name])
-                if results and all(
-                    n in results and (n not in fixed or results[n] == again[n]) for n in made
-                ):
-                    optional.append(name)
-        required = passed_on | set(transform.reads) - set(optional)
-        # The columns that are named as features keep that order, and the others the table's.
-        names = [n for n in dict.fromkeys([*features, *self._raw.schema.names]) if n in required]
-        return RawColumns(
-            pa.schema(map(self._raw.schema.field, names + optional)),
-            tuple(optional),
-            TransformColumns(
-                transform.reads, self._results.select(made).schema, transform.row_bytes
-            ),
-        )
-
-    @property
-    def schema(self) -> pa.Schema:
-        kept = [field for field in self._raw.schema if field.name not in self.made]
-        return pa.schema(kept + [f for f in self._sample.schema if f.name in self.made])
-
-    @property
-    def names(self) -> list[str]:
-        return self._raw.names
-
-    def head(self, columns: Sequence[str], rows: int) -> pa.Table:
-        if self.made.isdisjoint(columns) and rows > _TRIAL_ROWS:
-            return self._raw.head(columns, rows)
-        return self._sample.select(list(columns)).slice(0, rows)
-
-    def lazy_blocks(self, columns: Sequence[str]) -> LazyBlocks | None:
-        return self._raw.lazy_blocks(self._needed_for(columns))
-
-    def blocks(
-        self, columns: Sequence[str], context: Context
-    ) -> contextlib.AbstractContextManager[Iterator[Block]]:
-        return self._raw.blocks(self._needed_for(columns), context)
-
-    def cache_entry(self) -> CacheEntry | None:
-        return self._raw.cache_entry()
-
-    def share(self, value: T) -> Callable[[], T]:
-        return self._raw.share(value)
-
-    def with_columns(self, new: NewColumns) -> Any:
-        return self._raw.with_columns(dataclasses.replace(new, inputs=self._needed_for(new.inputs)))
-
-    def _needed_for(self, columns: Sequence[str]) -> tuple[str, ...]:
-        passed_on = [name for name in columns if name not in self.made]
-        return tuple(dict.fromkeys([*self.transform.reads, *passed_on]))
-
-
-class _WatchedBatch(dict[str, np.ndarray]):
-    """Notes which columns are used by name, so that the others need not leave their source."""
-
-    def __init__(self, columns: dict[str, np.ndarray]) -> None:
-        super().__init__(columns)
-        self._named: set[str] = set()
-
-    def was_read(self, name: str) -> bool:
-        return name in self._named or not self._named
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        self._named.add(name)
-        return super().__getitem__(name)
-
-    def __contains__(self, name: Any) -> bool:
-        self._named.add(name)
-        return super().__contains__(name)
-
-    def __iter__(self) -> Iterator[str]:
-        self._named.update(super().keys())
-        return super().__iter__()
-
-    def __getattribute__(self, name: str) -> Any:
-        if name in vars(dict) and not name.startswith("_"):  # `items`, `get`, `copy`, ...
-            self._named.update(dict.keys(self))
-        return super().__getattribute__(name)
-
-
-def _serialized(function: Any) -> SerializedCode:
-    return serialize(function, {"transform": function})
-
-
-def _joined(table: pa.Table, results: dict[str, pa.Array]) -> pa.Table:
+def joined(table: pa.Table, results: Columns) -> pa.Table:
     return pa.table({**dict(zip(table.column_names, table.columns, strict=True)), **results})
 
 
-def _as_numpy(name: str, column: pa.ChunkedArray, fill: Fill | None) -> np.ndarray:
+def are_same(one: pa.Array, other: pa.Array) -> bool:
+    """For Arrow, a NaN is not equal to itself."""
+    if one == other:
+        return True
+    pair = [innermost(array)[0] for array in (one, other)]
+    if not all(pa.types.is_floating(values.type) for values in pair):
+        return False
+    left, right = (values.to_numpy(zero_copy_only=False) for values in pair)
+    return np.array_equal(left, right, equal_nan=True)
+
+
+def _has_no_null_in_numpy(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_boolean(kind)
+
+
+def _lacks_values(array: pa.Array) -> bool:
+    return pc.any(array.is_null(nan_is_null=True)).as_py()
+
+
+def _concatenated(name: str, parts: list[pa.Array]) -> pa.Array:
+    """As floats if those hold the values of all groups, and else as integers."""
+    kinds = list(dict.fromkeys(part.type for part in parts))
+    for kind in sorted(kinds, key=lambda x: (kind_of(x) != "real", "double" not in str(x))):
+        with contextlib.suppress(pa.ArrowException, DataError):
+            if len(kinds) == 1 or kind_of(kind) != "integer":
+                return pa.concat_arrays([part.cast(_any_length(kind)) for part in parts])
+            whole = (in_form(name, part, kind, None, exactly=False) for part in parts)
+            return pa.concat_arrays([part.cast(_any_length(kind)) for part in whole])
+    raise DataError(
+        f"`transform` returned {listing(map(str, kinds))} for {name!r} in rows with and without "
+        "nulls, and no one type holds them. Return one type, or pass `fill_nulls`."
+    )
+
+
+def _any_length(kind: pa.DataType) -> pa.DataType:
+    return pa.list_(_any_length(kind.value_type)) if is_list(kind) else kind
+
+
+def _as_numpy(name: str, column: pa.Array, fill: Fill | None) -> np.ndarray:
     """Arrays of one length are stacked; others, and text, are Python objects."""
-    array = filled(as_one_array(column), fill)
-    if is_nested(array.type) and kind_of(array.type) is not None:
+    array = filled(column, fill)
+    if not is_nested(array.type):
+        return array.to_numpy(zero_copy_only=False, writable=True)
+    if kind_of(array.type) is not None:
         with contextlib.suppress(DataError):  # the function may repair nulls and shapes
             flat = read_flat_values(name, column, fill)
             values = flat.values.to_numpy(zero_copy_only=False, writable=True)
@@ -227,7 +206,7 @@ def _as_numpy(name: str, column: pa.ChunkedArray, fill: Fill | None) -> np.ndarr
                 return dense
             if None not in flat.shape:
                 return values.reshape(len(column), *flat.shape)
-    return array.to_numpy(zero_copy_only=False, writable=True)
+    return array.to_pandas(integer_object_nulls=True).to_numpy(object, copy=True)
 
 
 def _as_column(name: str, values: Any, rows: int) -> pa.Array:

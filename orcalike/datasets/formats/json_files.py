@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 from more_itertools import constrained_batches
 
-from orcalike.data.columns.types import CONVERSION_ERRORS
+from orcalike.data.columns.python_values import CONVERSION_ERRORS
 from orcalike.datasets.formats import text
 from orcalike.datasets.formats.json_shapes import Shape, with_text
 from orcalike.datasets.formats.json_stream import JsonStream

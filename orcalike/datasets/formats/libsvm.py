@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 from sklearn.datasets import load_svmlight_file
 
-from orcalike.data.columns.types import sparse_vectors
+from orcalike.data.columns.python_values import sparse_vectors
 from orcalike.datasets.formats import scanning, text
 from orcalike.datasets.lazy_table import LazyTable, conform, widened
 from orcalike.errors import DataError, reported_as

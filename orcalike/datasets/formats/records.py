@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from orcalike.data.columns.types import CONVERSION_ERRORS
+from orcalike.data.columns.python_values import CONVERSION_ERRORS
 from orcalike.errors import DataError
 
 ArrowTypes = Mapping[str, pa.DataType]

@@ -12,6 +12,7 @@ from orcalike.compat.data.shard import SparkXShards
 from orcalike.compat.data.source import ShardSource
 from orcalike.compat.data.tf.data import Dataset
 from orcalike.data.columns.binding import bind_features, infer_inputs
+from orcalike.data.columns.conversion import Conversion
 from orcalike.data.columns.mapping import rearranged
 from orcalike.data.columns.types import is_nested
 from orcalike.data.sources.base import TableSource
@@ -93,7 +94,7 @@ def columns_for(
 
 def _build(store: ModelStore, source: TableSource, features: Any) -> None:
     """As in Orca, a scalar column has the shape `(batch,)`, and several columns are a tuple."""
-    specs, _ = infer_inputs(source.schema, source.head, features, {})
+    specs, _ = infer_inputs(source.schema, source.head, features, Conversion())
     layout = specs.layout
     if isinstance(layout, list):
         layout = layout[0] if len(layout) == 1 else tuple(layout)
@@ -113,7 +114,10 @@ def _follow_the_data(store: ModelStore, source: TableSource, features: Any) -> N
     if not any(is_nested(fields[name]) for name in chosen):
         return
     groups = bind_features(source.schema, known, features).columns_by_tensor("input")
-    seen = {x.name: x.shape for x in infer_inputs(source.schema, source.head, groups, {})[0].items}
+    seen = {
+        x.name: x.shape
+        for x in infer_inputs(source.schema, source.head, groups, Conversion())[0].items
+    }
 
     def as_seen(spec: TensorSpec) -> TensorSpec:
         shape = seen[spec.name]
