@@ -22,7 +22,7 @@ def where_possible(
 ) -> Iterator[tuple[np.ndarray, T]]:
     """The results for the rows on which `work` succeeds, in their order and with their numbers.
 
-    What neither the error nor `find` can place, such as a damaged image, is found by halving.
+    What neither the error nor `find` can place is found by halving.
     """
     errors = DataError, UserCodeError, tf.errors.InvalidArgumentError
     while table.num_rows:
@@ -35,7 +35,7 @@ def where_possible(
                 return
             is_bad: Any = getattr(error, "bad_rows", None)
             if find is not None and np.shape(is_bad) != numbers.shape:
-                with contextlib.suppress(*errors):
+                with contextlib.suppress(Exception):  # as for a model that cannot be traced
                     is_bad = find(table, error)
         else:
             yield numbers, result

@@ -30,9 +30,8 @@ from orcalike.model.factory import ModelFactory
 from orcalike.model.keras_api import keras_api_of
 from orcalike.model.lazy_tf import Model, tf
 from orcalike.model.prediction import check_has_outputs, join_predictions, prediction_function
-from orcalike.model.probing import Probe
+from orcalike.model.refused_rows import refused_rows_function
 from orcalike.model.rows import slice_rows
-from orcalike.model.settings import with_settings_of
 from orcalike.model.signature import TensorSpecs, layout_of, leaves, map_leaves
 from orcalike.model.state import ModelState, loose_variables, read
 
@@ -90,12 +89,11 @@ class Predictor:
             return unusable_rows(table, self.binding.mappings)
         packed, binding = self._packed(table)
         (model, functions), (spec,) = _model(self), batch_spec(binding)
-        if (find := functions.get(f"indices of {spec!r}")) is None:
-            with with_settings_of(model), tf.device(CPU):
-                find = functions[f"indices of {spec!r}"] = Probe(model, spec, {}).out_of_range()
-        size = rows_at_once(binding)
+        size, key = rows_at_once(binding), f"refusals of {spec!r}"
         blocks = (packed.slice(first, size) for first in range(0, packed.num_rows, size))
-        return np.concatenate([find(to_batch(x, binding)[0], x.num_rows) for x in blocks])
+        with tf.device(CPU):
+            find = functions[key] = functions.get(key) or refused_rows_function(model, spec)
+            return np.concatenate([find(to_batch(x, binding)[0], x.num_rows) for x in blocks])
 
     def _scored(
         self, types: list[pa.DataType], transform: Transform | None, table: pa.Table

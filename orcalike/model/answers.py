@@ -22,9 +22,9 @@ from orcalike.model.stateful import stateful_rows
 
 _ROWS, _LENGTH, _IMAGE_SIDE = 4, 5, 64
 # Of the values, tried in this order, since an index or a logarithm does not take them all.
-_RANGES = ((-4, 9), (0, 9), (0, 2), (0, 1))
+_RANGES = ((-4, 9), (0, 2), (0, 1))
 _MOST_VALUES = 2**20  # in a row
-_WORDS = ("a", "the cat", "1", "B")
+_WORDS = ("1", "2", "10", "0.5")
 _TOLERANCE, _OF_HALF_PRECISION = 1e-3, 5e-2  # for another processor's arithmetic
 
 Run = Callable[[Model, Any], Any]
@@ -45,8 +45,11 @@ class Answers:
             return None
         if sum(math.prod(filter(None, spec.shape)) for spec in inputs.items) > _MOST_VALUES:
             return None
-        found = None
-        for bounds in _RANGES:
+        # TensorFlow prints each failure, so what is likely to fail is not tried.
+        api, found = keras_api_of(model), None
+        has_indices = any(isinstance(x, api.keras.layers.Embedding) for x in api.layers(model))
+        is_text = all(spec.dtype == "string" for spec in inputs.items)
+        for bounds in _RANGES[-1:] if is_text else _RANGES[has_indices:]:
             with contextlib.suppress(Exception):
                 found = cls(inputs, bounds, _outputs(model, inputs, bounds, run))
                 if all(np.isfinite(x).all() for x in found.outputs if x.dtype.kind == "f"):

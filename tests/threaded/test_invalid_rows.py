@@ -119,10 +119,30 @@ def checked_estimator():
     return est
 
 
-def test_what_no_check_foresees_is_found_by_halving():
-    def creator(config):
-        texts = keras.Input((), dtype="string", name="text")
-        return keras.Model(texts, keras.layers.Lambda(tf.strings.to_number, output_shape=())(texts))
+@pytest.mark.parametrize("kind", ["dense", "ragged", "sparse"])
+def test_rows_that_an_operation_of_the_model_refuses(kind):
+    class Parsing(keras.layers.Layer):
+        def call(self, x):
+            x = tf.sparse.to_dense(x, "") if kind == "sparse" else x
+            return tf.strings.to_number(x.to_tensor() if kind == "ragged" else x)[:, 0]
 
-    scored = estimator(creator).predict(pa.table({"text": list("1x34yz7")}), on_invalid="null")
-    assert scored["prediction"].to_pylist() == [1, None, 3, 4, None, None, 7]
+        def compute_output_spec(self, x):
+            return keras.KerasTensor((None,))
+
+    def creator(config):
+        options = {} if kind == "dense" else {kind: True}
+        texts = keras.Input((None,), dtype="string", name="text", **options)
+        return keras.Model(texts, Parsing()(texts))
+
+    est = estimator(creator)
+    for texts, expected in [("1x34yz7", [1, None, 3, 4, None, None, 7]), ("xy", [None, None])]:
+        with patch.object(predictor, "pack", wraps=predictor.pack) as pack:
+            scored = est.predict(pa.table({"text": [[x] for x in texts]}), on_invalid="null")
+        assert (scored["prediction"].to_pylist(), pack.call_count <= 3) == (expected, True)
+
+
+def test_what_no_check_foresees_is_found_by_halving():
+    est = estimator(lambda _: keras.Sequential([keras.Input((2, 2)), keras.layers.Flatten()]))
+    rows = pa.table({"features": [[[1, 2], [3, 4]], [[1, 2, 3], [4]], [[5, 6], [7, 8]]]})
+    scored = est.predict(rows, on_invalid="null")["prediction"]
+    assert scored.to_pylist() == [[1, 2, 3, 4], None, [5, 6, 7, 8]]
