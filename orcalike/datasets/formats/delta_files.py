@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +15,8 @@ from orcalike.datasets.formats.columnar import read_footers
 from orcalike.datasets.lazy_table import LazyTable, ReadTask
 from orcalike.errors import DataError
 from orcalike.io.files import File
+
+_Keys = tuple[FieldKey, FieldKey]
 
 
 @dataclass(frozen=True)
@@ -36,40 +37,30 @@ def scan_delta(files: list[DataFile], schema: pa.Schema, column_mapping: str) ->
         ) from None
     tasks, keys = [], _KEYS[column_mapping.casefold()]
     for one, (stored, parts) in zip(files, footers, strict=True):
-        names, first = {keys[0](field): field.name for field in stored}, 0
         if keys is _KEYS["id"] and not any(_FIELD_ID in (x.metadata or {}) for x in stored):
             raise DataError(f"{one.file} lacks the ids by which its table finds its columns.")
+        first = 0
         for part in parts:
             deleted = one.deleted[(first <= one.deleted) & (one.deleted < first + part.rows)]
             own = dataclasses.replace(one, deleted=deleted - first)
-            tasks.append(ReadTask(functools.partial(_read, part, own, names, keys), part.size))
+            tasks.append(ReadTask(functools.partial(_read, part, own, stored, keys), part.size))
             first += part.rows
     nullable = pa.schema(field_with_leaves(field, lambda kind: kind) for field in schema)
     return LazyTable(nullable, tuple(tasks))
 
 
 def _read(
-    part: RowGroups,
-    of: DataFile,
-    stored_names: dict[Any, str],
-    keys: tuple[FieldKey, FieldKey],
-    schema: pa.Schema,
+    part: RowGroups, of: DataFile, stored: pa.Schema, keys: _Keys, schema: pa.Schema
 ) -> Iterator[pa.Table]:
-    names = {x.name: stored_names.get(keys[1](x)) for x in schema if x.name not in of.partition}
+    wanted = {keys[1](field) for field in schema if field.name not in of.partition}
     kept, first = np.ones(part.rows, bool), 0
     kept[of.deleted] = False
-    for table in part.read([name for name in names.values() if name is not None]):
-        rows, columns = table.num_rows, []
-        for field in schema:
-            if field.name in of.partition:
-                values = pa.repeat(of.partition[field.name], rows)
-            elif (name := names[field.name]) is None:  # it was added after the file was written
-                values = pa.nulls(rows)
-            else:
-                values = as_one_array(table[name])
-            columns.append(converted(values, field.type, _widened, keys))
-        table, own = pa.table(columns, schema=schema), kept[first : first + rows]
-        first += rows
+    for read in part.read([field.name for field in stored if keys[0](field) in wanted]):
+        rows = converted(as_one_array(read.to_struct_array()), pa.struct(schema), _widened, keys)
+        columns = dict(zip(schema.names, rows.flatten(), strict=True))
+        columns |= {name: pa.repeat(x, len(rows)) for name, x in of.partition.items()}
+        table, own = pa.table(columns, schema=schema), kept[first : first + len(rows)]
+        first += len(rows)
         yield table if own.all() else table.filter(own)
 
 

@@ -39,10 +39,8 @@ class IcebergSnapshot:
         else:
             self.location = _metadata_file(locations.absolute(table, "table"))
             table = _opened(self.location)
-        current, known = (
-            table.metadata.current_snapshot_id,
-            [x.snapshot_id for x in table.snapshots()],
-        )
+        current = table.metadata.current_snapshot_id
+        known = [snapshot.snapshot_id for snapshot in table.snapshots()]
         if snapshot_id is not None and snapshot_id not in known:
             raise ArgumentError(
                 f"The Iceberg table has no snapshot {snapshot_id}, or it has expired. Its "
@@ -113,9 +111,7 @@ def _read(
     metadata: Any, io: Any, declared: Any, task: FileScanTask, schema: pa.Schema
 ) -> Iterator[pa.Table]:
     # `pyiceberg` takes from the manifest neither a required column nor a field of a struct.
-    fields = [
-        declared.find_field(name).model_copy(update={"required": False}) for name in schema.names
-    ]
+    fields = [declared.find_field(x).model_copy(update={"required": False}) for x in schema.names]
     partition = zip(metadata.specs()[task.file.spec_id].fields, task.file.partition, strict=False)
     known = {x.source_id: value for x, value in partition if str(x.transform) == "identity"}
     known = {number: value for number, value in known.items() if value is not None}
@@ -123,10 +119,8 @@ def _read(
     with reported_as(DataError, f"Cannot read {task.file.file_path}", *_FAILURES):
         batches = patiently(lambda: list(scan.to_record_batches([task])))
     for batch in batches:
-        columns = [converted(batch[x.name], x.type) for x in schema]
-        yield pa.table(
-            list(map(functools.partial(_completed, known), columns, fields)), schema=schema
-        )
+        pairs = zip((converted(batch[x.name], x.type) for x in schema), fields, strict=True)
+        yield pa.table([_completed(known, *pair) for pair in pairs], schema=schema)
 
 
 def _completed(known: dict[int, Any], values: pa.Array, field: Any) -> pa.Array:

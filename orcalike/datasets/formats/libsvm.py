@@ -15,20 +15,19 @@ from orcalike.io.files import File
 
 
 def scan_libsvm(files: list[File], num_features: int | None, zero_based: bool) -> LazyTable:
-    schema, size, scans = pa.schema([]), 0, []
+    schema, size, tasks = pa.schema([]), 0, []
+
+    def read(file: File, part: scanning.FilePart, wanted: pa.Schema) -> Iterator[pa.Table]:
+        yield conform(_parsed(file, part, size, zero_based)[0], wanted, file)
+
     for file in files:
         rows = {}
         for part in scanning.cut(file, "utf-8"):
             table, width = _parsed(file, part, num_features, zero_based)
             schema, size = widened(schema, table.schema, file), max(size, width)
             rows[part] = table.num_rows
-        scans.append((file, rows))
-
-    def read(file: File, part: scanning.FilePart, wanted: pa.Schema) -> Iterator[pa.Table]:
-        yield conform(_parsed(file, part, size, zero_based)[0], wanted, file)
-
-    tasks = (scanning.read_tasks(x, rows, functools.partial(read, x)) for x, rows in scans)
-    return LazyTable(schema, tuple(task for some in tasks for task in some))
+        tasks += scanning.read_tasks(file, rows, functools.partial(read, file))
+    return LazyTable(schema, tuple(tasks))
 
 
 def _parsed(

@@ -58,10 +58,8 @@ def open_text(file: File, encoding: str, part: FilePart = WHOLE) -> Iterator[Tex
     try:
         with _reading(file), file.open_decompressed() as stream:
             if part.size is not None:
-                seekable = (
-                    stream if isinstance(stream, pa.NativeFile) else pa.PythonFile(stream, "r")
-                )
-                stream = seekable.get_stream(part.start, part.size)
+                whole = stream if isinstance(stream, pa.NativeFile) else pa.PythonFile(stream, "r")
+                stream = whole.get_stream(part.start, part.size)
             yield io.TextIOWrapper(stream, codec, newline="")
     except UnicodeError as error:
         raise DataError(f"{file} is not valid {encoding} ({error}). {_NAME_IT}") from None
