@@ -63,7 +63,7 @@ class SerializedCode(Generic[T]):
         return self.sender == _THIS_PROCESS
 
     def load(self, *, registers: bool = False) -> T:
-        """Another process's objects replace those registered with Keras. `registers` adds ours."""
+        """Code from elsewhere registers its objects with Keras. Ours may add the missing ones."""
         if self.is_from_this_process:
             # cloudpickle would write the loaded methods into the user's own classes, which
             # would then never see a later change to a function or variable that they use.
@@ -72,9 +72,8 @@ class SerializedCode(Generic[T]):
         else:
             sys.path.extend(path for path in self.import_paths if path not in sys.path)
             value, registered = cloudpickle.loads(self.payload)
-        for module_name, entries in (
-            registered.items() if registers or not self.is_from_this_process else ()
-        ):
+            registers = True
+        for module_name, entries in registered.items() if registers else ():
             module = __import__(module_name, fromlist=["_"])
             by_name, by_object = (getattr(module, name) for name in _REGISTRIES[module_name])
             by_name.update(entries | by_name if self.is_from_this_process else entries)

@@ -83,7 +83,8 @@ class Call(abc.ABC):
 
     def command(self, task: messages.Task) -> messages.Command:
         state = self.store.state
-        answers = self.store.answers(state)
+        is_new = self.store.shipped_id != self.store.model_id
+        answers = self.store.answers(state) if is_new else None
         if is_large := large_state.is_large(state):
             self.store.release_model()
             state = state.without_variables()

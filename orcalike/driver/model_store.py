@@ -83,6 +83,7 @@ class ModelStore:
     Attributes:
         code: The factory, serialized. Read `state` first, which may change it.
         model_id: Changes whenever a worker's copy of the model cannot be used any more.
+        shipped_id: The `model_id` of which workers have built a copy like the driver's.
         loaded_digest: Of the weights that were last loaded from a file.
     """
 
@@ -90,6 +91,7 @@ class ModelStore:
         self.factory, self.rules, self.code = factory, rules, _serialized(factory)
         self.remembered = RememberedArguments()
         self.model_id = uuid.uuid4().hex
+        self.shipped_id: str | None = None
         self.loaded_digest: str | None = None
         self._workers, self._state = workers, ModelState()
         self._model: Model | None = None

@@ -1,7 +1,6 @@
 """Where an estimator's model came from: its recorded runs, and the datasets that trained it."""
 
 import contextlib
-import functools
 import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -53,32 +52,23 @@ class Provenance:
         """Gives a function to call with each epoch's number and logs."""
         experiment = experiment or self._experiment
         is_asked_for = experiment or os.environ.get(EXPERIMENT_VARIABLE)
-        with contextlib.nullcontext() if is_asked_for else autologged() as automatic:
+        with contextlib.ExitStack() as stack:
+            automatic = None if is_asked_for else stack.enter_context(autologged())
             recording, is_own = _start(automatic.experiment if automatic else experiment)
-            logs_model = automatic is None or automatic.logs_model
-            with (
-                self._recorded(recording, is_own, logs_model)
-                if recording
-                else contextlib.nullcontext()
-            ):
-                if recording is not None:
-                    recording.tag(store.MODEL_TAG, DIRECTORY)
-                    recording.settings(settings)
-                    recording.datasets(origins)
-                on_epoch = functools.partial(self._note_epoch, recording, origins)
-                yield on_epoch
-                on_epoch(0, {})  # a resumed fit may have had no epoch left
 
-    def _note_epoch(
-        self,
-        recording: Recording | None,
-        origins: list[Origin],
-        epoch: int,
-        logs: Mapping[str, Any],
-    ) -> None:
-        self.origins, self._last = list(dict.fromkeys([*self.origins, *origins])), recording
-        if recording is not None and logs:
-            recording.metrics(logs, epoch + 1)
+            def on_epoch(epoch: int, logs: Mapping[str, Any]) -> None:
+                self.origins, self._last = list(dict.fromkeys([*self.origins, *origins])), recording
+                if recording is not None and logs:
+                    recording.metrics(logs, epoch + 1)
+
+            if recording is not None:
+                logs_model = automatic is None or automatic.logs_model
+                stack.enter_context(self._recorded(recording, is_own, logs_model))
+                recording.tag(store.MODEL_TAG, DIRECTORY)
+                recording.settings(settings)
+                recording.datasets(origins)
+            yield on_epoch
+            on_epoch(0, {})  # a resumed fit may have had no epoch left
 
     def register(self, name: str, description: str, tags: Any) -> registry.ModelVersion:
         name, tags = registry.check_new_name(name), check_tags(tags)

@@ -87,6 +87,7 @@ class RecoveryLoop:
             task: Task | None = call.task()
             while task is not None:
                 results = self._execute(task)
+                call.store.shipped_id = call.store.model_id
                 if isinstance(results[0], Paused):
                     return State.ACQUIRING_WORKERS
                 task = call.finish(results)

@@ -30,6 +30,12 @@ class TableColumns:
     def __post_init__(self) -> None:
         self._forms = self.known.forms if self.known else {}
         self._zone = self.known.time_zone if self.known else None
+        # A model may be loaded without its transform, or be given one, and then gets other columns.
+        seen = self.known and self.known.transform
+        if seen and self.rules.transform is None:
+            self._forms = {n: form for n, form in self._forms.items() if n not in seen.made.names}
+        elif not seen and self.rules.transform is not None:
+            self._forms = {}
 
     def add(
         self, source: TableSource, argument: str, labelled: bool, *, may_be_invalid: bool
@@ -87,9 +93,8 @@ class TableColumns:
 
 def _is_time(kind: pa.DataType) -> bool:
     """Also for a struct or a map that holds one."""
-    return family_of(kind) == "time" or any(
-        _is_time(kind.field(n).type) for n in range(kind.num_fields)
-    )
+    inner = (kind.field(number).type for number in range(kind.num_fields))
+    return pa.types.is_timestamp(kind) or pa.types.is_date(kind) or any(map(_is_time, inner))
 
 
 def _after(conversion: Conversion, source: TransformedSource) -> Conversion:

@@ -5,7 +5,10 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from orcalike.errors import warn
 from orcalike.tracking.active_run import users_active_run
+from orcalike.tracking.store import load_mlflow
+from orcalike.utils.redaction import redacted
 
 _FLAVORS = ("keras", "tensorflow")
 
@@ -32,13 +35,15 @@ def autologged() -> Iterator[Autologged | None]:
     if flavor is None or (run and get_autologging_config(flavor, "exclusive", False)):
         yield None
         return
+    tags = {"mlflow.autologging": flavor, **(get_autologging_config(flavor, "extra_tags") or {})}
     with contextlib.ExitStack() as stack:
-        tags = {
-            "mlflow.autologging": flavor,
-            **(get_autologging_config(flavor, "extra_tags") or {}),
-        }
-        run = run or stack.enter_context(
-            mlflow.start_run(tags=tags, nested=bool(mlflow.active_run()))
-        )
-        experiment = mlflow.get_experiment(run.info.experiment_id).name
-        yield Autologged(experiment, get_autologging_config(flavor, "log_models", True))
+        try:
+            load_mlflow()
+            is_nested = mlflow.active_run() is not None  # in one that a callback has started
+            run = run or stack.enter_context(mlflow.start_run(tags=tags, nested=is_nested))
+            experiment = mlflow.get_experiment(run.info.experiment_id).name
+            asked = Autologged(experiment, get_autologging_config(flavor, "log_models", True))
+        except Exception as error:  # which never stops a fit in MLflow's own autologging either
+            warn(redacted(f"Autologging cannot record this fit ({str(error)[:300]})."))
+            asked = None
+        yield asked

@@ -63,9 +63,9 @@ BAD_TABLES = {
         r"`label_cols=\[\.\.\.\]`.*no column 'label'.*'id', 'features', 'y'",
     ),
     "unusable type": (
-        lambda df: df.withColumn("features", F.current_timestamp()),
+        lambda df: df.withColumn("features", F.create_map(F.lit("a"), "id")),
         {},
-        r"'features' in `feature_cols` has type timestamp.*\.cast\('double'\)",
+        r"'features' in `feature_cols` has type map.*withColumn.*\['some_key'\]",
     ),
     "no rows": (lambda df: df.where("id < 0"), {}, "`data` has no rows"),
     "no partitions": (lambda df: df.limit(0), {}, "`data` has no rows"),

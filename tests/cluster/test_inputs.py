@@ -262,10 +262,10 @@ TYPES = {
     ),
 }
 PASSENGERS = {
-    "date": (T.DateType(), datetime.date(1500, 3, 1), r"F\.unix_date"),
-    "timestamp": (T.TimestampType(), datetime.datetime(2026, 1, 2, 3, 4, 5, 678901), r"\.cast\("),
-    "map": (T.MapType(T.StringType(), T.LongType()), {"k": BIG, "n": None}, r"\['some_key'\]"),
-    "struct": (T.StructType().add("inner", T.LongType()), (BIG,), r"\['inner'\]"),
+    "date": (T.DateType(), datetime.date(1500, 3, 1)),
+    "timestamp": (T.TimestampType(), datetime.datetime(2026, 1, 2, 3, 4, 5, 678901)),
+    "map": (T.MapType(T.StringType(), T.LongType()), {"k": BIG, "n": None}),
+    "struct": (T.StructType().add("inner", T.LongType()), (BIG,)),
 }
 
 
@@ -311,7 +311,7 @@ def typed(spark):
         return model
 
     fields = {"number": (T.LongType(), [0, 1]), "one": (T.FloatType(), [1.0, 1.0]), **TYPES}
-    fields.update({name: (kind, [value, None]) for name, (kind, value, _) in PASSENGERS.items()})
+    fields.update({name: (kind, [value, None]) for name, (kind, value) in PASSENGERS.items()})
     schema = T.StructType([T.StructField(name, field[0]) for name, field in fields.items()])
     df = spark.createDataFrame(list(zip(*(f[1] for f in fields.values()), strict=True)), schema)
     est, features = estimator(creator), ["number", *TYPES]
@@ -337,9 +337,9 @@ def test_every_column_passes_through_predict_untouched(typed, typed_predictions)
     assert [row[: len(df.columns)] for row in typed_predictions] == [row[:] for row in df.collect()]
 
 
-@pytest.mark.parametrize("name", PASSENGERS)
-def test_a_type_that_no_tensor_holds_shows_its_conversion(typed, reference, name):
-    message = rf"'{name}' in `feature_cols` has type {name}.*withColumn.*{PASSENGERS[name][2]}"
+@pytest.mark.parametrize(("name", "advice"), [("map", "some_key"), ("struct", "'struct.inner'")])
+def test_a_type_that_no_tensor_holds_shows_its_conversion(typed, reference, name, advice):
+    message = rf"'{name}' in `feature_cols` has type {name}.*{advice}"
     with pytest.raises(orcalike.DataError, match=message):
         reference[0].fit(typed[0], feature_cols=name, label_cols="one")
 

@@ -135,11 +135,11 @@ def test_from_spark(spark):
 
 def test_csv(tmp_path, request):
     for number in (1, 2):
-        text = f'zip,name,price\r\n0{number},"Zoë ""Z""\nLee",{number}.10\r\n'
+        text = f'zip,name,price\r\n0{number},"Müller ""Z""\nLee",{number}.10\r\n'
         (tmp_path / f"{number}.csv").write_bytes(text.encode("cp1252"))
     shards = read_csv(str(tmp_path), dtype={2: str})
     assert shards.num_partitions() == 2
-    assert whole(shards).values.tolist()[1] == ["02", 'Zoë "Z"\nLee', "2.10"]
+    assert whole(shards).values.tolist()[1] == ["02", 'Müller "Z"\nLee', "2.10"]
     picked = read_csv(str(tmp_path), header=0, usecols=[2, 0], names=["a", "b"], index_col=0)
     assert picked.first().to_dict() == {"b": {"01": 1.1}}
 

@@ -7,6 +7,7 @@ import json
 import sys
 import uuid
 from pathlib import Path
+from unittest.mock import patch
 
 import keras
 import mlflow
@@ -303,6 +304,11 @@ def test_autolog_records_each_fit_as_one_run(autolog):
         history = est.fit(ROWS, 2, **options)
         est.evaluate(ROWS, verbose=0)
         assert (mlflow.last_active_run().info.run_id, mlflow.active_run()) == (history.run_id, None)
+        with (
+            patch.object(mlflow, "start_run", side_effect=OSError("no server")),
+            pytest.warns(OrcalikeWarning, match="cannot record this fit.*no server"),
+        ):
+            assert est.fit(ROWS, **options).run_id is None
         autolog(log_models=False)
         with mlflow.start_run() as own:
             assert est.fit(ROWS, **options).run_id == own.info.run_id

@@ -237,3 +237,15 @@ def test_a_part_gets_the_columns_that_feed_it_in_the_whole():
         np.testing.assert_allclose(np.stack(scored), expected, atol=1e-6)
     with pytest.raises(DataError, match="Say which columns"):  # no column feeds it
         est.predict(rows, using=lambda m: m.head)
+
+
+def test_a_model_that_is_loaded_without_its_transform_or_with_a_new_one(tmp_path):
+    def lengths(batch):
+        return {"x": list(map(len, batch["x"]))}
+
+    fitted(table(x=["abc"]), transform=lengths).save(tmp_path / "with.keras")
+    assert answers(Estimator.load(tmp_path / "with.keras", transform=None), table(x=[3])) == [3]
+    fitted(table(x=[1.0])).save(tmp_path / "plain.keras")
+    assert answers(
+        Estimator.load(tmp_path / "plain.keras", transform=lengths), table(x=["ab"])
+    ) == [2]

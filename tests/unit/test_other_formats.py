@@ -49,7 +49,7 @@ def test_libsvm_in_parts_and_in_files_of_different_widths(tmp_path, monkeypatch)
     monkeypatch.setattr(scanning, "_PART_BYTES", 100)
     (folder := tmp_path / "rows").mkdir()
     (folder / "a.txt").write_bytes((LIBSVM * 20).replace("\n", "\r\n").encode("utf-8-sig"))
-    (folder / "b.txt.gz").write_bytes(gzip.compress(b"2 qid:9 4:1\n"))
+    (folder / "b.txt.gz").write_bytes(gzip.compress(b"# from a Mac\r2 qid:9 4:1\r"))
     entry = Catalog(tmp_path / "db").register("svm", TabularDataset.from_libsvm_files(folder))
     assert len(entry.open()._lazy_table.tasks) > 2
     table = entry.open().to_arrow()

@@ -54,7 +54,9 @@ class Conversion:
 
     def may_refuse(self, given: pa.Field) -> bool:
         """Whether only its values can show that it is the same column as in training."""
-        families = family_of(given.type), family_of(self.forms.get(given.name, given.type))
+        if given.name not in self.forms:
+            return False
+        families = family_of(given.type), family_of(self.forms[given.name])
         return families[0] != families[1] and "null" not in families
 
     def roots(self, names: Iterable[str]) -> list[str]:
@@ -88,7 +90,9 @@ class Conversion:
         return read_flat_values(name, self.column(table, name), self.fills.get(name))
 
     def _takes_its_form(self, given: pa.Field) -> bool:
-        family = family_of(self.forms.get(given.name, pa.null()))
+        if given.name not in self.forms:
+            return False
+        family = family_of(self.forms[given.name])
         is_unreadable = pa.types.is_null(given.type) and declared_type(given) not in (
             "null",
             "void",

@@ -8,13 +8,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from orcalike.cluster.user_objects import slots_in
+from orcalike.cluster.user_objects import has_slots, slots_in
 from orcalike.data.columns.flat_values import as_one_array
 from orcalike.data.columns.python_values import CONVERSION_ERRORS
 from orcalike.data.columns.raw_columns import RawColumns, TransformColumns
 from orcalike.data.sources.transform import Columns, are_same
 from orcalike.data.sources.transformed import TransformedSource
 from orcalike.errors import DataError, UserCodeError
+from orcalike.utils.redaction import is_secret
 
 _MAX_COLUMNS_TO_LEAVE_OUT = 200  # one at a time
 _MAX_CONSTANTS = 100
@@ -111,7 +112,8 @@ class _Trials:
 
 
 def _constants_of(function: Any) -> Iterator[Any]:
-    pending = [function, *(slot.value for slot in slots_in(function))][::-1]
+    slots = slots_in(function) if has_slots(function) else ()
+    pending = [function, *(x.value for x in slots if not is_secret(x.path, x.value))][::-1]
     for _ in range(100 * _MAX_CONSTANTS):
         value = pending.pop() if pending else None
         if isinstance(value, str | int | float):

@@ -91,26 +91,19 @@ def _in_plain_types(table: pa.Table) -> pa.Table:
     """Ray has types of its own for arrays of different lengths, and for objects such as vectors."""
     for number, field in enumerate(table.schema):
         if _is_rays_own(field.type):
-            plain = table_of(
-                {
-                    field.name: [
-                        x for part in table.column(number).chunks for x in part.to_numpy(False)
-                    ]
-                }
-            )
+            rows = [row for part in table.column(number).chunks for row in part.to_numpy(False)]
+            plain = table_of({field.name: rows})
             table = table.set_column(number, plain.field(0), plain.column(0))
     return table
 
 
 def with_columns(dataset: "ray.data.Dataset", new: NewColumns) -> "ray.data.Dataset":
     def orcalike_predict(block: Any) -> pa.Table:
-        table = inputs = block
-        if not isinstance(block, pa.Table):
-            table = _as_ray_would(block)
+        is_arrow = isinstance(block, pa.Table)
+        table = block if is_arrow else _as_ray_would(block)
         if not table.num_columns:
             return table
-        if table is not block:
-            inputs = as_arrow(block.rename(columns=str)[list(new.inputs)])
+        inputs = block if is_arrow else as_arrow(block.rename(columns=str)[list(new.inputs)])
         for field, column in zip(new.fields, new.compute(inputs), strict=True):
             table = table.append_column(field, column)
         return table

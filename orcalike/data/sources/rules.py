@@ -59,9 +59,8 @@ class Rules:
                 return TransformedSource.tried(source, transform, argument)
             except (DataError, UserCodeError) as error:
                 if known is not None and not labelled:
-                    check_all_exist(
-                        conversion.with_fields(source.schema).names, known.required, "transform"
-                    )
+                    names = conversion.with_fields(source.schema).names
+                    check_all_exist(names, known.required, "transform")
                 is_of_rows = isinstance(error, UserCodeError) or error.bad_rows is not None
                 if not may_be_invalid or known is None or not is_of_rows:
                     raise

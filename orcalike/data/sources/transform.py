@@ -111,11 +111,11 @@ class Transform:
         if name in self.stand_ins.column_names:
             marks = [array.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)]
         elif is_nested(array.type):
-            values, owners, is_null = innermost(array)
-            has_null = np.zeros(len(array), bool)
-            if values.null_count:
+            if kind_of(array.type) is not None and _holds_null(array):
+                values, owners, is_null = innermost(array)
+                has_null = np.zeros(len(array), bool)
                 has_null[owners[values.is_null().to_numpy(zero_copy_only=False)]] = True
-            marks = [is_null, has_null] if kind_of(array.type) else []
+                marks = [is_null, has_null]
         elif array.null_count:
             repaired = filled(array, self.conversion.fills.get(name))
             is_lost = repaired.null_count and _has_no_null_in_numpy(element_type(array.type))
@@ -166,6 +166,10 @@ def are_same(one: pa.Array, other: pa.Array) -> bool:
 
 def _has_no_null_in_numpy(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_boolean(kind)
+
+
+def _holds_null(array: pa.Array) -> bool:
+    return bool(array.null_count) or (is_list(array.type) and _holds_null(array.flatten()))
 
 
 def _lacks_values(array: pa.Array) -> bool:

@@ -34,7 +34,7 @@ def _parsed(
     file: File, part: scanning.FilePart, size: int | None, zero_based: bool
 ) -> tuple[pa.Table, int]:
     with text.open_text(file, "utf-8", part) as lines:
-        content = io.BytesIO(lines.read().encode())
+        content = io.BytesIO(lines.read().replace("\r", "\n").encode())
     failure = f"{file} is not in LIBSVM's format, or needs another `zero_based` or `num_features`"
     with reported_as(DataError, failure, ValueError, OverflowError):
         matrix, labels, queries = load_svmlight_file(
