@@ -3,6 +3,7 @@
 import every_type
 import mlflow
 import numpy as np
+import pyarrow as pa
 import pytest
 import ray
 import tensorflow as tf
@@ -11,7 +12,9 @@ from pyspark.ml import Pipeline, PipelineModel
 from pyspark.sql.types import ArrayType, FloatType
 from support import estimator
 
+import orcalike
 from orcalike import DataError, OrcalikeWarning, tracking
+from orcalike.data.sources.staging import staged
 from orcalike.datasets import TabularDataset
 from orcalike.ml import KerasRegressor
 
@@ -67,6 +70,9 @@ def test_every_route_gives_the_same_tensors_and_prediction(
     assert (history["loss"], history["val_loss"]) == ([0], [0])
     for data in (arrow, files, ray.data.from_pandas(frame)):
         assert est.evaluate(data, verbose=0)["loss"] == 0
+    with staged(df.select("wait"), orcalike.init()) as parts:  # the way from a Spark outside Ray
+        waits = pa.concat_tables(table for read, _ in parts for table in read())
+    assert waits["wait"].to_pylist() == [row["wait"] for row in rows]
     swapped = arrow.set_column(arrow.schema.get_field_index("id"), "id", arrow["id"][::-1])
     assert est.evaluate(swapped, verbose=0)["loss"] >= 1
 

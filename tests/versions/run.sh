@@ -40,7 +40,7 @@ readmes_example() { engine_tests -k "readme and classic"; }
 oldest() {
   create python=3.11 openjdk=8
   install --resolution lowest-direct ".[$extras]" pyspark==3.5.0
-  unit_tests --ignore tests/unit/test_lakehouse.py # deltalake needs a later pyarrow
+  unit_tests --ignore-glob "*/test_lakehouse*.py" # deltalake needs a later pyarrow
   engine_tests
 }
 

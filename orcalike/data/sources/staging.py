@@ -6,14 +6,18 @@ import uuid
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+import pyarrow as pa
 import ray
 
 from orcalike.cluster import ray_session
 from orcalike.cluster.context import Context
 from orcalike.cluster.spark import is_connect
-from orcalike.data.sources.parquet import inspect_parquet
+from orcalike.data.columns.flat_values import as_one_array
+from orcalike.data.columns.nested_types import converted
+from orcalike.data.sources.parquet import RowGroups, inspect_parquet
 from orcalike.data.sources.ray_data import ReadFunction
 from orcalike.data.sources.spark_files import ROW_GROUP_BYTES, spark_path, write_parquet
+from orcalike.data.sources.spark_types import arrow_schema
 from orcalike.errors import ArgumentError, StorageError
 from orcalike.io import locations, storage
 from orcalike.io.files import File
@@ -87,8 +91,18 @@ def _not_shared(folder: str) -> StorageError:
 def staged(df: "DataFrame", context: Context) -> Iterator[list[tuple[ReadFunction, int]]]:
     folder = locations.join(staging_root(df, context), f"staged-{uuid.uuid4().hex}")
     try:
-        files, names = stage(df, folder), df.columns
+        files, schema = stage(df, folder), arrow_schema(df)
         parts = [part for file in files for part in inspect_parquet(file)[1]]
-        yield [(functools.partial(part.read, names), part.size) for part in parts]
+        yield [(functools.partial(_read, part, schema), part.size) for part in parts]
     finally:
         storage.delete_folder(folder)
+
+
+def _read(part: RowGroups, schema: pa.Schema) -> Iterator[pa.Table]:
+    """Spark writes an interval as a bare number of microseconds."""
+    intervals = [field for field in schema if "duration[" in str(field.type)]
+    for table in part.read(schema.names):
+        for field in intervals:
+            column = converted(as_one_array(table[field.name]), field.type)
+            table = table.set_column(table.schema.get_field_index(field.name), field.name, column)
+        yield table
