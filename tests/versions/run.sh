@@ -49,6 +49,7 @@ newest() {
   install "./slim[$extras,delta,iceberg]" "pyspark[connect]<4.4"
   unit_tests
   engine_tests
+  run_tests -m "not soak" tests/cluster/test_every_route.py
 }
 
 # What `pip install .` gives on the newest Python, beside the full MLflow.

@@ -19,7 +19,7 @@ from orcalike.data.sources.ray_data import ReadFunction
 from orcalike.data.sources.raydp import spark_to_ray
 from orcalike.data.sources.spark_cache import CacheEntry, cache_entry
 from orcalike.data.sources.spark_types import arrow_schema
-from orcalike.data.sources.spark_udf import udf_of_struct
+from orcalike.data.sources.spark_udf import allow_vectors, udf_of_struct
 from orcalike.data.sources.staging import staged
 
 if TYPE_CHECKING:
@@ -79,6 +79,7 @@ class SparkSource(TableSource):
     def with_columns(self, new: NewColumns) -> "DataFrame":
         from pyspark.sql import functions
 
+        allow_vectors(self._df.sparkSession, self.schema)
         plain = with_plain_names(self._df)
         aliases, names = plain.columns, self._df.columns + [field.name for field in new.fields]
         # As one text, since a call into Java for each column takes seconds on a wide table.

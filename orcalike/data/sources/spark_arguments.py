@@ -12,7 +12,7 @@ from orcalike.cluster.versions import check_spark
 from orcalike.data.columns.raw_columns import RawColumns
 from orcalike.data.sources.base import NewColumns, T, TableSource
 from orcalike.data.sources.handles import broadcast
-from orcalike.data.sources.spark_udf import udf_of_columns
+from orcalike.data.sources.spark_udf import allow_vectors, udf_of_columns
 from orcalike.errors import ArgumentError, ClusterError
 from orcalike.utils.checks import counted, listing
 
@@ -58,6 +58,7 @@ class ArgumentsSource(TableSource):
                 raise ArgumentError(f"The model's function got {given}. It takes {usage}.")
             return new.compute(arguments.rename_columns(names[:count]))
 
+        allow_vectors(spark.running_session(), raw.schema)
         udf = udf_of_columns(replace(new, compute=compute), f"Takes {usage}.")
         # Spark refuses such a function inside an aggregate, so only a random model gets one.
         return udf.asNondeterministic() if self._is_random else udf

@@ -10,12 +10,14 @@ from unittest.mock import patch
 
 import pyarrow as pa
 
+from orcalike.data.columns.types import is_vector
 from orcalike.data.sources.base import NewColumns
 from orcalike.utils.grouping import grouped_by_size
 
 if TYPE_CHECKING:
-    from pyspark.sql import Column
+    from pyspark.sql import Column, SparkSession
 
+_COLUMNAR_INPUT = "spark.sql.execution.arrow.pythonUDF.columnarInput.enabled"
 _COMPUTED_BYTES = 8 * 2**20  # at a time; Spark's own batches are too small to fill the model's
 
 
@@ -40,6 +42,14 @@ def udf_of_columns(new: NewColumns, description: str) -> Any:
 
     result = pa.struct(new.fields) if len(new.fields) > 1 else new.fields[0].type
     return _udf(compute, result, description)
+
+
+def allow_vectors(session: "SparkSession | None", schema: pa.Schema) -> None:
+    """With this setting on, Spark 4.3 fails any Python function on Parquet rows with a vector."""
+    if session is not None and any(is_vector(field.type) for field in schema):
+        with contextlib.suppress(Exception):  # where it is unknown, or cannot be changed
+            if session.conf.get(_COLUMNAR_INPUT) == "true":
+                session.conf.set(_COLUMNAR_INPUT, "false")
 
 
 def _udf(compute: Callable[[pa.Table], pa.Array], result: pa.DataType, description: str) -> Any:
