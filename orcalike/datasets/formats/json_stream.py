@@ -72,14 +72,14 @@ class JsonStream:
         size = depth = 0
         while piece:
             size += len(piece)
-            depth += sum(map(piece.count, "[{")) - sum(map(piece.count, "]}"))
+            depth += piece.count("[") + piece.count("{") - piece.count("]") - piece.count("}")
             if size > text.MAX_CHARACTERS + _PIECE_CHARACTERS:
                 raise text.too_long(self._file, self._line)
-            if depth > 100 * MAX_NESTING and not rows and '"' not in piece:
+            if depth > 100 * MAX_NESTING and (len(piece) < 1000 or '"' not in piece):
                 raise RecursionError  # before `ijson`, whose memory grows with the square of it
-            parser.send(_FINAL_NAN.sub("null", piece).encode())
-            yield from ((size // len(rows), self._plain(row)) for row in rows)
+            parser.send((_FINAL_NAN.sub("null", piece) if "NaN" in piece else piece).encode())
             if rows:
+                yield from ((size // len(rows), self._plain(row)) for row in rows)
                 size = depth = 0
                 rows.clear()
             self._line += piece[-1] in "\r\n"
