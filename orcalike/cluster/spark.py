@@ -20,10 +20,10 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
 # Connect has classes of its own, which in Spark 3.5 share no base with the classic ones.
-_TIME_ZONE = "spark.sql.session.timeZone"
 SESSION_MODULES = ("pyspark.sql", "pyspark.sql.connect.session")
 DATAFRAME_MODULES = ("pyspark.sql", "pyspark.sql.connect.dataframe")
 
+_TIME_ZONE = "spark.sql.session.timeZone"
 _DEFAULTS = {
     "spark.sql.execution.arrow.pyspark.enabled": "true",
     # Spark's 10,000 rows a batch pass Arrow's 2 GB with rows as small as a photograph.

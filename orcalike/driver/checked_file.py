@@ -1,7 +1,7 @@
 """Writes a model's file, and opens it again to see that it holds the same model."""
 
 import contextlib
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from orcalike.cluster import stored_code
@@ -21,21 +21,17 @@ class ChangedBySaving(ModelError):
     content = b""
 
 
-@dataclass(frozen=True)
-class CheckedFile:
-    """`code` holds the arguments `transform` and `custom_objects` of `load`, if it needs any."""
-
-    content: bytes
-    code: bytes | None = None
-
-
 def plain_file(store: ModelStore) -> bytes:
     """For a reader who passes the model's own classes and functions by their names."""
-    return _written(store, with_code=False).content
+    content, _ = _written(store, with_code=False)
+    return content
 
 
-def file_with_code(store: ModelStore) -> CheckedFile:
-    """Only a model that needs it has its definitions renamed, since `load` asks for those names."""
+def file_with_code(store: ModelStore) -> tuple[bytes, bytes | None]:
+    """The file, and the arguments `transform` and `custom_objects` of `load` if it needs any.
+
+    Only a model that needs it has its definitions renamed, since `load` asks for those names.
+    """
     try:
         return _written(store, with_code=True)
     except ModelError as error:
@@ -44,7 +40,9 @@ def file_with_code(store: ModelStore) -> CheckedFile:
         raise error
 
 
-def _written(store: ModelStore, *, with_code: bool, renames: bool = False) -> CheckedFile:
+def _written(
+    store: ModelStore, *, with_code: bool, renames: bool = False
+) -> tuple[bytes, bytes | None]:
     model, state = store.built_copy(), store.state
     with store.as_rank_0():
         answers = Answers.of(model, state.inputs)
@@ -68,7 +66,7 @@ def _written(store: ModelStore, *, with_code: bool, renames: bool = False) -> Ch
         error = ChangedBySaving(f"The saved model would not be this one: {fault}")
         error.content = content
         raise error
-    return CheckedFile(content, code)
+    return content, code
 
 
 def _shared_name(definitions: dict[str, list[Any]]) -> str | None:

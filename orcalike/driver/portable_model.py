@@ -31,8 +31,7 @@ class PortableModel:
 
     @classmethod
     def of(cls, store: ModelStore) -> "PortableModel":
-        saved = file_with_code(store)
-        return cls(saved.content, saved.code)
+        return cls(*file_with_code(store))
 
     def opened_with(self, load: Callable[..., T]) -> T:
         """Calls `Estimator.load`. Whoever opens this trusts its code, also that in the file."""
@@ -45,13 +44,13 @@ class PortableModel:
 def mlflow_model_of(store: ModelStore) -> MlflowModel:
     """A model that cannot be served is still stored, so that `load` opens it."""
     try:
-        saved = file_with_code(store)
+        content, code = file_with_code(store)
     except ShippingError as error:
         return MlflowModel(plain_file(store), why_not_served=str(error))
     try:
-        return MlflowModel(saved.content, saved.code, _served_columns(store))
+        return MlflowModel(content, code, _served_columns(store))
     except OrcalikeError as error:
-        return MlflowModel(saved.content, why_not_served=str(error))
+        return MlflowModel(content, why_not_served=str(error))
 
 
 def _served_columns(store: ModelStore) -> ServedColumns:

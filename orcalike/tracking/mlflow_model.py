@@ -112,9 +112,8 @@ def _input_type(field: pa.Field, columns: ServedColumns) -> Any:
     from mlflow.types.schema import AnyType, Array, DataType
 
     raw, kind = columns.raw, field.type
-    may_be_missing = field.name in columns.filled.union(
-        raw.transform.reads if raw.transform else ()
-    )
+    read_by_transform = raw.transform.reads if raw.transform else ()
+    may_be_missing = field.name in columns.filled or field.name in read_by_transform
     if field.name in raw.optional or (pa.types.is_integer(kind) and may_be_missing):
         return AnyType()
     if is_list(kind):

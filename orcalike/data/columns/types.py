@@ -40,7 +40,7 @@ def is_time(arrow_type: pa.DataType) -> bool:
 def is_vector(arrow_type: pa.DataType) -> bool:
     """Whether it is the struct in which Spark stores an ML vector."""
     names = [field.name for field in arrow_type] if pa.types.is_struct(arrow_type) else []
-    return names == ["type", "size", "indices", "values"]
+    return names == [field.name for field in VECTOR]
 
 
 def element_type(arrow_type: pa.DataType) -> pa.DataType:

@@ -115,7 +115,9 @@ def _constants_of(function: Any) -> Iterator[Any]:
     slots = slots_in(function) if has_slots(function) else ()
     pending = [function, *(x.value for x in slots if not is_secret(x.path, x.value))][::-1]
     for _ in range(100 * _MAX_CONSTANTS):
-        value = pending.pop() if pending else None
+        if not pending:
+            return
+        value = pending.pop()
         if isinstance(value, str | int | float):
             yield value
         elif isinstance(value, types.FunctionType):

@@ -33,11 +33,12 @@ def check_encoding(encoding: str | None) -> str | None:
 
 
 def encoding_of(file: File, given: str | None, may_look_like: str | None = None) -> str:
-    with _reading(file), file.open_decompressed() as stream:
+    with _reading(file):
         refuse_other_kinds(file, may_look_like)
         if given:
             return given
-        lines = stream.read(_CHUNK_BYTES).splitlines(keepends=True)
+        with file.open_decompressed() as stream:
+            lines = stream.read(_CHUNK_BYTES).splitlines(keepends=True)
     sample = b"".join(x for x in lines if b"\0" in x or not x.isascii())  # the others tell nothing
     guesses = chardet.detect_all(sample, True, encoding_era=chardet.EncodingEra.MODERN_WEB)
     likely = [x for x in guesses if x["confidence"] >= _RIVAL * guesses[0]["confidence"]]
