@@ -26,7 +26,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 java: $(INSTALLED)
-	@$(BIN)/python -c 'from orcalike.cluster.java import require_java; require_java()'
+	@$(BIN)/python -c 'from orcalike.cluster.spark.java import require_java; require_java()'
 
 demo: java
 	@$(BIN)/python tutorials/digits.py

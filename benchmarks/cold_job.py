@@ -33,7 +33,7 @@ def start_stock_spark():
     import peers
     import raydp
 
-    from orcalike.cluster.raydp_session import spark_settings
+    from orcalike.cluster.ray.raydp_session import spark_settings
 
     peers.start_ray(cpus=os.cpu_count() + 3)
     spark = raydp.init_spark("stock", 1, os.cpu_count(), "6g", configs=spark_settings({}))

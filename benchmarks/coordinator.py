@@ -20,10 +20,10 @@ import pytest
 from reporting import print_table, save
 
 import orcalike
-from orcalike.distributed.coordinator import OrcalikeCoordinator
-from orcalike.distributed.threads import ThreadCommunicator
+from orcalike.runtime.ray.coordinator import OrcalikeCoordinator
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from thread_communicator import ThreadCommunicator
 from threaded.cluster import ThreadedCluster
 
 STEPS, BATCH = 4, 256

@@ -18,12 +18,12 @@ import ray
 from reporting import NAMESPACES, has_namespaces, print_table, run_script, save
 from workloads import WIDE
 
+from orcalike.collectives.rounds import reduction_rounds
+from orcalike.data.batches.materialize import StoredBlocks
 from orcalike.data.batches.shuffle import POOL_BYTES, WINDOW_BYTES, RowOrder, share_of
-from orcalike.data.batches.stored_blocks import StoredBlocks
-from orcalike.distributed.coordinator import OrcalikeCoordinator
-from orcalike.distributed.messages import Progress
-from orcalike.distributed.rounds import reduction_rounds
-from orcalike.driver.members import seconds_between_checks
+from orcalike.protocol.events import Progress
+from orcalike.runtime.ray.coordinator import OrcalikeCoordinator
+from orcalike.runtime.ray.members import seconds_between_checks
 
 GRADIENT_BYTES, ROW_BYTES = 4 * 27_301, 4 * 70
 ROWS, MEGABITS = 1_100_000_000, 10_000

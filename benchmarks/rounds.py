@@ -57,7 +57,7 @@ def pass_packets_on(links):
 def connect():
     import tensorflow as tf
 
-    from orcalike.distributed import rendezvous
+    from orcalike.collectives import rendezvous
 
     group = rendezvous.connect(rendezvous.this_worker.seat, "", has_gpu=False, compression=None)
     ways = {

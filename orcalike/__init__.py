@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from orcalike.cluster.context import Context, init, shutdown
     from orcalike.cluster.worker_context import WorkerContext, worker_context
     from orcalike.datasets.converter import SparkConverter, make_spark_converter
-    from orcalike.distributed.fit_plan import TimeSplit
     from orcalike.estimator import Estimator
+    from orcalike.protocol.events import TimeSplit
     from orcalike.reporting.history import History
     from orcalike.tuning import AutoEstimator
 
@@ -71,7 +71,7 @@ _HOMES = {
     "Estimator": "estimator",
     "History": "reporting.history",
     "SparkConverter": "datasets.converter",
-    "TimeSplit": "distributed.fit_plan",
+    "TimeSplit": "protocol.events",
     "WorkerContext": "cluster.worker_context",
     "init": "cluster.context",
     "make_spark_converter": "datasets.converter",

@@ -1,8 +1,8 @@
 """Everything orcalike raises or warns of."""
 
 import contextlib
+import inspect
 import os
-import sys
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -86,7 +86,7 @@ class OrcalikeWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Issues an `OrcalikeWarning` that points at the nearest line outside this package."""
-    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
     is_ours = [file.startswith(os.path.dirname(__file__) + os.sep) for file in files]
     warnings.warn(message, OrcalikeWarning, stacklevel=[*is_ours, False].index(False) + 1)
 

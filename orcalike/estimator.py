@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self
 
 from orcalike.cluster.budget import Communication, Compression, WorkerRequest
-from orcalike.cluster.captures import refuse_unserializable
 from orcalike.data.batches.class_balance import BALANCED
 from orcalike.data.batches.holdout import Holdout
 from orcalike.data.columns.binding import ColumnChoice
@@ -17,37 +16,39 @@ from orcalike.data.sources.arrays import refuse_labels_as
 from orcalike.data.sources.dispatch import is_named_table
 from orcalike.data.sources.rules import Rules
 from orcalike.datasets.lineage import origins_of
-from orcalike.distributed.fit_plan import CheckMode, FitOptions
-from orcalike.driver import saving
-from orcalike.driver.adapt import adapt, check_adapted
-from orcalike.driver.callbacks import SerializedCallbacks
-from orcalike.driver.checkpointing import Checkpointing, Resume, Run
-from orcalike.driver.evaluate import EvaluateCall
-from orcalike.driver.export import export_model
-from orcalike.driver.fit import FitCall
-from orcalike.driver.fit_arguments import digests_of
-from orcalike.driver.inputs import Inputs, OnInvalid
-from orcalike.driver.model_facts import is_compiled, model_name
-from orcalike.driver.model_store import ModelStore
-from orcalike.driver.part_store import store_of_part
-from orcalike.driver.portable_model import mlflow_model_of
-from orcalike.driver.predict import PredictCall, arguments_of_udf, columns_to_serve
-from orcalike.driver.provenance import Provenance, check_experiment
-from orcalike.driver.recompile import recompile
+from orcalike.driver.calls import saving
+from orcalike.driver.calls.adapt import adapt, check_adapted
+from orcalike.driver.calls.evaluate import EvaluateCall
+from orcalike.driver.calls.export import export_model
+from orcalike.driver.calls.fit import FitCall
+from orcalike.driver.calls.predict import PredictCall, arguments_of_udf, columns_to_serve
+from orcalike.driver.calls.recompile import recompile
+from orcalike.driver.inputs.callbacks import SerializedCallbacks
+from orcalike.driver.inputs.tables import Inputs, OnInvalid
+from orcalike.driver.models.facts import is_compiled, model_name
+from orcalike.driver.models.part import store_of_part
+from orcalike.driver.models.portable import mlflow_model_of
+from orcalike.driver.models.provenance import Provenance, check_experiment
+from orcalike.driver.models.store import ModelStore
+from orcalike.driver.resuming.checkpointing import Checkpointing, Resume, Run
+from orcalike.driver.resuming.fit_arguments import digests_of
 from orcalike.driver.workers import Workers
 from orcalike.errors import ArgumentError
 from orcalike.io.locations import Location, absolute
+from orcalike.model.building.devices import use_only_gpus
+from orcalike.model.building.factory import ModelFactory
+from orcalike.model.building.seeding import new_seed
 from orcalike.model.classes import ClassNames
-from orcalike.model.factory import ModelFactory
-from orcalike.model.file import ArchiveCreator
+from orcalike.model.files.archive import ArchiveCreator
 from orcalike.model.inspection import check_compiled
-from orcalike.model.seeding import new_seed
-from orcalike.model.signature import leaves
+from orcalike.protocol.commands import CheckMode, FitOptions
 from orcalike.reporting.history import History
 from orcalike.reporting.profile import Profile
 from orcalike.reporting.progress import Display
+from orcalike.shipping.captures import refuse_unserializable
 from orcalike.tracking import ModelVersion
 from orcalike.utils import checks, markup
+from orcalike.utils.nests import leaves
 from orcalike.utils.redaction import redacted
 
 
@@ -72,7 +73,9 @@ class Estimator:
         config: Any = None,
     ) -> None:
         self._given_config = config
-        self._store, self._workers, self._run = store, workers, run
+        self._store = store
+        self._workers = workers
+        self._run = run
         self._checkpointing = self._new_checkpointing()
         self._provenance = Provenance(experiment, functools.partial(mlflow_model_of, store))
 
@@ -108,7 +111,8 @@ class Estimator:
             config: A dict that is passed to `model_creator` and to data creators.
             num_workers: The number of workers. The default is one for each node, or one for each
                 GPU. With `(min, max)`, the estimator uses as many as the nodes can hold, and
-                follows the cluster as nodes leave and join.
+                follows the cluster as nodes leave and join. With 0, it trains in your own process
+                and starts no cluster.
             cores_per_worker: The number of cores for each worker. By default a node's cores are
                 divided among its workers.
             memory_per_worker: The memory to reserve for each worker, such as `"4g"`.
@@ -173,11 +177,12 @@ class Estimator:
         run = None
         if model_dir is not None:
             run = Run(absolute(model_dir, "model_dir"), seed and own_seed, digests_of(arguments))
-        if starts := not isinstance(model_creator, ArchiveCreator):  # which may only ever predict
-            workers.connect()
+        runtime = None if isinstance(model_creator, ArchiveCreator) else workers.runtime
         store = ModelStore(factory, rules, workers.count)
-        if starts:
-            workers.start_early()
+        if runtime is not None:  # a loaded model may only ever predict
+            runtime.start_early()
+        if use_gpu and not request.is_local:
+            use_only_gpus([])  # they are for the workers
         return cls(store, workers, run, experiment, config)
 
     def fit(
@@ -302,7 +307,8 @@ class Estimator:
         if validation_data is not None:
             inputs.add(validation_data, "validation_data")
         self._warm_up()
-        display, hooks = Display(verbose, epochs), self._serialized(callbacks)
+        display = Display(verbose, epochs)
+        hooks = self._serialized(callbacks)
         profiling = None if profile is None else Profile(absolute(profile, "profile"))
         parts = options, hooks, checkpointing, on_epoch, profiling, balances
         call = FitCall(self._workers, inputs, display, *parts)
@@ -310,7 +316,8 @@ class Estimator:
             if checkpointing is not None:
                 stack.callback(checkpointing.close)
                 checkpointing.begin(resume, arguments, hooks.originals)
-            factory, origins = self._store.factory, origins_of(data, validation_data)
+            factory = self._store.factory
+            origins = origins_of(data, validation_data)
             settings = {"epochs": epochs, "batch_size": batch_size, "seed": factory.seed}
             settings["num_workers"] = self._workers.count
             settings |= {f"config.{name}": value for name, value in factory.config.items()}
@@ -359,7 +366,8 @@ class Estimator:
             ClusterError: The workers or Spark did not start, or were lost too often.
         """
         refuse_labels_as("batch_size", batch_size, "evaluate")
-        steps, batch_size = checks.check_optional_int("steps", steps), self._batch_size(batch_size)
+        steps = checks.check_optional_int("steps", steps)
+        batch_size = self._batch_size(batch_size)
         columns = feature_cols, label_cols, sample_weight_col
         inputs = Inputs(self._store, batch_size, *columns, data_config)
         inputs.add(data, "data")
@@ -402,7 +410,8 @@ class Estimator:
         Returns:
             For a table, the same kind of table with the new columns added. For arrays or a data
             creator, NumPy arrays. A Spark DataFrame or a Ray Dataset stays lazy, and always uses
-            the weights of this moment. orcalike's own datasets give a Ray Dataset.
+            the weights of this moment. orcalike's own datasets give a Ray Dataset, or with
+            `num_workers=0` an Arrow table.
 
         Raises:
             ArgumentError: The data already has a column of that name, or an argument cannot be
@@ -644,9 +653,11 @@ class Estimator:
         self.shutdown()
 
     def _repr_html_(self) -> str:
-        store, state, remembered = self._store, self._store.state, self._store.remembered
-        weights = sum(values.size for values in state.weights or ())
-        size = "not built yet" if state.weights is None else f"{weights:,} weights"
+        store = self._store
+        state = self._store.state
+        remembered = self._store.remembered
+        weights = sum(values.size for values in state.values("weights"))
+        size = "not built yet" if not state.is_built else f"{weights:,} weights"
         facts = {
             "Workers": self._workers.count,
             "Model": f"{store.fact(model_name)}, {size}",
@@ -686,6 +697,6 @@ class Estimator:
         return checks.check_optional_int("batch_size", given) or self._store.remembered.batch_size
 
     def _warm_up(self) -> None:
-        self._workers.acquire()  # the workers start while the model is built and the data read
+        self._workers.lease()  # the workers start while the model is built and the data read
         if not self._store.fact(is_compiled):
             check_compiled(self._store.model)

@@ -10,18 +10,18 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from orcalike.cluster.spark import time_zone_of_this_task
+from orcalike.cluster.spark.sessions import time_zone_of_this_task
 from orcalike.data.columns.binding import check_all_exist
 from orcalike.data.columns.conversion import Conversion
 from orcalike.data.columns.flat_values import read_flat_values
 from orcalike.data.columns.python_values import CONVERSION_ERRORS, to_arrow_array
 from orcalike.data.columns.raw_columns import RawColumns
 from orcalike.data.columns.types import is_list
-from orcalike.driver.portable_model import PortableModel
+from orcalike.driver.models.portable import PortableModel
 from orcalike.errors import DataError, reported_as
 from orcalike.estimator import Estimator
+from orcalike.patches.mlflow import pass_frames_unchanged
 from orcalike.tracking import mlflow_model
-from orcalike.tracking.mlflow_inputs import pass_frames_unchanged
 
 
 class ServedModel:

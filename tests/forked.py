@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import traceback
 
-from orcalike.distributed import rendezvous
+from orcalike.collectives import rendezvous
 
 WAIT_S = 150
 

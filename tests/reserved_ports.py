@@ -1,6 +1,6 @@
 """Ports for the servers that tests start."""
 
-from orcalike.distributed.ports import hold_free_port
+from orcalike.collectives.ports import hold_free_port
 
 _held = []
 

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from support import estimator, regressor
 
-from orcalike.data.sources.spark import SparkSource
+from orcalike.data.sources.spark.frame import SparkSource
 
 
 def assert_only_features_cross(spark):

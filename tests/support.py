@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 import ray
 import tensorflow as tf
+from thread_communicator import ThreadCommunicator
 
 from orcalike import Estimator, worker_context
 from orcalike.cluster.budget import WORKER_SLOT
-from orcalike.distributed.communicator import SingleProcessCommunicator
-from orcalike.distributed.node import SharedMemoryCommunicator
-from orcalike.distributed.shared_memory import SharedMemory
-from orcalike.distributed.threads import ThreadCommunicator
+from orcalike.collectives.communicator import SingleProcessCommunicator
+from orcalike.collectives.node import SharedMemoryCommunicator
+from orcalike.collectives.shared_memory import SharedMemory
 
 SEED = 7
 DEFAULTS = {"seed": SEED}  # of `estimator`

@@ -5,15 +5,18 @@ import shutil
 import tempfile
 from argparse import Namespace
 from collections.abc import Callable
-
-import ray
+from importlib import metadata
 
 from orcalike.cli import installation
-from orcalike.cluster import java, raydp_session
 from orcalike.cluster.context import init
+from orcalike.cluster.ray import raydp_session
+from orcalike.cluster.ray.nodes import hosts_by_node
+from orcalike.cluster.ray.tasks import run_on
 from orcalike.cluster.scratch import Scratch
+from orcalike.cluster.spark import java
 from orcalike.errors import ClusterError, OrcalikeError, StorageError
 from orcalike.jobs.server import JobServer
+from orcalike.patches.ray import machine_memory
 from orcalike.utils.checks import counted, format_bytes
 
 _LEAST_DISK = 2 * 2**30
@@ -49,7 +52,7 @@ def _disk() -> str:
 
 
 def _shared_memory() -> str:
-    memory = ray._common.utils.get_system_memory()  # a container's own limit
+    memory = machine_memory()
     free = shutil.disk_usage("/dev/shm").free
     if free < memory * _LEAST_SHARED_MEMORY:
         raise StorageError(
@@ -62,14 +65,15 @@ def _shared_memory() -> str:
 
 def _cluster(address: str | None) -> str:
     if address is not None and "://" in address:
-        if (theirs := JobServer(address).ray_version) != ray.__version__:
+        theirs = JobServer(address).ray_version
+        ours = metadata.version("ray")
+        if theirs != ours:
             raise ClusterError(
-                f"It runs Ray {theirs}, and this machine {ray.__version__}. Install the same "
-                "orcalike on both."
+                f"It runs Ray {theirs}, and this machine {ours}. Install the same orcalike on both."
             )
         return f"a job server of Ray {theirs}. For its nodes, run `doctor --address auto` on one."
     with init(address):
-        nodes = {one["NodeID"]: one["NodeManagerAddress"] for one in ray.nodes() if one["Alive"]}
+        nodes = hosts_by_node()
         problems = [f"{host} {text}" for node, host in nodes.items() for text in _differences(node)]
     if problems:
         with_java = f", and {java.wanted()} first on the PATH of `ray start`"
@@ -81,11 +85,9 @@ def _cluster(address: str | None) -> str:
 
 
 def _differences(node: str) -> list[str]:
-    place = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
-    probe = ray.remote(num_cpus=0, scheduling_strategy=place)(_node_facts)
     try:
-        stack, java_version = ray.get(probe.remote(), timeout=_NODE_TIMEOUT_S)
-    except ray.exceptions.RayError as error:
+        stack, java_version = run_on(node, _node_facts).get(_NODE_TIMEOUT_S)
+    except Exception as error:
         return [f"cannot run orcalike ({str(error).strip().splitlines()[-1]})"]
     here = installation.stack()
     found = [f"has {x} {stack[x]}, not {ours}" for x, ours in here.items() if stack[x] != ours]

@@ -11,9 +11,12 @@ import sys
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from orcalike.cluster import java, raydp_session, spark, versions
+from orcalike.cluster.ray import raydp_session
+from orcalike.cluster.spark import java, sessions
+from orcalike.cluster.spark.sessions import SPARK_VERSIONS, harm_of_pandas
 from orcalike.errors import ClusterError
-from orcalike.model.keras_api import keras_apis_in_use
+from orcalike.patches.keras.api import keras_apis_in_use
+from orcalike.patches.ray import check_ray
 from orcalike.utils.checks import counted
 
 _MUST_MATCH = ("ray", "pyspark", "tensorflow", "keras", "pyarrow")
@@ -23,7 +26,7 @@ _ABOUT_GPUS = re.compile(r"cuda|cuInit|GPU|dlopen|dlerror", re.IGNORECASE)
 
 
 def check_java() -> str:
-    if spark.installed_version() is None or "SPARK_REMOTE" in os.environ:
+    if sessions.installed_version() is None or "SPARK_REMOTE" in os.environ:
         return "not needed without a Spark on this machine"
     home = java.find_java_home()
     return f"{java.java_version(home / 'bin' / 'java')} in {home}"
@@ -45,21 +48,21 @@ def check_versions() -> str:
     }
     if wrong:
         raise ClusterError(f"{', '.join(wrong.values())}. Run: pip install {' '.join(wrong)}")
-    versions.check_ray()
-    versions.check_ray_libraries()
+    check_ray()
+    from orcalike.patches.ray_train import check_ray_libraries  # takes seconds to import
+
+    check_ray_libraries()
     for api in keras_apis_in_use():
         api.check_version()
     return ", ".join(f"{name} {version}" for name, version in stack().items() if version)
 
 
 def check_spark() -> str:
-    if (version := spark.installed_version()) is None:
+    if (version := sessions.installed_version()) is None:
         return "not installed, so tables come from pandas, Arrow, Ray and files"
-    if not SpecifierSet(versions.SPARK_VERSIONS).contains(version, prereleases=True):
-        raise ClusterError(
-            f"{version} is untested. Run: pip install 'pyspark{versions.SPARK_VERSIONS}'"
-        )
-    if harm := versions.harm_of_pandas():
+    if not SpecifierSet(SPARK_VERSIONS).contains(version, prereleases=True):
+        raise ClusterError(f"{version} is untested. Run: pip install 'pyspark{SPARK_VERSIONS}'")
+    if harm := harm_of_pandas():
         raise ClusterError(harm)
     return f"{version}, {'on Ray through RayDP' if raydp_session.is_usable() else 'outside Ray'}"
 

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 import psutil
 
-from orcalike.driver.provenance import check_experiment
+from orcalike.driver.models.provenance import check_experiment
 from orcalike.errors import ArgumentError, ClusterError
 from orcalike.jobs.records import JobRecord
 from orcalike.jobs.request import JobRequest

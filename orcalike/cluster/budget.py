@@ -43,9 +43,11 @@ class WorkerRequest:
         """Takes the arguments of `from_keras`, and ignores those that are not about workers."""
         min_count, count = checks.check_count_or_range("num_workers", given.get("num_workers"))
         cores = checks.check_optional_int("cores_per_worker", given.get("cores_per_worker"))
-        if (memory := given.get("memory_per_worker")) is not None:
+        memory = given.get("memory_per_worker")
+        if memory is not None:
             memory = checks.check_bytes("memory_per_worker", memory)
-        communication, compression = given.get("communication", "auto"), given.get("compression")
+        communication = given.get("communication", "auto")
+        compression = given.get("compression")
         return cls(
             count=count,
             min_count=min_count,
@@ -58,6 +60,10 @@ class WorkerRequest:
             ),
             compression=checks.check_choice("compression", compression, (None, "bfloat16")),
         )
+
+    @property
+    def is_local(self) -> bool:
+        return self.count == 0
 
     @property
     def least(self) -> int:
@@ -178,7 +184,8 @@ def _workers_that_fit(request: WorkerRequest, node: Resources) -> int:
 
 
 def refusal(request: WorkerRequest, nodes: list[Resources]) -> str:
-    limit, cores = room_for(request, nodes), sum(map(usable_cores, nodes))
+    limit = room_for(request, nodes)
+    cores = sum(map(usable_cores, nodes))
     workers = (request.min_count, request.count) if request.min_count else request.least
     asked = [f"num_workers={workers}"]
     has = [checks.counted(len(nodes), "node"), checks.counted(cores, "core")]

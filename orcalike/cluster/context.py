@@ -7,26 +7,29 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-import ray
-
-from orcalike.cluster import budget, java, ray_on_spark, ray_session, raydp_session, spark, versions
+from orcalike.cluster import budget
 from orcalike.cluster.logs import EngineLog
+from orcalike.cluster.ray import lifecycle, on_spark, raydp_session
+from orcalike.cluster.ray.nodes import is_connected, live_nodes
 from orcalike.cluster.scratch import Scratch
-from orcalike.cluster.settings import MEMORY_SHARE, Settings
-from orcalike.cluster.spark_launcher import SparkLauncher
+from orcalike.cluster.settings import MEMORY_FRACTION, Settings, last_context, running_context
+from orcalike.cluster.spark import java
+from orcalike.cluster.spark.launcher import SparkLauncher
 from orcalike.errors import ArgumentError, ClusterError, warn
 from orcalike.io.locations import Location, absolute
+from orcalike.patches.ray import check_ray, machine_cores
+from orcalike.patches.spark import running_session
 from orcalike.utils import checks, markup
+from orcalike.utils.environment import environment
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
 _lock = threading.RLock()
-_current: "Context | None" = None
 
 
 class Context:
@@ -37,22 +40,22 @@ class Context:
     """
 
     def __init__(self, settings: Settings) -> None:
-        versions.check_ray()
+        check_ray()
         self.settings = settings
         self.closed = False
         self._log = EngineLog()
         self.log_path: Path = self._log.path
         self.started_ray = False  # on this machine alone
-        self.is_on_executors = bool(settings.spark and ray_on_spark.can_host_ray(settings.spark))
+        self.is_on_executors = bool(settings.spark and on_spark.can_host_ray(settings.spark))
         with contextlib.ExitStack() as undo:
             undo.callback(self._log.close)
             self.scratch = undo.enter_context(Scratch(settings.scratch_dir))
-            undo.enter_context(ray_session.environment(**engine_environment()))
-            reused = ray.is_initialized()
+            undo.enter_context(environment(**engine_environment()))
+            reused = is_connected()
             self._log.capture_ray_output(engines_only=reused)
             self._log.capture_loggers()
             if self.is_on_executors:
-                undo.enter_context(self._ray_on_executors())
+                undo.enter_context(on_spark.ray_on_executors(settings.spark, settings, self._log))
             elif not reused:
                 undo.enter_context(self._ray())
             self._undo = undo.pop_all()
@@ -99,15 +102,17 @@ class Context:
     def __repr__(self) -> str:
         if self.closed:
             return "<orcalike.Context: shut down>"
-        nodes = ray_session.live_nodes()
+        nodes = live_nodes()
         cores = sum(map(budget.usable_cores, nodes))
         return f"<orcalike.Context: nodes={len(nodes)}, cores={cores}, log={self.log_path}>"
 
     def _repr_html_(self) -> str:
         if self.closed:
             return markup.card("orcalike.Context", {"State": "shut down"})
-        nodes, session = ray_session.live_nodes(), spark.running_session()
-        total, kind = budget.capacity(nodes), "local" if self.started_ray else "joined"
+        nodes = live_nodes()
+        session = running_session()
+        total = budget.capacity(nodes)
+        kind = "local" if self.started_ray else "joined"
         kind = "on Spark's executors" if self.is_on_executors else kind
         facts = {
             "Ray": f"{kind}, {checks.counted(len(nodes), 'node')}",
@@ -123,37 +128,18 @@ class Context:
         address = self.settings.address or os.environ.get("RAY_ADDRESS") or "local"
         given = dict(self.settings.ray_options or {})
         if address != "local" and self.settings.spark is None:
-            return ray_session.joined_ray(address, log=self._log.file, **given)
+            return lifecycle.joined_ray(address, log=self._log.file, **given)
         self.started_ray = True
-        memory, store = self.settings.memory, self.settings.object_store_memory
+        memory = self.settings.memory
+        store = self.settings.object_store_memory
         ours = {
-            "object_store_memory": store or (memory and int(memory * MEMORY_SHARE)),
+            "object_store_memory": store or (memory and int(memory * MEMORY_FRACTION)),
             "object_spilling_directory": str(self.scratch.new_folder("spill")),
         }
-        cores = self.settings.cores or max(int(ray._private.utils.get_num_cpus()), 1)
+        cores = self.settings.cores or machine_cores()
         # Another Spark may belong to a cluster, whose executors must reach this machine.
         private = {"SPARK_LOCAL_IP": "127.0.0.1"} if raydp_session.is_usable() else {}
-        return ray_session.local_ray(cores, self._log.file, private, **ours | given)
-
-    @contextlib.contextmanager
-    def _ray_on_executors(self) -> Iterator[None]:
-        settings = self.settings
-        options: dict[str, Any] = {
-            "memory_worker_node": settings.memory,
-            "object_store_memory_worker_node": settings.object_store_memory,
-            "ray_temp_root_dir": settings.scratch_dir,
-        }
-        cluster = ray_on_spark.ray_on_executors(
-            settings.spark, settings.num_executors, settings.cores, self._log, **options
-        )
-        with (
-            cluster as (address, wanted),
-            ray_session.joined_ray(address, log=self._log.file, **(settings.ray_options or {})),
-        ):
-            ray_on_spark.close_roots_to_others()
-            if (nodes := len(ray_session.live_nodes()) - 1) < wanted:
-                warn(f"Ray has started on only {nodes} of {wanted} executors; see {self.log_path}.")
-            yield
+        return lifecycle.local_ray(cores, self._log.file, private, **ours | given)
 
     def _before_spark_starts(self) -> None:
         self.on_shutdown(self._spark.stop)
@@ -214,11 +200,10 @@ def init(
         ClusterError: Ray did not start, or no cluster answers at `address`.
         StorageError: `scratch_dir` cannot be written.
     """
-    global _current
     if address is not None and not isinstance(address, str):
         raise ArgumentError(f"`address` must be 'auto' or 'host:port', got {address!r}.")
     if spark is not None:
-        ray_on_spark.check_session(spark)
+        on_spark.check_session(spark)
         if address is not None or spark_conf:
             raise ArgumentError(
                 "`spark` starts Ray on a session that is already running, so it goes with neither "
@@ -239,27 +224,25 @@ def init(
         **{name: checks.check_bytes(name, size) for name, size in given.items()},
     )
     with _lock:
-        if _current is not None and not ray.is_initialized():
-            _current.shutdown()  # somebody stopped Ray under it
-        if _current is None or _current.closed:
-            _current = Context(settings)
-            atexit.register(_current.shutdown)
-        elif settings not in (Settings(), _current.settings):
+        if not is_connected():
+            shutdown()  # in case somebody has stopped Ray under it
+        context = running_context()
+        if context is None:
+            context = Context(settings)
+            last_context[:] = [context]
+            atexit.register(context.shutdown)
+        elif settings not in (Settings(), context.settings):
             warn(
                 "orcalike is already running, so these arguments of `init` have no effect. "
                 "Call `orcalike.shutdown()` first to change them."
             )
-        return _current
-
-
-def running_context() -> Context | None:
-    """Returns the context that `init` has started, and never starts one."""
-    return None if _current is None or _current.closed else _current
+        return context
 
 
 def quiet_imports() -> None:
     """Call after importing a Ray library, which puts its own handlers on the screen."""
-    if (context := running_context()) is not None:
+    context = running_context()
+    if context is not None:
         context._log.capture_loggers()
 
 
@@ -268,8 +251,8 @@ def shutdown() -> None:
 
     Estimators keep their models, and start Ray again when they next need workers.
     """
-    if _current is not None:
-        _current.shutdown()
+    for context in last_context:
+        context.shutdown()
 
 
 def engine_environment() -> dict[str, str]:

@@ -4,11 +4,8 @@ import contextlib
 import re
 from collections.abc import Iterator
 
-import ray
-from ray.exceptions import NodeDiedError, ObjectLostError, RayActorError, WorkerCrashedError
-
 from orcalike import errors
-from orcalike.cluster.context import running_context
+from orcalike.cluster.settings import running_context
 from orcalike.utils.checks import is_instance
 from orcalike.utils.redaction import redacted
 
@@ -18,14 +15,16 @@ _SPARK_ERRORS = (("py4j.protocol", "Py4JJavaError"), ("pyspark.errors", "PySpark
 _PYTHON_TRACEBACK = re.compile(
     r"Traceback \(most recent.*?(?=\n\tat |\nJVM stacktrace|\Z)", re.DOTALL
 )
-_LOSSES = (NodeDiedError, ObjectLostError, RayActorError, WorkerCrashedError)
+_DEATHS = ("NodeDiedError", "ObjectLostError", "RayActorError", "WorkerCrashedError")
 
 
 @contextlib.contextmanager
-def explaining_ray_failures(doing: str) -> Iterator[None]:
+def explaining_task_failures(doing: str) -> Iterator[None]:
     try:
         yield
-    except ray.exceptions.RayError as error:
+    except Exception as error:
+        if not is_rays(error):
+            raise
         raise _explain(error, doing) from None
 
 
@@ -52,6 +51,10 @@ def explaining_spark_failures(argument: str) -> Iterator[None]:
         ) from None
 
 
+def is_rays(error: BaseException, kind: str = "RayError") -> bool:
+    return is_instance(error, "ray.exceptions", kind)
+
+
 def cluster_failure(message: str) -> errors.ClusterError:
     return errors.ClusterError(f"{message} {_log_hint()}")
 
@@ -63,7 +66,8 @@ def _log_hint() -> str:
 
 def _gist(report: str) -> str:
     """The start of a Java error, or the end of a Python one, without the engine's own frames."""
-    if traceback := _PYTHON_TRACEBACK.search(report):
+    traceback = _PYTHON_TRACEBACK.search(report)
+    if traceback:
         frames = re.split(r"\n(?=  File )", traceback[0].strip())
         own = [frame for frame in frames[:-1] if "/pyspark/" not in frame]
         return "\n".join([*own[:1], *own[1:][-5:], frames[-1]])
@@ -72,7 +76,8 @@ def _gist(report: str) -> str:
 
 
 def _full_disk(what: str) -> errors.StorageError:
-    if (context := running_context()) is None:
+    context = running_context()
+    if context is None:
         return errors.StorageError(f"A disk has no room for {what}. Free some space.")
     if context.started_ray and context.settings.staging_dir is None:
         return context.scratch.full(what)
@@ -94,13 +99,13 @@ def _explain(error: BaseException, doing: str) -> errors.OrcalikeError:
     if ours:
         return ours[-1]
     root = chain[-1]
-    if isinstance(root, ray.exceptions.OutOfDiskError) or _DISK_FULL in str(root):
+    if is_rays(root, "OutOfDiskError") or _DISK_FULL in str(root):
         return _full_disk(f"what spilled while {doing}")
-    if isinstance(root, ray.exceptions.GetTimeoutError):
+    if is_rays(root, "GetTimeoutError"):
         return cluster_failure(f"Gave up waiting for a Ray task while {doing}.")
-    if isinstance(root, _LOSSES):
+    if any(is_rays(root, kind) for kind in _DEATHS):
         return errors.DataLost(f"a process or node while {doing} ({type(root).__name__})")
-    if isinstance(root, ray.exceptions.RayError):
+    if is_rays(root):
         return cluster_failure(f"Ray failed while {doing}: {str(root)[:1500]}")
     return errors.UserCodeError(
         f"{type(root).__name__} while {doing}: {root}\n\n{error}", None, str(error)

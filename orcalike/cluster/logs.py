@@ -9,8 +9,9 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any
-from unittest.mock import patch
 
+from orcalike.patches.ray import diverting_output
+from orcalike.patches.tools import overriding
 from orcalike.utils.phases import logger
 from orcalike.utils.redaction import redacted
 
@@ -61,32 +62,25 @@ class EngineLog:
         """Call after importing an engine, since each sets up its handlers at import."""
         for engine in map(logging.getLogger, _ENGINE_LOGGERS):
             if engine.handlers != [self._handler]:
-                self._undo.enter_context(
-                    patch.multiple(engine, handlers=[self._handler], propagate=False)
-                )
+                self._undo.enter_context(overriding(engine, "handlers", [self._handler]))
+                self._undo.enter_context(overriding(engine, "propagate", False))
 
     def capture_ray_output(self, *, engines_only: bool) -> None:
-        """Takes what Ray relays from its processes on every node.
+        """With `engines_only`, the user's own tasks and actors still print."""
 
-        Ray can print that output or drop it, but has no setting to send it elsewhere. With
-        `engines_only`, the user's own tasks and actors still print.
-        """
-        from ray._private import worker
-
-        print_to_screen = worker.print_worker_logs
-
-        def write(data: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        def take(data: dict[str, Any]) -> bool:
             source = str(data.get("actor_name") or data.get("task_name") or "")
             from_engine = not source or source.startswith((*_ENGINE_ACTORS, "orcalike", "Orcalike"))
             if engines_only and not from_engine:
-                print_to_screen(data, *args, **kwargs)
-            elif data.get("pid") == "autoscaler":  # it prints its whole status every few seconds
+                return False
+            if data.get("pid") == "autoscaler":  # it prints its whole status every few seconds
                 self.write("".join(f"{x}\n" for x in data["lines"] if ":event_summary:" in x))
             else:
                 prefix = f"({source} pid={data.get('pid')} ip={data.get('ip')})"
                 self.write("".join(f"{prefix} {line}\n" for line in data["lines"]))
+            return True
 
-        self._undo.enter_context(patch.object(worker, "print_worker_logs", write))
+        self._undo.enter_context(diverting_output(take))
 
     def close(self) -> None:
         self._undo.close()

@@ -1,4 +1,4 @@
-"""What the user has asked of `init`."""
+"""What the user has asked of `init`, and the context that it has started."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +7,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
-MEMORY_SHARE = 0.3  # of a node, for each of Spark and Ray's object store
+    from orcalike.cluster.context import Context
+
+
+MEMORY_FRACTION = 0.3  # of a node, for each of Spark and Ray's object store
+
+last_context: list["Context"] = []  # which `init` fills
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,3 +30,8 @@ class Settings:
     scratch_dir: str | None = None
     staging_dir: str | None = None
     ray_options: Mapping[str, Any] | None = None
+
+
+def running_context() -> "Context | None":
+    """Returns the context that `init` has started. It starts none, and imports no Ray."""
+    return next((context for context in last_context if not context.closed), None)

@@ -5,12 +5,15 @@ import sys
 import warnings
 from typing import TYPE_CHECKING, Any
 
-import ray
-
 import orcalike
-from orcalike.cluster import budget, context, ray_on_spark, ray_session, spark
+from orcalike.cluster import budget, context
+from orcalike.cluster.ray import on_spark
+from orcalike.cluster.ray.nodes import is_connected, live_nodes
+from orcalike.cluster.settings import running_context
 from orcalike.errors import ArgumentError, ClusterError, warn
+from orcalike.patches.spark import end_driver_jvm, running_session
 from orcalike.utils.checks import check_bytes, check_int
+from orcalike.utils.environment import environment
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
@@ -78,7 +81,7 @@ class OrcaContext(metaclass=_Settings):
 
     @staticmethod
     def get_spark_session() -> "SparkSession":
-        if (session := spark.running_session()) is None:
+        if (session := running_session()) is None:
             raise ClusterError("No SparkContext is active. Call `init_orca_context()` first.")
         _offer_own_modules(session.sparkContext)
         return session
@@ -130,7 +133,7 @@ def init_orca_context(
 
     conf = {"spark.executor.memory": f"{check_bytes('memory', memory) // 2**20}m"}
     given = kwargs.get("conf") or {}
-    session = spark.running_session()
+    session = running_session()
     if session is None and mode == "standalone":
         session = _platforms_session(_standalone_conf(count or 2, num_nodes, kwargs) | conf | given)
     elif session is None and mode in _SUBMITTED:
@@ -147,7 +150,7 @@ def init_orca_context(
             if mode == "standalone":
                 raise
             warn(f"{error} Until then, Ray runs on this machine alone.")  # as a program may expect
-    if context.running_context() is None:
+    if running_context() is None:
         orcalike.init(cores=count, object_store_memory=store, spark_conf=conf | given)
     orcalike.init().spark  # noqa: B018  (starts it)
     return OrcaContext.get_spark_context()
@@ -156,9 +159,9 @@ def init_orca_context(
 def stop_orca_context() -> None:
     """Stops the workers, Spark and Ray. It does nothing when they are down."""
     orcalike.shutdown()
-    if (session := spark.running_session()) is not None:
+    if (session := running_session()) is not None:
         session.stop()
-        spark.end_driver_jvm()
+        end_driver_jvm()
 
 
 def _standalone_conf(cores: int, nodes: int, given: dict[str, Any]) -> dict[str, Any]:
@@ -175,14 +178,14 @@ def _standalone_conf(cores: int, nodes: int, given: dict[str, Any]) -> dict[str,
 def _platforms_session(conf: dict[str, Any]) -> "SparkSession":
     from pyspark.sql import SparkSession
 
-    with ray_session.environment(**context.engine_environment()):
+    with environment(**context.engine_environment()):
         return SparkSession.Builder().config(map=conf).getOrCreate()
 
 
 def _needs_ray(session: "SparkSession") -> bool:
     """A Ray cluster that the user has provided comes before one on Spark's executors."""
-    has_ray = ray.is_initialized() or os.environ.get("RAY_ADDRESS")
-    return not has_ray and ray_on_spark.can_host_ray(session)
+    has_ray = is_connected() or os.environ.get("RAY_ADDRESS")
+    return not has_ray and on_spark.can_host_ray(session)
 
 
 def _not_offered(mode: str) -> ArgumentError:
@@ -198,9 +201,9 @@ def _not_offered(mode: str) -> ArgumentError:
 
 
 def _cores_of_nodes() -> list[int]:
-    if context.running_context() is None:
+    if running_context() is None:
         raise ClusterError("Ray is not running. Call `init_orca_context()` first.")
-    return [cores for cores in map(budget.usable_cores, ray_session.live_nodes()) if cores] or [0]
+    return [cores for cores in map(budget.usable_cores, live_nodes()) if cores] or [0]
 
 
 def _offer_own_modules(spark_context: "SparkContext") -> None:

@@ -8,14 +8,13 @@ import uuid
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from orcalike.cluster.context import init
-from orcalike.cluster.spark import is_dataframe, with_plain_names
-from orcalike.cluster.spark_jobs import run_spark_job
+from orcalike.cluster.spark.jobs import run_spark_job
+from orcalike.cluster.spark.sessions import is_dataframe
 from orcalike.data.sources.base import ProvidesSource, TableSource
 from orcalike.data.sources.parquet import inspect_parquet
-from orcalike.data.sources.spark import SparkSource
-from orcalike.data.sources.spark_files import ROW_GROUP_BYTES, read_back
-from orcalike.data.sources.staging import stage, staging_root
+from orcalike.data.sources.spark.files import ROW_GROUP_BYTES, read_back
+from orcalike.data.sources.spark.frame import SparkSource
+from orcalike.data.sources.spark.staging import stage, staging_root
 from orcalike.datasets.formats.columnar import scan_columnar
 from orcalike.datasets.lazy_table import LazyTableSource
 from orcalike.datasets.tf_batches import tf_batches
@@ -23,6 +22,7 @@ from orcalike.errors import ArgumentError, DataError, StorageError
 from orcalike.io import locations, storage
 from orcalike.io.files import File
 from orcalike.io.listing import list_files
+from orcalike.patches.spark import with_plain_names
 from orcalike.utils.checks import check_int, check_optional_int, counted, type_name
 from orcalike.utils.redaction import redacted
 
@@ -166,8 +166,11 @@ def make_spark_converter(
     run = functools.partial(run_spark_job, df.sparkSession, "df")
     lasting = folder is not None
     if folder is None:
+        from orcalike.cluster.context import init
+
         context = init()
-        folder = locations.join(staging_root(df, context), f"converter-{uuid.uuid4().hex}")
+        root = staging_root(df, context.settings, context.scratch)
+        folder = locations.join(root, f"converter-{uuid.uuid4().hex}")
         context.on_shutdown(lambda: storage.delete_folder(folder))
     elif (
         earlier

@@ -5,12 +5,10 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import pyarrow as pa
-import ray
 
-from orcalike.cluster.serialization import SerializedCode, serialize
 from orcalike.data.columns.python_values import CONVERSION_ERRORS, to_arrow_array
 from orcalike.data.sources.base import LazyBlocks, ProvidesSource, TableSource
 from orcalike.datasets.lazy_table import LazyTable, LazyTableSource, ReadTask, conform, widened
@@ -21,9 +19,13 @@ from orcalike.errors import DataError, StorageError, blaming_user_code
 from orcalike.io import locations
 from orcalike.io.files import File
 from orcalike.io.listing import Paths
+from orcalike.shipping.serialization import SerializedCode, serialize
 from orcalike.utils import checks, markup
 from orcalike.utils.checks import format_bytes, type_name
 from orcalike.utils.grouping import grouped_by_size
+
+if TYPE_CHECKING:
+    import ray
 
 Decoder = Callable[[str, bytes], Any]
 Code = SerializedCode[Decoder] | None

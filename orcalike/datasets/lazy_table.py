@@ -4,18 +4,17 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
-import ray
 
-from orcalike.cluster.context import Context, init
+from orcalike.data.blocks import Block, BlockStore, Readers, ReadFunction
 from orcalike.data.columns.binding import check_all_exist
-from orcalike.data.sources.base import Block, NewColumns, T, TableSource, blocks_of
-from orcalike.data.sources.handles import in_object_store
-from orcalike.data.sources.ray_data import ReadFunction, dataset_from_readers
-from orcalike.data.sources.ray_dataset import with_columns
+from orcalike.data.sources.base import NewColumns, T, TableSource
 from orcalike.errors import ArgumentError, DataError
+
+if TYPE_CHECKING:
+    import ray
 
 
 @dataclass(frozen=True)
@@ -50,10 +49,11 @@ class LazyTable:
         return pa.concat_tables([self.schema.empty_table(), *self.tables()])
 
     def to_ray(self) -> "ray.data.Dataset":
-        init()  # a Ray Dataset needs a cluster
+        from orcalike.data.sources.ray.reading import dataset_from_readers
+
         return dataset_from_readers(self.readers(), self.schema)
 
-    def readers(self) -> list[tuple[ReadFunction, int]]:
+    def readers(self) -> Readers:
         return [(functools.partial(task.read, self.schema), task.size) for task in self.tasks]
 
 
@@ -77,15 +77,17 @@ class LazyTableSource(TableSource):
         return self.lazy_table.select(columns).first(rows).to_arrow()
 
     @contextlib.contextmanager
-    def blocks(self, columns: Sequence[str], context: Context) -> Iterator[Iterator[Block]]:
-        table = self.lazy_table.select(columns)
-        yield blocks_of(dataset_from_readers(table.readers(), table.schema))
+    def blocks(self, columns: Sequence[str], store: BlockStore) -> Iterator[Iterator[Block]]:
+        yield store.read(self.lazy_table.select(columns).readers())
 
-    def share(self, value: T) -> Callable[[], T]:
-        init()  # or Ray would start by itself, with none of our settings
+    def handle_of(self, value: T) -> Callable[[], T]:
+        from orcalike.data.sources.ray.dataset import in_object_store
+
         return in_object_store(value)
 
     def with_columns(self, new: NewColumns) -> "ray.data.Dataset":
+        from orcalike.data.sources.ray.dataset import with_columns
+
         return with_columns(self.lazy_table.to_ray(), new)
 
 

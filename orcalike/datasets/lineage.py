@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from orcalike.cluster.spark import is_connect, is_dataframe
+from orcalike.cluster.spark.sessions import is_dataframe
 from orcalike.data.sources.stored import StoredSource
 from orcalike.datasets.reference import Origin, Reference
+from orcalike.patches.spark import plan_of
 from orcalike.utils.checks import is_instance
 
 _MARK = "orcalike_origin_"
@@ -45,10 +46,8 @@ def _origins(data: Any) -> list[Origin]:
         return data.origins
     if is_instance(data, "pandas", "DataFrame"):
         text = str(data.attrs.get(_MARK))
-    elif is_dataframe(data) and is_connect(data.sparkSession):
-        text = data._explain_string(extended=True)  # which `explain` would print
     elif is_dataframe(data):
-        text = data._jdf.queryExecution().analyzed().toString()
+        text = plan_of(data)
     else:
         reference = getattr(data, "reference", None)
         origins = (reference.origin, reference.table) if isinstance(reference, Reference) else ()

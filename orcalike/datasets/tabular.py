@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import pyarrow as pa
-import ray
 
 from orcalike.data.sources.base import ProvidesSource, TableSource
 from orcalike.data.sources.parquet import inspect_parquet
@@ -24,12 +23,13 @@ from orcalike.datasets.to_spark import lazy_table_to_spark
 from orcalike.errors import ArgumentError, needing_extra
 from orcalike.io.listing import Paths
 from orcalike.io.locations import Location, absolute
-from orcalike.model.seeding import new_seed
+from orcalike.model.building.seeding import new_seed
 from orcalike.utils import markup
 from orcalike.utils.checks import check_int, check_optional_int, counted
 
 if TYPE_CHECKING:
     import pandas as pd
+    import ray
     from pyiceberg.table import Table
     from pyspark.sql import DataFrame
 

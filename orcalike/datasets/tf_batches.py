@@ -14,8 +14,8 @@ from orcalike.data.columns.types import conversion_hint, element_type, is_time, 
 from orcalike.data.sources.parquet import RowGroups, inspect_parquet
 from orcalike.errors import DataError, warn
 from orcalike.io.files import File
-from orcalike.model.lazy_tf import tf
 from orcalike.model.signature import TensorSpec
+from orcalike.utils.lazy_tf import tf
 
 _ROWS_TO_LEARN_SHAPES = 4096
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orcalike.cluster.context import init
 from orcalike.data.columns.nested_types import converted, with_leaves
 from orcalike.datasets.lazy_table import LazyTable
 from orcalike.errors import DataError
@@ -20,6 +19,8 @@ _PARTITION_BYTES = 32 * 2**20
 
 
 def lazy_table_to_spark(lazy_table: LazyTable) -> "DataFrame":
+    from orcalike.cluster.context import init
+
     groups = list(grouped_by_size(lazy_table.tasks, _PARTITION_BYTES, lambda task: task.size))
 
     def read(numbers: pa.RecordBatch) -> Iterator[pa.Table]:

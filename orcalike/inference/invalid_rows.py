@@ -10,7 +10,7 @@ import pyarrow as pa
 from orcalike.data.columns.forms import may_blame_a_row
 from orcalike.data.sources.transform import Batch, Transform
 from orcalike.errors import DataError, UserCodeError
-from orcalike.model.lazy_tf import tf
+from orcalike.utils.lazy_tf import tf
 
 T = TypeVar("T")
 # Gets a table and the error that it has caused, and marks rows that are certainly at fault.

@@ -10,8 +10,6 @@ import cachetools
 import numpy as np
 import pyarrow as pa
 
-from orcalike.cluster.reserved_gpus import reserved_gpus
-from orcalike.cluster.serialization import SerializedCode
 from orcalike.data.batches.tensors import batch_spec, rows_at_once, tensor_bytes, to_batch
 from orcalike.data.columns.flat_values import as_one_array
 from orcalike.data.columns.labels import decoded
@@ -21,19 +19,25 @@ from orcalike.data.columns.unusable_rows import unusable_rows
 from orcalike.data.sources.base import NewColumns
 from orcalike.data.sources.transform import Transform
 from orcalike.errors import DataError
+from orcalike.inference.gpus import reserved_gpus
 from orcalike.inference.invalid_rows import failing_rows, where_possible
 from orcalike.inference.output_columns import among_nulls, output_names, output_types, to_arrow
-from orcalike.model.answers import Answers
+from orcalike.model.building.devices import CPU, avoid_gpu_kernels, use_only_gpus
+from orcalike.model.building.factory import ModelFactory
 from orcalike.model.classes import NO_CLASS, Classes
-from orcalike.model.devices import CPU, avoid_gpu_kernels, use_only_gpus
-from orcalike.model.factory import ModelFactory
-from orcalike.model.keras_api import keras_api_of
-from orcalike.model.lazy_tf import Model, tf
-from orcalike.model.prediction import check_has_outputs, join_predictions, prediction_function
-from orcalike.model.refused_rows import refused_rows_function
-from orcalike.model.rows import slice_rows
-from orcalike.model.signature import TensorSpecs, layout_of, leaves, map_leaves
-from orcalike.model.state import ModelState, loose_variables, read
+from orcalike.model.running.answers import Answers
+from orcalike.model.running.prediction import (
+    check_has_outputs,
+    join_predictions,
+    prediction_function,
+)
+from orcalike.model.running.refused_rows import refused_rows_function
+from orcalike.model.running.rows import slice_rows
+from orcalike.model.signature import TensorSpecs
+from orcalike.shipping.serialization import SerializedCode
+from orcalike.state.model_state import ModelState, capture
+from orcalike.utils.lazy_tf import Model, tf
+from orcalike.utils.nests import layout_of, leaves, map_leaves
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,12 +143,8 @@ class Predictor:
     def carried_on(self, state: ModelState) -> ModelState:
         """Returns `state` with what this process's predictions have changed in the model."""
         model = _model(self)[0]
-        api, loose = keras_api_of(model), read(loose_variables(model))
-        return state.changed(
-            weights=read(api.weights(model)),
-            others=loose + state.others[len(loose) :],
-            random=read(api.random_states(model)),
-        )
+        now = capture(model, has_optimizers=False)
+        return state.changed(arrays={**(state.arrays or {}), **(now.arrays or {})})
 
     def has_gpu(self) -> bool:
         """A task's process sees no GPU but those that the task has reserved."""
@@ -198,10 +198,9 @@ def _model(of: Predictor) -> tuple[Model, dict[str, Callable[[Any, int], Any]]]:
     factory, state = of.fetch_model()
     if not factory.is_from_this_process:  # or every executor would draw the same dropout masks
         draw = np.random.default_rng().integers
-        state = state.changed(
-            random=[draw(2**30, size=x.shape).astype(x.dtype) for x in state.random]
-        )
-    model = factory.load().recreate(state)
+        seeds = [draw(2**30, size=x.shape).astype(x.dtype) for x in state.values("random")]
+        state = state.with_values("random", seeds)
+    model = state.model_from(factory.load())
     if not of.has_gpu():
         avoid_gpu_kernels(model)
     if of.answers is not None:

@@ -12,16 +12,17 @@ from orcalike.data.columns.missing_values import Fill
 from orcalike.errors import ModelError, reported_as
 from orcalike.inference.output_columns import is_one_value, output_names
 from orcalike.inference.signature_names import restore_column_names, tensor_names
-from orcalike.model.answers import Answers
+from orcalike.model.building.settings import with_settings_of
 from orcalike.model.classes import NO_CLASS, Classes
 from orcalike.model.inspection import is_random, specs_of
-from orcalike.model.keras_api import keras_api_of
-from orcalike.model.lazy_tf import Model, tf
-from orcalike.model.prediction import as_plain_tensor
-from orcalike.model.preprocessor import forward
-from orcalike.model.settings import with_settings_of
-from orcalike.model.signature import Shape, Signature, TensorSpec, TensorSpecs, leaves
+from orcalike.model.preprocessing.preprocessor import forward
+from orcalike.model.running.answers import Answers
+from orcalike.model.running.prediction import as_plain_tensor
+from orcalike.model.signature import Shape, Signature, TensorSpec, TensorSpecs
+from orcalike.patches.keras.api import keras_api_of
 from orcalike.utils.checks import listing
+from orcalike.utils.lazy_tf import Model, tf
+from orcalike.utils.nests import leaves
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ import threading
 import time
 from pathlib import Path
 
-from orcalike.driver.provenance import EXPERIMENT_VARIABLE, JOB_RUN_VARIABLE, JOB_VARIABLE
+from orcalike.driver.models.provenance import EXPERIMENT_VARIABLE, JOB_RUN_VARIABLE, JOB_VARIABLE
 from orcalike.errors import OrcalikeError, TrackingError
 from orcalike.jobs.records import folder_of
 from orcalike.tracking.recording import Recording

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from orcalike.datasets.catalog import INPUTS_VARIABLE, Catalog
-from orcalike.driver.provenance import EXPERIMENT_VARIABLE, JOB_VARIABLE
+from orcalike.driver.models.provenance import EXPERIMENT_VARIABLE, JOB_VARIABLE
 from orcalike.errors import ArgumentError
 from orcalike.io import locations
 from orcalike.tracking.run_records import OUTPUTS

@@ -2,21 +2,21 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import os
 import shlex
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest.mock import patch
 
 import ray
 
 from orcalike.cluster.context import init
 from orcalike.cluster.failures import cluster_failure
-from orcalike.cluster.ray_session import check_reachable, environment
+from orcalike.cluster.ray.lifecycle import check_reachable
 from orcalike.errors import ClusterError, OrcalikeError
+from orcalike.patches.ray import dashboard_address, version_of_job_server, with_any_agent_port
+from orcalike.utils.environment import environment
 
 _POLL_S = 0.5
 _RECONNECT_S, _QUIET_S, _OUTAGE_S = 1, 120, 120
@@ -37,12 +37,11 @@ def default_address() -> str | None:
 def local_server() -> Iterator["JobServer"]:
     """On loopback, with a cluster that ends with the block."""
     options = {"include_dashboard": True, "dashboard_host": "127.0.0.1"}
-    # `ray.init` has no argument for this port, and its fixed one allows one cluster a machine.
-    any_port = functools.partial(ray._private.parameter.RayParams, dashboard_agent_listen_port=0)
-    with patch.object(ray._private.parameter, "RayParams", any_port):
+    with with_any_agent_port():
         context = init("local", ray_options=options)
     with context:
-        if not (url := ray._private.worker.get_dashboard_url()):
+        url = dashboard_address()
+        if not url:
             raise cluster_failure("Ray's job server did not start.")
         yield JobServer(f"http://{url}", ray.get_runtime_context().gcs_address)
 
@@ -68,7 +67,7 @@ class JobServer:
     @property
     def ray_version(self) -> str:
         with self._explaining("Asking for the version"):
-            return self._client._do_request("GET", "/api/version").json()["ray_version"]
+            return version_of_job_server(self._client)
 
     def submit(self, submission: dict[str, Any]) -> None:
         entrypoint = submission["entrypoint"]

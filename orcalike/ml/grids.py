@@ -4,21 +4,21 @@ Spark writes a grid as JSON, which turns the keys of `class_weight` into text an
 `model_creator`. A value that is a Transformer is saved by its own writer instead.
 """
 
-import copy
 from typing import Any
 
-from pyspark.ml import Transformer, tuning
-from pyspark.ml.param import Param, Params
+from pyspark.ml import Transformer
+from pyspark.ml.param import Param
 from pyspark.ml.util import MetaAlgorithmReadWrite, MLReadable, MLWritable
 
 from orcalike.ml.params import ModelParams
 from orcalike.ml.persistence import StageReader, StageWriter, survives_json
+from orcalike.patches.spark_ml import new_param
 
 
 class GridValue(Transformer, MLReadable, MLWritable):
     """Carries one value. Saved grids name this class, so it keeps its path."""
 
-    value = Param(Params._dummy(), "value", "the value in the grid")
+    value = new_param("value", "the value in the grid")
 
     def _transform(self, dataset: Any) -> Any:
         return dataset
@@ -36,23 +36,15 @@ class GridValue(Transformer, MLReadable, MLWritable):
         return cls()
 
 
-def save_grids_whole() -> None:
-    shared = tuning._ValidatorSharedReadWrite
-    save = shared.saveImpl
+def grid_with_carriers(search: Any) -> list[dict[Param, Any]]:
+    owners = MetaAlgorithmReadWrite.getUidMap(search.getEstimator())
 
-    def with_carriers(path: str, search: Any, *args: Any, **kwargs: Any) -> None:
-        owners = MetaAlgorithmReadWrite.getUidMap(search.getEstimator())
+    def carried(param: Param, value: Any) -> Any:
+        if not isinstance(owners.get(param.parent), ModelParams) or survives_json(value):
+            return value
+        carrier = GridValue()
+        carrier.set(carrier.value, value)
+        return carrier
 
-        def carried(param: Param, value: Any) -> Any:
-            is_ours = isinstance(owners.get(param.parent), ModelParams)
-            return GridValue()._set(value=value) if is_ours and not survives_json(value) else value
-
-        grid = [
-            {key: carried(key, x) for key, x in one.items()}
-            for one in search.getEstimatorParamMaps()
-        ]
-        search = copy.copy(search)
-        search._paramMap = {**search._paramMap, search.estimatorParamMaps: grid}
-        save(path, search, *args, **kwargs)
-
-    shared.saveImpl = staticmethod(with_carriers)
+    grid = search.getEstimatorParamMaps()
+    return [{param: carried(param, value) for param, value in one.items()} for one in grid]

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from typing import Any, Self
 
-from pyspark.ml.param import Param, Params, shared
+from pyspark.ml.param import shared
 
 from orcalike.errors import ArgumentError
+from orcalike.patches.spark_ml import new_param
 from orcalike.utils.checks import suggestion
 
 # The arguments of the estimator's calls that are Params. One that is not set keeps its default.
@@ -20,16 +21,12 @@ OF_FIT = (
 )
 
 
-def _param(name: str, description: str) -> Param:
-    return Param(Params._dummy(), name, description)
-
-
 class ModelParams(shared.HasFeaturesCol, shared.HasLabelCol, shared.HasPredictionCol):
     """What an estimator and its model both have."""
 
-    featuresCol = _param("featuresCol", "a column, or several as in `feature_cols` of `fit`")
-    batch_size = _param("batch_size", "the number of rows in one update, over all workers")
-    on_invalid = _param("on_invalid", "'raise', or 'null' for a row that cannot be scored")
+    featuresCol = new_param("featuresCol", "a column, or several as in `feature_cols` of `fit`")
+    batch_size = new_param("batch_size", "the number of rows in one update, over all workers")
+    on_invalid = new_param("on_invalid", "'raise', or 'null' for a row that cannot be scored")
 
     def __init__(self) -> None:
         super().__init__()
@@ -85,7 +82,9 @@ class ClassifierParams(shared.HasProbabilityCol, shared.HasRawPredictionCol, sha
 class TrainingParams(ModelParams, shared.HasWeightCol, shared.HasValidationIndicatorCol):
     """What only an estimator has."""
 
-    model_creator = _param("model_creator", "a function of `config` that returns a compiled model")
+    model_creator = new_param(
+        "model_creator", "a function of `config` that returns a compiled model"
+    )
 
     def __init__(self) -> None:
         super().__init__()
@@ -101,4 +100,4 @@ class TrainingParams(ModelParams, shared.HasWeightCol, shared.HasValidationIndic
 for _call, _names in (("from_keras", OF_FROM_KERAS), ("fit", OF_FIT)):
     for _name in _names:
         if not hasattr(TrainingParams, _name):
-            setattr(TrainingParams, _name, _param(_name, f"as in `Estimator.{_call}`"))
+            setattr(TrainingParams, _name, new_param(_name, f"as in `Estimator.{_call}`"))

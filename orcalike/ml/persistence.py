@@ -13,8 +13,10 @@ from typing import Any
 from more_itertools import chunked, sliced
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, MLWriter
 
-from orcalike.cluster import spark, stored_code
 from orcalike.errors import ModelError, StorageError, reported_as
+from orcalike.patches.spark import is_connect
+from orcalike.patches.spark_ml import with_uid
+from orcalike.shipping import stored_code
 from orcalike.utils.checks import too_new
 
 FORMAT_VERSION = 1
@@ -29,7 +31,7 @@ class StageWriter(MLWriter):
     def __init__(self, stage: Any, files: dict[str, bytes]) -> None:
         super().__init__()
         self._stage, self._files = stage, dict(files)
-        given = {param.name: value for param, value in stage._paramMap.items()}
+        given = {x.name: stage.getOrDefault(x) for x in stage.params if stage.isSet(x)}
         self._plain = {name: value for name, value in given.items() if survives_json(value)}
         # Now, so that what cannot be stored is refused before anything is overwritten.
         if others := {name: value for name, value in given.items() if name not in self._plain}:
@@ -68,7 +70,7 @@ class StageWriter(MLWriter):
 
     def _handleOverwrite(self, path: str) -> None:
         """Spark's own works through Connect only for Spark's own stages."""
-        if not spark.is_connect(self.sparkSession):
+        if not is_connect(self.sparkSession):
             return super()._handleOverwrite(path)
         from pyspark.ml.connect.readwrite import RemoteMLWriter
 
@@ -94,10 +96,11 @@ class StageReader(MLReader):
         if facts["files"]:  # in parts, because Spark also limits the size of a result
             rows = sorted(self.sparkSession.read.parquet(data).toLocalIterator())
         files = {n: b"".join(x.content for x in rows if x.name == n) for n in facts["files"]}
-        stage = self._kind._restored(files)._resetUid(metadata["uid"])
+        stage = with_uid(self._kind._restored(files), metadata["uid"])
         DefaultParamsReader.getAndSetParams(stage, metadata)
         if _PARAMS_FILE in files:
-            stage._set(**stored_code.loads(files[_PARAMS_FILE], registers=True))
+            for name, value in stored_code.loads(files[_PARAMS_FILE], registers=True).items():
+                stage.set(stage.getParam(name), value)
         return stage
 
 

@@ -15,19 +15,20 @@ from pyspark.ml.functions import array_to_vector
 from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import DataFrame, functions
 
-from orcalike.cluster.spark import is_dataframe, quoted
+from orcalike.cluster.spark.sessions import is_dataframe, quoted
 from orcalike.data.columns.flat_values import read_flat_values
 from orcalike.data.columns.types import is_list
 from orcalike.data.sources.base import NewColumns
-from orcalike.data.sources.spark import SparkSource
-from orcalike.driver.inputs import Inputs
-from orcalike.driver.portable_model import PortableModel
+from orcalike.data.sources.spark.frame import SparkSource
+from orcalike.driver.inputs.tables import Inputs
+from orcalike.driver.models.portable import PortableModel
 from orcalike.errors import ArgumentError, ModelError
 from orcalike.estimator import Estimator
 from orcalike.inference.output_columns import among_nulls, to_arrow
 from orcalike.ml.params import OF_FIT, OF_FROM_KERAS, ModelParams, TrainingParams
 from orcalike.ml.persistence import StageReader, StageWriter
 from orcalike.model.signature import TensorSpec
+from orcalike.patches.spark_ml import with_uid
 from orcalike.reporting.history import History
 from orcalike.utils.checks import counted, listing, type_name
 
@@ -52,7 +53,7 @@ class KerasStage(pyspark.ml.Estimator, TrainingParams, MLReadable, MLWritable):
         # It is never shut down, so that its workers stay warm for the next fit.
         estimator = Estimator.from_keras(creator, **self._values_of(OF_FROM_KERAS))
         model = self._model_for(estimator, self._output_of(estimator, dataset))
-        model = self._copyValues(model._resetUid(self.uid))
+        model = self._copyValues(with_uid(model, self.uid))
         model._check_new_columns(dataset)
         columns = self._values_of(["weightCol", "validationIndicatorCol"])
         options = self._values_of(OF_FIT)

@@ -1,8 +1,8 @@
 """What the driver and the workers both know about Keras's callbacks."""
 
-from orcalike.model.keras_api import KERAS_PACKAGES
-from orcalike.model.lazy_tf import Callback
+from orcalike.patches.keras.keras3 import KERAS_PACKAGES
 from orcalike.utils.checks import is_instance
+from orcalike.utils.lazy_tf import Callback
 
 PATH_ATTRIBUTES = {"ModelCheckpoint": "filepath", "CSVLogger": "filename", "TensorBoard": "log_dir"}
 _REPORTING = (*PATH_ATTRIBUTES, "RemoteMonitor", "ProgbarLogger")

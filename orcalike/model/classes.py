@@ -48,7 +48,8 @@ def classes_by_output(given: ClassNames | None, signature: Signature) -> dict[st
                 "must be a dict from an output's name to its classes."
             )
         given = {next(iter(specs)): given}
-    if unknown := [name for name in given if name not in specs]:
+    unknown = [name for name in given if name not in specs]
+    if unknown:
         raise ArgumentError(
             f"`classes` has the key {listing(unknown)}, but the model's outputs are "
             f"{listing(specs)}."

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from orcalike.model.lazy_tf import tf
-from orcalike.model.signature import TensorSpecs, leaves
+from orcalike.model.signature import TensorSpecs
+from orcalike.utils.lazy_tf import tf
+from orcalike.utils.nests import leaves
 
 _MOVING = {
     *("Cast", "ConcatV2", "ExpandDims", "GatherV2", "Identity", "Pack", "Reshape", "Slice"),
@@ -28,14 +29,17 @@ def id_places(traced: Any, inputs: TensorSpecs) -> IdPlaces:
     found = {}
     for number, tensor in zip(tf.nest.flatten(inputs.layout), given, strict=True):
         is_narrow = isinstance(tensor, tf.Tensor) and tensor.dtype in (tf.float32, tf.float16)
-        if is_narrow and (ids := list(_taken_for_ids(tensor))):
+        ids = list(_taken_for_ids(tensor)) if is_narrow else []
+        if ids:
             found[inputs.items[number].name] = _places_of(ids, tensor)
     return found
 
 
 def _taken_for_ids(given: Any) -> Iterator[Any]:
     """The tensors that hold nothing but values of `given`, and go on to become integers."""
-    moved, pending, seen = {given.ref()}, [], set()
+    moved = {given.ref()}
+    pending = []
+    seen = set()
     for operation in given.graph.get_operations():
         floats = [x for x in operation.inputs if x.dtype.is_floating]
         to_integers = operation.type == "Cast" and operation.outputs[0].dtype.is_integer
@@ -44,7 +48,8 @@ def _taken_for_ids(given: Any) -> Iterator[Any]:
         elif operation.type in _MOVING and floats and all(x.ref() in moved for x in floats):
             moved.update(x.ref() for x in operation.outputs)
     while pending:
-        if (tensor := pending.pop()).ref() not in seen:
+        tensor = pending.pop()
+        if tensor.ref() not in seen:
             seen.add(tensor.ref())
             if tensor.ref() in moved:
                 yield tensor
@@ -60,7 +65,8 @@ def _places_of(ids: list[Any], given: Any) -> tuple[int, ...]:
     numbers = np.broadcast_to(np.arange(width).reshape(given.shape[1:]), given.shape)
 
     def arriving(values: Any) -> list[Any]:
-        graph, names = given.graph.as_graph_def(), [tensor.name for tensor in ids]
+        graph = given.graph.as_graph_def()
+        names = [tensor.name for tensor in ids]
         return tf.graph_util.import_graph_def(graph, {given.name: values}, names)
 
     if width <= _NUMBERED and given.dtype == tf.float32:

@@ -9,13 +9,15 @@ from typing import Any
 
 from orcalike.errors import ModelError, blaming_user_code
 from orcalike.model import signature
+from orcalike.model.building.settings import with_settings_of
 from orcalike.model.id_places import id_places
-from orcalike.model.keras_api import is_of_keras, keras_api_of
-from orcalike.model.lazy_tf import Model, tf
-from orcalike.model.preprocessing import check_sized, lookup_layers, with_dummy_state
-from orcalike.model.preprocessor import forward, is_preprocessed, makes_labels
-from orcalike.model.settings import with_settings_of
-from orcalike.model.stateful import stateful_rows
+from orcalike.model.preprocessing.layers import check_sized, lookup_layers, with_dummy_state
+from orcalike.model.preprocessing.preprocessor import forward, is_preprocessed, makes_labels
+from orcalike.model.running.stateful import stateful_rows
+from orcalike.patches.keras.api import keras_api_of
+from orcalike.patches.keras.keras3 import is_of_keras
+from orcalike.utils.lazy_tf import Model, tf
+from orcalike.utils.nests import layout_of, leaves, named_leaves
 
 # An odd prime, so that no layer's own size is mistaken for the batch.
 _PROBE_ROWS = 13
@@ -35,7 +37,7 @@ def tf_spec(spec: signature.TensorSpec, rows: int | None = None) -> Any:
 def specs_of(structure: Any, names: list[str]) -> signature.TensorSpecs:
     """Describes tensors or their specs. Dict keys name them, else `names` does."""
     specs = []
-    for index, (key, tensor) in enumerate(signature.named_leaves(structure)):
+    for index, (key, tensor) in enumerate(named_leaves(structure)):
         kind = getattr(tensor, "type_spec", tensor)
         is_ragged = isinstance(kind, tf.RaggedTensor | tf.RaggedTensorSpec)
         is_sparse = isinstance(kind, tf.SparseTensor | tf.SparseTensorSpec)
@@ -47,7 +49,7 @@ def specs_of(structure: Any, names: list[str]) -> signature.TensorSpecs:
             sparse=is_sparse or getattr(tensor, "sparse", False) is True,
         )
         specs.append(spec)
-    return signature.TensorSpecs(tuple(specs), signature.layout_of(structure))
+    return signature.TensorSpecs(tuple(specs), layout_of(structure))
 
 
 def declared_inputs(model: Model) -> signature.TensorSpecs | None:
@@ -58,7 +60,7 @@ def declared_inputs(model: Model) -> signature.TensorSpecs | None:
     structure = model.inputs[0] if len(model.inputs) == 1 else model.inputs
     if not isinstance(model, api.keras.Sequential):
         structure = model.input
-    return specs_of(structure, [api.input_name(tensor) for tensor in signature.leaves(structure)])
+    return specs_of(structure, [api.input_name(tensor) for tensor in leaves(structure)])
 
 
 def check_compiled(model: Model) -> None:
@@ -94,7 +96,8 @@ def trace_signature(
     if only_trains(model):
         return signature.Signature(inputs, signature.TensorSpecs((), None), needs_labels=False)
 
-    api, custom_step = keras_api_of(model), has_custom_step(model)
+    api = keras_api_of(model)
+    custom_step = has_custom_step(model)
     rows = stateful_rows(model) or _PROBE_ROWS
     check_sized(lookup_layers(model))
     subject = f"The model, called on {inputs.describe()},"
@@ -106,14 +109,14 @@ def trace_signature(
         raise ModelError("The model broadcasts a vector of rows against a column of them.")
     results = traced.structured_outputs
 
-    count = len(signature.leaves(results))
+    count = len(leaves(results))
     names = list(getattr(model, "output_names", None) or ())
     if isinstance(model, api.keras.Sequential) and count == 1:
         names = [model.layers[-1].name]
     if len(names) != count:
         names = [f"output_{number}" for number in range(1, count + 1)]
     outputs = specs_of(results, names)
-    for spec, result in zip(outputs.items, signature.leaves(results), strict=True):
+    for spec, result in zip(outputs.items, leaves(results), strict=True):
         if result.shape.rank is not None:
             check_row_per_row(spec.name, tuple(result.shape), rows)
     x = inputs.arrange(list(map(tf_spec, inputs.items)))
@@ -121,7 +124,7 @@ def trace_signature(
     if is_preprocessed(model, x) and any(len(spec.shape) > 1 for spec in outputs.items):
         losses = [_UNKNOWN] * count  # a preprocessor resizes such labels, or makes them
         custom_step = custom_step or makes_labels(model, x)
-    scored = list(zip(outputs.items, signature.leaves(results), losses, strict=True))
+    scored = list(zip(outputs.items, leaves(results), losses, strict=True))
     logits = tuple(spec.name for spec, result, loss in scored if _is_logit(result, loss))
     labelled = [dataclasses.replace(spec, labels=_label_kind(loss)) for spec, _, loss in scored]
     outputs = signature.TensorSpecs(tuple(labelled), outputs.layout)

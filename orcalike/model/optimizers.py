@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from orcalike.model.keras_api import KerasApi, keras_api_of
-from orcalike.model.lazy_tf import Model, Variable, tf
+from orcalike.patches.keras.api import KerasApi, keras_api_of
+from orcalike.utils.lazy_tf import Model, Variable, tf
 
 _PROBE_VALUE = 7.0
 
@@ -49,7 +49,8 @@ def _copies_weights(api: KerasApi, optimizer: Any) -> bool:
 
 def _restart(api: KerasApi, optimizer: Any, weights: list[Variable]) -> None:
     api.build_optimizer(optimizer, weights)
-    own, new = api.optimizer_variables(optimizer), _new_slots(api, optimizer, weights)
+    own = api.optimizer_variables(optimizer)
+    new = _new_slots(api, optimizer, weights)
     if [slot.shape for slot in own] == [slot.shape for slot in new]:
         for slot, value in zip(own, new, strict=True):
             slot.assign(tf.convert_to_tensor(value))

@@ -1,9 +1,11 @@
 """What a model takes and gives, as plain data that needs no TensorFlow."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
+
+from orcalike.utils.nests import map_leaves
 
 Shape = tuple[int | None, ...]
 # What an output's loss wants: labels shaped like the output, class numbers, whatever a custom
@@ -47,7 +49,8 @@ class TensorSpecs:
         return " and ".join(f"{spec.dtype} rows of shape {spec.shape}" for spec in self.items)
 
     def to_json(self) -> dict[str, Any]:
-        items, rest = list(map(dataclasses.asdict, self.items)), self.rest and self.rest.to_json()
+        items = list(map(dataclasses.asdict, self.items))
+        rest = self.rest and self.rest.to_json()
         return {"items": items, "layout": self.layout, "rest": rest}
 
     @classmethod
@@ -76,41 +79,3 @@ class Signature:
     needs_labels: bool
     logits: tuple[str, ...] = ()  # the outputs that a loss reads as scores around zero
     id_places: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)  # by input
-
-
-def map_leaves(function: Callable[..., Any], structure: Any, *others: Any) -> Any:
-    """Like `tf.nest.map_structure`, but it keeps a dict's order and leaves `None` alone."""
-    if structure is None:
-        return None
-    if isinstance(structure, Mapping):
-        return {
-            key: map_leaves(function, value, *(other[key] for other in others))
-            for key, value in structure.items()
-        }
-    if isinstance(structure, list | tuple):
-        mapped = [map_leaves(function, *group) for group in zip(structure, *others, strict=True)]
-        if hasattr(structure, "_fields"):
-            return type(structure)(*mapped)
-        return tuple(mapped) if isinstance(structure, tuple) else mapped
-    return function(structure, *others)
-
-
-def named_leaves(structure: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """The leaves in the order of `map_leaves`, each with its dict key where it has one."""
-    if isinstance(structure, Mapping):
-        for key, value in structure.items():
-            yield from named_leaves(value, str(key))
-    elif isinstance(structure, list | tuple):
-        for index, value in enumerate(structure):
-            yield from named_leaves(value, name and f"{name}_{index}")
-    elif structure is not None:
-        yield name, structure
-
-
-def leaves(structure: Any) -> list[Any]:
-    return [leaf for _, leaf in named_leaves(structure)]
-
-
-def layout_of(structure: Any) -> Any:
-    positions = iter(range(len(leaves(structure))))
-    return map_leaves(lambda _: next(positions), structure)

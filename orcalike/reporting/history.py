@@ -5,9 +5,8 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from orcalike.distributed.fit_plan import TimeSplit
-from orcalike.distributed.messages import Progress
 from orcalike.errors import needing_extra
+from orcalike.protocol.events import Progress, TimeSplit
 from orcalike.utils import markup
 
 if TYPE_CHECKING:

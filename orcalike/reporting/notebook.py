@@ -9,7 +9,7 @@ import sys
 import time
 from typing import Any
 
-from orcalike.distributed.messages import Progress
+from orcalike.protocol.events import Progress
 
 _REDRAW_EVERY_S = 0.3
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM, _RIGHT = 460, 170, 56, 10, 24, 90

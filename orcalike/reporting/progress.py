@@ -9,10 +9,10 @@ from tqdm import tqdm
 
 from orcalike.data.batches.shuffle import MIN_WINDOWS, POOL_BYTES, WINDOW_BYTES
 from orcalike.data.batches.table_feed import TableFeed
-from orcalike.distributed.fit_plan import Logs
-from orcalike.distributed.messages import Progress
 from orcalike.errors import ArgumentError, warn
+from orcalike.protocol.events import Progress
 from orcalike.reporting.notebook import Panel, in_notebook
+from orcalike.state.position import Logs
 from orcalike.utils.checks import counted
 
 _LARGE_TABLE_ROWS = 10_000

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlparse
 
-import ray
-
 from orcalike.errors import TrackingError
 from orcalike.model.callbacks import is_mlflows
 
@@ -26,11 +24,11 @@ def users_active_run() -> Any:
 
 @dataclass(frozen=True)
 class ActiveRun:
-    """A run, and the driver's node if only that one can reach its store."""
+    """A run, and whether only the driver's machine can reach its store."""
 
     uri: str
     run_id: str
-    node: str | None
+    is_local: bool
 
     @classmethod
     def for_callbacks(cls, callbacks: list[object], code: bytes) -> "ActiveRun | None":
@@ -43,19 +41,21 @@ class ActiveRun:
             _started_for_callbacks.add(run.info.run_id)
         uri = mlflow.get_tracking_uri()
         is_local = urlparse(uri).scheme in ("file", "sqlite") or uri.startswith(("/", "."))
-        node = ray.get_runtime_context().get_node_id() if is_local else None
-        return run and cls(uri, run.info.run_id, node)
+        return run and cls(uri, run.info.run_id, is_local)
 
     @contextlib.contextmanager
-    def joined(self) -> Iterator[None]:
+    def joined(self, is_beside_driver: bool) -> Iterator[None]:
         import mlflow
 
-        if self.node not in (None, ray.get_runtime_context().get_node_id()):
+        if self.is_local and not is_beside_driver:
             raise TrackingError(
                 f"A callback logs to MLflow at {self.uri}, which is on the driver's disk, but it "
                 "runs on another node. Use a tracking server, log from `on_epoch`, or pass "
                 "`experiment=` to have the fit recorded."
             )
+        if (active := mlflow.active_run()) and active.info.run_id == self.run_id:
+            yield  # on the driver's own thread
+            return
         before = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
         with contextlib.ExitStack() as undo:
             undo.callback(mlflow.set_tracking_uri, before)

@@ -12,8 +12,8 @@ from orcalike.data.columns.types import is_list, is_nested, is_time, kind_of
 from orcalike.datasets.lineage import origins_to_json
 from orcalike.datasets.reference import Origin
 from orcalike.errors import ModelError
+from orcalike.patches.mlflow import LOADER
 from orcalike.tracking import store
-from orcalike.tracking.mlflow_inputs import LOADER
 from orcalike.tracking.requirements import requirements_of
 from orcalike.utils.checks import listing, too_new
 

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Mapping
 from importlib import metadata
 
-from orcalike.cluster import stored_code
-from orcalike.model.file import config_of
+from orcalike.model.files.archive import config_of
+from orcalike.shipping import stored_code
 from orcalike.utils.redaction import redacted
 
 # A model's results, its file or its pickled code depend on their versions.
-_ALWAYS = ("orcalike", "keras", "tensorflow", "numpy", "pandas", "pyarrow", "ray")
+_ALWAYS = ("orcalike", "keras", "tensorflow", "numpy", "pandas", "pyarrow", "ray", "cloudpickle")
 
 
 def requirements_of(model_file: bytes, code: bytes | None) -> list[str]:

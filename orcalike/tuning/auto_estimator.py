@@ -1,5 +1,6 @@
 """The public front of a search."""
 
+import dataclasses
 import inspect
 import math
 import os
@@ -9,17 +10,18 @@ from typing import TYPE_CHECKING, Any, Self
 
 from orcalike.cluster.budget import WorkerRequest
 from orcalike.cluster.context import init, quiet_imports
-from orcalike.cluster.serialization import serialize
 from orcalike.data.batches.holdout import Holdout
 from orcalike.datasets.lineage import origins_of
 from orcalike.datasets.reference import Origin
-from orcalike.driver.pool import pool_of
-from orcalike.driver.provenance import JOB_RUN_VARIABLE
-from orcalike.driver.scaling import Scaling
+from orcalike.driver.models.provenance import JOB_RUN_VARIABLE
 from orcalike.errors import ArgumentError, ModelError, UserCodeError
 from orcalike.estimator import Estimator
 from orcalike.io import locations
 from orcalike.reporting.progress import Display
+from orcalike.runtime.ray.blocks import RayBlocks
+from orcalike.runtime.ray.scaling import Scaling
+from orcalike.runtime.ray.warm_groups import warm_groups_of
+from orcalike.shipping.serialization import serialize
 from orcalike.tuning import shared_data, trial
 from orcalike.tuning.search import Search, algorithm_for, scheduler_for
 from orcalike.tuning.watching import headline
@@ -153,7 +155,9 @@ class AutoEstimator:
             options["seed"] = 0
         if checks.check_optional_int("max_concurrent_trials", max_concurrent_trials) != 1:
             options["cores_per_worker"] = options.get("cores_per_worker") or 1
-        scaling = Scaling(WorkerRequest.checked(**options))
+        request = WorkerRequest.checked(**options)
+        # A trial that trains in its own process needs the cores of one worker.
+        scaling = Scaling(dataclasses.replace(request, count=1) if request.is_local else request)
         search = Search(
             space=self._space,
             folder=self._folder or str(locations.home() / "searches" / checks.dated_name()),
@@ -171,7 +175,7 @@ class AutoEstimator:
 
         given = {"data": data, "validation_data": validation_data}
         columns = shared_data.named_columns(options | fit_options)
-        tables = shared_data.stored(given, columns, context)
+        tables = shared_data.stored(given, columns, RayBlocks(context))
         arguments = {"epochs": epochs, "batch_size": batch_size}
         arguments |= fit_options | {key: given[key] for key in given if key not in tables}
         parts = {"model_creator": self._creator, **options, **arguments}
@@ -190,7 +194,7 @@ class AutoEstimator:
         display.say(f"Searching with {at_once} at a time in {search.folder}")
         if (plan := scaling.plan()) is not None:
             # Trials run in other processes, which cannot close this one's idle workers.
-            pool_of(context).make_room(plan, search.at_once)
+            warm_groups_of(context).make_room(plan, search.at_once)
         self._results = list(search.run(spec, display))
         self._search, self._origins = search, origins_of(data, validation_data)
         self._best()

@@ -7,12 +7,14 @@ from typing import Any
 
 import ray
 
-from orcalike.cluster import ray_session
+from orcalike.cluster.ray.nodes import this_node
 from orcalike.errors import ArgumentError, StorageError
 from orcalike.io import filesystems, storage
+from orcalike.patches.ray import set_callbacks_of_restored
 from orcalike.reporting.progress import Display
 from orcalike.tuning.trial import OrcalikeTrialSpecHolder, TrialSpec, trainable
 from orcalike.tuning.watching import watching
+from orcalike.utils.environment import environment
 
 _TUNE_ENVIRONMENT = {
     "RAY_AIR_NEW_OUTPUT": "0",  # whose table of trials is printed whatever `verbose` says
@@ -49,14 +51,13 @@ class Search:
         """Returns Tune's ResultGrid."""
         from ray import tune
 
-        name, here = f"orcalike-search-{uuid.uuid4().hex}", {ray_session.this_node(): 0.001}
+        name, here = f"orcalike-search-{uuid.uuid4().hex}", {this_node(): 0.001}
         holder = ray.remote(num_cpus=0, resources=here)(OrcalikeTrialSpecHolder)
         holder = holder.options(name=name).remote(spec)
         try:
             # A trial only directs its workers. Beside the driver, it needs no shared storage.
             trial = tune.with_resources(trainable(name), here)
-            environment = ray_session.environment(**_TUNE_ENVIRONMENT)
-            with environment, watching(self.metric, display) as watcher:
+            with environment(**_TUNE_ENVIRONMENT), watching(self.metric, display) as watcher:
                 grid = self._tuner(trial, watcher).fit()
             if watcher.interrupted:
                 advice = f"To continue, pass resume=True and search_dir={self.folder!r}"
@@ -73,7 +74,7 @@ class Search:
             tuner = tune.Tuner.restore(
                 path, trial, param_space=self.space, storage_filesystem=filesystem
             )
-            tuner._local_tuner.get_run_config().callbacks = [watcher]  # it has no argument for it
+            set_callbacks_of_restored(tuner, [watcher])
             return tuner
         parent, _, name = path.rstrip("/").rpartition("/")
         return tune.Tuner(

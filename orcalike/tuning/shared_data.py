@@ -5,8 +5,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from orcalike.cluster.context import Context
-from orcalike.cluster.failures import explaining_ray_failures
+from orcalike.cluster.failures import explaining_task_failures
+from orcalike.data.blocks import BlockStore
 from orcalike.data.columns.binding import check_exists
 from orcalike.data.columns.conversion import Conversion
 from orcalike.data.sources.base import TableSource
@@ -14,7 +14,7 @@ from orcalike.data.sources.dispatch import as_source
 from orcalike.data.sources.stored import StoredSource
 from orcalike.datasets import FileDataset
 from orcalike.datasets.lineage import origins_of
-from orcalike.model.signature import leaves
+from orcalike.utils.nests import leaves
 
 _REQUIRED = ("label_cols", "feature_cols")
 
@@ -29,7 +29,7 @@ def named_columns(options: Mapping[str, Any]) -> dict[str, str] | None:
 
 
 def stored(
-    given: Mapping[str, Any], columns: Mapping[str, str] | None, context: Context
+    given: Mapping[str, Any], columns: Mapping[str, str] | None, store: BlockStore
 ) -> dict[str, StoredSource]:
     """Creators are left out, and so are FileDatasets, which may be too large to store."""
     tables = {}
@@ -37,8 +37,8 @@ def stored(
         if data is None or isinstance(data, FileDataset):
             continue
         if isinstance(source := as_source(data, argument), TableSource):
-            with explaining_ray_failures(f"reading `{argument}`"):
-                tables[argument] = StoredSource(source, _needed(source, columns), context, argument)
+            with explaining_task_failures(f"reading `{argument}`"):
+                tables[argument] = StoredSource(source, _needed(source, columns), store, argument)
             tables[argument].origins = origins_of(data)
     return tables
 

@@ -11,13 +11,14 @@ from typing import Any
 
 import ray
 
-from orcalike.checkpoint.manager import CheckpointManager
-from orcalike.cluster.context import init, running_context, shutdown
-from orcalike.cluster.serialization import SerializedCode
-from orcalike.driver.model_store import RememberedArguments
-from orcalike.driver.pool import pool_of
+from orcalike.cluster.context import init, shutdown
+from orcalike.cluster.settings import running_context
+from orcalike.driver.models.store import RememberedArguments
 from orcalike.errors import ArgumentError
 from orcalike.estimator import Estimator
+from orcalike.runtime.ray.warm_groups import warm_groups_of
+from orcalike.shipping.serialization import SerializedCode
+from orcalike.state.model_dir import CheckpointManager
 from orcalike.utils.checks import listing
 from orcalike.utils.timeouts import CALL_TIMEOUT_S
 
@@ -60,7 +61,7 @@ def trainable(holder: str) -> type:
                 super().cleanup()
             finally:
                 if (context := running_context()) is not None:
-                    pool_of(context).close(wait=True)
+                    warm_groups_of(context).close(wait=True)
                 shutdown()
 
     return OrcalikeTrial

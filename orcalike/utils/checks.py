@@ -30,7 +30,7 @@ def check_optional_int(name: str, value: object, minimum: int = 1) -> int | None
 def check_count_or_range(name: str, value: object) -> tuple[int | None, int | None]:
     """The bottom and the top of `(min, max)`. A plain count has no bottom."""
     if not isinstance(value, tuple | list):
-        return None, check_optional_int(name, value)
+        return None, check_optional_int(name, value, minimum=0)
     bounds = [check_int(name, bound) for bound in value]
     if len(bounds) != 2 or bounds[0] > bounds[1]:
         raise ArgumentError(f"`{name}` must be a number or `(min, max)`, got {value!r}.")

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from orcalike.utils import timeline
 
 logger = logging.getLogger("orcalike")
+logger.addHandler(logging.NullHandler())  # or a wait at a breakpoint would be reported on screen
 
 _REPORT_EVERY_S = 60.0
 _CHECK_EVERY_S = 0.25

@@ -5,38 +5,39 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
 
+import numpy as np
+
+from orcalike.collectives.communicator import Communicator
 from orcalike.data.batches.steps import BatchReader, Feed, Scanner, StepBlock
-from orcalike.distributed import large_state
-from orcalike.distributed.communicator import Communicator
-from orcalike.distributed.coordinator_client import CoordinatorClient
-from orcalike.distributed.fit_plan import CheckMode, Logs, TrainingPosition
-from orcalike.distributed.messages import Commit, plain_value
-from orcalike.distributed.whole_batch import Gathering
 from orcalike.errors import DataError, ModelError, NonFiniteLossError, UserCodeError, warn
-from orcalike.model.factory import ModelFactory
-from orcalike.model.file import ArchiveCreator
+from orcalike.model.building.factory import ModelFactory
+from orcalike.model.building.seeding import derive_seed, seeded
+from orcalike.model.building.step_building import has_parts_to_build
+from orcalike.model.files.archive import ArchiveCreator
 from orcalike.model.inspection import check_compiled, specs_of
-from orcalike.model.keras_api import keras_api_of
-from orcalike.model.lazy_tf import tf
 from orcalike.model.optimizers import learning_rates
-from orcalike.model.seeding import derive_seed, seeded
+from orcalike.model.running.stateful import refuse_stateful
 from orcalike.model.signature import Signature
-from orcalike.model.state import (
-    ModelState,
-    capture_variables,
+from orcalike.model.variables import (
+    assign,
     name_of,
     non_finite,
     optimizer_variables,
-    restore_variables,
     untrained_variables,
-    variable_bytes,
 )
-from orcalike.model.stateful import refuse_stateful
-from orcalike.model.step_building import has_parts_to_build
+from orcalike.patches.keras.api import keras_api_of
+from orcalike.protocol.commands import CheckMode
+from orcalike.protocol.events import DriverLink, plain_value
+from orcalike.state.arrays import ROWS, Key, Placement, of_rank
+from orcalike.state.model_state import ModelState, capture, restore, variables_of
+from orcalike.state.position import Logs, TrainingPosition
+from orcalike.state.transport import Commit, transport_for
+from orcalike.step import xla
+from orcalike.step.function import StepFunction
+from orcalike.step.self_check import Verdict, check_step
+from orcalike.step.whole_batch import Gathering
+from orcalike.utils.lazy_tf import Variable, tf
 from orcalike.utils.phases import phase
-from orcalike.worker import xla
-from orcalike.worker.self_check import Verdict, check_step
-from orcalike.worker.step_function import StepFunction
 from orcalike.worker.weight_sync import WeightSync
 
 Verdicts = dict[str, Verdict]  # of the self-check, by what a step was traced for
@@ -58,26 +59,28 @@ class Replica:
         state: ModelState,
         communicator: Communicator,
         verdicts: Verdicts | None = None,
-        *,
-        is_outline: bool = False,
     ) -> None:
-        """An outline is a state whose variables are to come later, through `catch_up`."""
-        self.factory, self.communicator = factory, communicator
-        self.model = factory.recreate(state.without_variables())
-        self.api, self._has_run = keras_api_of(self.model), False
+        """The state's arrays may come later, through `catch_up`."""
+        is_outline = state.is_built and state.arrays is None
+        self.factory = factory
+        self.communicator = communicator
+        self.model = state.without_arrays().model_from(factory)
+        self.api = keras_api_of(self.model)
+        self._has_run = False
         self._note_creators_choices()
-        if state.weights is not None:
-            restore_variables(self.model, state, communicator.rank)
+        if state.arrays is not None:
+            restore(self.model, state, communicator.rank, communicator.size)
         if is_outline or not state.has_optimizers:
             optimizer_variables(self.model)  # which builds them
         self.version: str | None = None if is_outline else state.version
         self.sync = WeightSync(self.model, communicator)
-        self._has_weights, self._inputs = is_outline or state.weights is not None, state.inputs
+        self._has_weights = state.is_built
+        self._inputs = state.inputs
         self._trainable_layers = [(x, x.trainable) for x in self.api.layers(self.model)]
         self._signatures: dict[str, Signature] = {}
         self._functions: dict[str, StepFunction] = {}
         self._verdicts = {} if verdicts is None else verdicts
-        self._committed: list[int] | None = None  # the checksums of a large state
+        self._committed: list[int] | None = None  # the checksums of the last commit
         self.check: CheckMode = "warn"
         self._has_warned = False
         self.is_like_the_drivers = False
@@ -94,14 +97,18 @@ class Replica:
 
     def catch_up(self, state: ModelState) -> bool:
         """Takes the driver's state, or returns False if the model must be created again."""
-        if not self._has_weights or state.weights is None:
+        if not self._has_weights or not state.is_built:
             return False
+        if state.arrays is None:
+            return True
         if self._has_run and not state.has_optimizers:
             return False
-        if restore_variables(self.model, state, self.communicator.rank):
+        if restore(self.model, state, self.communicator.rank, self.communicator.size):
             self._functions.clear()
-        self.version, self._inputs = state.version, state.inputs
-        self.sync, self._committed = WeightSync(self.model, self.communicator), None
+        self.version = state.version
+        self._inputs = state.inputs
+        self.sync = WeightSync(self.model, self.communicator)
+        self._committed = None
         return True
 
     @contextlib.contextmanager
@@ -146,27 +153,28 @@ class Replica:
                 self._inputs = inputs
         return self._signatures[key]
 
-    def build(self, reader: Scanner, driver: CoordinatorClient) -> Signature:
+    def build(self, reader: Scanner, driver: DriverLink) -> Signature:
         """Builds the model on all workers together, which then have the same first weights."""
         signature = self.signature_for(reader)
         if not self._has_weights:
             self._note_creators_choices()
-            first = self.communicator.broadcast(capture_variables(self.model), "share the weights")
-            restore_variables(self.model, first, self.communicator.rank)
+            first = self.communicator.broadcast(capture(self.model), "share the weights")
+            restore(self.model, first, self.communicator.rank)
             self._has_weights = True
             self.commit(driver, None)
         return signature
 
-    def prepare(self, reader: BatchReader, driver: CoordinatorClient) -> None:
+    def prepare(self, reader: BatchReader, driver: DriverLink) -> None:
         """Makes the model and the reader's labels ready for each other."""
         signature = self.build(reader, driver)
         check_compiled(self.model)
         reader.fit_labels(signature)
 
     def step_function(
-        self, reader: BatchReader, *, training: bool, class_weight: Mapping[int, float] | None
+        self, reader: BatchReader, training: bool, class_weight: Mapping[int, float] | None
     ) -> StepFunction:
-        model, group = self.model, self.communicator
+        model = self.model
+        group = self.communicator
         self.refuse_shared_state()
         rows = reader.even_rows if training and group.size == 1 else None
         if rows and not xla.is_worth_trying(model, reader.spec, rows, reader.steps or 0):
@@ -207,7 +215,8 @@ class Replica:
             self._functions[key] = function
         if function.gathering.may_log_any is None:
             function.gathering.may_log_any = verdict.may_log_any
-        if (mismatch := verdict.mismatch) is not None:
+        mismatch = verdict.mismatch
+        if mismatch is not None:
             if self.check == "raise":
                 raise ModelError(mismatch.message)
             if self.communicator.rank == 0 and not self._has_warned:
@@ -233,23 +242,43 @@ class Replica:
                 name = name_of(variable)
                 raise NonFiniteLossError(f"The variable {name!r} became NaN or infinite {where}.")
 
-    def commit(self, driver: CoordinatorClient, position: TrainingPosition | None) -> None:
+    def commit(self, driver: DriverLink, position: TrainingPosition | None) -> None:
         """A collective, which hands the variables to the driver. They must be equal everywhere."""
-        group = self.communicator
-        is_large = variable_bytes(self.model) >= large_state.LARGE_BYTES
-        if is_large and not self._has_changed():
+        if not self._has_changed():
             driver.report(Commit(None, position))
             return
-        self.version = version = next(self._versions)
-        if is_large or driver.rank == 0:
-            state = capture_variables(self.model, as_views=is_large)
-            state = dataclasses.replace(state, inputs=self._inputs, version=version)
-            if is_large:
-                large_state.send_commit(Commit(state, position), group, driver)
-            else:
-                driver.report(Commit(state, position))
+        self.version = next(self._versions)
+        state = self.committed_state()
+        transport_for(state.nbytes).commit(Commit(state, position), self.communicator, driver)
+
+    def committed_state(self) -> ModelState:
+        assert self.version is not None
+        state = capture(self.model, self.communicator.rank)
+        return dataclasses.replace(state, inputs=self._inputs, version=self.version)
+
+    def state_between_commits(self) -> ModelState:
+        """Each rank's statistics stay its own, so that taking it changes no result."""
+        rank = self.communicator.rank
+        state = self.committed_state()
+        arrays = state.arrays or {}
+        for key in self._row_statistics():
+            arrays[Key(key.name, Placement.PER_RANK, rank)] = arrays.pop(key)
+            arrays[Key(ROWS, Placement.PER_RANK, rank)] = np.asarray(self.sync.rows)
+        return state
+
+    def take_own_statistics(self, state: ModelState) -> None:
+        """Again, since the hooks at the start of an epoch make the workers' variables equal."""
+        own = of_rank(state.arrays or {}, self.communicator.rank, self.communicator.size)
+        statistics = self._row_statistics()
+        assign(list(statistics.values()), [own[key.name] for key in statistics])
+        self.sync.rows = int(own.get(ROWS, 0))
+
+    def _row_statistics(self) -> dict[Key, Variable]:
+        wanted = set(map(id, self.sync.row_statistics()))
+        return {key: one for key, one in variables_of(self.model).items() if id(one) in wanted}
 
     def _has_changed(self) -> bool:
-        before, self._committed = self._committed, self.sync.checksums()
+        before = self._committed
+        self._committed = self.sync.checksums()
         _, (changed,) = self.communicator.min_max([before != self._committed], "commit")
         return bool(changed)

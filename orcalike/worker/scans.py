@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
-from orcalike.model.lazy_tf import Variable
-from orcalike.model.state import view
+from orcalike.model.variables import view
+from orcalike.utils.lazy_tf import Variable
 
 _PIECE_BYTES = 2**18  # which stays in the processor's cache from the first look to the second
 _CHECKSUM_BITS = 52  # since workers compare them as floats
@@ -43,10 +43,12 @@ class Scans:
 
 
 def scan(value: np.ndarray) -> Scan:
-    digest, is_finite = xxhash.xxh3_64(), True
+    digest = xxhash.xxh3_64()
+    is_finite = True
     if value.dtype == object:
         value = np.frombuffer(repr(value.tolist()).encode(), np.uint8)
-    flat, length = np.ascontiguousarray(value).reshape(-1), _PIECE_BYTES // value.itemsize
+    flat = np.ascontiguousarray(value).reshape(-1)
+    length = _PIECE_BYTES // value.itemsize
     for start in range(0, len(flat), length):
         piece = flat[start : start + length]
         digest.update(piece.view(np.uint8).data)

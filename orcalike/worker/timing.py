@@ -6,10 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from orcalike.distributed.communicator import Communicator
-from orcalike.distributed.coordinator_client import CoordinatorClient
-from orcalike.distributed.fit_plan import TimeSplit
-from orcalike.distributed.messages import Traced
+from orcalike.collectives.communicator import Communicator
+from orcalike.protocol.events import DriverLink, TimeSplit, Traced
 from orcalike.utils import timeline
 
 
@@ -17,8 +15,10 @@ class Stopwatch:
     """Times one epoch on one worker, which adds its waits to `waiting_for_data`."""
 
     def __init__(self, group: Communicator) -> None:
-        self._group, self.waiting_for_data = group, 0.0
-        self._began, self._before = time.monotonic(), group.time_spent()
+        self._group = group
+        self.waiting_for_data = 0.0
+        self._began = time.monotonic()
+        self._before = group.time_spent()
 
     @property
     def seconds(self) -> float:
@@ -26,7 +26,8 @@ class Stopwatch:
 
     def split(self) -> TimeSplit:
         """A collective. The worker that spends least time in collectives is the one waited for."""
-        group, table = self._group, np.zeros((self._group.size, 4))
+        group = self._group
+        table = np.zeros((self._group.size, 4))
         spent = np.subtract(group.time_spent(), self._before)
         table[group.rank] = self.seconds, self.waiting_for_data, *spent
         (table,) = group.sum([table], "compare their times")
@@ -42,10 +43,11 @@ class Stopwatch:
 
 
 @contextlib.contextmanager
-def profiling(group: Communicator, driver: CoordinatorClient, elapsed: float) -> Iterator[None]:
+def profiling(group: Communicator, driver: DriverLink, elapsed: float) -> Iterator[None]:
     """Sends the block's timeline to the driver, on whose own it begins after `elapsed` seconds."""
     group.barrier("start the profile")  # the clocks of nodes differ
-    name, origin = f"worker {group.rank} on {group.node}", time.perf_counter() - elapsed
+    name = f"worker {group.rank} on {group.node}"
+    origin = time.perf_counter() - elapsed
     own = timeline.Timeline(group.rank, name, origin, timeline.MAX_EVENTS // group.size)
     group.record_on(own)
     try:
@@ -59,10 +61,12 @@ def profiling(group: Communicator, driver: CoordinatorClient, elapsed: float) ->
 @contextlib.contextmanager
 def noting_share_in_collectives(group: Communicator) -> Iterator[None]:
     """For a graph, whose collectives between nodes cannot be put on a timeline one by one."""
-    if (own := timeline.current()) is None:
+    own = timeline.current()
+    if own is None:
         yield
         return
-    start, before = time.perf_counter(), sum(group.time_spent())
+    start = time.perf_counter()
+    before = sum(group.time_spent())
     yield
     share = (sum(group.time_spent()) - before) / (time.perf_counter() - start)
     own.add_value("share of the steps in collectives", share, since=start)

@@ -8,19 +8,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from orcalike.distributed.communicator import Communicator
-from orcalike.distributed.global_batch import synchronized_layers
-from orcalike.distributed.gradients import accumulators_of
+from orcalike.collectives.communicator import Communicator
 from orcalike.errors import ModelError, warn
-from orcalike.model.keras_api import keras_api_of
-from orcalike.model.lazy_tf import Model, Variable, tf
-from orcalike.model.state import (
+from orcalike.model.variables import (
     loose_variables,
     name_of,
     optimizer_variables,
     other_variables,
     restoring,
 )
+from orcalike.patches.keras.api import keras_api_of
+from orcalike.step.global_batch import synchronized_layers
+from orcalike.step.gradients import accumulators_of
+from orcalike.utils.lazy_tf import Model, Variable, tf
 from orcalike.worker.scans import Scans, checksum
 
 _WATCHED_VALUES = 2**16  # around each batch hook, where reading a large model would cost too much
@@ -35,7 +35,9 @@ class WeightSync:
     """
 
     def __init__(self, model: Model, communicator: Communicator) -> None:
-        self._model, self._group, self._api = model, communicator, keras_api_of(model)
+        self._model = model
+        self._group = communicator
+        self._api = keras_api_of(model)
         self.rows = 0
         self._watched: list[Variable] = []
         self._scans = Scans()
@@ -43,7 +45,8 @@ class WeightSync:
 
     def row_statistics(self) -> list[Variable]:
         """Returns the variables that a step fills from this worker's rows, like moving means."""
-        model, api = self._model, self._api
+        model = self._model
+        api = self._api
         frozen = [layer for layer in api.layers(model) if not layer.trainable]
         layers = frozen + synchronized_layers(model)
         shared = {id(v) for layer in layers for v in api.weights(layer)}
@@ -70,17 +73,22 @@ class WeightSync:
         before = list(map(checksum, self._watched))
         yield
         after = enumerate(map(checksum, self._watched))
-        if changes := [(number, now) for number, now in after if now != before[number]]:
+        changes = [(number, now) for number, now in after if now != before[number]]
+        if changes:
             self._hook_changes = zlib.crc32(repr(changes).encode(), self._hook_changes)
 
     def synchronize(self, *, after_steps: bool) -> None:
         """After steps, trainable weights may differ only if a callback has made them differ."""
-        group, rows, watched = self._group, self.rows, self._watched
+        group = self._group
+        rows = self.rows
+        watched = self._watched
         if group.size == 1:
             return
         variables = self.variables()
         checksums = [self._hook_changes, *self._checksums(variables)]
-        self.rows, self._hook_changes, self._watched = 0, 0, []
+        self.rows = 0
+        self._hook_changes = 0
+        self._watched = []
         hooks_differ, *differs = np.not_equal(*group.min_max(checksums, "compare their weights"))
         differing = list(itertools.compress(variables, differs))
         if not differing:
@@ -89,7 +97,8 @@ class WeightSync:
         counts = dict.fromkeys(map(id, floating), rows) if after_steps else {}
         counts |= dict.fromkeys(map(id, accumulators_of(self._model)), 1)
         self._average([(v, counts[id(v)]) for v in differing if id(v) in counts])
-        if others := [v for v in differing if id(v) not in counts]:
+        others = [v for v in differing if id(v) not in counts]
+        if others:
             values = group.broadcast([v.numpy() for v in others], "take rank 0's weights")
             if after_steps and not hooks_differ:
                 self._check_equal(others, values, watched)

@@ -14,7 +14,7 @@ from support import estimator
 
 import orcalike
 from orcalike import DataError, OrcalikeWarning, tracking
-from orcalike.data.sources.staging import staged
+from orcalike.data.sources.spark.staging import staged
 from orcalike.datasets import TabularDataset
 from orcalike.ml import KerasRegressor
 

@@ -29,7 +29,7 @@ def test_any_partitioning_gives_one_split_from_one_pass(spark, tmp_path, monkeyp
     np.testing.assert_array_equal(visits_after_split(df.repartition(3)), seen)
 
     # The same from files that are too large to store.
-    monkeypatch.setattr(materialize, "_STORE_SHARE", 0)
+    monkeypatch.setattr(materialize, "_STORE_FRACTION", 0)
     rows = pd.DataFrame({"id": range(200), "label": is_rare.astype(int)})[::-1]
     rows.to_parquet(tmp_path / "rows.parquet", index=False, row_group_size=30)
     files = TabularDataset.from_parquet_files(tmp_path / "rows.parquet")

@@ -14,8 +14,8 @@ from spark_checks import assert_only_features_cross, assert_values_cross_unchang
 from support import classified_rows, estimator, frame, predictions, regressor, small_regressor
 
 import orcalike
-from orcalike.data.sources import ray_dataset
-from orcalike.data.sources import spark as spark_source
+from orcalike.data.sources.ray import dataset
+from orcalike.data.sources.spark import frame as spark_source
 
 X, Y = classified_rows(30)
 
@@ -134,7 +134,7 @@ def test_only_weights_are_sent_apart_from_tasks(engine, is_loaded, spark, monkey
         lazy = est.predict(frame(spark, features=X).repartition(3))
         rows = [(row.features, row.prediction) for row in lazy.collect()]
     else:
-        monkeypatch.setattr(ray_dataset, "in_object_store", note_size(ray_dataset.in_object_store))
+        monkeypatch.setattr(dataset, "in_object_store", note_size(dataset.in_object_store))
         lazy = est.predict(ray.data.from_pandas(pd.DataFrame({"features": list(X)})))
         rows = [(row["features"], row["prediction"]) for row in lazy.take_all()]
     features, found = map(np.array, zip(*rows, strict=True))

@@ -23,8 +23,8 @@ from support import (
 )
 
 import orcalike
-from orcalike.data.sources import spark as spark_source
-from orcalike.distributed import rendezvous
+from orcalike.collectives import rendezvous
+from orcalike.runtime.ray.blocks import RayBlocks
 
 X, Y = classified_rows(60)
 
@@ -172,15 +172,15 @@ def test_an_executor_lost_while_it_computes_before_it_hands_over_and_for_good(
             executor.kill()
         yield from batches
 
-    def after_another_loss(readers, exact):
+    def after_another_loss(store, readers, exact):
         monkeypatch.undo()
         os.kill(int(noted.read_text()), signal.SIGKILL)
-        return spark_source.blocks_from(readers, exact=exact)
+        return store.read(readers, exact=exact)
 
     df = frame(spark, features=X, label=Y)
     calm, disturbed = estimator(with_dropout), estimator(with_dropout)
     expected = calm.fit(df, 2, 10, verbose=0)
-    monkeypatch.setattr(spark_source, "blocks_from", after_another_loss)
+    monkeypatch.setattr(RayBlocks, "read", after_another_loss)
     history = disturbed.fit(df.mapInArrow(deadly, df.schema), 2, 10, verbose=0)
 
     assert re.fullmatch(r"Lost .*Spark's.*; retrying \(failure 1 of 3\)\n", capsys.readouterr().out)

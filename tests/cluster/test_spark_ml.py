@@ -36,8 +36,8 @@ from support import (
 )
 
 from orcalike import ArgumentError, DataError, ModelError
-from orcalike.driver import worker_group
 from orcalike.ml import KerasClassifier, KerasClassifierModel, KerasRegressor
+from orcalike.runtime.ray import group
 
 OPTIONS = {"num_workers": 2, "seed": SEED}
 
@@ -49,7 +49,7 @@ def df(spark):
 
 def test_a_regressor_with_weights_and_validation_rows_trains_as_plain_keras(df, monkeypatch):
     plain = plain_twin(estimator(regressor), regressor)
-    monkeypatch.delattr(worker_group, "start_coordinator")  # so it has to use those warm workers
+    monkeypatch.delattr(group, "start_coordinator")  # so it has to use those warm workers
     stage = KerasRegressor(model_creator=regressor, epochs=2, shuffle=False, **OPTIONS)
     stage.setParams(callbacks=[stopping := keras.callbacks.EarlyStopping(patience=5)])
     stage.setWeightCol("weight").setValidationIndicatorCol("held").setPredictionCol("a.guess")

@@ -15,7 +15,7 @@ from support import await_free_slots, estimator, regressor
 
 from orcalike import ArgumentError, AutoEstimator, OrcalikeWarning, StorageError
 from orcalike.cluster.budget import WORKER_SLOT, WorkerPlan
-from orcalike.driver.pool import pool_of
+from orcalike.runtime.ray.warm_groups import warm_groups_of
 from orcalike.tuning.search import scheduler_for
 
 X = np.stack(TABLE["features"])
@@ -50,7 +50,7 @@ def test_eight_trials_on_two_workers_each(context, spark, tmp_path):
     # An idle worker of the driver's holds every slot.
     slots = ray.cluster_resources()[WORKER_SLOT]
     hoarder = WorkerPlan(count=1, threads=1, resources={"CPU": 0, WORKER_SLOT: slots})
-    pool_of(context).acquire(hoarder, False, auto, lambda group: True)
+    warm_groups_of(context).acquire(hoarder, False, auto, lambda group: True)
     await_free_slots(0)
     with pytest.warns(OrcalikeWarning, match=r"rate=0\) failed: .*no rate"):
         trials = auto.fit(

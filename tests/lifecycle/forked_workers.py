@@ -15,17 +15,19 @@ from forked import ForkedWorkers
 from support import assert_same_logs, assert_same_weights, batches_of, embedder
 
 import orcalike
-from orcalike.cluster.serialization import serialize
+from orcalike.collectives import rendezvous, shared_memory
+from orcalike.collectives.communicator import PeerLost
 from orcalike.data.batches.creator_feed import creator_feed
-from orcalike.distributed import rendezvous, shared_memory, tf_runtime
-from orcalike.distributed.communicator import PeerLost
-from orcalike.distributed.fit_plan import FitOptions, TrainingPosition
-from orcalike.distributed.messages import CallbackSetup, Commit, Fit
-from orcalike.model.factory import ModelFactory
-from orcalike.model.state import ModelState
-from orcalike.worker.fit_loop import FitLoop
+from orcalike.model.building.factory import ModelFactory
+from orcalike.patches import tensorflow
+from orcalike.protocol.commands import CallbackSetup, Fit, FitOptions
+from orcalike.shipping.serialization import serialize
+from orcalike.state.model_state import ModelState
+from orcalike.state.position import TrainingPosition
+from orcalike.state.snapshots import Snapshots
+from orcalike.state.transport import Commit
+from orcalike.worker.loops.fit_loop import FitLoop
 from orcalike.worker.replica import Replica
-from orcalike.worker.snapshots import Snapshots
 
 BATCH_SIZE, EPOCHS = 32, 2  # for 12 workers, shares of 2 and 3 rows, and at the end of 0 and 1
 X = np.random.default_rng(0).integers(32, size=(71, 2))
@@ -142,7 +144,7 @@ def six_on_three_nodes():
 
 def leave():
     worker.group.abort()
-    tf_runtime.renew()
+    tensorflow.renew()
     return rendezvous.reserve_address("127.0.0.1"), psutil.Process().num_threads()
 
 
@@ -156,7 +158,7 @@ def formed_again_and_again_behind_a_proxy():
         os.environ.update(no_proxy="", NO_PROXY="")
         with ForkedWorkers("ab", enter=lambda _: silent_proxy.close() or "127.0.0.1") as workers:
             threads, addresses = [], ()
-            for _ in range(tf_runtime._MOST_RETIRED):
+            for _ in range(tensorflow._MOST_RETIRED):
                 if addresses:
                     places = list(zip("ab", addresses, strict=True))
                     rendezvous.arrange(places, workers.call, share_memory=True)

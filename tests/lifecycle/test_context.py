@@ -103,7 +103,7 @@ def test_a_running_ray_is_reused_or_joined_and_left_running(run_program):
         os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
         import pytest, ray, orcalike
         from orcalike.cluster.budget import WorkerRequest
-        from orcalike.driver.scaling import Scaling
+        from orcalike.runtime.ray.scaling import Scaling
 
         address = ray.init(num_cpus=2, include_dashboard=False).address_info["gcs_address"]
         with orcalike.init():

@@ -7,7 +7,7 @@ def test_an_executor_that_freezes_while_it_computes_or_hands_over_is_replaced(ru
     result = run_program(
         """
         import pathlib, psutil, orcalike
-        from orcalike.data.sources import spark as spark_source
+        from orcalike.data.sources.spark import frame as spark_source
         from quick_spark import QUICK_SPARK
         from support import *
 

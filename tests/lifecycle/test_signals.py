@@ -40,7 +40,7 @@ def run_with_driver(run_program, tmp_path, source):
 @pytest.mark.slow
 def test_sigterm_checkpoints_the_last_step_and_ends_the_program(run_program, tmp_path):
     source = """
-        from orcalike.checkpoint.manager import CheckpointManager
+        from orcalike.state.model_dir import CheckpointManager
         assert drive(15) == 15
         step = CheckpointManager(os.path.abspath("run")).newest().checkpoint.position.step_in_epoch
         assert 4 <= step == int(open("last step").read()) < 300

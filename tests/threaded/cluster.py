@@ -14,15 +14,15 @@ import uuid
 from types import SimpleNamespace
 
 import ray
+from thread_communicator import ThreadCommunicator
 
 from orcalike.cluster.budget import WORKER_SLOT
-from orcalike.distributed import rendezvous
-from orcalike.distributed.coordinator import OrcalikeCoordinator
-from orcalike.distributed.messages import Joined
-from orcalike.distributed.threads import ThreadCommunicator
-from orcalike.driver import worker_group
-from orcalike.worker import relay
-from orcalike.worker.commands import Worker
+from orcalike.collectives import rendezvous
+from orcalike.runtime.ray import group as worker_group
+from orcalike.runtime.ray import relay
+from orcalike.runtime.ray.coordinator import OrcalikeCoordinator
+from orcalike.runtime.ray.messages import Joined
+from orcalike.runtime.ray.process import Server
 
 
 class Reference(concurrent.futures.Future):
@@ -48,8 +48,7 @@ class WorkerThread(threading.Thread):
         with contextlib.suppress(SystemExit):
             places = {"slot": self.slot, "node_id": self.node, "node": self.node}
             joined = Joined(id=self.id, actor=self, has_gpu=False, **places)
-            ray.get(self.group.post.remote(None, joined))
-            Worker(self.group, self).serve(self.id)
+            Server(self.group, self, True).serve(joined)
 
     def communicator_for(self, seat, drop_models):
         old, new = self.communicator, seat.communicator

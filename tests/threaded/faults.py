@@ -7,7 +7,7 @@ import time
 import keras
 
 import orcalike
-from orcalike.worker import fit_loop
+from orcalike.worker.loops import fit_loop
 from threaded.cluster import die
 
 

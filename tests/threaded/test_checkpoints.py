@@ -23,8 +23,8 @@ from support import (
 )
 
 import orcalike
-from orcalike.checkpoint import manager
-from orcalike.checkpoint.format import from_bytes, write
+from orcalike.state import model_dir
+from orcalike.state.checkpoint import from_bytes, write
 
 X, Y = classified_rows(60)
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -161,8 +161,8 @@ def failing_writes(monkeypatch):
             raise OSError("No space left on device")
         write(checkpoint, file)
 
-    monkeypatch.setattr(manager, "write", write_or_fail)
-    monkeypatch.setattr(manager, "_RETRY_S", 0)
+    monkeypatch.setattr(model_dir, "write", write_or_fail)
+    monkeypatch.setattr(model_dir, "_RETRY_S", 0)
     return failures
 
 

@@ -94,14 +94,14 @@ def test_a_group_that_one_estimator_cannot_use_stays_open_for_the_call_that_hold
 ):
     est, calm = estimator(regressor), estimator(regressor)
     expected = calm.fit((X, Y), 3, 10, verbose=0)
-    held, _ = est._workers.acquire()
+    held = est._workers.lease().group
 
     def start_another_estimator(epoch, logs):
         if epoch == 0:
             with monkeypatch.context() as patch:
                 patch.setattr(held, "can_meet", lambda need: False)
                 other = ThreadPoolExecutor().submit(estimator, regressor).result()
-                assert other._workers.acquire()[0] is not held
+                assert other._workers.lease().group is not held
             assert not held.closed
 
     history = est.fit((X, Y), 3, 10, on_epoch=start_another_estimator, verbose=0)

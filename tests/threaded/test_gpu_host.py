@@ -13,11 +13,11 @@ from tensorflow.python.framework import op_def_registry
 from tensorflow.python.ops import collective_ops
 
 import orcalike
-from orcalike.cluster import spark
-from orcalike.cluster.reserved_gpus import reserved_gpus
-from orcalike.distributed.strategy import implementation_for
-from orcalike.model.devices import use_only_gpus
-from orcalike.model.keras_api import KERAS_3
+from orcalike.cluster.spark import sessions
+from orcalike.collectives.strategy import implementation_for
+from orcalike.inference.gpus import reserved_gpus
+from orcalike.model.building.devices import use_only_gpus
+from orcalike.patches.keras.api import KERAS_3
 
 X = np.random.default_rng(0).normal(size=(5, 3, 2)).astype("float32")
 
@@ -95,7 +95,7 @@ def test_a_python_process_that_spark_uses_again_never_computes_on_its_old_gpu(vi
     assert not use_only_gpus([])
     with pytest.raises(orcalike.ClusterError, match=r"spark\.python\.worker\.reuse"):
         use_only_gpus([1])
-    settings = spark.with_defaults({"spark.task.resource.gpu.amount": 1})
+    settings = sessions.with_defaults({"spark.task.resource.gpu.amount": 1})
     assert settings["spark.python.worker.reuse"] == "false"
 
 

@@ -10,9 +10,10 @@ import pytest
 from support import estimator, regressor
 
 import orcalike
-from orcalike.model import keras_api, keras_names
-from orcalike.model.file import ArchiveCreator
-from orcalike.model.later_keras import without_later_defaults
+from orcalike.model.files.archive import ArchiveCreator
+from orcalike.model.files.later_keras import without_later_defaults
+from orcalike.patches.keras import keras3
+from orcalike.patches.keras import names as keras_names
 
 pytestmark = pytest.mark.low_priority
 
@@ -87,7 +88,7 @@ def test_a_later_argument_that_was_used_is_never_dropped():
 
 
 def test_a_model_that_needs_a_later_keras_says_so(monkeypatch):
-    monkeypatch.setattr("orcalike.model.later_keras._DEFAULTS", {})
+    monkeypatch.setattr("orcalike.model.files.later_keras._DEFAULTS", {})
     content = (FIXTURES / "model-keras-3.16.keras").read_bytes()
     with pytest.raises(orcalike.ModelError, match=r"may need Keras 3\.16\.0, which saved it"):
         ArchiveCreator(content, "model.keras", {}, True)(None)
@@ -101,7 +102,7 @@ def test_a_private_name_that_has_gone_is_named_before_training(monkeypatch):
 
 
 def test_every_private_name_of_keras_that_is_used_is_checked():
-    source = Path(keras_api.__file__).read_text()
+    source = "".join(map(Path.read_text, Path(keras3.__file__).parent.glob("[kl]*.py")))
     used = set(re.findall(r"""(?:\w\.|, ")(_[a-zA-Z]\w+)""", source))
     tables = keras_names.PRIVATE_NAMES.values()
     assert "_flatten_layers" in used

@@ -23,10 +23,11 @@ from support import (
 )
 
 import orcalike
-from orcalike.distributed import large_state
-from orcalike.driver import execution, state_files
+from orcalike.data.blocks import fetch
 from orcalike.errors import DataLost
-from orcalike.worker import scans, snapshots
+from orcalike.runtime.ray import execution
+from orcalike.state import parcels, snapshots, transport
+from orcalike.worker import scans
 from threaded.faults import fault, snapshot_each_step
 
 X, Y = classified_rows(60)
@@ -36,8 +37,8 @@ OPTIONS = {"epochs": 3, "batch_size": 10, "verbose": 0}
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
     """Counts the sendings of the variables, the commits that carry them, and the scans."""
-    monkeypatch.setattr(large_state, "LARGE_BYTES", 1)
-    monkeypatch.setattr(large_state, "CHUNK_BYTES", 50)
+    monkeypatch.setattr(transport, "LARGE_BYTES", 1)
+    monkeypatch.setattr(parcels, "CHUNK_BYTES", 50)
     counts = collections.Counter()
 
     def count(module, name):
@@ -46,8 +47,8 @@ def calls(monkeypatch):
             module, name, lambda *a, **k: (counts.update([name]), function(*a, **k))[1]
         )
 
-    count(execution, "put_variables")
-    count(large_state, "send_commit")
+    count(execution, "stored_arrays")
+    count(transport.ThroughStore, "commit")
     count(scans, "scan")
     return counts
 
@@ -55,8 +56,8 @@ def calls(monkeypatch):
 def test_it_trains_as_in_keras_and_warm_workers_are_not_sent_it_again(calls):
     est, plain = assert_like_keras(classifier, (X, Y), 3)
     np.testing.assert_allclose(est.predict(X), plain(X), atol=1e-5)
-    assert calls["put_variables"] == 1
-    assert calls["send_commit"] == 3 * 3  # by each worker: of no epoch, and of each of two
+    assert calls["stored_arrays"] == 1
+    assert calls["commit"] == 3 * 3  # by each worker: of no epoch, and of each of two
 
 
 def test_sparse_updates_are_not_taken_for_no_change():
@@ -153,7 +154,7 @@ def test_a_replacement_gets_the_state_from_a_peer_that_has_one(
     killer = fault("on_train_batch_begin", 9, tmp_path / "mark", 0)
     assert_same_logs(est.fit((X, Y), callbacks=[killer], **OPTIONS), expected)
     assert_same_weights(est, calm, 0)
-    assert calls["put_variables"] == 2 - fits_a_snapshot
+    assert calls["stored_arrays"] == 2 - fits_a_snapshot
     place = "step 3 of epoch 2" if fits_a_snapshot else "the end of epoch 1"
     assert f"resuming from {place}" in capsys.readouterr().out
 
@@ -161,10 +162,10 @@ def test_a_replacement_gets_the_state_from_a_peer_that_has_one(
 def test_a_commit_that_has_lost_a_part_counts_for_nothing(monkeypatch, capsys):
     def lose_one(epoch, logs):
         if epoch == 0:
-            monkeypatch.setattr(state_files, "fetch", fail_once)
+            monkeypatch.setattr(transport, "fetch", fail_once)
 
     def fail_once(*_):
-        monkeypatch.setattr(state_files, "fetch", large_state.fetch)
+        monkeypatch.setattr(transport, "fetch", fetch)
         raise DataLost("a commit")
 
     calm, est = estimator(with_dropout), estimator(with_dropout)
@@ -179,7 +180,7 @@ def test_a_full_disk_is_named_and_the_last_state_stays(monkeypatch):
         raise OSError(28, "No space left on device")
 
     before = (est := estimator(classifier)).get_model()
-    monkeypatch.setattr(state_files.os, "pwrite", full)
+    monkeypatch.setattr(parcels.os, "pwrite", full)
     with pytest.raises(orcalike.StorageError, match=r"No space left.*scratch_dir"):
         est.fit((X, Y), **OPTIONS)
     assert_same_weights(est, before, 0)

@@ -18,8 +18,8 @@ from support import (
 )
 
 import orcalike
-from orcalike.distributed.communicator import Cancelled
-from orcalike.distributed.gradients import weighted_sum
+from orcalike.collectives.communicator import Cancelled
+from orcalike.step.gradients import weighted_sum
 
 pytestmark = pytest.mark.low_priority
 

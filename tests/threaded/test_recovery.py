@@ -20,7 +20,7 @@ from support import (
 )
 
 import orcalike
-from orcalike.data.batches import stored_blocks
+from orcalike.data.batches import materialize
 from orcalike.utils import phases
 from threaded.cluster import die
 from threaded.faults import fault, once
@@ -129,12 +129,12 @@ def test_a_collective_has_a_deadline_and_the_log_says_who_waited_for_what(
 
 def test_rows_that_come_back_changed_are_never_mixed_with_the_old(monkeypatch, tmp_path, capsys):
     def fetch(reference, what):
-        digest, block = reference.result()
+        digest, block = reference.get()
         is_rebuilt = (tmp_path / "mark").exists() and next(readings_since_loss) < 2
         return digest + is_rebuilt, block
 
     readings_since_loss = itertools.count()
-    monkeypatch.setattr(stored_blocks, "fetch", fetch)
+    monkeypatch.setattr(materialize, "fetch", fetch)
     killer = fault("on_train_batch_begin", 8, tmp_path / "mark")
     estimator(regressor).fit((X, Y), 2, 10, callbacks=[killer], verbose=0)
     assert "for which their source now gives others; resuming" in capsys.readouterr().out

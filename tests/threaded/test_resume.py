@@ -25,8 +25,8 @@ from support import (
 )
 
 import orcalike
-from orcalike.driver.fit_arguments import CHANGE_THE_RESULT, KEEP_THE_RESULT
-from orcalike.worker import fit_loop
+from orcalike.driver.resuming.fit_arguments import CHANGE_THE_RESULT, KEEP_THE_RESULT
+from orcalike.worker.loops import fit_loop
 
 pytestmark = pytest.mark.filterwarnings("error::orcalike.OrcalikeWarning")
 

@@ -9,7 +9,7 @@ from support import assert_same_weights, classified_rows, estimator, small_regre
 import orcalike
 from orcalike.data.batches.readings import fingerprints_of
 from orcalike.worker import commands
-from orcalike.worker.rereading import reread
+from orcalike.worker.loops.eval_loop import reread
 from threaded.cluster import die
 from threaded.faults import once
 

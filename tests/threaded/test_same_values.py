@@ -14,8 +14,9 @@ from pyspark.sql import Row
 from support import estimator, table
 
 from orcalike import DataError, Estimator, OrcalikeWarning, UserCodeError, tracking
-from orcalike.cluster import spark
+from orcalike.cluster.spark import sessions
 from orcalike.datasets import TabularDataset
+from orcalike.driver.inputs import table_columns
 
 pytestmark = pytest.mark.low_priority
 
@@ -74,8 +75,8 @@ def test_an_instant_means_one_thing_in_every_unit_zone_and_spelling(tmp_path):
 
 def test_a_clock_time_stays_the_clock_time_of_the_fits_session():
     with (
-        patch.object(spark, "running_session"),
-        patch.object(spark, "time_zone_of", return_value=LOS_ANGELES),
+        patch.object(table_columns, "running_session"),
+        patch.object(sessions, "time_zone_of", return_value=LOS_ANGELES),
     ):
         est = fitted(table(x=[NINE.tz_localize(None)]))
     clock = NINE.replace(tzinfo=datetime.UTC).timestamp()

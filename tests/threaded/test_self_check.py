@@ -9,7 +9,7 @@ import tensorflow as tf
 from support import assert_same_weights, classified_rows, estimator, small_regressor
 
 import orcalike
-from orcalike.distributed import gradients
+from orcalike.step import gradients
 
 pytestmark = pytest.mark.low_priority
 

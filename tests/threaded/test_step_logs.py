@@ -16,7 +16,7 @@ from support import (
     with_trackers,
 )
 
-from orcalike.worker import fit_loop, step_loop
+from orcalike.worker.loops import fit_loop, step_loop
 
 pytestmark = [
     pytest.mark.low_priority,
@@ -38,7 +38,7 @@ def test_results_under_other_names_and_values_computed_from_them(way):
 
 
 def test_results_under_their_own_names_are_not_merged_in_each_step(monkeypatch):
-    monkeypatch.setattr("orcalike.distributed.logged_metrics.weight_in_merge", None)
+    monkeypatch.setattr("orcalike.step.metrics.LoggedMetrics._merge", None)
     assert_like_keras(with_trackers(renames=False), (X, IS_FIRST), 2)
 
 

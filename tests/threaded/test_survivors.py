@@ -20,7 +20,7 @@ from support import (
 )
 
 import orcalike
-from orcalike.worker import fit_loop
+from orcalike.worker.loops import fit_loop
 from threaded.cluster import die
 from threaded.faults import StepLog, fault, slow_steps, snapshot_each_step
 

@@ -17,8 +17,8 @@ from support import (
 )
 
 import orcalike
-from orcalike.distributed.gathering import gather_rows
-from orcalike.model.rows import slice_rows
+from orcalike.model.running.rows import slice_rows
+from orcalike.step.gathering import gather_rows
 
 pytestmark = [
     pytest.mark.low_priority,
@@ -78,7 +78,7 @@ def test_a_function_as_a_metric_beside_a_plain_loss():
 
 
 def test_a_plain_mean_gathers_nothing(monkeypatch):
-    monkeypatch.setattr("orcalike.distributed.whole_batch.gather_rows", None)
+    monkeypatch.setattr("orcalike.step.whole_batch.gather_rows", None)
     loss = lambda t, p: 2 * tf.reduce_mean(tf.square(t - p))  # noqa: E731
     assert_like_keras(linear(loss, lambda: ["accuracy", keras.metrics.AUC(name="auc")]), (X, Y), 2)
 
@@ -96,7 +96,7 @@ def test_a_masked_loss_gathers_no_output_as_wide_as_the_vocabulary(monkeypatch, 
         shapes.update(tuple(tensor.shape[1:]) for tensor in tensors)
         return gather_rows(tensors, *args, **kwargs)
 
-    monkeypatch.setattr("orcalike.distributed.whole_batch.gather_rows", gather)
+    monkeypatch.setattr("orcalike.step.whole_batch.gather_rows", gather)
     tokens, shapes = (
         np.arange(90).reshape(18, 5) % 7 * (np.arange(90).reshape(18, 5) % 4 > 0),
         set(),

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orcalike import ModelError
-from orcalike.checkpoint.format import DamagedCheckpoint, from_bytes, to_bytes
-from orcalike.cluster.user_objects import is_plain
+from orcalike.shipping.user_objects import is_plain
+from orcalike.state.checkpoint import DamagedCheckpoint, from_bytes, to_bytes
 
 CONTENT = (Path(__file__).parents[1] / "fixtures" / "checkpoint-v1.npz").read_bytes()
 

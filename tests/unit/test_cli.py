@@ -68,7 +68,7 @@ def test_listings_show_text_as_text(capsys):
 def test_doctor_says_how_to_mend_each_problem(monkeypatch, capsys):
     real, wrong = installation.installed, {"keras": "3.16.0"}
     monkeypatch.setattr(installation, "installed", lambda name: wrong.get(name) or real(name))
-    monkeypatch.setattr(installation.spark, "installed_version", lambda: Version("3.4.1"))
+    monkeypatch.setattr(installation.sessions, "installed_version", lambda: Version("3.4.1"))
     monkeypatch.setattr(installation.java, "java_version", lambda path: 7)
     # Its only lines on a machine whose driver works, but which lacks CUDA's libraries.
     program = "import sys; print('W0 gpu.cc:1] Cannot dlopen a library', file=sys.stderr); print(0)"

@@ -12,7 +12,7 @@ import pandas as pd
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orcalike.cluster.digests import digest
+from orcalike.shipping.digests import digest
 
 VALUES = st.recursive(
     st.integers() | st.text("abc") | st.binary() | st.none(),
@@ -55,7 +55,7 @@ def test_each_way_of_holding_a_value_counts():
 
 def test_another_process_and_working_directory_give_the_same(tmp_path):
     script = (
-        "import os; from orcalike.cluster.digests import digest\n"
+        "import os; from orcalike.shipping.digests import digest\n"
         "words, path = {'a', 'b', 'c'}, os.path.abspath('words.txt')\n"
         "print(digest(lambda word: word in words and word in {'x', 'y', 'z'} and path))"
     )

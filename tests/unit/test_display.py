@@ -8,7 +8,7 @@ from orcalike import History, OrcalikeWarning
 from orcalike.data.batches.materialize import MaterializedTable
 from orcalike.data.batches.table_feed import TableFeed
 from orcalike.datasets import FileDataset, TabularDataset
-from orcalike.distributed.messages import Progress
+from orcalike.protocol.events import Progress
 from orcalike.reporting.progress import Display, warn_of_batch_size, warn_of_shared_pools
 
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import orcalike
-from orcalike.cluster.executor_share import share_executors
+from orcalike.cluster.ray.executor_split import split_executors
 
 CHOICE = st.none() | st.integers(1, 20)
 
@@ -11,7 +11,7 @@ CHOICE = st.none() | st.integers(1, 20)
 @given(st.integers(1, 20), st.integers(1, 8), st.integers(1, 3), CHOICE, CHOICE)
 def test_spark_always_keeps_room_for_a_task(executors, slots, task_cores, nodes, cores):
     try:
-        share = share_executors(executors, slots * task_cores, task_cores, nodes, cores)
+        share = split_executors(executors, slots * task_cores, task_cores, nodes, cores)
     except orcalike.ArgumentError:
         assert nodes or cores or executors == slots == 1
         return
@@ -26,7 +26,7 @@ def test_spark_always_keeps_room_for_a_task(executors, slots, task_cores, nodes,
     [(2, 2, (2, 1)), (3, 4, (3, 3)), (3, 16, (3, 12)), (2, 1, (1, 1)), (8, 1, (6, 1))],
 )
 def test_by_default_spark_keeps_a_quarter(executors, cores, expected):
-    share = share_executors(executors, cores, 1, None, None)
+    share = split_executors(executors, cores, 1, None, None)
     assert (share.nodes, share.cores) == expected
 
 

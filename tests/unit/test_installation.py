@@ -12,7 +12,12 @@ from pages import ROOT
 from programs import run_without
 
 import orcalike
-from orcalike.cluster import raydp_session, spark, versions
+from orcalike.cluster.ray import raydp_session
+from orcalike.cluster.spark import sessions
+from orcalike.cluster.spark.sessions import check_spark
+from orcalike.patches import ray as versions
+from orcalike.patches.ray_on_spark import check_ray_on_spark
+from orcalike.patches.ray_train import check_ray_libraries
 
 
 def test_the_slim_package_is_the_default_one_without_spark():
@@ -51,31 +56,31 @@ def test_sparks_executors_need_no_sqlite():
 
 def test_ray_has_every_private_name_that_is_used():
     versions.check_ray()
-    versions.check_ray_libraries()
-    versions.check_ray_on_spark()
+    check_ray_libraries()
+    check_ray_on_spark()
 
 
 @pytest.mark.parametrize("home", ["ray._private.worker", "ray._private.gone", "ray:Gone"])
 def test_a_private_name_of_rays_that_has_gone_is_named_before_anything_starts(home, monkeypatch):
-    monkeypatch.setitem(versions._RAY, home, "_gone")
+    monkeypatch.setitem(versions._NAMES, home, "_gone")
     with pytest.raises(orcalike.ClusterError, match=r"\._gone`, which ray 2\.\d+\.\d+ does not"):
         orcalike.Context(None)
 
 
 def test_a_spark_that_is_too_old_or_that_pandas_3_misleads(monkeypatch):
-    monkeypatch.setattr(spark, "installed_version", lambda: Version("3.4.1"))
+    monkeypatch.setattr(sessions, "installed_version", lambda: Version("3.4.1"))
     with pytest.raises(orcalike.ClusterError, match=r"Spark 3\.5 or later, and this is 3\.4\.1"):
-        versions.check_spark()
-    monkeypatch.setattr(spark, "installed_version", lambda: Version("3.5.6+amzn.1"))
+        check_spark()
+    monkeypatch.setattr(sessions, "installed_version", lambda: Version("3.5.6+amzn.1"))
     monkeypatch.setattr(pd, "__version__", "3.0.1")
     with pytest.warns(orcalike.OrcalikeWarning, match="the text 'NaN'"):
-        versions.check_spark()
+        check_spark()
 
 
 def test_raydp_is_passed_over_beside_a_spark_that_it_was_not_made_for(monkeypatch):
     pytest.importorskip("raydp")
     assert raydp_session.is_usable()
-    monkeypatch.setattr(spark, "installed_version", lambda: Version("4.3.0"))
+    monkeypatch.setattr(sessions, "installed_version", lambda: Version("4.3.0"))
     assert not raydp_session.is_usable()
 
 

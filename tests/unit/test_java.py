@@ -2,8 +2,8 @@ import pytest
 from packaging.version import Version
 
 from orcalike import ClusterError
-from orcalike.cluster import java
-from orcalike.cluster.raydp_session import spark_settings, tuned_jvms
+from orcalike.cluster.ray.raydp_session import spark_settings, tuned_jvms
+from orcalike.cluster.spark import java
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from stores import web_server
 
 from orcalike import ArgumentError, OrcalikeWarning, StorageError
-from orcalike.data.sources.spark_files import spark_path
+from orcalike.data.sources.spark.files import spark_path
 from orcalike.datasets import Catalog, FileDataset, TabularDataset
 from orcalike.io import filesystems, locations, retries, storage
 

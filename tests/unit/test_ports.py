@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from orcalike.distributed import ports
+from orcalike.collectives import ports
 
 
 def accepts(address):

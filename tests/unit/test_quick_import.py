@@ -3,7 +3,7 @@ from programs import run_without
 
 def test_a_worker_loads_no_optional_package_and_can_still_plot(tmp_path):
     source = f"""
-        from orcalike.worker.quick_import import import_keras
+        from orcalike.patches.keras.quick_import import import_keras
         import_keras()
         assert not {{"matplotlib", "sklearn"}} & sys.modules.keys()
         import keras, numpy, sklearn

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from orcalike.distributed import rounds
+from orcalike.collectives import rounds
 
 
 @dataclass

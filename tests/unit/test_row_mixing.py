@@ -4,8 +4,8 @@ import keras
 import pytest
 import tensorflow as tf
 
-from orcalike.model.keras_api import KERAS_3
-from orcalike.model.row_mixing import metrics_mix_rows, what_losses_need
+from orcalike.patches.keras.api import KERAS_3
+from orcalike.step.row_mixing import metrics_mix_rows, what_losses_need
 
 PREDICTED, CLASSES, WEIGHTS = tf.ones((2, 5, 3)), tf.ones((2, 5), tf.int64), tf.ones((2, 5))
 

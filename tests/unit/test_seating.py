@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orcalike.driver.members import choose
+from orcalike.runtime.ray.members import choose
 
 
 @given(st.lists(st.sampled_from("abc"), min_size=1, max_size=12), st.data())

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from orcalike import ShippingError
-from orcalike.cluster.serialization import as_it_is_now, serialize
+from orcalike.shipping.serialization import as_it_is_now, serialize
 
 TABLE = tf.constant([1.0])
 

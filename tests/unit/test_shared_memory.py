@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from support import sharing_memory
 
 import orcalike
-from orcalike.distributed.communicator import PeerLost
-from orcalike.distributed.shared_memory import SLOT_BYTES, OpenFile
+from orcalike.collectives.communicator import PeerLost
+from orcalike.collectives.shared_memory import SLOT_BYTES, OpenFile
 
 LENGTHS = st.integers(1, 40) | st.integers(SLOT_BYTES // 8 - 2, SLOT_BYTES // 2)
 

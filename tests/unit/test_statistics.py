@@ -7,7 +7,7 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orcalike.model.statistics import Moments, Quantiles, TermCounts, most_frequent
+from orcalike.model.preprocessing.statistics import Moments, Quantiles, TermCounts, most_frequent
 
 
 @given(st.lists(st.floats(-1e3, 1e3), min_size=1), st.integers(1, 9))

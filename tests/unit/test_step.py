@@ -5,13 +5,13 @@ import pytest
 import tensorflow as tf
 from support import classified_rows, smooth_classifier, smooth_regressor, with_dropout
 
+from orcalike.collectives.communicator import SingleProcessCommunicator
 from orcalike.data.batches.steps import StepBlock
-from orcalike.distributed.communicator import SingleProcessCommunicator
-from orcalike.model.factory import ModelFactory
-from orcalike.model.keras_api import KERAS_3
-from orcalike.model.state import optimizer_variables
-from orcalike.worker import xla
-from orcalike.worker.step_function import StepFunction
+from orcalike.model.building.factory import ModelFactory
+from orcalike.model.variables import optimizer_variables
+from orcalike.patches.keras.api import KERAS_3
+from orcalike.step import xla
+from orcalike.step.function import StepFunction
 
 SPEC = (tf.TensorSpec((None, 4)), tf.TensorSpec((None,), tf.int64))
 

@@ -38,9 +38,10 @@ from support import (
 )
 
 import orcalike
-from orcalike.cluster.spark import installed_version, is_connect
+from orcalike.cluster.spark.sessions import installed_version
 from orcalike.datasets import Catalog, TabularDataset
 from orcalike.datasets.lineage import origins_of
+from orcalike.patches.spark import is_connect
 
 X, Y = classified_rows(90)
 IN_ORDER = {"shuffle": False, "verbose": 0}

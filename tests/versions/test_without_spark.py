@@ -15,7 +15,7 @@ from support import (
 
 import orcalike
 from orcalike.cli.main import main
-from orcalike.cluster.java import find_java_home
+from orcalike.cluster.spark.java import find_java_home
 
 
 def test_a_pandas_frame_trains_on_two_workers():

@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from orcalike.cluster.spark import with_plain_names
 from orcalike.compat.context import OrcaContext
 from orcalike.data.columns.python_values import CONVERSION_ERRORS, to_arrow_array
 from orcalike.datasets.lazy_table import conform, widened
 from orcalike.datasets.to_spark import arrow_to_spark
 from orcalike.errors import DataError
+from orcalike.patches.spark import with_plain_names
 
 _PIECE_BYTES = 8 * 2**20
 _ORIGIN = "a shard"

@@ -7,7 +7,7 @@ from typing import Any, Self
 import pandas as pd
 
 from orcalike.cluster.failures import explaining_spark_failures
-from orcalike.cluster.spark import quoted
+from orcalike.cluster.spark.sessions import quoted
 from orcalike.compat.data import bridge, rows
 from orcalike.data.columns.binding import check_exists
 from orcalike.errors import ArgumentError, DataError

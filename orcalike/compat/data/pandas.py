@@ -11,13 +11,13 @@ import numpy as np
 import pandas as pd
 
 from orcalike.cluster.failures import explaining_spark_failures
-from orcalike.cluster.spark import quoted
+from orcalike.cluster.spark.sessions import quoted
 from orcalike.compat.context import OrcaContext
 from orcalike.compat.data import bridge, rows
 from orcalike.compat.data.shard import SparkXShards
 from orcalike.compat.data.utils import finished_shards
 from orcalike.data.columns.binding import check_all_exist
-from orcalike.data.sources.spark_files import spark_path
+from orcalike.data.sources.spark.files import spark_path
 from orcalike.datasets import TabularDataset
 from orcalike.datasets.formats.csv_dialect import WHITESPACE
 from orcalike.datasets.lazy_table import LazyTable

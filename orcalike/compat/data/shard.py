@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from orcalike.cluster.failures import explaining_spark_failures
-from orcalike.cluster.spark_jobs import run_in_context
+from orcalike.cluster.spark.jobs import run_in_context
 from orcalike.compat.context import OrcaContext, OrcaRayContext
 from orcalike.compat.data import rows
 from orcalike.compat.data.frame_methods import FrameMethods

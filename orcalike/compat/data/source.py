@@ -8,16 +8,16 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from orcalike.cluster.context import Context
 from orcalike.compat.data import bridge, rows
 from orcalike.compat.data.shard import SparkXShards
+from orcalike.data.blocks import Block, BlockStore
 from orcalike.data.columns.binding import no_rows
 from orcalike.data.sources.arrays import ArraySource
-from orcalike.data.sources.base import Block, NewColumns, T, TableSource, blocks_from
-from orcalike.data.sources.handles import broadcast
+from orcalike.data.sources.base import NewColumns, T, TableSource
 from orcalike.data.sources.in_memory import InMemorySource, PandasSource
-from orcalike.data.sources.spark import SparkSource
+from orcalike.data.sources.spark.frame import SparkSource
 from orcalike.errors import DataError
+from orcalike.patches.spark import broadcast
 from orcalike.utils.checks import type_name
 
 _SAMPLE_ROWS = 100
@@ -54,15 +54,15 @@ class ShardSource(TableSource):
         return self._sample.head(columns, rows)
 
     @contextlib.contextmanager
-    def blocks(self, columns: Sequence[str], context: Context) -> Iterator[Iterator[Block]]:
+    def blocks(self, columns: Sequence[str], store: BlockStore) -> Iterator[Iterator[Block]]:
         """The tables cross Spark as bytes, so that no tensor becomes a row of its."""
         argument = self._argument
         tables = self._rdd.map(lambda shard: _in_memory(shard, argument).table(columns))
         pieces = SparkSource(bridge.as_pieces(tables), argument)
-        with pieces.partitions(["piece"], context) as readers:
-            yield blocks_from([(functools.partial(_unpacked, one), size) for one, size in readers])
+        with pieces.partitions(["piece"], store) as readers:
+            yield store.read([(functools.partial(_unpacked, one), size) for one, size in readers])
 
-    def share(self, value: T) -> Callable[[], T]:
+    def handle_of(self, value: T) -> Callable[[], T]:
         return broadcast(self._rdd.context, value)
 
     def with_columns(self, new: NewColumns) -> SparkXShards:

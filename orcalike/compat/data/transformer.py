@@ -14,7 +14,7 @@ from orcalike.compat.data.bridge import matrix
 from orcalike.compat.data.shard import SharedValue, SparkXShards
 from orcalike.compat.data.utils import spark_df_to_pd_sparkxshards
 from orcalike.errors import ArgumentError, DataError
-from orcalike.model.statistics import Moments
+from orcalike.model.preprocessing.statistics import Moments
 
 # Programs get all of these through `import *`.
 __all__ = [

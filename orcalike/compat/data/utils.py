@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
-import ray
 
 from orcalike.cluster.context import init
-from orcalike.cluster.failures import explaining_ray_failures
+from orcalike.cluster.failures import explaining_task_failures
 from orcalike.compat.data.bridge import spark_to_frames
 from orcalike.compat.data.shard import SparkXShards
-from orcalike.data.sources.ray_data import in_order
-from orcalike.data.sources.spark import SparkSource
+from orcalike.data.sources.ray.reading import dataset_of_blocks
+from orcalike.data.sources.spark.frame import SparkSource
+from orcalike.runtime.ray.blocks import RayBlocks
 
 
 def spark_df_to_pd_sparkxshards(
@@ -25,14 +25,13 @@ def spark_df_to_pd_sparkxshards(
     return finished_shards(spark_to_frames(df), squeeze, index_col, dtype, index_map)
 
 
-def spark_df_to_ray_dataset(df: Any) -> "ray.data.Dataset":
-    """The rows in their order, in Ray's object store."""
-    import ray.data
-
+def spark_df_to_ray_dataset(df: Any) -> Any:
+    """A Ray Dataset of the rows in their order, in Ray's object store."""
     source = SparkSource(df, "df")
-    with explaining_ray_failures("reading `df`"), source.blocks(df.columns, init()) as blocks:
+    store = RayBlocks(init())
+    with explaining_task_failures("reading `df`"), source.blocks(df.columns, store) as blocks:
         references = [block.ref for block in blocks if block.rows]
-    return in_order(ray.data.from_arrow_refs(references or [ray.put(source.schema.empty_table())]))
+    return dataset_of_blocks(references or [store.put(source.schema.empty_table())])
 
 
 def finished_shards(

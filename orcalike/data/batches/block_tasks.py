@@ -1,36 +1,39 @@
-"""Computes something of each block of a materialized table, in Ray tasks."""
+"""Computes something of each block of a materialized table, in tasks."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import ray
 
-from orcalike.cluster.failures import explaining_ray_failures
-from orcalike.cluster.ray_session import ANYWHERE
+from orcalike.cluster.failures import explaining_task_failures
 from orcalike.data.batches.materialize import MaterializedTable
 from orcalike.data.batches.tensors import to_dense
+from orcalike.data.blocks import BlockStore
 from orcalike.data.columns.flat_values import as_one_array
 from orcalike.data.columns.packing import pack
 from orcalike.data.columns.row_hashes import mixed, row_hashes
-from orcalike.utils.timeouts import FETCH_TIMEOUT_S
+from orcalike.utils.references import Ref
 
 _TASK_BYTES = 128 * 2**20
 
 
 def map_blocks(
-    table: MaterializedTable, function: Callable[[pa.Table], Any]
-) -> list["ray.ObjectRef"]:
+    table: MaterializedTable, store: BlockStore, function: Callable[[pa.Table], Any]
+) -> list[Ref]:
     """Each reference is to a list with the results for some consecutive blocks that have rows."""
-    numbers, shared = np.flatnonzero(np.diff(table.offsets)), ray.put((table.load, function))
+    numbers = np.flatnonzero(np.diff(table.offsets))
+    shared = store.put((table.load, function))
     tasks = min(-(-table.size // _TASK_BYTES) or 1, len(numbers))
-    task = _apply.options(name="orcalike.scan")
-    return [task.remote(shared, some.tolist()) for some in np.array_split(numbers, tasks)]
+    return [store.submit(_scan, shared, x.tolist())[0] for x in np.array_split(numbers, tasks)]
 
 
-@ray.remote(**ANYWHERE)
-def _apply(shared: tuple[Callable[[int], pa.Table], Callable[..., Any]], numbers: list[int]) -> Any:
+def results_of(tasks: list[Ref]) -> list[Any]:
+    """Of `map_blocks`, one for each block."""
+    return [result for task in tasks for result in task.get()]
+
+
+def _scan(shared: tuple[Callable[[int], pa.Table], Callable[..., Any]], numbers: list[int]) -> Any:
     load, function = shared
     return [function(load(number)) for number in numbers]
 
@@ -52,7 +55,7 @@ def tensor_reader(
     return read
 
 
-def digest_in_any_order(table: MaterializedTable) -> int:
-    with explaining_ray_failures("comparing the rows with the checkpoint's"):
-        tasks = map_blocks(table, lambda block: int(mixed(row_hashes(block) + 1).sum()))
-        return sum(map(sum, ray.get(tasks, timeout=FETCH_TIMEOUT_S))) % 2**64
+def digest_in_any_order(table: MaterializedTable, store: BlockStore) -> int:
+    with explaining_task_failures("comparing the rows with the checkpoint's"):
+        tasks = map_blocks(table, store, lambda block: int(mixed(row_hashes(block) + 1).sum()))
+        return sum(results_of(tasks)) % 2**64

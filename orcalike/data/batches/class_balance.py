@@ -4,15 +4,14 @@ import collections
 
 import numpy as np
 import pyarrow as pa
-import ray
 
-from orcalike.cluster.failures import explaining_ray_failures
-from orcalike.data.batches.block_tasks import map_blocks, tensor_reader
+from orcalike.cluster.failures import explaining_task_failures
+from orcalike.data.batches.block_tasks import map_blocks, results_of, tensor_reader
 from orcalike.data.batches.materialize import MaterializedTable
+from orcalike.data.blocks import BlockStore
 from orcalike.data.columns.mapping import ColumnMapping
 from orcalike.errors import DataError
 from orcalike.utils.checks import listing
-from orcalike.utils.timeouts import FETCH_TIMEOUT_S
 
 BALANCED = "balanced"
 
@@ -20,7 +19,7 @@ _NEEDS = '`class_weight="balanced"` needs one class for each row'
 _REMEDY = "Compute a weight column and pass it as `sample_weight_col`."
 
 
-def balanced_weights(table: MaterializedTable) -> dict[int, float]:
+def balanced_weights(table: MaterializedTable, store: BlockStore) -> dict[int, float]:
     """As in scikit-learn: `rows / (classes * rows of the class)`."""
     labels = [n for n, one in enumerate(table.binding.mappings) if one.role == "label"]
     if len(labels) != 1:
@@ -42,9 +41,8 @@ def balanced_weights(table: MaterializedTable) -> dict[int, float]:
             counts.update(dict(zip(numbers.tolist(), rows.tolist(), strict=True)))
         return counts
 
-    with explaining_ray_failures("counting the classes"):
-        results = ray.get(map_blocks(table, count), timeout=FETCH_TIMEOUT_S)
-    total = sum((counts for some in results for counts in some), collections.Counter[int]())
+    with explaining_task_failures("counting the classes"):
+        total = sum(results_of(map_blocks(table, store, count)), collections.Counter[int]())
     weights = {number: table.rows / (len(total) * rows) for number, rows in sorted(total.items())}
     _check_all_occur(weights, mapping)
     return weights

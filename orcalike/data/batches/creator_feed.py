@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from orcalike.cluster.digests import digest
-from orcalike.cluster.serialization import SerializedCode, serialize
 from orcalike.data.batches.generators import PythonBatches
 from orcalike.data.batches.readings import Reading, after_step, fingerprints_of, new_reading
 from orcalike.data.batches.shuffle import ORDER_VERSION, share_of, share_size
@@ -19,10 +17,13 @@ from orcalike.data.columns.mapping import label_shape
 from orcalike.data.columns.packing import STEP_BLOCK_BYTES
 from orcalike.data.sources.dispatch import DataCreator
 from orcalike.errors import DataError
-from orcalike.model.lazy_tf import tf
-from orcalike.model.rows import count_rows, join_rows, slice_rows
-from orcalike.model.seeding import derive_seed, seeded
-from orcalike.model.signature import Signature, leaves, map_leaves, named_leaves
+from orcalike.model.building.seeding import derive_seed, seeded
+from orcalike.model.running.rows import count_rows, join_rows, slice_rows
+from orcalike.model.signature import Signature
+from orcalike.shipping.digests import digest
+from orcalike.shipping.serialization import SerializedCode, serialize
+from orcalike.utils.lazy_tf import tf
+from orcalike.utils.nests import leaves, map_leaves, named_leaves
 
 _MAX_BLOCK_STEPS = 64
 

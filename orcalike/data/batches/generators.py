@@ -8,9 +8,9 @@ import numpy as np
 
 from orcalike.data.columns.binding import no_rows
 from orcalike.errors import DataError
-from orcalike.model.lazy_tf import tf
-from orcalike.model.signature import map_leaves
 from orcalike.utils.checks import is_instance, type_name
+from orcalike.utils.lazy_tf import tf
+from orcalike.utils.nests import map_leaves
 
 _BATCHES_TO_LEARN_SHAPES = 4
 

@@ -2,16 +2,16 @@
 
 import functools
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import ray
 
-from orcalike.cluster.failures import explaining_ray_failures
-from orcalike.cluster.ray_session import ANYWHERE
-from orcalike.data.batches.block_tasks import map_blocks, tensor_reader
+from orcalike.cluster.failures import explaining_task_failures
+from orcalike.data.batches.block_tasks import map_blocks, results_of, tensor_reader
 from orcalike.data.batches.materialize import MaterializedTable
 from orcalike.data.batches.views import view_of
+from orcalike.data.blocks import BlockStore
 from orcalike.data.columns.binding import check_exists
 from orcalike.data.columns.conversion import Conversion
 from orcalike.data.columns.flat_values import offsets_of, positions_within
@@ -21,7 +21,7 @@ from orcalike.data.columns.types import column_name, declared_type
 from orcalike.errors import ArgumentError, DataError
 from orcalike.model.signature import TensorSpec
 from orcalike.utils.checks import counted
-from orcalike.utils.timeouts import FETCH_TIMEOUT_S
+from orcalike.utils.references import Ref
 
 _BUCKET_ROWS = 2**24  # whose hashes one task sorts
 
@@ -79,14 +79,14 @@ class Holdout:
         return Binding((*binding.mappings, flags), binding.layout)
 
     def split(
-        self, table: MaterializedTable, seed: int
+        self, table: MaterializedTable, store: BlockStore, seed: int
     ) -> tuple[MaterializedTable, MaterializedTable]:
         """Both parts are views of the table's blocks. The driver holds one bit for each row."""
-        with explaining_ray_failures(f"applying `{self.argument}`"):
+        with explaining_task_failures(f"applying `{self.argument}`"):
             if self.fraction is None:
-                held_out, table = _flagged(table), _without_flags(table)
+                held_out, table = _flagged(table, store), _without_flags(table)
             else:
-                held_out = _drawn(table, self.fraction, seed)
+                held_out = _drawn(table, store, self.fraction, seed)
         parts = view_of(table, [~bits for bits in held_out]), view_of(table, held_out)
         for part, purpose in zip(parts, ("training", "validation"), strict=True):
             if part.rows == 0:
@@ -97,11 +97,12 @@ class Holdout:
         return parts
 
 
-def _flagged(table: MaterializedTable) -> list[np.ndarray]:
+def _flagged(table: MaterializedTable, store: BlockStore) -> list[np.ndarray]:
     """For each block that has rows, one bit for each."""
     read = tensor_reader(table, len(table.binding.mappings) - 1)
-    tasks = map_blocks(table, lambda block: np.packbits(np.concatenate(list(read(block))) != 0))
-    return [bits for some in ray.get(tasks, timeout=FETCH_TIMEOUT_S) for bits in some]
+    return results_of(
+        map_blocks(table, store, lambda x: np.packbits(np.hstack(list(read(x))) != 0))
+    )
 
 
 def _without_flags(table: MaterializedTable) -> MaterializedTable:
@@ -112,12 +113,13 @@ def _without_flags(table: MaterializedTable) -> MaterializedTable:
     return replace(table, binding=Binding(tuple(mappings), table.binding.layout))
 
 
-def _drawn(table: MaterializedTable, fraction: float, seed: int) -> list[np.ndarray]:
-    hashes = map_blocks(table, functools.partial(_hashes, _weight_column(table)))
+def _drawn(
+    table: MaterializedTable, store: BlockStore, fraction: float, seed: int
+) -> list[np.ndarray]:
+    hashes = map_blocks(table, store, functools.partial(_hashes, _weight_column(table)))
     buckets = -(-table.rows // _BUCKET_ROWS)
-    task = _draw_in_bucket.options(name="orcalike.split")
-    draws = [task.remote(hashes, bucket, buckets, fraction, seed) for bucket in range(buckets)]
-    each = (ray.get(draw, timeout=FETCH_TIMEOUT_S) for draw in draws)
+    draws = [store.submit(_draw, hashes, n, buckets, fraction, seed) for n in range(buckets)]
+    each = (draw.get() for (draw,) in draws)
     return functools.reduce(lambda left, right: list(map(np.bitwise_or, left, right)), each)
 
 
@@ -140,16 +142,13 @@ def _hashes(weight: int | str | None, block: pa.Table) -> np.ndarray:
     return np.stack([row_hashes(block.remove_column(number)), row_hashes(block.select([number]))])
 
 
-@ray.remote(**ANYWHERE)
-def _draw_in_bucket(
-    hashes: list["ray.ObjectRef"], bucket: int, buckets: int, fraction: float, seed: int
-) -> list[np.ndarray]:
+def _draw(hashes: list[Ref], bucket: int, buckets: int, fraction: float, seed: int) -> Any:
     """A row's chance comes from its values, since partitioning changes its place.
 
     Equal rows meet in one bucket, where they are numbered, so that they need not share one fate.
     A weight decides only that numbering, so that adding weights moves no row.
     """
-    blocks = [block for some in ray.get(hashes, timeout=FETCH_TIMEOUT_S) for block in some]
+    blocks = results_of(hashes)
     places = [np.flatnonzero(block[0] % buckets == bucket) for block in blocks]
     chosen = np.hstack([block[:, rows] for block, rows in zip(blocks, places, strict=True)])
     own, order = chosen[0], np.lexsort(chosen[::-1])

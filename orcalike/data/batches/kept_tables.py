@@ -3,26 +3,25 @@
 import threading
 from dataclasses import dataclass
 
-from orcalike.cluster.context import Context
-from orcalike.cluster.ray_session import live_node_ids
 from orcalike.data.batches.materialize import MaterializedTable
+from orcalike.data.blocks import BlockStore
 from orcalike.data.columns.mapping import Binding
-from orcalike.data.sources.spark_cache import CacheEntry
 from orcalike.data.sources.transform import Transform
+from orcalike.patches.spark import CacheEntry
 
 _MAX_TABLES = 8
 _CHECK_EVERY_S = 2
 
-_of_context: dict[Context, "KeptTables"] = {}
+_of_store: dict[BlockStore, "KeptTables"] = {}
 _lock = threading.RLock()
 
 
-def kept_tables(context: Context) -> "KeptTables":
+def kept_tables(store: BlockStore) -> "KeptTables":
     with _lock:
-        if context not in _of_context:
-            _of_context[context] = KeptTables()
-            context.on_shutdown(lambda: _of_context.pop(context).clear())
-        return _of_context[context]
+        if store not in _of_store:
+            _of_store[store] = KeptTables(store)
+            store.on_shutdown(lambda: _of_store.pop(store).clear())
+        return _of_store[store]
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +35,10 @@ class _Kept:
 
 
 class KeptTables:
-    """One context's tables. A thread lets go of each soon after Spark has."""
+    """One store's tables. A thread lets go of each soon after Spark has."""
 
-    def __init__(self) -> None:
+    def __init__(self, store: BlockStore) -> None:
+        self._store = store
         self._kept: list[_Kept] = []  # the one that was used last comes last
         self._timer: threading.Timer | None = None
 
@@ -49,7 +49,7 @@ class KeptTables:
             for kept in self._kept:
                 if (kept.entry, kept.binding, kept.table.transform) == (entry, binding, transform):
                     self._kept.remove(kept)
-                    if kept.nodes <= live_node_ids():
+                    if kept.nodes <= self._store.nodes():
                         self._kept.append(kept)
                         return kept.table
                     break
@@ -57,7 +57,8 @@ class KeptTables:
 
     def keep(self, entry: CacheEntry, binding: Binding, table: MaterializedTable) -> None:
         with _lock:
-            self._kept = [*self._kept, _Kept(entry, binding, live_node_ids(), table)][-_MAX_TABLES:]
+            self._kept.append(_Kept(entry, binding, self._store.nodes(), table))
+            del self._kept[:-_MAX_TABLES]
             self._check_later()
 
     def clear(self) -> None:

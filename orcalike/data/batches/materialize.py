@@ -1,37 +1,36 @@
-"""Reads a table once into small, ordered, packed blocks in Ray's object store."""
+"""Reads a table once into small, ordered, packed blocks."""
 
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
-import ray
 
-from orcalike.cluster.context import Context
-from orcalike.cluster.failures import explaining_ray_failures
-from orcalike.cluster.ray_session import ANYWHERE
+from orcalike.cluster.failures import explaining_task_failures
 from orcalike.data.batches.interleaving import interleave
 from orcalike.data.batches.shuffle import MIN_WINDOWS, WINDOW_BYTES
-from orcalike.data.batches.stored_blocks import StoredBlocks
+from orcalike.data.blocks import Block, BlockStore, fetch
 from orcalike.data.columns.binding import no_rows
 from orcalike.data.columns.checksum import as_text, joined
 from orcalike.data.columns.flat_values import offsets_of
 from orcalike.data.columns.mapping import Binding, ColumnMapping, merged_mappings
 from orcalike.data.columns.pack_task import Packer, PackReport, as_it_is, pack_block, report_on
 from orcalike.data.columns.packing import concatenate, pack
-from orcalike.data.sources.base import Block, LazyBlocks, TableSource
+from orcalike.data.sources.base import LazyBlocks, TableSource
 from orcalike.data.sources.transform import Transform
-from orcalike.errors import DataError
-from orcalike.utils.timeouts import FETCH_TIMEOUT_S
+from orcalike.errors import DataError, DataLost
+from orcalike.utils.references import Ref
 
 _MIN_PACKED_BYTES = 256 * 2**10  # Ray keeps much smaller objects on the driver, where none spill
-_STORE_SHARE = 0.5  # of the object store, that a table may fill and still be sure to stay in memory
-_BLOCKS_IN_FLIGHT = 8
-_SPILL_BURST_BYTES = 2**30
+_STORE_FRACTION = (
+    0.5  # of the object store, that a table may fill and still be sure to stay in memory
+)
+_REBUILDS = 16  # of one block, each after the death of its node
+_HELD_ROWS = "rows that a node held"
 _SURVEY_BYTES = 32 * 2**20
 
 
@@ -75,7 +74,7 @@ class MaterializedTable:
     def lasting(self) -> "MaterializedTable":
         """A copy that holds its blocks beyond the end of `materialize`."""
         assert isinstance(self.load, StoredBlocks)
-        return replace(self, load=replace(self.load, references=self.load.references.copy()))
+        return replace(self, load=replace(self.load))
 
     def packed(self, rows: pa.Table) -> tuple[pa.Table, Binding]:
         """Rows of its blocks, ready to become tensors."""
@@ -91,9 +90,23 @@ class MaterializedTable:
         return block
 
 
+@dataclass
+class StoredBlocks:
+    """Calling it fetches the block of that number. The blocks last as long as it has them."""
+
+    references: Sequence[Ref] = ()
+    digests: Sequence[int] = ()  # from the first reading
+
+    def __call__(self, number: int) -> pa.Table:
+        digest, block = fetch(self.references[number], _HELD_ROWS)
+        if digest != self.digests[number]:
+            raise DataLost(f"{_HELD_ROWS}, for which their source now gives others")
+        return block
+
+
 @contextlib.contextmanager
 def materialize(
-    source: TableSource, binding: Binding, context: Context, argument: str
+    source: TableSource, binding: Binding, store: BlockStore, argument: str
 ) -> Iterator[MaterializedTable]:
     """Checks every row on the way, so that bad data is found before the first step.
 
@@ -103,22 +116,26 @@ def materialize(
     packer: Packer = functools.partial(pack, mappings=binding.mappings)
     if source.transform is not None:  # its rows are checked as they are read
         packer = functools.partial(as_it_is, packer(source.head(binding.columns, 1))[1])
-    packed_blocks = StoredBlocks()
+    memory, cores = store.capacity()
+    packed: list[Ref] = []
+    stored = StoredBlocks()
     with contextlib.ExitStack() as stack:
         # A traceback may keep this frame, and with it the data.
-        stack.callback(packed_blocks.references.clear)
-        with explaining_ray_failures(f"reading `{argument}`"):
-            if lazy_blocks is not None and lazy_blocks.size > _total_store() * _STORE_SHARE:
+        stack.callback(packed.clear)
+        stack.callback(setattr, stored, "references", ())
+        with explaining_task_failures(f"reading `{argument}`"):
+            if lazy_blocks is not None and lazy_blocks.size > memory * _STORE_FRACTION:
                 load: Callable[[int], pa.Table] = functools.partial(_reread, lazy_blocks, packer)
-                tasks = _survey_tasks(lazy_blocks, packer)
+                tasks = _survey_tasks(lazy_blocks, packer, store)
             else:
-                blocks = stack.enter_context(source.blocks(binding.columns, context))
+                blocks = stack.enter_context(source.blocks(binding.columns, store))
                 if isinstance(blocks, Generator):  # stops Ray Data when a row is refused
                     stack.callback(blocks.close)
-                load = packed_blocks
-                tasks = _pack_tasks(blocks, packer, context, packed_blocks, argument)
-            reports = list(_in_turn(tasks))
-        packed_blocks.digests = [report.digest for report in reports for _ in report.rows]
+                load = stored
+                tasks = _pack_tasks(blocks, packer, store, packed, argument)
+            reports = list(_in_turn(tasks, cores))
+        stored.references = store.for_workers(packed.copy())
+        stored.digests = [report.digest for report in reports for _ in report.rows]
         seen = [report.mappings for report in reports if report.mappings is not None]
         if not seen:
             raise no_rows(argument)
@@ -135,55 +152,44 @@ def materialize(
         )
 
 
-def _total_store() -> float:
-    return ray.cluster_resources().get("object_store_memory", 0)
-
-
-def _in_turn(tasks: Iterator["ray.ObjectRef"]) -> Iterator[PackReport]:
+def _in_turn(tasks: Iterator[Ref], at_once: int) -> Iterator[PackReport]:
     """Starts tasks only as earlier ones end, so that unpacked blocks do not pile up."""
-    pending: collections.deque[ray.ObjectRef] = collections.deque()
-    max_pending = int(ray.cluster_resources().get("CPU", 1))
+    pending: collections.deque[Ref] = collections.deque()
     for task in tasks:
         pending.append(task)
-        if len(pending) > max_pending:
-            yield ray.get(pending.popleft(), timeout=FETCH_TIMEOUT_S)
-    yield from ray.get(list(pending), timeout=FETCH_TIMEOUT_S)
+        if len(pending) > at_once:
+            yield pending.popleft().get()
+    yield from (task.get() for task in pending)
 
 
 def _pack_tasks(
-    blocks: Iterator[Block],
-    packer: Packer,
-    context: Context,
-    outputs: StoredBlocks,
-    argument: str,
-) -> Iterator[ray.ObjectRef]:
-    memory = context.settings.shuffle_memory
-    packed_bytes = min(max(memory // MIN_WINDOWS, _MIN_PACKED_BYTES), WINDOW_BYTES)
-    unspilled = _total_store() * _STORE_SHARE
+    blocks: Iterator[Block], packer: Packer, store: BlockStore, outputs: list[Ref], argument: str
+) -> Iterator[Ref]:
+    window_bytes = store.settings.shuffle_memory // MIN_WINDOWS
+    packed_bytes = min(max(window_bytes, _MIN_PACKED_BYTES), WINDOW_BYTES)
+    unspilled = store.capacity()[0] * _STORE_FRACTION
     for block in blocks:
         if block.rows == 0:
             continue
         unspilled -= block.size
-        if unspilled < 0 and context.started_ray:
-            # Well ahead, because Ray spills in bursts, and leaves a half-written file for good.
-            needed = int(min(_total_store(), _SPILL_BURST_BYTES)) + _BLOCKS_IN_FLIGHT * block.size
-            context.scratch.check_room(needed, f"the rest of `{argument}`")
+        if unspilled < 0:
+            store.check_room(block, argument)
         count = min(max(-(-block.size // packed_bytes), 1), block.rows)
-        task = pack_block.options(num_returns=count + 1, name="orcalike.pack")
-        report, *packed = task.remote(block.ref, packer, count)
-        outputs.references += packed
+        report, *packed = store.submit(
+            pack_block, block.ref, packer, count, results=count + 1, rebuilds=_REBUILDS
+        )
+        outputs += packed
         yield report
 
 
-def _survey_tasks(lazy_blocks: LazyBlocks, packer: Packer) -> Iterator["ray.ObjectRef"]:
-    shared = ray.put(lazy_blocks)
+def _survey_tasks(lazy_blocks: LazyBlocks, packer: Packer, store: BlockStore) -> Iterator[Ref]:
+    shared = store.put(lazy_blocks)
     a_task = max(lazy_blocks.count * _SURVEY_BYTES // max(lazy_blocks.size, 1), 1)
     for first in range(0, lazy_blocks.count, a_task):
         numbers = range(first, min(first + a_task, lazy_blocks.count))
-        yield _survey.options(name="orcalike.survey").remote(shared, packer, numbers)
+        yield from store.submit(_survey, shared, packer, numbers)
 
 
-@ray.remote(**ANYWHERE)
 def _survey(lazy_blocks: LazyBlocks, packer: Packer, numbers: range) -> PackReport:
     tables = map(lazy_blocks.read, numbers)
     return report_on(packer(table) if table.num_rows else (table, None) for table in tables)

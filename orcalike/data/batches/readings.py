@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any, TypedDict
 
-from orcalike.model.lazy_tf import Tensor, tf
+from orcalike.utils.lazy_tf import Tensor, tf
 
 
 class Reading(TypedDict):

@@ -7,9 +7,9 @@ from typing import Any
 from orcalike.data.batches.steps import Scanned
 from orcalike.data.batches.table_feed import scanned
 from orcalike.data.batches.tensors import batch_spec, has_plain_values, rows_at_once
+from orcalike.data.blocks import ReadFunction
 from orcalike.data.columns.mapping import Binding
 from orcalike.data.columns.packing import pack
-from orcalike.data.sources.ray_data import ReadFunction
 
 
 @dataclass

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from orcalike.data.columns.flat_values import as_one_array, positions_within
 from orcalike.data.columns.mapping import Binding, ColumnMapping
 from orcalike.data.columns.packing import STEP_BLOCK_BYTES, is_sparse
-from orcalike.model.lazy_tf import tf
+from orcalike.utils.lazy_tf import tf
 
 _ALIGNMENT = 64
 

@@ -10,8 +10,9 @@ from orcalike.data.columns.mapping import Binding, ColumnMapping
 from orcalike.data.columns.types import Kind, column_name, conversion_hint, declared_type, kind_of
 from orcalike.errors import ArgumentError, DataError
 from orcalike.model.classes import Classes
-from orcalike.model.signature import Signature, TensorSpec, TensorSpecs, layout_of, leaves
+from orcalike.model.signature import Signature, TensorSpec, TensorSpecs
 from orcalike.utils.checks import counted, listing, suggestion
+from orcalike.utils.nests import layout_of, leaves
 
 # A name; a list of names, or of lists of names; or either of those by input name.
 ColumnChoice = str | Sequence[str | Sequence[str]] | Mapping[str, str | Sequence[str]]

@@ -9,8 +9,9 @@ from typing import Any, Literal
 from orcalike.data.columns.conversion import Conversion
 from orcalike.errors import DataError
 from orcalike.model.classes import Classes
-from orcalike.model.signature import Shape, TensorSpec, map_leaves
+from orcalike.model.signature import Shape, TensorSpec
 from orcalike.utils.checks import listing
+from orcalike.utils.nests import map_leaves
 
 Role = Literal["input", "label", "weight"]
 

@@ -1,4 +1,4 @@
-"""The Ray task that packs one block of a table, and what it reports to the driver."""
+"""The task that packs one block of a table, and what it reports to the driver."""
 
 import functools
 import zlib
@@ -8,17 +8,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import ray
 
-from orcalike.cluster.ray_session import ANYWHERE
 from orcalike.data.columns.checksum import Checksums, as_text, checksums_of, joined
 from orcalike.data.columns.mapping import ColumnMapping, merged_mappings
 from orcalike.data.columns.packing import Packed
 from orcalike.data.columns.python_values import table_of
 
 Packer = Callable[[pa.Table], Packed]
-
-_REBUILDS = 16  # of one block, each after the loss of its node
 
 
 @dataclass(frozen=True)
@@ -39,7 +35,6 @@ def as_it_is(mappings: list[ColumnMapping], table: pa.Table) -> Packed:
     return table.take(np.arange(table.num_rows)), mappings  # a slice would be stored with its whole
 
 
-@ray.remote(max_retries=_REBUILDS, **ANYWHERE)
 def pack_block(block: Any, packer: Packer, count: int) -> list[Any]:
     """Returns a report, and then so many packed blocks, each after the report's digest.
 

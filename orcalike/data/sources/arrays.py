@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orcalike.cluster.captures import refuse_unserializable
 from orcalike.data.columns.python_values import CONVERSION_ERRORS, to_arrow_array
 from orcalike.data.sources.base import NewColumns, OwnColumns
 from orcalike.data.sources.in_memory import InMemorySource
 from orcalike.errors import ArgumentError, DataError, reported_as
+from orcalike.shipping.captures import refuse_unserializable
 from orcalike.utils.checks import type_name
 
 _PARTS = ("x", "y", "sample_weight")

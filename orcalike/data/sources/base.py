@@ -1,42 +1,18 @@
 """What an input must offer to be trained on as a table."""
 
 import abc
-import collections
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import pyarrow as pa
-import ray
 
-from orcalike.cluster.context import Context
-from orcalike.cluster.ray_session import ANYWHERE
-from orcalike.data.sources.ray_data import (
-    ReadFunction,
-    dataset_from_readers,
-    in_order,
-    object_store_bytes,
-)
-from orcalike.data.sources.spark_cache import CacheEntry
+from orcalike.data.blocks import Block, BlockStore, ReadFunction
 from orcalike.errors import ArgumentError
-from orcalike.utils.grouping import grouped_by_size
-from orcalike.utils.timeouts import FETCH_TIMEOUT_S
+from orcalike.patches.spark import CacheEntry
 
 T = TypeVar("T")
-
-_SMALL_BYTES, _EXACTLY_SMALL_BYTES = 2**20, 2**30
-_TASK_BYTES = 16 * 2**20
-_MAX_TASK_BYTES = 256 * 2**20
-
-
-@dataclass(frozen=True)
-class Block:
-    """Consecutive rows, as a table in Ray's object store."""
-
-    ref: "ray.ObjectRef"
-    rows: int
-    size: int
 
 
 @dataclass(frozen=True)
@@ -101,7 +77,7 @@ class TableSource(abc.ABC):
     def lazy_blocks(self, columns: Sequence[str]) -> LazyBlocks | None:
         return None
 
-    def share(self, value: T) -> Callable[[], T]:
+    def handle_of(self, value: T) -> Callable[[], T]:
         """Returns a small handle, with which whatever computes `with_columns` gets the value."""
         return lambda: value
 
@@ -119,7 +95,7 @@ class TableSource(abc.ABC):
 
     @abc.abstractmethod
     def blocks(
-        self, columns: Sequence[str], context: Context
+        self, columns: Sequence[str], store: BlockStore
     ) -> contextlib.AbstractContextManager[Iterator[Block]]:
         """All rows in order. Blocks can be fetched while the context lasts."""
 
@@ -133,38 +109,3 @@ class ProvidesSource(abc.ABC):
 
     @abc.abstractmethod
     def as_source(self) -> TableSource: ...
-
-
-def blocks_of(dataset: "ray.data.Dataset") -> Iterator[Block]:
-    for bundle in in_order(dataset).iter_internal_ref_bundles():
-        for ref, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
-            yield Block(ref, metadata.num_rows, metadata.size_bytes)
-
-
-def blocks_from(readers: list[tuple[ReadFunction, int]], *, exact: bool = False) -> Iterator[Block]:
-    """A small table is read by plain tasks, which saves the seconds of starting Ray Data.
-
-    It may be far larger if the sizes are `exact`, and each task's output is therefore bounded.
-    """
-    sizes = [size for _, size in readers]
-    limit = min(_EXACTLY_SMALL_BYTES, object_store_bytes() // 8) if exact else _SMALL_BYTES
-    if sum(sizes) > limit or max(sizes, default=0) > _MAX_TASK_BYTES:
-        yield from blocks_of(dataset_from_readers(readers))
-        return
-    groups = grouped_by_size(readers, _TASK_BYTES, lambda reader: reader[1])
-    task = _read_all.options(name="orcalike.read")
-    pending = collections.deque(task.remote([read for read, _ in group]) for group in groups)
-    try:
-        while pending:
-            table, measures = pending.popleft()
-            yield Block(table, *ray.get(measures, timeout=FETCH_TIMEOUT_S))
-    finally:
-        for table, _ in pending:
-            ray.cancel(table)
-
-
-@ray.remote(num_returns=2, **ANYWHERE)
-def _read_all(readers: list[ReadFunction]) -> tuple[pa.Table, tuple[int, int]]:
-    tables = [table for read in readers for table in read()]
-    whole = pa.concat_tables(tables) if tables else pa.table({})
-    return whole, (whole.num_rows, whole.nbytes)

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orcalike.cluster.captures import refuse_unserializable
-from orcalike.cluster.spark import is_dataframe
+from orcalike.cluster.spark.sessions import is_dataframe
 from orcalike.data.sources.arrays import ArraySource
 from orcalike.data.sources.base import ProvidesSource, TableSource
 from orcalike.data.sources.in_memory import ArrowSource, PandasSource
-from orcalike.data.sources.ray_dataset import RayDatasetSource
-from orcalike.data.sources.spark import SparkSource
+from orcalike.data.sources.spark.frame import SparkSource
 from orcalike.errors import ArgumentError
+from orcalike.shipping.captures import refuse_unserializable
 from orcalike.utils.checks import check_function, is_instance, type_name
 
 DataCreator = Callable[[Any, int], Any]
@@ -39,6 +38,8 @@ def as_source(data: Any, argument: str) -> Source:
     if is_dataframe(data):
         return SparkSource(data, argument)
     if is_instance(data, "ray.data", "Dataset"):
+        from orcalike.data.sources.ray.dataset import RayDatasetSource
+
         return RayDatasetSource(data, argument)
     if is_instance(data, "pandas", "DataFrame"):
         return PandasSource(data)

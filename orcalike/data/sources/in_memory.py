@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
-import ray
 
-from orcalike.cluster.context import Context
+from orcalike.data.blocks import Block, BlockStore
 from orcalike.data.columns.python_values import CONVERSION_ERRORS, to_arrow_array
 from orcalike.data.columns.types import DECLARED_TYPE
-from orcalike.data.sources.base import Block, NewColumns, TableSource
+from orcalike.data.sources.base import NewColumns, TableSource
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,9 +30,9 @@ class InMemorySource(TableSource):
         return self.table(columns).slice(0, rows)
 
     @contextlib.contextmanager
-    def blocks(self, columns: Sequence[str], context: Context) -> Iterator[Iterator[Block]]:
+    def blocks(self, columns: Sequence[str], store: BlockStore) -> Iterator[Iterator[Block]]:
         parts = self._parts(columns)
-        yield (Block(ray.put(part), part.num_rows, part.nbytes) for part in parts)
+        yield (Block(store.put(part), part.num_rows, part.nbytes) for part in parts)
 
     def computed(self, new: NewColumns) -> list[pa.ChunkedArray]:
         results = [new.compute(part) for part in self._parts(new.inputs)]

@@ -8,13 +8,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from orcalike.cluster.user_objects import has_slots, slots_in
 from orcalike.data.columns.flat_values import as_one_array
 from orcalike.data.columns.python_values import CONVERSION_ERRORS
 from orcalike.data.columns.raw_columns import RawColumns, TransformColumns
 from orcalike.data.sources.transform import Columns, are_same
 from orcalike.data.sources.transformed import TransformedSource
 from orcalike.errors import DataError, UserCodeError
+from orcalike.shipping.user_objects import has_slots, slots_in
 from orcalike.utils.redaction import is_secret
 
 _MAX_COLUMNS_TO_LEAVE_OUT = 200  # one at a time

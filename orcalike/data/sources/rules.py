@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from orcalike.cluster.serialization import serialize
 from orcalike.data.columns.binding import check_all_exist
 from orcalike.data.columns.conversion import Conversion
 from orcalike.data.columns.missing_values import Fill, checked_fills
@@ -14,6 +13,7 @@ from orcalike.data.sources.transform import Transform
 from orcalike.data.sources.transformed import TransformedSource
 from orcalike.errors import DataError, ModelError, UserCodeError, warn
 from orcalike.model.classes import ClassNames, checked_names
+from orcalike.shipping.serialization import serialize
 from orcalike.utils.checks import check_function, function_name
 
 

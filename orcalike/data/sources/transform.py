@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orcalike.cluster.serialization import SerializedCode
 from orcalike.data.columns.conversion import Conversion
 from orcalike.data.columns.flat_values import as_one_array, innermost, read_flat_values
 from orcalike.data.columns.forms import in_form
@@ -19,6 +18,7 @@ from orcalike.data.columns.python_values import CONVERSION_ERRORS, to_arrow_arra
 from orcalike.data.columns.raw_columns import RawColumns
 from orcalike.data.columns.types import element_type, is_list, is_nested, kind_of
 from orcalike.errors import DataError, blaming_user_code, reported_as
+from orcalike.shipping.serialization import SerializedCode
 from orcalike.utils.checks import counted, listing, type_name
 
 Columns = dict[str, pa.Array]

@@ -10,13 +10,13 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from orcalike.cluster.context import Context
-from orcalike.cluster.salted_hashes import refusing_salted_hashes
+from orcalike.data.blocks import Block, BlockStore
 from orcalike.data.columns.binding import check_all_exist, no_rows
 from orcalike.data.columns.raw_columns import RawColumns
-from orcalike.data.sources.base import Block, LazyBlocks, NewColumns, T, TableSource
-from orcalike.data.sources.spark_cache import CacheEntry
+from orcalike.data.sources.base import LazyBlocks, NewColumns, T, TableSource
 from orcalike.data.sources.transform import Transform, joined
+from orcalike.patches.spark import CacheEntry
+from orcalike.shipping.salted_hashes import refusing_salted_hashes
 
 _TRIAL_ROWS = 7
 
@@ -90,15 +90,15 @@ class TransformedSource(TableSource):
         return self.raw.lazy_blocks(self._needed_for(columns))
 
     def blocks(
-        self, columns: Sequence[str], context: Context
+        self, columns: Sequence[str], store: BlockStore
     ) -> contextlib.AbstractContextManager[Iterator[Block]]:
-        return self.raw.blocks(self._needed_for(columns), context)
+        return self.raw.blocks(self._needed_for(columns), store)
 
     def cache_entry(self) -> CacheEntry | None:
         return self.raw.cache_entry()
 
-    def share(self, value: T) -> Callable[[], T]:
-        return self.raw.share(value)
+    def handle_of(self, value: T) -> Callable[[], T]:
+        return self.raw.handle_of(value)
 
     def with_columns(self, new: NewColumns) -> Any:
         return self.raw.with_columns(replace(new, inputs=self._needed_for(new.inputs)))

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import pyarrow as pa
-import ray
 
-from orcalike.cluster.failures import explaining_ray_failures
-from orcalike.cluster.ray_session import ANYWHERE
+from orcalike.cluster.failures import explaining_task_failures
+from orcalike.cluster.settings import running_context
 from orcalike.datasets.lazy_table import ReadTask
 from orcalike.errors import DataError
 from orcalike.io.files import File
@@ -41,7 +40,8 @@ PartScanner = Callable[[Callable[[FilePart], Any], list[FilePart]], list[Any]]
 
 def scan_files(scan: Callable[[File, PartScanner], T], files: list[File]) -> list[T]:
     """On the cluster where that pays and there is one, else here."""
-    pays = sum(file.size for file in files) >= _SCAN_ON_DRIVER_BYTES and ray.is_initialized()
+    is_large = sum(file.size for file in files) >= _SCAN_ON_DRIVER_BYTES
+    pays = is_large and running_context() is not None
     scanner = functools.partial(_scan_parts, on_cluster=pays and len(files) <= _FEW_FILES)
     return list(_each(lambda file: scan(file, scanner), files, on_cluster=pays))
 
@@ -119,6 +119,8 @@ def _scan_parts(
 def _each(function: Callable[[Any], T], items: Sequence[Any], *, on_cluster: bool) -> Iterable[T]:
     if not on_cluster or len(items) == 1:
         return map(function, items)
-    task = ray.remote(lambda item: function(item)).options(name="orcalike.scan", **ANYWHERE)
-    with explaining_ray_failures("scanning files"):
-        return ray.get([task.remote(item) for item in items], timeout=_SCAN_TIMEOUT_S)
+    from orcalike.cluster.ray.tasks import submit
+
+    with explaining_task_failures("scanning files"):
+        scans = [submit(function, item) for item in items]
+        return [scan.get(_SCAN_TIMEOUT_S) for (scan,) in scans]

@@ -8,10 +8,10 @@ from typing import Any, Self
 import pyarrow as pa
 from more_itertools import duplicates_everseen
 
-from orcalike.cluster.serialization import SerializedCode, serialize
 from orcalike.datasets.formats.records import records_to_table
 from orcalike.datasets.lazy_table import LazyTable, ReadTask, conform, widened, with_types
 from orcalike.errors import ArgumentError, DataError, reported_as
+from orcalike.shipping.serialization import SerializedCode, serialize
 from orcalike.utils.checks import is_instance, listing, type_name
 
 _FETCH_ROWS = 4096

@@ -8,9 +8,9 @@ import numpy as np
 from orcalike.compat.data import rows
 from orcalike.compat.data.shard import SparkXShards
 from orcalike.errors import ArgumentError
-from orcalike.model.lazy_tf import tf
-from orcalike.model.signature import leaves, map_leaves
 from orcalike.utils.checks import type_name
+from orcalike.utils.lazy_tf import tf
+from orcalike.utils.nests import leaves, map_leaves
 
 
 class Dataset:

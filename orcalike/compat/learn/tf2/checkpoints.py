@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from orcalike.checkpoint import format as checkpoint_format
-from orcalike.distributed.fit_plan import TrainingPosition
-from orcalike.driver.model_store import ModelStore
+from orcalike.driver.models.store import ModelStore
 from orcalike.errors import ModelError, reported_as, warn
-from orcalike.model.keras_api import keras_api_of
+from orcalike.patches.keras.api import keras_api_of
+from orcalike.state import checkpoint as checkpoint_format
+from orcalike.state.position import TrainingPosition
 
 _NUMPY_NAMES = ("_frombuffer", "_reconstruct", "dtype", "ndarray", "scalar")
 

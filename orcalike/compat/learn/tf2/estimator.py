@@ -5,16 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 import orcalike
-from orcalike.cluster.spark import is_dataframe
+from orcalike.cluster.spark.sessions import is_dataframe
 from orcalike.compat.context import OrcaRayContext
 from orcalike.compat.learn.tf2 import checkpoints, inputs, model_files, predictions
 from orcalike.errors import ArgumentError, ModelError
 from orcalike.io import storage
 from orcalike.model.inspection import specs_of
-from orcalike.model.keras_api import keras_api_of
-from orcalike.model.lazy_tf import tf
-from orcalike.model.signature import map_leaves
+from orcalike.patches.keras.api import keras_api_of
 from orcalike.utils.checks import check_int, check_mapping, check_optional_int
+from orcalike.utils.lazy_tf import tf
+from orcalike.utils.nests import map_leaves
 
 _DEFAULT_BATCH = 32
 
@@ -278,7 +278,7 @@ class TensorFlow2Estimator:
 
     def _apply_waiting(self) -> None:
         store = self._core._store
-        while self._waiting and (store.state.weights is not None or store.model.built):
+        while self._waiting and (store.state.is_built or store.model.built):
             model = store.built_copy()
             self._waiting.pop(0)(model)
             store.adopt(model)

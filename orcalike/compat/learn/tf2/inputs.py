@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from orcalike.cluster.spark import is_dataframe, quoted
+from orcalike.cluster.spark.sessions import is_dataframe, quoted
 from orcalike.cluster.worker_context import worker_context
 from orcalike.compat.data.shard import SparkXShards
 from orcalike.compat.data.source import ShardSource
@@ -17,12 +17,13 @@ from orcalike.data.columns.mapping import rearranged
 from orcalike.data.columns.types import is_nested
 from orcalike.data.sources.base import TableSource
 from orcalike.data.sources.dispatch import as_source
-from orcalike.driver.model_store import ModelStore
+from orcalike.driver.models.store import ModelStore
 from orcalike.errors import ArgumentError, UserCodeError, warn
-from orcalike.model.keras_api import KERAS_2, keras_api_of
-from orcalike.model.lazy_tf import tf
-from orcalike.model.signature import TensorSpec, TensorSpecs, leaves
+from orcalike.model.signature import TensorSpec, TensorSpecs
+from orcalike.patches.keras.api import KERAS_2, keras_api_of
 from orcalike.utils.checks import check_function, is_instance
+from orcalike.utils.lazy_tf import tf
+from orcalike.utils.nests import leaves
 
 Names = str | Sequence[str] | None
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 from orcalike.errors import ModelError, StorageError, reported_as
 from orcalike.io import locations, storage
 from orcalike.io.listing import list_files
-from orcalike.model.keras_api import keras_apis_in_use
+from orcalike.patches.keras.api import keras_apis_in_use
 
 _INDEX = ".index"
 

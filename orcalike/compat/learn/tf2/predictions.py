@@ -8,8 +8,9 @@ import pandas as pd
 
 from orcalike.errors import ArgumentError
 from orcalike.inference.output_columns import is_one_value
-from orcalike.model.signature import TensorSpec, TensorSpecs, leaves
+from orcalike.model.signature import TensorSpec, TensorSpecs
 from orcalike.utils.checks import counted, listing
+from orcalike.utils.nests import leaves
 
 PREDICTION = "prediction"
 

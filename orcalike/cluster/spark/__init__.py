@@ -1,0 +1,1 @@
+"""Starts and stops Spark, and waits for its jobs."""

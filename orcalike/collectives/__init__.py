@@ -1,0 +1,1 @@
+"""Moves tensors between workers. It knows neither Keras nor Ray."""

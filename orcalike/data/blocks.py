@@ -1,0 +1,91 @@
+"""What reading a table needs of a runtime: a place for its blocks, and tasks on them."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from orcalike.cluster.failures import is_rays
+from orcalike.cluster.scratch import Scratch
+from orcalike.cluster.settings import Settings
+from orcalike.errors import DataLost
+from orcalike.utils.references import Ref
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
+ReadFunction = Callable[[], Iterable[pa.Table]]
+Readers = list[tuple[ReadFunction, int]]  # of a table's parts in their order, each with its bytes
+
+
+@dataclass(frozen=True)
+class Block:
+    """Consecutive rows."""
+
+    ref: Ref
+    rows: int
+    size: int
+
+
+class BlockStore(abc.ABC):
+    """Holds values for the workers, and computes new ones from them."""
+
+    @property
+    @abc.abstractmethod
+    def settings(self) -> Settings: ...
+
+    @property
+    @abc.abstractmethod
+    def scratch(self) -> Scratch: ...
+
+    @abc.abstractmethod
+    def capacity(self) -> tuple[float, int]:
+        """The bytes that it can hold without a disk, and how many tasks it runs at once."""
+
+    @abc.abstractmethod
+    def put(self, value: Any) -> Ref: ...
+
+    @abc.abstractmethod
+    def submit(
+        self, function: Callable[..., Any], *arguments: Any, results: int = 1, rebuilds: int = 3
+    ) -> list[Ref]:
+        """Starts a task, which gets the value of each argument that is a `Ref`.
+
+        A function with several results returns a list. If they are lost with their node, the task
+        runs again, up to `rebuilds` times.
+        """
+
+    @abc.abstractmethod
+    def read(self, readers: Readers, *, exact: bool = False) -> Iterator[Block]:
+        """Stores what the readers give. Their sizes may be `exact`, and are else estimates."""
+
+    @abc.abstractmethod
+    def readers_of(self, df: "DataFrame") -> contextlib.AbstractContextManager[Readers]:
+        """Has Spark compute the DataFrame once."""
+
+    def for_workers(self, references: list[Ref]) -> Sequence[Ref]:
+        """The same references, in a form that is cheap to send to many workers."""
+        return references
+
+    def nodes(self) -> set[str]:
+        """Those that are up, and may hold blocks."""
+        return set()
+
+    def check_room(self, block: Block, argument: str) -> None:  # noqa: B027
+        """Is called before each block of a table that does not fit in memory."""
+
+    def on_shutdown(self, close: Callable[[], None]) -> None:  # noqa: B027
+        """Registers work for the moment before its references lose their meaning."""
+
+
+def fetch(reference: Ref, what: str) -> Any:
+    """For a value that has been computed, and so can only have been lost."""
+    try:
+        return reference.get()
+    except Exception as error:
+        if not is_rays(error):
+            raise
+        raise DataLost(f"{what} ({type(error).__name__})") from None

@@ -1,0 +1,1 @@
+"""Ray Data's Datasets."""

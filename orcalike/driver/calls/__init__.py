@@ -1,0 +1,1 @@
+"""One module for each public call of the estimator."""

@@ -1,0 +1,1 @@
+"""Gets a call's data and callbacks ready for the workers."""

@@ -1,0 +1,1 @@
+"""Makes the same model in any process."""

@@ -1,0 +1,1 @@
+"""A model's `.keras` file."""

@@ -1,0 +1,1 @@
+"""The layers that learn from the data before training."""

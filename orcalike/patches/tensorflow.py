@@ -1,0 +1,101 @@
+"""TensorFlow's private names, and its gRPC server. Holds for tensorflow>=2.20,<2.23."""
+
+import contextlib
+import importlib
+import os
+import socket
+from typing import Any
+
+from orcalike.utils.lazy_tf import tf
+
+_MODULE = "tensorflow.python.eager.context"
+_MOST_RETIRED = 8
+
+_retired: list[Any] = []  # kept, because to stop its server a runtime would wait for dead peers
+_OPTIONS_VARIABLE = "TF_GRPC_DEFAULT_OPTIONS"
+_OPTIONS = {
+    "grpc.enable_http_proxy": 0,  # or the workers would look for each other behind `http_proxy`
+    "grpc.client_idle_timeout_ms": 2**31 - 1,  # never, since the port is closed to a second call
+}
+# TensorFlow starts 64 queues with 48 threads for each server, and those outlive it.
+_THREADS = {"TF_GRPC_WORKER_CACHE_QUEUES": "4", "TF_GRPC_WORKER_CACHE_THREADS": "8"}
+
+
+def current() -> Any:
+    return importlib.import_module(_MODULE).context()
+
+
+def has_run() -> bool:
+    return current()._initialized
+
+
+def was_renewed() -> bool:
+    return bool(_retired)
+
+
+def is_worn_out() -> bool:
+    """Only the end of the process frees the threads of the runtimes that it has retired."""
+    return len(_retired) >= _MOST_RETIRED
+
+
+def renew() -> None:
+    """A process can join one strategy, before its first operation, and an abort ends it for good.
+
+    Every tensor, variable and traced function of the process becomes unusable.
+    """
+    _retired.append(current())
+    importlib.import_module(_MODULE)._reset_context()
+
+
+def configure() -> None:
+    """Before the first strategy of the process. What the user has set stays."""
+    given = os.environ.get(_OPTIONS_VARIABLE, "")
+    ours = [f"{name}={value}" for name, value in _OPTIONS.items() if name not in given]
+    os.environ[_OPTIONS_VARIABLE] = ",".join(filter(None, [given, *ours]))
+    for name, value in _THREADS.items():
+        os.environ.setdefault(name, value)
+
+
+def close_port(port: int) -> None:
+    """The strategy's server listens on every interface, and runs any graph that it is sent.
+
+    TensorFlow cannot stop it. The connections that the other workers have made go on.
+    """
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):  # it has been closed meanwhile
+            if os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
+                _stop_listening(int(name), port)
+
+
+def _stop_listening(descriptor: int, port: int) -> None:
+    with socket.socket(fileno=os.dup(descriptor)) as one:
+        is_listening = one.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+        if is_listening and one.family != socket.AF_UNIX and one.getsockname()[1] == port:
+            one.shutdown(socket.SHUT_RD)
+
+
+def converting() -> Any:
+    """Turns AutoGraph on again inside a function that was traced without it."""
+    status = tf.__internal__.autograph.control_status_ctx()
+    return type(status)(status=type(status.status).ENABLED)
+
+
+def converted(function: Any) -> Any:
+    """`tf.autograph.to_graph` takes no methods, and no functions that are converted already."""
+    return tf.__internal__.autograph.tf_convert(function, converting())
+
+
+def new_graph(name: str) -> Any:
+    """A function's graph, in which layers can be traced. `tf.Graph` would hide the variables."""
+    return tf.__internal__.FuncGraph(name)
+
+
+def is_never_inlined(call: Any) -> bool:
+    """For a node that calls a function."""
+    return any(name in call.attr and call.attr[name].b for name in ("_noinline", "_XlaMustCompile"))
+
+
+def has_chosen_keras(module: Any) -> bool:
+    """`tf.keras` is fixed at its first use."""
+    lazy = vars(module)["keras"]
+    return type(lazy).__name__ != "KerasLazyLoader" or lazy._tfll_initialized

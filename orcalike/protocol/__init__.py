@@ -1,0 +1,1 @@
+"""What the driver asks of the workers, and what they report."""

@@ -1,0 +1,1 @@
+"""One worker on the caller's own thread, and blocks in its process."""

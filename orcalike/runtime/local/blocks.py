@@ -1,0 +1,102 @@
+"""Blocks in this process. Beyond a limit they are in files, which the kernel pages in and out."""
+
+import atexit
+import contextlib
+import functools
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import psutil
+import pyarrow as pa
+
+from orcalike.cluster.scratch import Scratch
+from orcalike.cluster.settings import MEMORY_FRACTION, Settings, running_context
+from orcalike.data.blocks import Block, BlockStore, Readers
+from orcalike.data.sources.spark.staging import is_on_this_machine, staged
+from orcalike.patches.spark import collect
+from orcalike.utils.grouping import grouped_by_size
+from orcalike.utils.references import Ref
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
+_IN_MEMORY_BYTES = 2**30
+_BLOCK_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class LocalRef(Ref):
+    """A value in this process."""
+
+    value: Any
+
+    def get(self) -> Any:
+        return self.value
+
+
+class LocalBlocks(BlockStore):
+    """It follows the settings of `orcalike.init`, if that has been called."""
+
+    def __init__(self) -> None:
+        self._in_memory: weakref.WeakKeyDictionary[Ref, int] = weakref.WeakKeyDictionary()
+
+    @property
+    def settings(self) -> Settings:
+        context = running_context()
+        return context.settings if context else Settings()
+
+    @property
+    def scratch(self) -> Scratch:
+        context = running_context()
+        return context.scratch if context else _own_scratch()
+
+    def capacity(self) -> tuple[float, int]:
+        return psutil.virtual_memory().total * MEMORY_FRACTION, 1
+
+    def put(self, value: Any) -> Ref:
+        """Tables count towards the limit, also inside a tuple."""
+        parts = value if type(value) is tuple else (value,)
+        size = sum(part.nbytes for part in parts if isinstance(part, pa.Table))
+        if size and size + sum(self._in_memory.values()) > _IN_MEMORY_BYTES:
+            mapped = tuple(self._mapped(x) if isinstance(x, pa.Table) else x for x in parts)
+            return LocalRef(mapped if parts is value else mapped[0])
+        reference = LocalRef(value)
+        self._in_memory[reference] = size
+        return reference
+
+    def submit(
+        self, function: Callable[..., Any], *arguments: Any, results: int = 1, rebuilds: int = 3
+    ) -> list[Ref]:
+        result = function(*(one.get() if isinstance(one, Ref) else one for one in arguments))
+        return list(map(self.put, result if results > 1 else [result]))
+
+    def read(self, readers: Readers, *, exact: bool = False) -> Iterator[Block]:
+        tables = (table for read, _ in readers for table in read())
+        for group in grouped_by_size(tables, _BLOCK_BYTES, lambda table: table.nbytes):
+            table = pa.concat_tables(group)
+            yield Block(LocalRef(table), table.num_rows, table.nbytes)
+
+    def readers_of(self, df: "DataFrame") -> contextlib.AbstractContextManager[Readers]:
+        """Through files where Spark has a place for them, since it limits what it collects."""
+        if self.settings.staging_dir or is_on_this_machine(df.sparkSession):
+            return staged(df, self.settings, self.scratch)
+        tables = [pa.Table.from_batches([batch]) for batch in collect(df)]
+        return contextlib.nullcontext([(lambda: tables, sum(x.nbytes for x in tables))])
+
+    def _mapped(self, table: pa.Table) -> pa.Table:
+        self.scratch.check_room(table.nbytes, "the rest of the table")
+        with tempfile.NamedTemporaryFile(dir=self.scratch.path) as file:
+            with pa.ipc.new_stream(file.name, table.schema) as writer:
+                writer.write_table(table)
+            with pa.memory_map(file.name) as content:
+                return pa.ipc.open_stream(content).read_all()
+
+
+@functools.cache
+def _own_scratch() -> Scratch:
+    scratch = Scratch(None)
+    atexit.register(scratch.__exit__)
+    return scratch

@@ -1,0 +1,1 @@
+"""Workers that Ray Train starts, and blocks in Ray's object store."""

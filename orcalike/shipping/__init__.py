@@ -1,0 +1,1 @@
+"""Serializes the user's code for the workers, and explains what cannot be sent."""

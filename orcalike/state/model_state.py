@@ -1,0 +1,148 @@
+"""All that a model has learned, and how it is copied from and to a Keras model.
+
+A variable's name is its role and its place in the model, such as `weights/3`. Keras's own names
+are not unique, and change when a model is saved and loaded.
+"""
+
+import math
+import uuid
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from orcalike.errors import ModelError
+from orcalike.model.building.factory import ModelFactory
+from orcalike.model.preprocessing.layers import Vocabulary, capture_boundaries, capture_vocabularies
+from orcalike.model.signature import TensorSpecs
+from orcalike.model.variables import (
+    assign,
+    loose_variables,
+    optimizer_variables,
+    other_variables,
+    view,
+)
+from orcalike.patches.keras.api import keras_api_of
+from orcalike.state.arrays import ROWS, Arrays, Key, nbytes, of_rank
+from orcalike.utils.lazy_tf import Model, Variable, tf
+
+# The others are loose variables, and then loss scales and the optimizers of sub-models.
+Role = Literal["weights", "optimizer", "others", "random"]
+ROLES: tuple[Role, ...] = get_args(Role)
+_RANK_STRIDE = 7919
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelState:
+    """All that a model has and its creator does not give it, as plain values.
+
+    Attributes:
+        inputs: What the model takes, or `None` until it has seen data.
+        arrays: Its variables. Those of its random generators are as on rank 0.
+        is_built: Whether the model has its weights. `arrays` may have been left out all the same.
+        has_optimizers: Whether it has their variables. If not, they stay as the creator made them.
+        version: A name for this state, by which a process knows that it already holds it.
+    """
+
+    inputs: TensorSpecs | None = None
+    vocabularies: list[Vocabulary] = field(default_factory=list)
+    boundaries: list[list[float]] = field(default_factory=list)
+    arrays: Arrays | None = None
+    is_built: bool = False
+    has_optimizers: bool = True
+    version: str = field(default_factory=lambda: uuid.uuid4().hex, repr=False)
+
+    @property
+    def nbytes(self) -> int:
+        return nbytes(self.arrays or {})
+
+    def values(self, role: Role) -> list[np.ndarray]:
+        own = of_rank(self.arrays or {}, 0, 1)
+        count = sum(name.startswith(f"{role}/") for name in own)
+        return [own[f"{role}/{number}"] for number in range(count)]
+
+    def with_values(self, role: Role, values: Iterable[np.ndarray]) -> "ModelState":
+        """Returns a new version, in which these replace the first arrays of the role."""
+        return self.changed(arrays={**(self.arrays or {}), **keyed(role, values)})
+
+    def without_arrays(self) -> "ModelState":
+        """The same version, from which a model gets its creator's variables."""
+        return replace(self, arrays=None)
+
+    def for_inference(self, loose: int) -> "ModelState":
+        """The same version without the optimizers. The model has so many loose variables."""
+        kept = keyed("weights", self.values("weights")) | keyed("random", self.values("random"))
+        kept |= keyed("others", self.values("others")[:loose])
+        return replace(self, arrays=self.arrays and kept, has_optimizers=False)
+
+    def changed(self, **changes: Any) -> "ModelState":
+        """Returns a new version."""
+        return replace(self, **changes, version=uuid.uuid4().hex)
+
+    def with_variables(self, other: "ModelState") -> "ModelState":
+        """Returns `other` with this state's vocabularies and boundaries."""
+        learned = replace(other, vocabularies=self.vocabularies, boundaries=self.boundaries)
+        return replace(learned, inputs=other.inputs or self.inputs)
+
+    def with_preprocessing_of(self, model: Model) -> "ModelState":
+        terms = capture_vocabularies(model)
+        return self.changed(vocabularies=terms, boundaries=capture_boundaries(model))
+
+    def model_from(self, factory: ModelFactory) -> Model:
+        model = factory.recreate(self.inputs, self.vocabularies, self.boundaries)
+        if self.arrays is not None:
+            restore(model, self)
+        return model
+
+
+def keyed(role: Role, values: Iterable[Any]) -> dict[Key, Any]:
+    return {Key(f"{role}/{number}"): value for number, value in enumerate(values)}
+
+
+def variables_of(model: Model, *, has_optimizers: bool = True) -> dict[Key, Variable]:
+    api = keras_api_of(model)
+    variables = keyed("weights", api.weights(model))
+    if has_optimizers:
+        variables |= keyed("optimizer", optimizer_variables(model))
+    variables |= keyed("others", (other_variables if has_optimizers else loose_variables)(model))
+    return variables | keyed("random", api.random_states(model))
+
+
+def variable_bytes(model: Model) -> int:
+    return sum(math.prod(v.shape) * tf.as_dtype(v.dtype).size for v in variables_of(model).values())
+
+
+def capture(model: Model, rank: int = 0, *, has_optimizers: bool = True) -> ModelState:
+    """Its arrays are views. While they live, TensorFlow copies a variable before it changes it."""
+    variables = variables_of(model, has_optimizers=has_optimizers)
+    arrays = {key: _shifted(key, view(one), rank, np.subtract) for key, one in variables.items()}
+    return ModelState(arrays=arrays, is_built=True, has_optimizers=has_optimizers)
+
+
+def restore(model: Model, state: ModelState, rank: int = 0, size: int = 1) -> bool:
+    """Returns whether functions traced from the model are now out of date."""
+    values = {Key(name): x for name, x in of_rank(state.arrays or {}, rank, size).items()}
+    values.pop(Key(ROWS), None)
+    variables = variables_of(model, has_optimizers=state.has_optimizers)
+    if Key("others/0") not in values:  # as in files of versions 1 and 2
+        variables = {key: x for key, x in variables.items() if not key.name.startswith("others/")}
+    if _shapes(variables) != _shapes(values):
+        raise ModelError(
+            "`model_creator` built another model than at its first call: the shapes of its "
+            "weights or of its optimizer differ. It must build the same model each time and on "
+            "every worker; pass what varies in `config`."
+        )
+    assign(list(variables.values()), [_shifted(x, values[x], rank, np.add) for x in variables])
+    return keras_api_of(model).refresh_after_restore(model)
+
+
+def _shapes(named: dict[Key, Any]) -> dict[Key, tuple[int, ...]]:
+    return {key: tuple(value.shape) for key, value in named.items()}
+
+
+def _shifted(key: Key, value: np.ndarray, rank: int, shift: np.ufunc) -> np.ndarray:
+    """Each rank gets a random stream of its own, or all would draw the same dropout masks."""
+    if not key.name.startswith("random/"):
+        return value
+    return np.asarray(shift(value, np.asarray(rank * _RANK_STRIDE, value.dtype)))

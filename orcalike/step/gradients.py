@@ -1,0 +1,152 @@
+"""Turns one worker's gradients into those of the whole batch, with the least communication."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from orcalike.collectives.communicator import Communicator
+from orcalike.patches.keras.api import KerasApi, keras_api_of
+from orcalike.utils.grouping import grouped_by_size
+from orcalike.utils.lazy_tf import Model, Tensor, Variable, tf
+
+# A table of at most so many values is sent whole, which saves the collective for its slices.
+_SMALL_TABLE = 2**18
+_BUCKET_BYTES = 4 * 2**20
+
+
+def accumulators_of(model: Model) -> list[Variable]:
+    """Each worker fills these from its own rows. Their mean is what one process would hold."""
+    api = keras_api_of(model)
+    return [v for one in api.built_optimizers(model) for v in api.accumulators(one).values()]
+
+
+def steps_until_update(model: Model) -> int:
+    """Returns 0 if no gradient is waiting in an accumulator."""
+    api = keras_api_of(model)
+    for optimizer in filter(api.accumulators, api.built_optimizers(model)):
+        return -int(api.steps_taken(optimizer).numpy()) % optimizer.gradient_accumulation_steps
+    return 0
+
+
+@dataclass(frozen=True)
+class GradientReducer:
+    """Reduces one optimizer's gradients. `share` is this worker's fraction of the batch's rows."""
+
+    api: KerasApi
+    optimizer: Any
+    communicator: Communicator
+    share: Tensor
+    accumulating: bool = True  # False reduces this step's gradients alone, whatever has built up
+
+    def reduce(self, gradients: list[Tensor], weights: list[Variable]) -> list[Tensor]:
+        accumulators = self.api.accumulators(self.optimizer)
+        if self.accumulating and accumulators:
+            present = [n for n, gradient in enumerate(gradients) if gradient is not None]
+            results = self._once_an_update(
+                [_dense(gradients[n], weights[n]) for n in present],
+                [accumulators[id(weights[n])] for n in present],
+            )
+            by_position = dict(zip(present, results, strict=True))
+            return [by_position.get(n) for n in range(len(gradients))]
+
+        def prepared(gradient: Tensor, weight: Variable) -> Tensor:
+            is_small = math.prod(weight.shape) <= _SMALL_TABLE
+            stays_sparse = not (is_small and self.api.updates_linearly(self.optimizer))
+            if gradient is None or (isinstance(gradient, tf.IndexedSlices) and stays_sparse):
+                return gradient
+            return _dense(gradient, weight)
+
+        return weighted_sum(list(map(prepared, gradients, weights)), self.share, self.communicator)
+
+    def _once_an_update(
+        self, gradients: list[Tensor], accumulators: list[Variable]
+    ) -> list[Tensor]:
+        workers = self.communicator.size
+        scale = self.share * workers
+        own = [tf.math.multiply_no_nan(g, tf.cast(scale, g.dtype)) for g in gradients]
+
+        def all_so_far() -> list[Tensor]:
+            sums = [gradient + held for gradient, held in zip(own, accumulators, strict=True)]
+            for held in accumulators:
+                held.assign(tf.zeros(held.shape, held.dtype))
+            return weighted_sum(sums, 1 / workers, self.communicator)
+
+        step = self.api.steps_taken(self.optimizer) + 1
+        updates = tf.equal(step % self.optimizer.gradient_accumulation_steps, 0)
+        return tf.nest.flatten(tf.cond(updates, all_so_far, lambda: own))
+
+
+def weighted_sum(gradients: list[Tensor], share: Tensor, group: Communicator) -> list[Tensor]:
+    """Sums `share` times each gradient over the workers.
+
+    Dense gradients go in buckets, the last layer's first, so that each can be on its way while the
+    backward pass computes the next. All sparse gradients go together.
+    """
+    dense = [g for g in gradients if g is not None and not isinstance(g, tf.IndexedSlices)]
+    sparse = [g for g in gradients if isinstance(g, tf.IndexedSlices)]
+    dtype = tf.float64 if any(g.dtype == tf.float64 for g in dense + sparse) else tf.float32
+    share = tf.cast(share, dtype)
+    combined = dict[int, Tensor]()
+    for bucket in grouped_by_size(reversed(dense), _BUCKET_BYTES // dtype.size, _known_size):
+        combined.update(zip(map(id, bucket), _sum_bucket(bucket, share, group), strict=True))
+    if sparse:
+        combined.update(zip(map(id, sparse), _gather_slices(sparse, share, group), strict=True))
+    return [combined.get(id(gradient)) for gradient in gradients]
+
+
+def _known_size(gradient: Tensor) -> int:
+    return gradient.shape.num_elements() or 0
+
+
+def _sum_bucket(gradients: Sequence[Tensor], share: Tensor, group: Communicator) -> list[Tensor]:
+    parts = [tf.reshape(tf.cast(gradient, share.dtype), [-1]) for gradient in gradients]
+    total = group.sum_gradients(tf.math.multiply_no_nan(tf.concat(parts, 0), share))
+    return [
+        tf.ensure_shape(tf.cast(tf.reshape(part, tf.shape(g)), g.dtype), g.shape)
+        for g, part in zip(gradients, tf.split(total, list(map(tf.size, parts))), strict=True)
+    ]
+
+
+def _gather_slices(gradients: list[Tensor], share: Tensor, group: Communicator) -> list[Tensor]:
+    """Keeps repeated indices apart, since Keras clips and squares them one by one."""
+    dtype = share.dtype
+    index_dtype = tf.int64 if dtype == tf.float64 else tf.int32
+    own_counts = tf.stack([tf.size(g.indices) for g in gradients]) * tf.cast(share > 0, tf.int32)
+    counts = tf.cast(group.all_gather(tf.cast(own_counts, tf.int64)), tf.int32)  # as a GPU needs
+    longest = tf.reduce_max(counts, axis=0)
+    parts = []
+    for number, gradient in enumerate(gradients):
+        own = own_counts[number]
+        padding = [[0, longest[number] - own_counts[number]]]
+        indices = tf.bitcast(tf.cast(gradient.indices[:own], index_dtype), dtype)
+        values = tf.cast(gradient.values[:own], dtype) * share
+        inner = [[0, 0]] * (gradient.values.shape.rank - 1)
+        parts += [tf.pad(indices, padding), tf.reshape(tf.pad(values, padding + inner), [-1])]
+    received = group.all_gather(tf.concat([*parts, _padding(parts)], 0))
+    *parts, _ = tf.split(received, [*map(tf.size, parts), -1], axis=1)
+
+    gathered = []
+    for number, gradient in enumerate(gradients):
+        used = tf.where(tf.reshape(tf.sequence_mask(counts[:, number], longest[number]), [-1]))[
+            :, 0
+        ]
+        indices = tf.gather(tf.bitcast(tf.reshape(parts[2 * number], [-1]), index_dtype), used)
+        rows = tf.concat([[group.size * longest[number]], tf.shape(gradient.values)[1:]], 0)
+        values = tf.cast(tf.gather(tf.reshape(parts[2 * number + 1], rows), used), gradient.dtype)
+        values = tf.ensure_shape(values, [None, *gradient.values.shape[1:]])
+        indices = tf.cast(indices, gradient.indices.dtype)
+        gathered.append(tf.IndexedSlices(values, indices, gradient.dense_shape))
+    return gathered
+
+
+def _padding(parts: list[Tensor]) -> Tensor:
+    """Rounds their length up by an eighth at most, since each new length has a cost to set up."""
+    length = tf.add_n(list(map(tf.size, parts)))
+    magnitude = tf.math.log(tf.cast(tf.maximum(length, 1), tf.float64)) / math.log(2)
+    unit = tf.bitwise.left_shift(1, tf.maximum(tf.cast(magnitude, tf.int32) - 3, 6))
+    return tf.zeros([unit - length % unit], parts[0].dtype)
+
+
+def _dense(gradient: Tensor, weight: Variable) -> Tensor:
+    return tf.ensure_shape(tf.convert_to_tensor(gradient), weight.shape)

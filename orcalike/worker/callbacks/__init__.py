@@ -1,0 +1,1 @@
+"""The user's Keras callbacks, on a worker."""

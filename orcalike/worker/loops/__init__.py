@@ -1,0 +1,1 @@
+"""The loops of `fit`, `evaluate`, `predict` and `adapt`."""

@@ -1,0 +1,144 @@
+"""Scores or predicts a feed, on a worker."""
+
+import contextlib
+import functools
+import zlib
+from typing import Any
+
+from orcalike.data.batches.creator_feed import CreatorReader, unequal_batches
+from orcalike.data.batches.readings import Reading, Rows, compare
+from orcalike.data.batches.steps import BatchReader, Feed, Prefetcher, Scanner
+from orcalike.data.batches.table_feed import TableReader
+from orcalike.data.columns.binding import no_rows
+from orcalike.errors import DataError
+from orcalike.model.running.prediction import prediction_function
+from orcalike.model.running.rows import slice_rows
+from orcalike.model.running.stateful import stateful_layers
+from orcalike.protocol.commands import Evaluate, Predict, Reread
+from orcalike.protocol.events import DriverLink, Progress
+from orcalike.state.position import Logs
+from orcalike.worker.callbacks.hooks import WorkerCallbacks
+from orcalike.worker.loops.step_loop import StepLoop
+from orcalike.worker.replica import Replica
+
+
+def check_ends(reader: Scanner, limit: int | None, argument: str, limit_name: str | None) -> None:
+    if reader.endless and limit is None:
+        option = f", or pass `{limit_name}`" if limit_name else ""
+        raise DataError(f"The dataset of `{argument}` never ends. Remove its `.repeat()`{option}.")
+
+
+def steps_of(reader: BatchReader, limit: int | None, feed: Feed, limit_name: str) -> int | None:
+    check_ends(reader, limit, feed.argument, limit_name)
+    return min((n for n in (reader.steps, limit) if n is not None), default=None)
+
+
+class EvalLoop:
+    """Scores the same data as often as asked: once for `evaluate`, and every epoch for `fit`."""
+
+    def __init__(
+        self, feed: Feed, limit: int | None, name: str, replica: Replica, driver: DriverLink
+    ) -> None:
+        """`name` is the argument that gave the limit on steps."""
+        self._feed = feed
+        self._limit = limit
+        self._replica = replica
+        self._driver = driver
+        self.reader = replica.open(feed)
+        self.steps = steps_of(self.reader, limit, feed, name)
+        replica.prepare(self.reader, driver)
+        self._function = replica.step_function(self.reader, training=False, class_weight=None)
+        self._step_loop: StepLoop | None = None
+
+    def run(self, callbacks: WorkerCallbacks) -> Progress:
+        model = self._replica.model
+        self._step_loop = step_loop = self._step_loop or StepLoop(
+            self._replica, self._function, self._driver, callbacks, self._feed.argument
+        )
+        model.stop_evaluating = False
+        callbacks.call("on_test_begin")
+        if not (self._may_regroup(callbacks) and self._score(step_loop, apart=True)):
+            self._score(step_loop, apart=False)
+        if step_loop.step == 0 and not step_loop.stopped:
+            raise no_rows(self._feed.argument)
+        callbacks.call("on_test_end", dict(step_loop.logs))
+        return step_loop.progress(step_loop.logs, finished=True)
+
+    def _may_regroup(self, callbacks: WorkerCallbacks) -> bool:
+        """Whether nothing can tell which rows share a batch, as far as the model's step shows."""
+        assert self._step_loop is not None
+        return (
+            isinstance(self.reader, TableReader)
+            and self._replica.communicator.size > 1
+            and not self._step_loop.function.communicates
+            and callbacks.steps_until_hook("test", 0, 0) is None
+        )
+
+    def _score(self, step_loop: StepLoop, *, apart: bool) -> bool:
+        """Returns False if the self-check has found that the batches must not be regrouped."""
+        reader: Any = self.reader
+        self._replica.model.reset_metrics()
+        step_loop.begin(None, self.steps)
+        blocks = reader.read_apart(self.steps) if apart else reader.read(0, 0)
+        with contextlib.closing(Prefetcher(blocks)) as data:
+            while step_loop.step != self._limit and step_loop.advance(data, self._limit):
+                if apart and step_loop.function.communicates:
+                    return False
+                step_loop.after_steps()
+        return True
+
+
+def evaluate(
+    task: Evaluate, replica: Replica, driver: DriverLink
+) -> tuple[Logs, list[dict[str, Any]]] | None:
+    """Returns the scores and the callbacks' states, on rank 0."""
+    loop = EvalLoop(task.data, task.steps, "steps", replica, driver)
+    callbacks = WorkerCallbacks(task, replica, driver, loop.steps)
+    with callbacks:
+        result = loop.run(callbacks)
+        callbacks.files.flush()
+    _keep_recurrent_state(replica, driver)
+    driver.report(result)
+    return (result.logs, callbacks.states()) if replica.communicator.rank == 0 else None
+
+
+def predict(task: Predict, replica: Replica, driver: DriverLink) -> list[Any]:
+    """Returns this worker's outputs for each step, or `None` for a step in which it has no row."""
+    reader = replica.open(task.data)
+    check_ends(reader, None, task.data.argument, None)
+    replica.refuse_shared_state()
+    signature = replica.build(reader, driver)
+    function = prediction_function(replica.model, reader.spec[0], signature.outputs)
+    outputs = []
+    fingerprint = 0
+    for block in reader.read(0, 0):
+        driver.check_wanted()
+        fingerprint = zlib.crc32(repr(block.fingerprint).encode(), fingerprint)
+        for step in range(block.count):
+            rows = slice_rows(block.data[0], step * block.stride, (step + 1) * block.stride)
+            outputs.append(function(rows, block.own_rows) if block.own_rows else None)
+    lowest, highest = replica.communicator.min_max([fingerprint], "compare their batches")
+    if lowest != highest:
+        raise unequal_batches(task.data.argument, "different rows on different workers")
+    if not outputs:
+        raise no_rows(task.data.argument)
+    _keep_recurrent_state(replica, driver)
+    return outputs
+
+
+def _keep_recurrent_state(replica: Replica, driver: DriverLink) -> None:
+    if stateful_layers(replica.model):
+        replica.check_finite("in this call")
+        replica.commit(driver, None)
+
+
+def reread(task: Reread, replica: Replica, driver: DriverLink) -> dict[str, Rows]:
+    def read_again(feed: Feed, then: Reading) -> Reading:
+        reader = replica.open(feed, then["first_pass"])
+        assert isinstance(reader, CreatorReader)
+        return reader.read_as_far_as(then, driver.check_wanted)
+
+    return {
+        argument: compare(then, functools.partial(read_again, task.feeds[argument], then))
+        for argument, then in task.readings.items()
+    }
