@@ -8,8 +8,8 @@ endif
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install java seaweedfs azurite kubernetes pretrained demo test-unit test-unit-slow test \
-	test-engines test-low-priority test-slow test-soak test-cluster test-install test-versions \
+.PHONY: install java seaweedfs azurite kubernetes pretrained demo test-unit test-threaded test-unit-slow \
+	test test-engines test-low-priority test-slow test-soak test-cluster test-install test-versions \
 	lint docs bench constraints
 
 install: $(INSTALLED)
@@ -32,7 +32,8 @@ demo: java
 	@$(BIN)/python tutorials/digits.py
 
 SELECT := not slow and not soak
-UNIT_TESTS := tests/unit tests/threaded
+UNIT_TESTS := tests/unit tests/local
+CLUSTERLESS_TESTS := $(UNIT_TESTS) tests/threaded
 ENGINE_TESTS := $(addprefix tests/,cluster jobs lifecycle large)
 PYTEST := $(BIN)/python -m pytest
 YIELDING_PYTEST := nice -n 19 $(PYTEST) --timeout 900
@@ -41,12 +42,15 @@ ON_TWO_CORES := -n 2 --dist worksteal
 test-unit: $(INSTALLED)
 	$(PYTEST) $(ON_TWO_CORES) -m "not slow" $(UNIT_TESTS) $(ARGS)
 
+test-threaded: $(INSTALLED)
+	$(PYTEST) $(ON_TWO_CORES) -m "not slow" tests/threaded $(ARGS)
+
 test-unit-slow: $(INSTALLED)
-	$(YIELDING_PYTEST) -m slow $(UNIT_TESTS) $(ARGS)
+	$(YIELDING_PYTEST) -m slow $(CLUSTERLESS_TESTS) $(ARGS)
 
 # The engines' tests leave the cores idle for a quarter of their time, which the others can use.
 test: java
-	$(PYTEST) $(ON_TWO_CORES) -m "not slow and not low_priority" $(UNIT_TESTS) $(ARGS)
+	$(PYTEST) $(ON_TWO_CORES) -m "not slow and not low_priority" $(CLUSTERLESS_TESTS) $(ARGS)
 	$(MAKE) --jobs=2 test-engines test-low-priority
 
 test-engines: java
@@ -54,7 +58,7 @@ test-engines: java
 
 # Their report is held back until they end, so that it does not mix with the engines' progress.
 test-low-priority: $(INSTALLED)
-	@report=$$($(YIELDING_PYTEST) $(ON_TWO_CORES) -m "not slow and low_priority" $(UNIT_TESTS) \
+	@report=$$($(YIELDING_PYTEST) $(ON_TWO_CORES) -m "not slow and low_priority" $(CLUSTERLESS_TESTS) \
 		$(ARGS) 2>&1); status=$$?; printf '\n%s\n' "$$report"; exit $$status
 
 # The slow tests skip those that need a model which is neither cached nor within reach.
@@ -101,8 +105,8 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports --no-cache
 
 bench: java
-	for name in training cold_job inference invalid_rows adapt recovery repeated_kills large_model \
-			rounds cost_model scaling coordinator self_check readers; do \
+	for name in training cold_job own_process inference invalid_rows adapt recovery repeated_kills \
+			large_model rounds cost_model scaling coordinator self_check readers; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; done
 
 constraints:

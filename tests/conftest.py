@@ -10,7 +10,7 @@ os.environ.setdefault("MPLBACKEND", "agg")
 os.environ["TF_NUM_INTEROP_THREADS"] = "64"  # a rank that is a thread holds one while it waits
 os.environ["TF_USE_LEGACY_KERAS"] = "0"  # or importing `orcalike.compat` would choose for all
 pytest.register_assert_rewrite(
-    "adaptable", "raw_model", "spark_checks", "spark_ml_checks", "support"
+    "adaptable", "contracts", "raw_model", "spark_checks", "spark_ml_checks", "support"
 )
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -17,7 +17,7 @@ from orcalike.collectives.node import SharedMemoryCommunicator
 from orcalike.collectives.shared_memory import SharedMemory
 
 SEED = 7
-DEFAULTS = {"seed": SEED}  # of `estimator`
+DEFAULTS = {"seed": SEED, "num_workers": 2}  # of `estimator`
 
 
 def classified_rows(rows, width=4, classes=3):
@@ -169,8 +169,9 @@ def visits(est):
     return np.round(-est.get_model().get_weights()[0].ravel(), 3).tolist()
 
 
-def estimator(creator, workers=2, **options):
-    return Estimator.from_keras(creator, num_workers=workers, **DEFAULTS | options)
+def estimator(creator, workers=None, **options):
+    chosen = {} if workers is None else {"num_workers": workers}
+    return Estimator.from_keras(creator, **DEFAULTS | chosen | options)
 
 
 def plain_twin(est, creator, config=None):

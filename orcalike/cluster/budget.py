@@ -1,7 +1,7 @@
 """Divides a cluster's CPUs between Spark, the training workers and Ray's tasks.
 
-Ray's CPUs are bookkeeping: a process holds its share for as long as it lives, busy or not.
-Spark's executors and warm workers both live long and work in turns, so full shares for both
+Ray's CPUs are bookkeeping: a process holds its CPUs for as long as it lives, busy or not.
+Spark's executors and warm workers both live long and work in turns, so all the CPUs for both
 would leave one of them waiting for ever. Executors therefore hold none, and workers
 always leave one CPU a node for tasks.
 """
@@ -136,8 +136,8 @@ def plan_workers(request: WorkerRequest, nodes: list[Resources]) -> WorkerPlan |
     else:
         # On every node, since a task cannot use the leftovers of several.
         free = max(smallest_host - _CPUS_FOR_TASKS, 0) / math.ceil((count + spares) / len(hosts))
-        share = min(request.cores or 1, free)
-        resources["CPU"] = math.floor(share) or math.floor(share * 100) / 100
+        cpus = min(request.cores or 1, free)
+        resources["CPU"] = math.floor(cpus) or math.floor(cpus * 100) / 100
     if request.memory or not any(resources.values()):  # Ray cannot place what needs nothing
         resources["memory"] = request.memory or _TOKEN_MEMORY
     if request.use_gpu:

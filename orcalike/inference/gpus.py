@@ -11,7 +11,7 @@ def reserved_gpus() -> list[int] | None:
     if task is not None:
         gpus = task.resources().get("gpu")
         return _as_cuda_shows(gpus.addresses if gpus else [])
-    if "ray" not in sys.modules:
+    if sys.modules.get("ray") is None:
         return None
     from orcalike.patches.ray import gpus_of_task
 

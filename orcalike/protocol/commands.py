@@ -100,7 +100,7 @@ class Fit:
     callbacks: CallbackSetup
     first_pass: int
     start: TrainingPosition
-    id: str = ""  # of the steps, which is the same whenever a loss makes them run again
+    id: str = ""  # of the steps, which is the same whenever a failure makes them run again
     snapshot: Snapshot | None = None  # the driver's, in case no worker has one
 
 

@@ -55,11 +55,11 @@ class Panel:
         self._latest, self._drawn = None, time.monotonic()
 
     def _html(self, progress: Progress, line: str) -> str:
-        share = 1.0 if progress.finished else progress.step / (progress.steps or math.inf)
-        done = (progress.epoch or 0) + share
+        fraction = 1.0 if progress.finished else progress.step / (progress.steps or math.inf)
+        done = (progress.epoch or 0) + fraction
         curves = dict(self._curves)
         loss = progress.logs.get("loss", math.nan)
-        if progress.epoch is not None and share and math.isfinite(loss):
+        if progress.epoch is not None and fraction and math.isfinite(loss):
             curves["loss"] = {**curves.get("loss", {}), done: loss}
         bar = f'<progress value="{done:.3f}" max="{self._epochs}" style="width:{_WIDTH}px">'
         chart = _chart(curves, self._epochs) if curves else ""

@@ -61,8 +61,8 @@ def starves(progress: Progress) -> bool:
 
 
 def warn_of_slow_input(progress: Progress, remedy: str) -> None:
-    share = f"{progress.waited / progress.seconds:.0%} of the time"
-    warn(f"The input is the bottleneck: the workers waited for data {share}. {remedy}")
+    fraction = f"{progress.waited / progress.seconds:.0%} of the time"
+    warn(f"The input is the bottleneck: the workers waited for data {fraction}. {remedy}")
 
 
 class Display:

@@ -200,6 +200,7 @@ def _explain(refusal: _Refused, names: dict[str, Any]) -> str:
     return f"{where} {what} and cannot be sent to the workers. {remedy}"
 
 
+@functools.cache
 def is_user_file(file: str) -> bool:
     """Whether a source file is neither Python's, nor an installed package's, nor ours."""
     return not file.startswith(_INSTALLED) and "site-packages" not in file

@@ -19,7 +19,6 @@ from orcalike.utils.lazy_tf import tf
 from orcalike.utils.phases import phase
 from orcalike.worker import timing
 from orcalike.worker.loops import adapt_loop, eval_loop
-from orcalike.worker.loops.eval_loop import reread
 from orcalike.worker.loops.fit_loop import FitLoop
 from orcalike.worker.replica import Replica, Verdicts
 
@@ -113,7 +112,7 @@ class Worker:
             case commands.Fit():
                 return FitLoop(task, replica, driver, self._snapshots).run()
             case commands.Reread():
-                return reread(task, replica, driver)
+                return eval_loop.reread(task, replica, driver)
             case commands.Evaluate():
                 return eval_loop.evaluate(task, replica, driver)
             case commands.Predict():

@@ -59,7 +59,7 @@ def profiling(group: Communicator, driver: DriverLink, elapsed: float) -> Iterat
 
 
 @contextlib.contextmanager
-def noting_share_in_collectives(group: Communicator) -> Iterator[None]:
+def noting_time_in_collectives(group: Communicator) -> Iterator[None]:
     """For a graph, whose collectives between nodes cannot be put on a timeline one by one."""
     own = timeline.current()
     if own is None:
@@ -68,5 +68,5 @@ def noting_share_in_collectives(group: Communicator) -> Iterator[None]:
     start = time.perf_counter()
     before = sum(group.time_spent())
     yield
-    share = (sum(group.time_spent()) - before) / (time.perf_counter() - start)
-    own.add_value("share of the steps in collectives", share, since=start)
+    fraction = (sum(group.time_spent()) - before) / (time.perf_counter() - start)
+    own.add_value("share of the steps in collectives", fraction, since=start)

@@ -7,6 +7,7 @@ import support
 from quick_spark import QUICK_SPARK
 
 import orcalike
+from orcalike.runtime.ray.blocks import RayBlocks
 
 WARM_DAEMON = {
     "spark.python.daemon.module": "warm_daemon",
@@ -32,3 +33,8 @@ def communication(request):
 @pytest.fixture(scope="module")
 def spark(context):
     return context.spark
+
+
+@pytest.fixture
+def store(context):
+    return RayBlocks(context)

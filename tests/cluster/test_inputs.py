@@ -1,164 +1,87 @@
 """Every kind of input, and every Spark type."""
 
 import datetime
-import io
-import json
-import sqlite3
 from decimal import Decimal
 
 import keras
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pytest
 import ray
 import tensorflow as tf
+from contracts.sources import FEATURES, FLAT, IN_FILES, IN_MEMORY, Reference, SourceContract, X, Y
 from pyspark.ml.linalg import Vectors, VectorUDT
 from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 from support import (
-    assert_same_logs,
     assert_same_weights,
     batches_of,
-    classified_rows,
     classifier,
     estimator,
-    plain_twin,
-    predictions,
 )
 
 import orcalike
-from orcalike.datasets import FileDataset, TabularDataset
+from orcalike.datasets import TabularDataset
+from orcalike.runtime.local import blocks as local_blocks
+from orcalike.runtime.local.blocks import LocalBlocks
 
-X, Y = classified_rows(23)
-FLAT = pd.DataFrame({**{name: X[:, i] for i, name in enumerate("abcd")}, "label": Y})
-COLUMNS = {"feature_cols": list("abcd")}
-PLAIN = {"batch_size": 5, "epochs": 2, "shuffle": False, "verbose": 0}
-
-
-class Batches(keras.utils.PyDataset):
-    def __init__(self, size):
-        super().__init__()
-        self.size = size
-
-    def __len__(self):
-        return -(-len(X) // self.size)
-
-    def __getitem__(self, index):
-        rows = slice(index * self.size, (index + 1) * self.size)
-        return X[rows], Y[rows]
-
-
-def generator(config, batch_size):
-    for start in range(0, len(X), batch_size):
-        yield X[start : start + batch_size], Y[start : start + batch_size]
-
-
-def saved(folder, write):
-    for number, start in enumerate(range(0, len(X), 9)):
-        write(FLAT[start : start + 9].astype(dict.fromkeys("abcd", float)), folder / f"{number}")
-    return folder
-
-
-def sql_dataset(spark, folder):
-    FLAT.to_sql("t", sqlite3.connect(folder / "db"))
-    return TabularDataset.from_sql_query("select * from t", lambda: sqlite3.connect(folder / "db"))
-
-
-def file_dataset(spark, folder):
-    for number, row in enumerate(np.c_[X, Y]):
-        np.save(folder / f"{number}.npy", row)
-
-    def decode(path, content):
-        row = np.load(io.BytesIO(content))
-        return {"features": row[:4], "label": int(row[4])}
-
-    return FileDataset.from_files(folder, decode)
-
-
-def write_json(part, path):
-    path.write_text(json.dumps(part.to_dict("records")))
-
-
-# How to make it, the arguments that it needs, and what `predict` gives for it.
-KINDS = {
-    "spark": (lambda spark, _: spark.createDataFrame(FLAT), COLUMNS, DataFrame),
-    "ray": (lambda *_: ray.data.from_pandas([FLAT[:9], FLAT[9:]]), COLUMNS, ray.data.Dataset),
-    "ray tensors": (
-        lambda *_: ray.data.from_items(
-            [{"features": x.reshape(2, 2), "label": y} for x, y in zip(X, Y, strict=True)],
-            override_num_blocks=2,
-        ),
-        {},
-        ray.data.Dataset,
-    ),
-    "pandas": (lambda *_: FLAT.set_index(FLAT.index[::-1]), COLUMNS, pd.DataFrame),
-    "arrow": (lambda *_: pa.table({"features": list(X), "label": Y}), {}, pa.Table),
-    "numpy": (lambda *_: (X, Y), {}, np.ndarray),
-    "numpy dict": (lambda *_: ({"features": X}, Y, np.ones(23)), {}, np.ndarray),
-    "tf.data": (lambda *_: batches_of(X, Y), {}, np.ndarray),
-    "PyDataset": (lambda *_: lambda config, size: Batches(size), {}, np.ndarray),
-    "generator": (lambda *_: generator, {}, np.ndarray),
-    "converter": (
-        lambda spark, _: orcalike.make_spark_converter(spark.createDataFrame(FLAT)),
-        COLUMNS,
-        ray.data.Dataset,
-    ),
-    "csv": (
-        lambda _, folder: TabularDataset.from_delimited_files(saved(folder, pd.DataFrame.to_csv)),
-        COLUMNS,
-        ray.data.Dataset,
-    ),
-    "json": (
-        lambda _, folder: TabularDataset.from_json_files(saved(folder, write_json)),
-        COLUMNS,
-        ray.data.Dataset,
-    ),
-    "parquet": (
-        lambda _, folder: TabularDataset.from_parquet_files(saved(folder, pd.DataFrame.to_parquet)),
-        COLUMNS,
-        ray.data.Dataset,
-    ),
-    "sql": (sql_dataset, COLUMNS, ray.data.Dataset),
-    "files": (file_dataset, {}, ray.data.Dataset),
+COLUMNS = {"feature_cols": FEATURES}
+ON_ENGINES = {
+    "spark": lambda spark: spark.createDataFrame(FLAT),
+    "ray": lambda _: ray.data.from_pandas([FLAT[:9], FLAT[9:]]),
+    "converter": lambda spark: orcalike.make_spark_converter(spark.createDataFrame(FLAT)),
 }
-
-
-def predicted_values(result):
-    if isinstance(result, DataFrame):
-        return predictions(result)
-    if isinstance(result, ray.data.Dataset):
-        return np.stack([row["prediction"] for row in result.take_all()])
-    if isinstance(result, pa.Table):
-        return np.array(result["prediction"].to_pylist())
-    return np.stack(result["prediction"]) if isinstance(result, pd.DataFrame) else result
 
 
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
-    """One estimator for all kinds, so that its graphs are traced once."""
-    est = estimator(classifier)
-    plain = plain_twin(est, classifier)
-    start = tmp_path_factory.mktemp("start") / "start.weights.h5"
-    est.save_weights(start)
-    return est, start, plain, plain.fit(X, Y, validation_data=(X, Y), **PLAIN).history
+    return Reference(2, tmp_path_factory.mktemp("start"))
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_same_rows_give_the_same_weights_and_predictions(spark, tmp_path, reference, kind):
-    make, columns, result_type = KINDS[kind]
-    est, start, plain, expected = reference
-    est.load_weights(start)
-    data = make(spark, tmp_path)
-    if not columns and result_type is not np.ndarray:
-        columns = {"feature_cols": "features"}
+class TestSources(SourceContract):
+    """The formats of files differ only in their readers, so two stand for all."""
 
-    assert_same_logs(est.fit(data, validation_data=data, **columns, **PLAIN), expected)
-    assert_same_weights(est, plain)
-    assert est.evaluate(data, verbose=0)["loss"] == pytest.approx(expected["val_loss"][-1], 1e-5)
-    result = est.predict(data)
-    assert isinstance(result, result_type)
-    np.testing.assert_allclose(predicted_values(result), plain(X), atol=1e-5)
+    @pytest.fixture(params=[*ON_ENGINES, *IN_MEMORY, "csv", "sql", "files"])
+    def data(self, request, spark, tmp_path):
+        if request.param in ON_ENGINES:
+            return ON_ENGINES[request.param](spark)
+        return (IN_MEMORY | IN_FILES)[request.param](tmp_path)
+
+    def result_type(self, data):
+        is_ours = type(data).__module__.startswith("orcalike")
+        return ray.data.Dataset if is_ours or hasattr(data, "take_all") else type(data)
+
+
+class TestEnginesSourcesInTheUsersProcess(SourceContract):
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def reference(tmp_path_factory):
+        return Reference(0, tmp_path_factory.mktemp("start"))
+
+    @pytest.fixture
+    def store(self):
+        return LocalBlocks()
+
+    @pytest.fixture(params=ON_ENGINES)
+    def data(self, request, spark):
+        return ON_ENGINES[request.param](spark)
+
+    def result_type(self, data):
+        if isinstance(data, orcalike.SparkConverter):
+            return pa.Table
+        return ray.data.Dataset if hasattr(data, "take_all") else DataFrame
+
+
+def test_a_session_elsewhere_is_collected_into_the_users_process(spark, tmp_path, monkeypatch):
+    monkeypatch.setattr(local_blocks, "is_on_this_machine", lambda session: False)
+    monkeypatch.setattr(local_blocks, "staged", None)
+    Reference(0, tmp_path).check(spark.createDataFrame(FLAT), **COLUMNS)
+
+
+def test_rays_tensors_and_a_data_creator(reference):
+    rows = [{"features": x.reshape(2, 2), "label": y} for x, y in zip(X, Y, strict=True)]
+    reference.check(ray.data.from_items(rows, override_num_blocks=2), feature_cols="features")
+    reference.check(batches_of(X, Y))
 
 
 def test_a_seed_shuffles_every_table_alike(spark):
@@ -198,16 +121,16 @@ def test_arrays_for_several_inputs_and_outputs():
 )
 def test_anything_else_is_named(reference, data, message):
     with pytest.raises(orcalike.ArgumentError, match=message):
-        reference[0].fit(data)
+        reference.estimator.fit(data)
 
 
 def test_an_exception_in_a_generator_keeps_its_traceback(reference):
     def failing(config, batch_size):
-        yield from generator(config, 4)
+        yield from [(X[:4], Y[:4])] * 6
         raise KeyError("row 24")
 
     with pytest.raises(orcalike.UserCodeError, match=r"(?s)raised KeyError: 'row 24'.*in failing"):
-        reference[0].evaluate(failing)
+        reference.estimator.evaluate(failing)
 
 
 PNG = tf.io.encode_png(np.full((2, 2, 1), 7, "uint8")).numpy()
@@ -341,7 +264,7 @@ def test_every_column_passes_through_predict_untouched(typed, typed_predictions)
 def test_a_type_that_no_tensor_holds_shows_its_conversion(typed, reference, name, advice):
     message = rf"'{name}' in `feature_cols` has type {name}.*{advice}"
     with pytest.raises(orcalike.DataError, match=message):
-        reference[0].fit(typed[0], feature_cols=name, label_cols="one")
+        reference.estimator.fit(typed[0], feature_cols=name, label_cols="one")
 
 
 def test_a_dataset_becomes_a_spark_dataframe(spark, tmp_path):

@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 import pytest
 import tensorflow as tf
+from contracts.communicators import check_communicator
 from forked import ForkedWorkers
 from support import assert_same_logs, assert_same_weights, batches_of, embedder
 
@@ -86,7 +87,7 @@ def assert_as_in_keras(commit, creator, tolerance=1e-5):
     factory = ModelFactory(creator, {}, seed=7)
     plain = factory.create()
     expected = plain.fit(X, Y, BATCH_SIZE, EPOCHS, shuffle=False, verbose=0)
-    assert_same_weights(factory.recreate(commit.state), plain, tolerance)
+    assert_same_weights(commit.state.model_from(factory), plain, tolerance)
     return expected.history
 
 
@@ -109,6 +110,10 @@ def exchange():
             for results in (both(own), both.python_function(own)):
                 found = [result.numpy() for result in results]
                 np.testing.assert_equal(found, [rows.sum(0), rows.max(0), rows])
+
+
+def keep_the_contract():
+    check_communicator(worker.group)
 
 
 def wait_for_rank_0():
@@ -136,6 +141,7 @@ def six_on_three_nodes():
     with ForkedWorkers("abbccc") as workers:
         seats = [(seat.rank, seat.is_linked) for seat in workers.run(connect)]
         workers.run(exchange)
+        workers.run(keep_the_contract)
         commits = {creator: trained(workers, creator) for creator in (embedder, in_buckets)}
     assert seats == [(5, True), (3, True), (4, False), (0, True), (1, False), (2, False)]
     for creator, commit in commits.items():
@@ -230,5 +236,6 @@ def with_room_for_one_node():
     with ForkedWorkers("aabb", enter=with_room_on_b) as workers:
         assert sum(seat.is_linked for seat in workers.run(connect)) == 3
         workers.run(exchange)
+        workers.run(keep_the_contract)
         assert "No space left on device" in workers.run(notice)[0]
         assert "4.0 MiB free in /dev/shm" in workers.run(notice)[0]

@@ -143,14 +143,14 @@ def test_new_settings_hold_and_a_best_score_lasts_only_if_it_means_the_same(
     assert (patient.patience, patient.stopped_epoch) == (5, epochs - 1)
 
 
-def test_what_format_version_4_stored_and_settings_in_version_3(tmp_path):
-    """Both hold `with_dropout` after two of nine epochs, under `never_better(patience=2)`."""
-    for name in ("checkpoint-v3-early-stopping.npz", "checkpoint-v4.npz"):
+def test_what_format_versions_4_and_5_stored_and_settings_in_version_3(tmp_path):
+    """All hold `with_dropout` after two of nine epochs, under `never_better(patience=2)`."""
+    for name in ("checkpoint-v3-early-stopping.npz", "checkpoint-v4.npz", "checkpoint-v5.npz"):
         (folder := tmp_path / name).mkdir()
         shutil.copy(Path(__file__).parents[1] / "fixtures" / name, folder / "checkpoint-000001.npz")
         est, calm = estimator(with_dropout, 1, model_dir=folder), estimator(with_dropout, 1)
         # The digest of a creator depends on the version of Python.
-        options = {"resume": "force" if "v4" in name else True, "verbose": 0}
+        options = {"resume": True if "v3" in name else "force", "verbose": 0}
         history = est.fit((X, Y), 9, callbacks=[never_better(patience=4)], **options)
         expected = calm.fit((X, Y), 9, callbacks=[never_better(patience=4)], verbose=0)
         assert history.epoch == [0, 1, 2, 3, 4]

@@ -1,6 +1,7 @@
 """A new estimator goes on from a `model_dir` as if nothing had happened."""
 
 import contextlib
+import dataclasses
 import re
 import shutil
 import time
@@ -19,6 +20,8 @@ from support import (
     classifier,
     estimator,
     regressor,
+    visit_counter,
+    visits,
     with_dropout,
 )
 
@@ -222,3 +225,14 @@ def test_what_format_version_2_stored_still_opens(tmp_path):
     gappy = table[:20].assign(site=None)
     pd.testing.assert_frame_equal(loaded.predict(gappy), resumed.predict(gappy))
     assert_adapted_like_keras(loaded.get_model(), TABLE)
+
+
+def test_a_released_checkpoint_finishes_its_epoch_in_the_old_order(tmp_path, context, monkeypatch):
+    """It has taken 4 of 12 steps, with a shuffle memory of 128 rows."""
+    settings = dataclasses.replace(context.settings, shuffle_memory=64 * 128)
+    monkeypatch.setattr(context, "settings", settings)
+    fixture = Path(__file__).parents[1] / "fixtures" / "checkpoint-v2-inside-an-epoch.npz"
+    shutil.copy(fixture, tmp_path / "checkpoint-000001.npz")
+    est = estimator(visit_counter, config={"ids": 600}, model_dir=tmp_path)
+    est.fit((np.arange(600), np.zeros(600, "f4")), 2, 50, resume=True, verbose=0)
+    assert visits(est) == [2] * 600

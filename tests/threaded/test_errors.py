@@ -10,6 +10,7 @@ from support import (
     classified_rows,
     estimator,
     regressor,
+    small_regressor,
     table,
 )
 
@@ -151,3 +152,14 @@ def test_bad_arguments(shared, options, message):
 def test_an_unknown_way_to_communicate(option, message):
     with pytest.raises(orcalike.ArgumentError, match=message):
         estimator(regressor, **option)
+
+
+def test_a_creator_that_builds_another_model_on_a_worker():
+    def creator(config):
+        order = (
+            [0, 1, 3, 2] if orcalike.worker_context().rank else [0, 1, 2, 3]
+        )  # as a set's may differ
+        return small_regressor(keras.layers.Lambda(lambda x: tf.gather(x, order, axis=1)))
+
+    with pytest.raises(orcalike.ModelError, match=r"another model.*same weights.*order of a set"):
+        estimator(creator).fit(classified_rows(8), verbose=0)

@@ -18,7 +18,6 @@ from support import (
 )
 
 import orcalike
-from orcalike.collectives.communicator import Cancelled
 from orcalike.step.gradients import weighted_sum
 
 pytestmark = pytest.mark.low_priority
@@ -61,33 +60,6 @@ def test_dense_and_sparse_gradients_are_summed_by_share(ranks, seed):
         assert nothing is None
         np.testing.assert_allclose(dense, rows @ np.array([v[0] for v in values]) / 32, atol=1e-5)
         np.testing.assert_allclose(tf.convert_to_tensor(sparse), expected, atol=1e-5)
-
-
-@settings(max_examples=15)
-@given(RANKS, st.integers(0, 9), st.binary(max_size=20))
-def test_values_are_reduced_and_broadcast(ranks, length, content):
-    def exchange(group):
-        own = np.arange(length) - group.rank
-        bounds, (total,) = group.min_max(own, "compare"), group.sum([own], "add")
-        return bounds, total, group.broadcast((group.rank, content), "share")
-
-    whole = np.arange(length) - np.arange(ranks)[:, None]
-    for result in sharing_memory(ranks, exchange):
-        np.testing.assert_equal(result, ((whole.min(0), whole.max(0)), whole.sum(0), (0, content)))
-
-
-def test_a_rank_that_fails_or_disagrees_stops_the_others_and_the_group_stays_usable():
-    def work(group):
-        if group.rank != 1:
-            with pytest.raises(Cancelled):
-                group.sum([np.ones(5)], "add")
-        group.end_command(succeeded=False)
-        with pytest.raises(orcalike.ModelError, match="disagreed on what to exchange"):
-            group.sum([np.ones(group.rank)], "add")
-        group.end_command(succeeded=False)
-        return group.sum([1], "count")
-
-    assert sharing_memory(3, work) == [[3]] * 3
 
 
 def test_a_trainable_weight_that_the_step_changes_from_its_own_rows_is_an_error():

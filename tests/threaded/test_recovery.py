@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
+from local.test_resume_creators import Job, shuffled
 from support import (
     assert_same_logs,
     assert_same_weights,
@@ -22,6 +23,8 @@ from support import (
 import orcalike
 from orcalike.data.batches import materialize
 from orcalike.utils import phases
+from orcalike.worker.loops import eval_loop
+from orcalike.worker.loops.eval_loop import reread
 from threaded.cluster import die
 from threaded.faults import fault, once
 
@@ -138,3 +141,16 @@ def test_rows_that_come_back_changed_are_never_mixed_with_the_old(monkeypatch, t
     killer = fault("on_train_batch_begin", 8, tmp_path / "mark")
     estimator(regressor).fit((X, Y), 2, 10, callbacks=[killer], verbose=0)
     assert "for which their source now gives others; resuming" in capsys.readouterr().out
+
+
+def test_a_finished_fit_is_known_again_by_other_workers_though_one_dies_while_it_reads(
+    tmp_path, monkeypatch, capsys
+):
+    def dying_once(*arguments):
+        once(tmp_path / "mark", 1, die)
+        return reread(*arguments)
+
+    history = Job(tmp_path).start().fit(shuffled)
+    monkeypatch.setattr(eval_loop, "reread", dying_once)
+    assert Job(tmp_path).start(workers=3).fit(shuffled) == history
+    assert "retrying (failure 1 of 3)" in capsys.readouterr().out

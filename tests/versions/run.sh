@@ -32,7 +32,7 @@ run_tests() {
   fi
   SPARK_LOCAL_IP=127.0.0.1 timeout 1800 "$@"
 }
-unit_tests() { run_tests -n 2 --dist worksteal -m "not slow" tests/unit tests/threaded "$@"; }
+unit_tests() { run_tests -n 2 --dist worksteal -m "not slow" tests/unit tests/local tests/threaded "$@"; }
 engine_tests() { run_tests tests/versions/test_engines.py "$@"; }
 readmes_example() { engine_tests -k "readme and classic"; }
 
@@ -56,7 +56,7 @@ newest() {
 default() {
   create python=3.13 openjdk=17
   install . mlflow keras-hub
-  engine_tests tests/threaded/test_keras_version.py tests/threaded/test_mlflow_model.py
+  engine_tests tests/local/test_keras_version.py tests/local/test_mlflow_model.py
   run_tests tests/cluster/test_tuning.py -k released
 }
 

@@ -171,7 +171,7 @@ def _close_to_others(root: str) -> None:
 def _plan(
     context: "SparkContext", nodes: int | None, cores: int | None
 ) -> tuple[ExecutorSplit, int]:
-    """Returns Ray's split, and the number of tasks that fill the room which Spark keeps."""
+    """Returns the split, and the number of tasks that fill the room which Spark keeps."""
     conf = context.getConf()
     task_cores = int(conf.get("spark.task.cpus", "1"))
     if conf.get("spark.dynamicAllocation.enabled", "false").lower() == "true":

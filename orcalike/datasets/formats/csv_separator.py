@@ -42,19 +42,19 @@ def is_spaced(lines: list[str], dialect: Dialect) -> bool:
 
 
 def _agreement(lines: list[str], dialect: Dialect, separator: str) -> float:
-    """The share of the records that have the same number of fields, if that is more than one."""
+    """The fraction of the records that have the same number of fields, if that is more than one."""
     if not any(separator in line for line in lines):
         return 0
     spaced = dataclasses.replace(dialect, separator=separator, spaced=separator != "\t")
-    score = _share_of_equal_width(records_of(lines, spaced))
+    score = _fraction_of_equal_width(records_of(lines, spaced))
     if score > 0.5:
         return score
     # Without quoting too, because a stray quote may swallow the rest of the sample.
     unquoted = records_of(lines, dataclasses.replace(spaced, quote=None), is_a_guess=True)
-    return max(score, 0.99 * _share_of_equal_width(unquoted))
+    return max(score, 0.99 * _fraction_of_equal_width(unquoted))
 
 
-def _share_of_equal_width(records: list[Record]) -> float:
+def _fraction_of_equal_width(records: list[Record]) -> float:
     widths = collections.Counter(len(record.cells) for record in records)
     agreeing = max((count for width, count in widths.items() if width > 1), default=0)
     return agreeing / max(len(records), 1)
@@ -66,7 +66,7 @@ def _rare_separator(file: File, lines: list[str], usual: Dialect, score: float) 
     is_aligned = all(re.search(r"\S  +\S", value) for value in values[1:] or values)
     has_rival = score > 0.5
     if score < 1 and (colons := _Trial.of("::", lines, usual)).has_columns:
-        if colons.share == 1:
+        if colons.fraction == 1:
             return "::"
         if not has_rival and (colons.numeric or colons.first_width > 1):
             raise colons.question(file)
@@ -76,7 +76,7 @@ def _rare_separator(file: File, lines: list[str], usual: Dialect, score: float) 
     if not words.has_columns or words.first_width == 1:  # which is the name of a single column
         return None
     is_numbers = words.numeric > words.width / 2
-    if words.share == 1 and is_numbers:
+    if words.fraction == 1 and is_numbers:
         return (
             WHITESPACE if words.numeric > _Trial.of(usual.separator, lines, usual).numeric else None
         )
@@ -91,7 +91,7 @@ class _Trial:
     """The first lines, split at one separator."""
 
     separator: str
-    share: float = 0  # of the records that have `width` fields
+    fraction: float = 0  # of the records that have `width` fields
     width: int = 0
     first_width: int = 0
     numeric: int = 0  # columns
@@ -105,12 +105,12 @@ class _Trial:
             return cls(separator)
         width, numeric = usual_width(records), len(numeric_columns(records[1:] or records))
         example = str(next(x.cells[:6] for x in records if len(x.cells) == width))[:200]
-        share = _share_of_equal_width(records)
-        return cls(separator, share, width, len(records[0].cells), numeric, example)
+        fraction = _fraction_of_equal_width(records)
+        return cls(separator, fraction, width, len(records[0].cells), numeric, example)
 
     @property
     def has_columns(self) -> bool:
-        return self.share > 0.5
+        return self.fraction > 0.5
 
     def question(self, file: File) -> DataError:
         raw = "r" * (self.separator == WHITESPACE)

@@ -34,14 +34,14 @@ def warn_of_unknown_values(workers: Workers, inputs: Inputs, max_rows: int | Non
         for number in results[0].terms:
             _, values, unknown = new_terms_of(call, number)
             target = layers[number]
-            share = unknown / max(values, 1)
+            fraction = unknown / max(values, 1)
             is_full = target.room_for_terms == 0
-            if share >= (_MANY_WITHOUT_ROOM if is_full else _MANY_WITH_ROOM):
+            if fraction >= (_MANY_WITHOUT_ROOM if is_full else _MANY_WITH_ROOM):
                 remedy = "Call `est.adapt(data)` before `fit`, which adds them and keeps the rest."
                 if is_full:
                     remedy = "Its `max_tokens` leaves no room for them, so train a new model."
                 warn(
-                    f"The {target.title} does not know {share:.0%} of the values in a sample of "
+                    f"The {target.title} does not know {fraction:.0%} of the values in a sample of "
                     f"`data`, and takes them all for the same. {remedy}"
                 )
 

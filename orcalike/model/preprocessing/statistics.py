@@ -79,9 +79,9 @@ def _sorted(summaries: list[np.ndarray]) -> np.ndarray:
     return joined[:, np.argsort(joined[0], kind="stable")]
 
 
-def _at(summary: np.ndarray, shares: np.ndarray) -> np.ndarray:
+def _at(summary: np.ndarray, fractions: np.ndarray) -> np.ndarray:
     ends = np.cumsum(summary[1])
-    return summary[0][np.searchsorted(ends, shares * ends[-1]).clip(max=len(ends) - 1)]
+    return summary[0][np.searchsorted(ends, fractions * ends[-1]).clip(max=len(ends) - 1)]
 
 
 class TermCounts:

@@ -24,7 +24,7 @@ class StateWatcher:
     """Finds the values of one callback that differ from those at the start.
 
     Plain values are compared with those that the callback was given. Other objects are compared
-    with those that `on_train_begin` has left, since that hook makes them again after a loss.
+    with those that `on_train_begin` has left, since that hook makes them again after a failure.
     """
 
     def __init__(self, callback: Callback, model: Model, variables: list[Variable]) -> None:

@@ -75,7 +75,7 @@ def summarize(task: Adapt, replica: Replica, driver: DriverLink) -> AdaptResult:
 
 
 def merge_terms(task: MergeTerms, replica: Replica) -> dict[int, BestTerms]:
-    """Adds up this worker's share of the buckets, and returns their most frequent terms."""
+    """Adds up this worker's buckets, and returns their most frequent terms."""
     layers = adaptable_layers(replica.model)
     group = replica.communicator
     best = {}

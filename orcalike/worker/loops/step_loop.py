@@ -17,7 +17,7 @@ from orcalike.step.metrics import MetricMerge
 from orcalike.utils.phases import phase
 from orcalike.worker.callbacks.hooks import Mode, WorkerCallbacks
 from orcalike.worker.replica import Replica
-from orcalike.worker.timing import Stopwatch, noting_share_in_collectives
+from orcalike.worker.timing import Stopwatch, noting_time_in_collectives
 
 # Python gets control back this often: to report, to merge metrics and to notice a stop.
 _EXECUTION_S = 0.4
@@ -149,7 +149,7 @@ class StepLoop:
         first = self.step + 1
         last = self.step + sum(block.count for block in blocks)
         steps = f"step {first}" if first == last else f"steps {first} to {last}"
-        with running(f"running {steps}"), noting_share_in_collectives(group):
+        with running(f"running {steps}"), noting_time_in_collectives(group):
             for block in blocks:
                 logs = self.function(block) if block.own_rows else self._run_dummy_row(block)
         replica.sync.rows += training * sum(block.count * block.own_rows for block in blocks)

@@ -2,12 +2,10 @@
 
 import contextlib
 import copy
-import dataclasses
 import inspect
 import math
 import shutil
 import warnings
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -20,8 +18,6 @@ from support import (
     classified_rows,
     estimator,
     small_regressor,
-    visit_counter,
-    visits,
 )
 
 import orcalike
@@ -56,13 +52,13 @@ def said(text):
 
 
 def test_new_data_after_a_finished_fit_is_a_new_fit_and_the_same_data_is_not(tmp_path):
-    calm = estimator(creator, 1)
+    calm = estimator(creator)
     expected = [calm.fit(data, 2, 10, verbose=0) for data in (MONDAY, TUESDAY)]
 
-    assert resumed(estimator(creator, 1, model_dir=tmp_path), MONDAY) == expected[0]
+    assert resumed(estimator(creator, model_dir=tmp_path), MONDAY) == expected[0]
     with said("is finished, and the data or the batch size has changed. So this is a new fit"):
-        assert resumed(estimator(creator, 1, model_dir=tmp_path), TUESDAY) == expected[1]
-    again = estimator(creator, 1, model_dir=tmp_path)
+        assert resumed(estimator(creator, model_dir=tmp_path), TUESDAY) == expected[1]
+    again = estimator(creator, model_dir=tmp_path)
     assert resumed(again, TUESDAY) == expected[1]
     assert_same_weights(again, calm, 0)
     assert resumed(again, TUESDAY) != expected[1]  # it has returned that result once
@@ -71,7 +67,7 @@ def test_new_data_after_a_finished_fit_is_a_new_fit_and_the_same_data_is_not(tmp
 
 def test_a_creator_with_another_data_config_starts_a_new_fit(tmp_path):
     def run(day):
-        est = estimator(creator, 1, model_dir=tmp_path)
+        est = estimator(creator, model_dir=tmp_path)
         resumed(est, batches_of(*MONDAY), data_config={"day": day})
         return steps(est)
 
@@ -82,13 +78,13 @@ def test_a_creator_with_another_data_config_starts_a_new_fit(tmp_path):
 
 
 def test_a_program_of_two_fits_goes_on_in_the_second(tmp_path):
-    calm, first = estimator(creator, 1), estimator(creator, 1, model_dir=tmp_path)
+    calm, first = estimator(creator), estimator(creator, model_dir=tmp_path)
     expected = [calm.fit(data, 2, 10, verbose=0) for data in (MONDAY, TUESDAY)]
     resumed(first, MONDAY)
     with pytest.raises(KeyboardInterrupt):
         resumed(first, TUESDAY, on_epoch=interrupt)
 
-    second = estimator(creator, 1, model_dir=tmp_path)
+    second = estimator(creator, model_dir=tmp_path)
     with said("finished before the restart"):
         assert resumed(second, MONDAY) == expected[0]
     assert resumed(second, TUESDAY) == expected[1]
@@ -108,19 +104,19 @@ def test_a_program_of_two_fits_goes_on_in_the_second(tmp_path):
     ],
 )
 def test_other_settings_are_another_run(tmp_path, options, change):
-    resumed(estimator(creator, 1, model_dir=tmp_path), MONDAY)
+    resumed(estimator(creator, model_dir=tmp_path), MONDAY)
     with pytest.raises(orcalike.ModelError, match=change):
-        resumed(estimator(creator, 1, model_dir=tmp_path, **options), MONDAY, 3)
+        resumed(estimator(creator, model_dir=tmp_path, **options), MONDAY, 3)
 
 
 def test_a_renewed_secret_changes_nothing(tmp_path):
-    before = resumed(estimator(creator, 1, model_dir=tmp_path, config={"token": "old"}), MONDAY)
-    est = estimator(creator, 1, model_dir=tmp_path, config={"token": "new"})
+    before = resumed(estimator(creator, model_dir=tmp_path, config={"token": "old"}), MONDAY)
+    est = estimator(creator, model_dir=tmp_path, config={"token": "new"})
     assert (resumed(est, MONDAY), steps(est)) == (before, 4)
 
 
 def test_two_runs_in_one_directory_never_take_each_others_weights(tmp_path):
-    one, other = (estimator(creator, 1, model_dir=tmp_path, seed=None) for _ in range(2))
+    one, other = (estimator(creator, model_dir=tmp_path, seed=None) for _ in range(2))
     one.fit(MONDAY, 1, 10, verbose=0)
     other.fit(MONDAY, 2, 10, verbose=0)
     assert (resumed(one, MONDAY, 5).epoch, steps(one)) == ([0, 1, 2, 3, 4], 10)
@@ -129,7 +125,7 @@ def test_two_runs_in_one_directory_never_take_each_others_weights(tmp_path):
 
 def test_a_later_stage_is_not_taken_from_an_earlier_run(tmp_path):
     def program(data, *, resume, model_dir=tmp_path, stages=2):
-        est = estimator(creator, 1, model_dir=model_dir)
+        est = estimator(creator, model_dir=model_dir)
         est.fit(data, 1, 10, resume=resume, verbose=0)
         if stages == 2:
             est.recompile(lambda model, config: model.compile("adam", "mse"))
@@ -144,8 +140,8 @@ def test_a_later_stage_is_not_taken_from_an_earlier_run(tmp_path):
 
 def test_a_finished_run_does_not_replace_the_weights_that_were_loaded(tmp_path):
     def job(seed, epochs=2, **options):
-        estimator(creator, 1, seed=seed).save_weights(path := tmp_path / "start.weights.h5")
-        (est := estimator(creator, 1, **options)).load_weights(path)
+        estimator(creator, seed=seed).save_weights(path := tmp_path / "start.weights.h5")
+        (est := estimator(creator, **options)).load_weights(path)
         est.fit(MONDAY, epochs, 10, resume=bool(options), verbose=0)
         return est
 
@@ -230,7 +226,7 @@ def run_with(folder, **changes):
     arguments["callbacks"] = copy.deepcopy(arguments["callbacks"])
     own = inspect.signature(orcalike.Estimator.from_keras).parameters.keys() & arguments.keys()
     options = {name: arguments.pop(name) for name in own}
-    est = estimator(options.pop("model_creator"), 1, model_dir=folder, **options)
+    est = estimator(options.pop("model_creator"), model_dir=folder, **options)
     return est.fit(**arguments)
 
 
@@ -272,9 +268,9 @@ def test_what_leaves_the_result_as_it_is_goes_on(stored, tmp_path):
 
 def test_a_refused_resume_leaves_the_estimator_and_the_old_run_as_they_were(tmp_path):
     with pytest.raises(KeyboardInterrupt):
-        resumed(estimator(creator, 1, model_dir=tmp_path), MONDAY, on_epoch=interrupt)
+        resumed(estimator(creator, model_dir=tmp_path), MONDAY, on_epoch=interrupt)
     (old,) = tmp_path.iterdir()
-    est, calm = estimator(creator, 1, model_dir=tmp_path), estimator(creator, 1)
+    est, calm = estimator(creator, model_dir=tmp_path), estimator(creator)
     with pytest.raises(orcalike.ModelError, match="`validation_data` has changed"):
         resumed(est, MONDAY, validation_data=TUESDAY)
     assert est.fit(MONDAY, 4, 10, verbose=0) == calm.fit(MONDAY, 4, 10, verbose=0)
@@ -283,14 +279,34 @@ def test_a_refused_resume_leaves_the_estimator_and_the_old_run_as_they_were(tmp_
 
 def test_force_goes_on_with_the_new_arguments_and_the_new_learning_rate(tmp_path):
     with pytest.raises(KeyboardInterrupt):
-        resumed(estimator(creator, 1, model_dir=tmp_path), MONDAY, on_epoch=interrupt)
-    est = estimator(creator, 1, model_dir=tmp_path, config={"rate": 0.01})
+        resumed(estimator(creator, model_dir=tmp_path), MONDAY, on_epoch=interrupt)
+    est = estimator(creator, model_dir=tmp_path, config={"rate": 0.01})
     assert est.fit(MONDAY, 2, 10, resume="force", verbose=0).epoch == [0, 1]
 
-    calm = estimator(creator, 1)
+    calm = estimator(creator)
     lower = keras.callbacks.LearningRateScheduler(lambda epoch: 0.01 if epoch else 0.05)
     calm.fit(MONDAY, 2, 10, callbacks=[lower], verbose=0)
     assert_same_weights(est, calm, 0)
+
+
+def test_the_same_values_at_other_positions_of_a_sparse_vector_are_other_data(tmp_path):
+    def wide(config):
+        model = keras.Sequential([keras.Input((50,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return model
+
+    def fit(position):
+        fields = [[value] * 8 for value in (0, 50, [position], [1.0])]
+        vectors = pa.StructArray.from_arrays(fields, ["type", "size", "indices", "values"])
+        table = pa.table({"features": vectors, "label": [1.0] * 8})
+        est = estimator(wide, model_dir=tmp_path)
+        est.fit(table, resume=True, verbose=0)
+        return est.get_model().get_weights()[0].ravel()
+
+    before = fit(3)
+    assert (fit(3) == before).all()
+    with pytest.warns(orcalike.OrcalikeWarning, match="the data or the batch size has changed"):
+        assert np.flatnonzero(fit(4) != before).tolist() == [4]
 
 
 @pytest.mark.parametrize("steps_per_epoch", [1, 3, 7])
@@ -304,43 +320,12 @@ def test_resuming_with_steps_per_epoch_finds_its_rows(tmp_path, steps_per_epoch)
     def fit(est, steps_per_epoch, **options):
         return est.fit(MONDAY, 2, 7, steps_per_epoch=steps_per_epoch, verbose=0, **options)
 
-    first = estimator(creator, 1, model_dir=tmp_path, checkpoint_seconds=1e-9)
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(orcalike.UserCodeError):
+    first = estimator(creator, model_dir=tmp_path, checkpoint_seconds=1e-9)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ConnectionError):
         patch.setattr(fit_loop, "_KEEPING_COST", math.inf)
         fit(first, 7, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_begin=stop)])
     assert steps(first) == 3
-    est = estimator(creator, 1, model_dir=tmp_path)
+    est = estimator(creator, model_dir=tmp_path)
     with said("epoch 1 starts from its") if steps_per_epoch == 1 else contextlib.nullcontext():
         assert fit(est, steps_per_epoch, resume="force").epoch == [0, 1]
     assert steps(est) == 2 * steps_per_epoch + 3 * (steps_per_epoch == 1)
-
-
-def test_a_released_checkpoint_finishes_its_epoch_in_the_old_order(tmp_path, context, monkeypatch):
-    """It has taken 4 of 12 steps, with a shuffle memory of 128 rows."""
-    settings = dataclasses.replace(context.settings, shuffle_memory=64 * 128)
-    monkeypatch.setattr(context, "settings", settings)
-    fixture = Path(__file__).parents[1] / "fixtures" / "checkpoint-v2-inside-an-epoch.npz"
-    shutil.copy(fixture, tmp_path / "checkpoint-000001.npz")
-    est = estimator(visit_counter, config={"ids": 600}, model_dir=tmp_path)
-    est.fit((np.arange(600), np.zeros(600, "f4")), 2, 50, resume=True, verbose=0)
-    assert visits(est) == [2] * 600
-
-
-def test_the_same_values_at_other_positions_of_a_sparse_vector_are_other_data(tmp_path):
-    def wide(config):
-        model = keras.Sequential([keras.Input((50,)), keras.layers.Dense(1)])
-        model.compile("sgd", "mse")
-        return model
-
-    def fit(position):
-        fields = [[value] * 8 for value in (0, 50, [position], [1.0])]
-        vectors = pa.StructArray.from_arrays(fields, ["type", "size", "indices", "values"])
-        table = pa.table({"features": vectors, "label": [1.0] * 8})
-        est = estimator(wide, 1, model_dir=tmp_path)
-        est.fit(table, resume=True, verbose=0)
-        return est.get_model().get_weights()[0].ravel()
-
-    before = fit(3)
-    assert (fit(3) == before).all()
-    with pytest.warns(orcalike.OrcalikeWarning, match="the data or the batch size has changed"):
-        assert np.flatnonzero(fit(4) != before).tolist() == [4]

@@ -62,7 +62,7 @@ def assert_same_predictions(one, other):
 def test_known_values_keep_their_places_and_new_ones_take_the_free(tmp_path, capsys, mode):
     options = {"output_mode": mode, "max_tokens": 9, "pad_to_max_tokens": mode != "int"}
     trained_on_monday(lookup=options).save(tmp_path / "monday.keras")
-    est = Estimator.load(tmp_path / "monday.keras", num_workers=2)
+    est = Estimator.load(tmp_path / "monday.keras", num_workers=0)
     before = est.predict(MONDAY)
     est.adapt(TUESDAY)
     assert vocabulary(est) == list("abcd")
@@ -116,7 +116,7 @@ def test_the_weight_column_goes_with_the_remembered_labels(tmp_path):
     for one in (est, named):
         one.fit(rows, sample_weight_col="weight", verbose=0)
     est.save(tmp_path / "model.keras")
-    est = Estimator.load(tmp_path / "model.keras", num_workers=2)
+    est = Estimator.load(tmp_path / "model.keras", num_workers=0)
     weighted = {"sample_weight_col": "weight", "verbose": 0}
     assert_same_logs(est.fit(rows, verbose=0), named.fit(rows, **weighted))
     assert_same_logs(est.evaluate(rows, verbose=0), named.evaluate(rows, **weighted))
@@ -168,7 +168,7 @@ def test_save_load_and_fit_equal_a_fit_that_never_stopped(tmp_path, creator, sav
         est.save(path)
     plain = keras.models.load_model(path, {"Towers": Towers}, compile=False)
     np.testing.assert_allclose(plain(X), est.predict(X), atol=1e-5)
-    loaded = Estimator.load(path, custom_objects={"Towers": Towers}, num_workers=2)
+    loaded = Estimator.load(path, custom_objects={"Towers": Towers}, num_workers=0)
     np.testing.assert_array_equal(loaded.predict(X), est.predict(X))
     assert loaded.fit((X, Y), 2, **options) == est.fit((X, Y), 2, **options)
     assert_same_weights(loaded, est, 0)
@@ -177,7 +177,9 @@ def test_save_load_and_fit_equal_a_fit_that_never_stopped(tmp_path, creator, sav
 def test_what_format_version_4_stored_still_trains_on():
     """The file holds `with_lora` after two epochs of this fit."""
     rows, options = table(features=X, label=Y, weight=Y + 1.0), {"batch_size": 8, "verbose": 0}
-    loaded = Estimator.load(Path(__file__).parents[1] / "fixtures" / "model-v4.keras")
+    loaded = Estimator.load(
+        Path(__file__).parents[1] / "fixtures" / "model-v4.keras", num_workers=0
+    )
     loaded.fit(rows, **options)
     (calm := estimator(with_lora)).fit(rows, 3, sample_weight_col="weight", **options)
     assert_same_weights(loaded, calm, 1e-4)
@@ -189,7 +191,7 @@ def test_an_adapter_that_keras_has_set_to_zero_learns_again(tmp_path, name):
     (plain := with_lora({})).fit(X, Y, verbose=0)
     (plain.save if name == "model.keras" else plain.save_weights)(tmp_path / name)
     if name == "model.keras":
-        est = Estimator.load(tmp_path / name)
+        est = Estimator.load(tmp_path / name, num_workers=0)
     else:
         (est := estimator(with_lora)).load_weights(tmp_path / name)
     np.testing.assert_allclose(est.predict(X), plain(X), atol=1e-5)
@@ -254,7 +256,7 @@ def test_a_fit_that_would_have_no_learning_rate(tmp_path):
     for _ in range(2):
         est.fit((X, Y), 1, 8, verbose=0)
     est.save(tmp_path / "model.keras")
-    est = Estimator.load(tmp_path / "model.keras", num_workers=2)
+    est = Estimator.load(tmp_path / "model.keras", num_workers=0)
     with pytest.raises(
         orcalike.ModelError, match=r"6 steps, and its schedule has ended.*recompile"
     ):

@@ -196,7 +196,7 @@ def test_the_same_where_the_folder_is_the_servers(server, folder, monkeypatch):
 
 def test_a_model_that_cannot_be_served_is_still_registered(tmp_path):
     estimator(regressor, transform=dict).save(tmp_path / "model.keras")
-    est = Estimator.load(tmp_path / "model.keras", transform=lambda batch: batch)
+    est = Estimator.load(tmp_path / "model.keras", transform=lambda batch: batch, num_workers=0)
     with pytest.warns(OrcalikeWarning, match="cannot serve it.*epochs=0"):
         version = est.register("blind")
     assert_same_weights(Estimator.load(version.uri, transform=None), est, 0)

@@ -66,7 +66,9 @@ def test_a_loaded_model_keeps_its_split_and_scores_the_rest(tmp_path):
     unseen = np.array(visits(est)) == 0
     assert history["val_loss"] == pytest.approx([np.mean(rows["label"][unseen] ** 2)])
     est.save(tmp_path / "model.keras")
-    again = Estimator.load(tmp_path / "model.keras").fit(rows, validation_split=0.2, verbose=0)
+    again = Estimator.load(tmp_path / "model.keras", num_workers=0).fit(
+        rows, validation_split=0.2, verbose=0
+    )
     assert again["val_loss"] == pytest.approx(history["val_loss"])
 
 

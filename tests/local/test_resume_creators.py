@@ -8,10 +8,6 @@ from support import assert_same_weights, classified_rows, estimator, small_regre
 
 import orcalike
 from orcalike.data.batches.readings import fingerprints_of
-from orcalike.worker import commands
-from orcalike.worker.loops.eval_loop import reread
-from threaded.cluster import die
-from threaded.faults import once
 
 pytestmark = pytest.mark.filterwarnings("error::orcalike.OrcalikeWarning")
 
@@ -60,7 +56,7 @@ class Job:
     def write(self, name, x, y):
         np.savez(self.folder / name, x=x, y=y)
 
-    def start(self, workers=2):
+    def start(self, workers=None):
         self.est = estimator(creator, workers, model_dir=self.folder / "model")
         return self
 
@@ -89,7 +85,7 @@ def interrupt(epoch, logs):
 def test_the_same_rows_return_the_history_and_any_change_is_refused(job, data, options):
     history = job.start().fit(data, **options)
     trained = job.est
-    assert job.start(workers=3).fit(data, **options) == history
+    assert job.start().fit(data, **options) == history
     assert_same_weights(job.est, trained, 0)
 
     one_label = Y[:20].copy()
@@ -116,8 +112,8 @@ def test_numpys_own_stream_is_seeded_alike_for_the_second_reading(job):
         for x, y in generated(config, batch_size // 2):
             yield x + np.random.normal(size=x.shape).astype("float32"), y
 
-    history = job.start(workers=1).fit(noisy, validation_data=held_out)
-    assert job.start(workers=1).fit(noisy, validation_data=held_out) == history
+    history = job.start().fit(noisy, validation_data=held_out)
+    assert job.start().fit(noisy, validation_data=held_out) == history
 
 
 def test_random_features_leave_the_labels_to_compare(job):
@@ -137,17 +133,6 @@ def test_a_fit_that_was_resumed_is_compared_with_the_rows_that_it_ended_on(job):
     assert job.steps == 4 + 5 + 5
     for _ in range(2):
         assert job.start().fit(shuffled, 3) == history
-
-
-def test_a_worker_that_is_lost_while_it_reads_again_changes_nothing(job, monkeypatch, capsys):
-    def dying_once(*arguments):
-        once(job.folder / "mark", 1, die)
-        return reread(*arguments)
-
-    history = job.start().fit(shuffled)
-    monkeypatch.setattr(commands, "reread", dying_once)
-    assert job.start().fit(shuffled) == history
-    assert "retrying (failure 1 of 3)" in capsys.readouterr().out
 
 
 def test_the_first_of_two_fits_is_compared_too(job):

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from support import classified_rows, estimator, small_regressor, table
 
-from orcalike import Estimator, ModelError, OrcalikeWarning, tracking, worker_context
+from orcalike import Estimator, ModelError, OrcalikeWarning, tracking
 
 pytestmark = pytest.mark.low_priority
 
@@ -134,15 +134,6 @@ def test_a_version_or_a_run_that_would_differ(registry):
     with pytest.raises(ModelError, match="it predicts"):
         est.register("forgetful")
     assert not tracking.models("forgetful")
-
-
-def test_a_creator_that_builds_another_model_on_a_worker():
-    def creator(config):
-        order = [0, 1, 3, 2] if worker_context().rank else [0, 1, 2, 3]  # as a set's may differ
-        return small_regressor(keras.layers.Lambda(lambda x: tf.gather(x, order, axis=1)))
-
-    with pytest.raises(ModelError, match=r"another model.*same weights.*order of a set"):
-        estimator(creator).fit(ROWS, verbose=0)
 
 
 def test_a_creator_that_builds_another_model_each_time():

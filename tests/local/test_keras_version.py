@@ -47,7 +47,7 @@ def with_arguments_of_later_keras(config):
 
 
 def test_a_masked_lstms_loss_leaves_out_its_padding():
-    est, tags = estimator(tagger, 1), PADDED % 3
+    est, tags = estimator(tagger), PADDED % 3
     chances = np.take_along_axis(est.predict(PADDED), tags[..., None], axis=-1)[..., 0]
     expected = -np.log(chances[PADDED != 0]).mean()
     other_padding = np.where(PADDED != 0, tags, 2)
@@ -64,9 +64,9 @@ def test_the_keras_that_drops_masks_is_refused(monkeypatch):
 
 def test_what_a_release_stored_under_keras_3_16_still_opens(tmp_path):
     """Both files hold the model above after `fit((TOKENS, TOKENS[:, 0] % 3), 2, 4)`."""
-    loaded = orcalike.Estimator.load(FIXTURES / "model-keras-3.16.keras", num_workers=1)
+    loaded = orcalike.Estimator.load(FIXTURES / "model-keras-3.16.keras", num_workers=0)
     shutil.copy(FIXTURES / "checkpoint-keras-3.16.npz", tmp_path / "checkpoint-000001.npz")
-    resumed = estimator(with_arguments_of_later_keras, 1, model_dir=tmp_path, seed=None)
+    resumed = estimator(with_arguments_of_later_keras, model_dir=tmp_path, seed=None)
     data = TOKENS, TOKENS[:, 0] % 3
     assert resumed.fit(data, 2, 4, resume=True, verbose=0).epoch == [0, 1]
     for est in (loaded, resumed):
