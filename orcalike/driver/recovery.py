@@ -11,7 +11,7 @@ from orcalike.driver.sigterm import Sigterm
 from orcalike.errors import DataLost
 from orcalike.protocol.commands import Paused, Task
 from orcalike.reporting.progress import tell_user
-from orcalike.runtime.base import WorkerLost, WorkersInDoubt
+from orcalike.runtime.base import Dispatch, WorkerLost, WorkersInDoubt
 from orcalike.utils.checks import counted
 from orcalike.utils.phases import logger, phase
 
@@ -78,12 +78,10 @@ class RecoveryLoop:
     def _execute(self, task: Task) -> list[Any]:
         """Returns each worker's result."""
         call = self._call
-        command = call.command(task)
-        if not call.can_pause:
-            return call.lease.run(command, call.store.state, call.on_event, None)
-        with self._sigterm.deferred():
-            wants_pause = self._sigterm.wants_pause
-            return call.lease.run(command, call.store.state, call.on_event, wants_pause)
+        wants_pause = self._sigterm.wants_pause if call.can_pause else None
+        dispatch = Dispatch(call.command(task), call.store.state, call.on_event, wants_pause)
+        with self._sigterm.deferred() if call.can_pause else contextlib.nullcontext():
+            return call.lease.run(dispatch)
         return [Paused()]  # without a commit, since there was no time for one
 
     def _heed_sigterm(self) -> None:

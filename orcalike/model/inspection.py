@@ -140,8 +140,7 @@ def _traced(model: Model, inputs: signature.TensorSpecs, rows: int | None) -> An
 def is_random(model: Model, inputs: signature.TensorSpecs) -> bool:
     """Whether its predictions draw random numbers, as dropout with `training=True` does."""
     with with_settings_of(model), with_dummy_state(model):
-        graph = _traced(model, inputs, stateful_rows(model) or _PROBE_ROWS).graph.as_graph_def()
-    nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+        nodes = nodes_of(_traced(model, inputs, stateful_rows(model) or _PROBE_ROWS))
     return any(re.search("Random|Multinomial|TruncatedNormal", node.op) for node in nodes)
 
 
@@ -231,3 +230,9 @@ def _label_kind(loss: Any) -> signature.LabelKind:
     if "sparse" in name:
         return "class_index"
     return "any" if name in (*_LOSSES_WITH_OWN_LABELS, "lossfunctionwrapper") else "like_output"
+
+
+def nodes_of(function: Any) -> list[Any]:
+    """Returns the operations of a concrete function, and of all that it calls."""
+    graph = function.graph.as_graph_def()
+    return [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]

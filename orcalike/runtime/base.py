@@ -3,6 +3,7 @@
 import abc
 import contextlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from orcalike.data.blocks import BlockStore
@@ -30,6 +31,16 @@ class WorkersInDoubt(Exception):
         self.error = error
 
 
+@dataclass(frozen=True)
+class Dispatch:
+    """A command, and the driver's side of it."""
+
+    command: Command
+    state: ModelState  # for workers that ask for its arrays
+    on_event: Callable[[Event], None]
+    wants_pause: Callable[[], bool] | None = None  # for a command that can pause
+
+
 class Lease(abc.ABC):
     """One call's use of some workers, until one of them is lost or the call pauses."""
 
@@ -43,17 +54,8 @@ class Lease(abc.ABC):
         """
 
     @abc.abstractmethod
-    def run(
-        self,
-        command: Command,
-        state: ModelState,
-        on_event: Callable[[Event], None],
-        wants_pause: Callable[[], bool] | None,
-    ) -> list[Any]:
-        """Returns each worker's result. `state` is the command's, for workers that ask for it.
-
-        Whatever is raised, it leaves the workers idle. Without `wants_pause`, it never pauses.
-        """
+    def run(self, dispatch: Dispatch) -> list[Any]:
+        """Returns each worker's result. Whatever is raised, it leaves the workers idle."""
 
     def offer(self, command: Command) -> None:  # noqa: B027
         """Gives idle or starting workers a command whose outcome nobody waits for."""

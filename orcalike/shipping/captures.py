@@ -10,7 +10,7 @@ from typing import Any
 
 from orcalike.errors import ShippingError
 from orcalike.patches.spark import DATAFRAME_MODULES, SESSION_MODULES
-from orcalike.utils.checks import is_instance
+from orcalike.utils.checks import global_names, is_instance
 
 _DATA_CREATOR = """Build it on the workers, inside a function, and pass the function as the data:
 
@@ -141,10 +141,3 @@ def _function_references(function: types.FunctionType) -> Iterator[tuple[str, ob
             yield name, function.__globals__[name]
     for name, parameter in inspect.signature(function, follow_wrapped=False).parameters.items():
         yield name, parameter.default
-
-
-def global_names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from global_names(constant)

@@ -8,9 +8,9 @@ from typing import Any
 
 from orcalike.errors import ModelError
 from orcalike.patches.tools import with_entry
-from orcalike.shipping.captures import global_names
 from orcalike.shipping.serialization import is_users
 from orcalike.shipping.user_objects import has_slots, slots_in
+from orcalike.utils.checks import global_names
 
 
 @contextlib.contextmanager

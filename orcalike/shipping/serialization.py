@@ -21,8 +21,8 @@ import cloudpickle
 from orcalike.errors import ShippingError
 from orcalike.patches.cloudpickle import Pickler, loading_classes_into
 from orcalike.patches.keras.names import REGISTRIES, registries
-from orcalike.shipping.captures import describe_unserializable, find_path, global_names
-from orcalike.utils.checks import type_name
+from orcalike.shipping.captures import describe_unserializable, find_path
+from orcalike.utils.checks import global_names, type_name
 
 _INSTALLED = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from orcalike.shipping.captures import global_names
 from orcalike.shipping.serialization import is_users
+from orcalike.utils.checks import global_names
 
 # Besides lists, tuples and dicts. A checkpoint can hold all of these.
 _COLLECTIONS = (set, frozenset, collections.deque)

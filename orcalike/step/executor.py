@@ -7,6 +7,7 @@ gains nothing and costs a fifth of a small step. Both executors compute the same
 import contextlib
 from typing import Any
 
+from orcalike.model.inspection import nodes_of
 from orcalike.patches.tensorflow import is_never_inlined
 from orcalike.utils.lazy_tf import tf
 
@@ -32,9 +33,3 @@ def _runs_a_function(node: Any) -> bool:
         return is_never_inlined(node)
     has_function = any(value.HasField("func") or value.list.func for value in node.attr.values())
     return has_function or node.op in _UNSUPPORTED
-
-
-def nodes_of(function: Any) -> list[Any]:
-    """Returns the operations of a concrete function, and of all that it calls."""
-    graph = function.graph.as_graph_def()
-    return [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]

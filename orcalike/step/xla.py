@@ -11,8 +11,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from orcalike.model.inspection import nodes_of
 from orcalike.patches.keras.api import keras_api_of
-from orcalike.step.executor import nodes_of
 from orcalike.utils.lazy_tf import Model, tf
 from orcalike.utils.nests import leaves, map_leaves
 

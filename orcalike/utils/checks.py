@@ -7,8 +7,9 @@ import numbers
 import re
 import sys
 import time
+import types
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from orcalike.errors import ArgumentError
@@ -144,3 +145,10 @@ def is_instance(value: object, module_name: str, class_path: str) -> bool:
     for name in class_path.split("."):
         kind = getattr(kind, name, None)
     return isinstance(kind, type) and issubclass(type(value), kind)
+
+
+def global_names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from global_names(constant)

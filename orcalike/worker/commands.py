@@ -22,17 +22,15 @@ from orcalike.worker.loops import adapt_loop, eval_loop
 from orcalike.worker.loops.fit_loop import FitLoop
 from orcalike.worker.replica import Replica, Verdicts
 
-_MODELS_KEPT = 3
-
 
 class Worker:
     """Serves any estimator's commands, and keeps the latest few models built and traced."""
 
-    def __init__(self, *, has_gpu: bool) -> None:
+    def __init__(self, *, has_gpu: bool, models_kept: int = 3) -> None:
         self._has_gpu = has_gpu
-        self._replicas: cachetools.LRUCache[str, Replica] = cachetools.LRUCache(_MODELS_KEPT)
+        self._replicas: cachetools.LRUCache[str, Replica] = cachetools.LRUCache(models_kept)
         # These hold nothing of TensorFlow's, so they outlive a new connection.
-        self._verdicts: cachetools.LRUCache[str, Verdicts] = cachetools.LRUCache(_MODELS_KEPT)
+        self._verdicts: cachetools.LRUCache[str, Verdicts] = cachetools.LRUCache(models_kept)
         self._snapshots = Snapshots()
 
     def drop_replicas(self) -> None:

@@ -19,9 +19,11 @@ from support import (
     batches_of,
     classified_rows,
     classifier,
+    embedder,
     estimator,
     regressor,
     small_regressor,
+    smooth_regressor,
     with_dropout,
 )
 
@@ -130,6 +132,29 @@ def test_the_programs_random_streams_and_its_thread_stay_as_they_were():
     keras.utils.set_random_seed(3)
     est.fit(batches_of(X, Y), **OPTIONS)
     assert draws() == expected
+
+
+def test_a_callbacks_draws_go_on_from_fit_to_fit():
+    drawn, est = [], estimator(regressor)
+    hook = keras.callbacks.LambdaCallback(on_train_end=lambda logs: drawn.append(np.random.rand()))
+    for _ in range(2):
+        est.fit((X, Y), callbacks=[hook], **OPTIONS)
+    assert len(set(drawn)) == 2
+
+
+@pytest.mark.parametrize("creator", [embedder, smooth_regressor], ids=["sparse", "xla"])
+def test_later_steps_never_change_a_commit_that_shares_their_memory(creator):
+    def fail_in_the_second(epoch, logs):
+        assert epoch == 0
+
+    x, y = classified_rows(400)
+    x = np.abs(x[:, :2] * 8).astype("int64") if creator is embedder else x
+    calm, est = estimator(creator), estimator(creator)
+    calm.fit((x, y), 1, 2, verbose=0)
+    with pytest.raises(AssertionError):
+        hook = keras.callbacks.LambdaCallback(on_epoch_end=fail_in_the_second)
+        est.fit((x, y), 2, 2, callbacks=[hook], verbose=0)
+    assert_same_weights(est, calm, 0)
 
 
 def test_tables_and_states_beyond_the_limits_go_to_files_and_change_no_result(monkeypatch, store):

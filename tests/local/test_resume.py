@@ -21,11 +21,17 @@ from support import (
 )
 
 import orcalike
-from orcalike.driver.resuming.fit_arguments import CHANGE_THE_RESULT, KEEP_THE_RESULT
+from orcalike.driver.resuming.fit_arguments import DIGESTED
 from orcalike.worker.loops import fit_loop
 
 pytestmark = pytest.mark.filterwarnings("error::orcalike.OrcalikeWarning")
 
+CHANGE_THE_RESULT = DIGESTED | {"batch_size", "callbacks", "data", "epochs", "seed", "shuffle"}
+KEEP_THE_RESULT = {
+    *("checkpoint_seconds", "communication", "cores_per_worker", "experiment", "max_failures"),
+    *("memory_per_worker", "model_dir", "num_workers", "on_epoch", "profile", "resume"),
+    *("spare_workers", "use_gpu", "verbose"),
+}
 X, _ = classified_rows(20)
 MONDAY, TUESDAY = (X, X[:, :1]), (X, X[:, 1:2])
 

@@ -13,11 +13,11 @@ import tensorflow as tf
 from packaging.requirements import Requirement
 from pages import ROOT
 
+from orcalike.model.inspection import nodes_of
 from orcalike.patches import tensorflow
 from orcalike.patches.cloudpickle import Pickler, loading_classes_into
 from orcalike.patches.keras import layers
 from orcalike.patches.tools import overriding, replacing
-from orcalike.step.executor import nodes_of
 
 PATCHES = ROOT / "orcalike" / "patches"
 MODULES = [x for x in PATCHES.glob("*.py") if x.stem not in ("__init__", "tools")]

@@ -8,10 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from orcalike.data.columns.types import (
-    schema_from_text,
-    schema_to_text,
-)
+from orcalike.data.columns.types import schema_from_text, schema_to_text
 from orcalike.model.signature import Shape, TensorSpecs
 
 

@@ -27,12 +27,7 @@ from orcalike.patches.keras.api import keras_api_of
 from orcalike.shipping.digests import digest
 from orcalike.shipping.serialization import SerializedCode, as_it_is_now, serialize
 from orcalike.state.checkpoint import Checkpoint
-from orcalike.state.model_state import (
-    ROLES,
-    ModelState,
-    capture,
-    restore,
-)
+from orcalike.state.model_state import ROLES, ModelState, capture, restore
 from orcalike.state.parcels import in_scratch_file
 from orcalike.state.transport import is_large
 from orcalike.utils.lazy_tf import Model, tf

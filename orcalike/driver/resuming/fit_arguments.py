@@ -19,8 +19,9 @@ from orcalike.shipping.digests import digest
 from orcalike.utils.nests import map_leaves
 from orcalike.utils.redaction import is_secret
 
-# A checkpoint holds a digest of each of these,
-_DIGESTED = frozenset(
+# A checkpoint holds a digest of each of these. `checkpointing.py` has rules of its own for
+# `batch_size`, `callbacks`, `data`, `epochs`, `seed` and `shuffle`. No other changes the result.
+DIGESTED = frozenset(
     {
         "check",
         "class_weight",
@@ -43,35 +44,12 @@ _DIGESTED = frozenset(
         "validation_steps",
     }
 )
-# and `checkpointing.py` has a rule of its own for each of these.
-_WITH_OWN_RULE = frozenset({"batch_size", "callbacks", "data", "epochs", "seed", "shuffle"})
-
-# Every argument of `from_keras` and `fit` is in one of these two.
-CHANGE_THE_RESULT = _DIGESTED | _WITH_OWN_RULE
-KEEP_THE_RESULT = frozenset(
-    {
-        "checkpoint_seconds",
-        "communication",
-        "cores_per_worker",
-        "experiment",
-        "max_failures",
-        "memory_per_worker",
-        "model_dir",
-        "num_workers",
-        "on_epoch",
-        "profile",
-        "resume",
-        "spare_workers",
-        "use_gpu",
-        "verbose",
-    }
-)
 
 
 def digests_of(arguments: Mapping[str, Any]) -> dict[str, str]:
     """Each entry of a config has its own, so that a message can name it."""
     digests: dict[str, str] = {}
-    for name in sorted(_DIGESTED & arguments.keys()):
+    for name in sorted(DIGESTED & arguments.keys()):
         value = arguments[name]
         if name in ("config", "data_config"):
             entries = {key: x for key, x in (value or {}).items() if not is_secret(key, x)}

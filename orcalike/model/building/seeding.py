@@ -4,6 +4,7 @@ import contextlib
 import random
 import threading
 from collections.abc import Iterator
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from orcalike.utils.lazy_tf import tf
 
 # Seeds and Keras's settings are global, so only one thread at a time may draw under them.
 global_state_lock = threading.RLock()
+_later_undoing = ContextVar[contextlib.ExitStack | None]("later_undoing", default=None)
 _UNSEEDED = 87654321  # what TensorFlow reports when nobody has set a seed
 
 
@@ -27,17 +29,26 @@ def derive_seed(*parts: int) -> int:
 @contextlib.contextmanager
 def seeded(seed: int, *, lasting: bool = False) -> Iterator[None]:
     """Seeds the block. Unless `lasting`, it then puts the process's own streams back."""
-    with global_state_lock, contextlib.nullcontext() if lasting else keeping_random_streams():
+    with global_state_lock, contextlib.ExitStack() as at_the_end:
+        undo = _later_undoing.get() if lasting else at_the_end
+        if undo is not None:
+            undo.callback(random.setstate, random.getstate())
+            undo.callback(np.random.set_state, np.random.get_state())
+            tf_seed, _ = tf.compat.v1.get_seed(0)
+            undo.callback(tf.random.set_seed, None if tf_seed == _UNSEEDED else tf_seed)
         for api in keras_apis_in_use():
             api.keras.utils.set_random_seed(seed)
         yield
 
 
 @contextlib.contextmanager
-def keeping_random_streams() -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
-        tf_seed, _ = tf.compat.v1.get_seed(0)
-        undo.callback(tf.random.set_seed, None if tf_seed == _UNSEEDED else tf_seed)
+def ending_lasting_seeds() -> Iterator[None]:
+    """For a worker in the user's process, whose streams must come back in the end."""
+    undo = contextlib.ExitStack()
+    token = _later_undoing.set(undo)
+    try:
         yield
+    finally:
+        _later_undoing.reset(token)
+        with global_state_lock:
+            undo.close()

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from orcalike.patches.keras.api import keras_api_of
+from orcalike.utils.checks import global_names
 from orcalike.utils.lazy_tf import Model
 
 _KNOWN_TO_KERAS = ("keras", "tf_keras", "keras_hub", "keras_rs", "builtins")
@@ -44,7 +45,7 @@ def globals_of_lambdas(model: Model) -> dict[str, Any]:
     """The numbers that they use, and the names of their modules, as JSON can hold them."""
     found = {}
     for function in _definitions_of(model).get(_LAMBDA, ()):
-        for name in function.__globals__.keys() & set(_names_in(function.__code__)):
+        for name in function.__globals__.keys() & set(global_names(function.__code__)):
             value = function.__globals__[name]
             if inspect.ismodule(value) or type(value) in (bool, int, float):
                 found[name] = getattr(value, "__name__", value)
@@ -53,12 +54,6 @@ def globals_of_lambdas(model: Model) -> dict[str, Any]:
 
 def restored_globals(saved: Mapping[str, Any]) -> dict[str, Any]:
     return {n: importlib.import_module(x) if isinstance(x, str) else x for n, x in saved.items()}
-
-
-def _names_in(code: Any) -> Iterator[str]:
-    yield from code.co_names
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _names_in(inner)
 
 
 def _definitions_of(model: Model) -> dict[str, list[Any]]:

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -42,6 +43,7 @@ class LocalBlocks(BlockStore):
 
     def __init__(self) -> None:
         self._in_memory: weakref.WeakKeyDictionary[Ref, int] = weakref.WeakKeyDictionary()
+        self._lock = threading.Lock()
 
     @property
     def settings(self) -> Settings:
@@ -60,12 +62,13 @@ class LocalBlocks(BlockStore):
         """Tables count towards the limit, also inside a tuple."""
         parts = value if type(value) is tuple else (value,)
         size = sum(part.nbytes for part in parts if isinstance(part, pa.Table))
-        if size and size + sum(self._in_memory.values()) > _IN_MEMORY_BYTES:
-            mapped = tuple(self._mapped(x) if isinstance(x, pa.Table) else x for x in parts)
-            return LocalRef(mapped if parts is value else mapped[0])
-        reference = LocalRef(value)
-        self._in_memory[reference] = size
-        return reference
+        with self._lock:
+            if not size or size + sum(self._in_memory.values()) <= _IN_MEMORY_BYTES:
+                reference = LocalRef(value)
+                self._in_memory[reference] = size
+                return reference
+        mapped = tuple(self._mapped(x) if isinstance(x, pa.Table) else x for x in parts)
+        return LocalRef(mapped if parts is value else mapped[0])
 
     def submit(
         self, function: Callable[..., Any], *arguments: Any, results: int = 1, rebuilds: int = 3

@@ -4,19 +4,17 @@ import contextlib
 import contextvars
 import copy
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from orcalike.collectives.communicator import SingleProcessCommunicator
 from orcalike.errors import warn
-from orcalike.model.building.seeding import keeping_random_streams
-from orcalike.protocol.commands import Command
+from orcalike.model.building.seeding import ending_lasting_seeds
 from orcalike.protocol.events import DriverLink, Event, Wish
-from orcalike.runtime.base import Lease, Runtime
+from orcalike.runtime.base import Dispatch, Lease, Runtime
 from orcalike.runtime.local.blocks import LocalBlocks
 from orcalike.runtime.turns import Turns
 from orcalike.shipping.serialization import loading_as_a_worker
-from orcalike.state.model_state import ModelState
 from orcalike.state.transport import Commit, CommitReceiver
 from orcalike.utils.lazy_tf import tf
 from orcalike.utils.references import Ref
@@ -35,7 +33,7 @@ class LocalRuntime(Runtime, Lease):
         if use_gpu and not has_gpu:
             warn("`use_gpu=True`, but TensorFlow finds no GPU, so the model runs on the CPU.")
         self._group = SingleProcessCommunicator(has_gpu=use_gpu and has_gpu)
-        self._worker = Worker(has_gpu=has_gpu)
+        self._worker = Worker(has_gpu=has_gpu, models_kept=1)
         self._classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
         self._turns = Turns()
 
@@ -57,20 +55,10 @@ class LocalRuntime(Runtime, Lease):
         with self._turns.taken():
             yield [self._group.node]
 
-    def run(
-        self,
-        command: Command,
-        state: ModelState,
-        on_event: Callable[[Event], None],
-        wants_pause: Callable[[], bool] | None,
-    ) -> list[Any]:
-        def hear(event: Event) -> None:
-            self._turns.note_progress()
-            on_event(event)
-
-        link = _DirectLink(state, hear, wants_pause)
-        with keeping_random_streams(), loading_as_a_worker(self._classes):
-            return [self._worker.run(command, self._group, link)]
+    def run(self, dispatch: Dispatch) -> list[Any]:
+        link = _DirectLink(dispatch, self._turns)
+        with ending_lasting_seeds(), loading_as_a_worker(self._classes):
+            return [self._worker.run(dispatch.command, self._group, link)]
 
 
 class _DirectLink(DriverLink):
@@ -78,21 +66,16 @@ class _DirectLink(DriverLink):
 
     is_beside_driver = True
 
-    def __init__(
-        self,
-        state: ModelState,
-        on_event: Callable[[Event], None],
-        wants_pause: Callable[[], bool] | None,
-    ) -> None:
-        self._state = state
-        self._on_event = on_event
-        self._wants_pause = wants_pause
+    def __init__(self, dispatch: Dispatch, turns: Turns) -> None:
+        self._dispatch = dispatch
+        self._turns = turns
         self._commits = CommitReceiver()
         self._drivers_context = contextvars.copy_context()
 
     @property
     def wish(self) -> Wish:
-        return Wish.PAUSE if self._wants_pause and self._wants_pause() else Wish.GO_ON
+        wants_pause = self._dispatch.wants_pause
+        return Wish.PAUSE if wants_pause and wants_pause() else Wish.GO_ON
 
     def put(self, value: Any) -> Ref:
         return _BLOCKS.put(value)
@@ -100,11 +83,12 @@ class _DirectLink(DriverLink):
     def post(self, event: Event) -> None:
         if isinstance(event, Commit):  # whose position holds the callbacks' own lists
             event = Commit(event.state, copy.deepcopy(event.position))
+        self._turns.note_progress()
         whole = self._commits.take(event)
         if whole is not None:
-            self._drivers_context.run(self._on_event, whole)
+            self._drivers_context.run(self._dispatch.on_event, whole)
 
     report = post
 
     def ask_for_arrays(self) -> list[Ref]:
-        return [self.put(self._state.arrays)]
+        return [self.put(self._dispatch.state.arrays)]

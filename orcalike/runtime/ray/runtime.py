@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,15 +12,13 @@ from orcalike.cluster.ray.nodes import live_node_ids
 from orcalike.data.blocks import BlockStore
 from orcalike.patches.ray import draining_node_ids
 from orcalike.protocol.commands import Command
-from orcalike.protocol.events import Event
 from orcalike.reporting.progress import tell_user
-from orcalike.runtime.base import Lease, Runtime
+from orcalike.runtime.base import Dispatch, Lease, Runtime
 from orcalike.runtime.ray.execution import Execution
 from orcalike.runtime.ray.group import Need, WorkerGroup
 from orcalike.runtime.ray.members import seconds_between_checks
 from orcalike.runtime.ray.scaling import Scaling
 from orcalike.runtime.ray.warm_groups import WarmGroups, warm_groups_of
-from orcalike.state.model_state import ModelState
 from orcalike.utils.phases import phase
 
 
@@ -90,17 +88,15 @@ class RayLease(Lease):
                 has_formed = self.group.await_workers(self._need, nodes_are_unchanged)
             yield [one.node for one in self.group.members.seated] if has_formed else None
 
-    def run(
-        self,
-        command: Command,
-        state: ModelState,
-        on_event: Callable[[Event], None],
-        wants_pause: Callable[[], bool] | None,
-    ) -> list[Any]:
+    def run(self, dispatch: Dispatch) -> list[Any]:
+        wants_pause = dispatch.wants_pause
+
         def pauses() -> bool:
             return wants_pause is not None and (wants_pause() or self._nodes_call_for_pause())
 
-        return Execution(self.group, command, state).run(on_event, pauses)
+        return Execution(self.group, dispatch.command, dispatch.state).run(
+            dispatch.on_event, pauses
+        )
 
     def offer(self, command: Command) -> None:
         self.group.offer(command)
