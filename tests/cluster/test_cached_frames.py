@@ -9,7 +9,9 @@ from ray._private.internal_api import get_memory_info_reply, get_state_from_addr
 from spark_checks import counted_conversions
 from support import assert_same_weights, classified_rows, estimator, frame, regressor
 
+from orcalike.cluster.ray.tasks import RayRef
 from orcalike.data.batches.kept_tables import kept_tables
+from orcalike.runtime.ray.warm_groups import warm_groups_of
 
 X, Y = classified_rows(40)
 
@@ -68,8 +70,8 @@ def test_the_blocks_are_freed_after_unpersist_and_read_again_when_lost(context, 
     df = spark.range(0, 200_000, 1, 1).selectExpr("array(sin(id), 1, 2, 3) features", "1.0f label")
     est = estimator(regressor)
     expected = est.evaluate(df.cache(), 50_000, verbose=0)
-    blocks = kept_tables(context)._kept[-1].table.load.references
-    blocks[0] = ray.remote(lambda: 1 / 0).remote()  # as if lost
+    blocks = kept_tables(warm_groups_of(context).blocks)._kept[-1].table.load.references
+    blocks[0] = RayRef(ray.remote(lambda: 1 / 0).remote())  # as if lost
     del blocks
     assert est.evaluate(df, 50_000, verbose=0) == expected
     assert len(conversions) == 2

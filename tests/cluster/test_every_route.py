@@ -70,7 +70,9 @@ def test_every_route_gives_the_same_tensors_and_prediction(
     assert (history["loss"], history["val_loss"]) == ([0], [0])
     for data in (arrow, files, ray.data.from_pandas(frame)):
         assert est.evaluate(data, verbose=0)["loss"] == 0
-    with staged(df.select("wait"), orcalike.init()) as parts:  # the way from a Spark outside Ray
+    context = orcalike.init()
+    # This is the way from a Spark outside Ray.
+    with staged(df.select("wait"), context.settings, context.scratch) as parts:
         waits = pa.concat_tables(table for read, _ in parts for table in read())
     assert waits["wait"].to_pylist() == [row["wait"] for row in rows]
     swapped = arrow.set_column(arrow.schema.get_field_index("id"), "id", arrow["id"][::-1])

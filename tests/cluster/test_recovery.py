@@ -116,7 +116,7 @@ def test_two_of_three_workers_killed_at_once_with_a_large_state(tmp_path, capsys
 
 
 @pytest.mark.slow
-def test_a_killed_controller_frees_its_placement_group_and_is_replaced(communication):
+def test_a_killed_controller_frees_its_placement_group_and_is_replaced():
     calm, disturbed = estimator(regressor), estimator(regressor)
     calm.fit((X, Y), 2, verbose=0)
     disturbed.fit((X, Y), verbose=0)

@@ -98,7 +98,8 @@ def test_an_interrupted_search_goes_on_and_returns_the_best_epoch(context, monke
 
     def search(**options):
         space = {"rate": tune.grid_search([0.01, 0.02, 0.005])}
-        auto = AutoEstimator.from_keras(regressor, space, search_dir=tmp_path / "search")
+        search_dir = tmp_path / "search"
+        auto = AutoEstimator.from_keras(regressor, space, search_dir=search_dir, num_workers=0)
         options |= {"callbacks": [Interrupt()], "max_concurrent_trials": 1}
         auto.fit(TABLE, 4, validation_split=0.25, **options)
         return auto

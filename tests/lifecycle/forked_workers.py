@@ -61,7 +61,11 @@ def connect(compression=None, *, claims_gpu=False):
 def fit(creator):
     events = []
     driver = SimpleNamespace(
-        rank=worker.group.rank, post=events.append, report=events.append, wish=None
+        rank=worker.group.rank,
+        post=events.append,
+        report=events.append if worker.group.rank == 0 else lambda event: None,
+        wish=None,
+        is_beside_driver=True,
     )
     task = Fit(
         train=creator_feed(batches_of(X, Y), {}, BATCH_SIZE, "data"),
@@ -75,12 +79,13 @@ def fit(creator):
     replica.check = "raise"
     with replica.running("fit"):
         FitLoop(task, replica, driver, Snapshots()).run()
-    return [event for event in events if isinstance(event, Commit)][-1:]
+    return [event for event in events if isinstance(event, Commit)]
 
 
 def trained(workers, creator):
-    (commit,) = [commit for own in workers.run(fit, creator) for commit in own]
-    return commit
+    (commits,) = filter(None, workers.run(fit, creator))
+    states = [commit.state for commit in commits if commit.state is not None]
+    return Commit(states[-1], commits[-1].position)
 
 
 def assert_as_in_keras(commit, creator, tolerance=1e-5):

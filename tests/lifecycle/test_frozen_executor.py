@@ -7,7 +7,7 @@ def test_an_executor_that_freezes_while_it_computes_or_hands_over_is_replaced(ru
     result = run_program(
         """
         import pathlib, psutil, orcalike
-        from orcalike.data.sources.spark import frame as spark_source
+        from orcalike.runtime.ray.blocks import RayBlocks
         from quick_spark import QUICK_SPARK
         from support import *
 
@@ -28,12 +28,13 @@ def test_an_executor_that_freezes_while_it_computes_or_hands_over_is_replaced(ru
                 executor.suspend()
             yield from batches
 
-        def after_the_second_froze(readers, exact):
-            spark_source.blocks_from = blocks_from
+        def after_the_second_froze(store, readers, exact):
+            RayBlocks.read = read
             psutil.Process(int(noted.read_text().split()[-1])).suspend()
-            return blocks_from(readers, exact=exact)
+            return read(store, readers, exact=exact)
 
-        blocks_from, spark_source.blocks_from = spark_source.blocks_from, after_the_second_froze
+        read = RayBlocks.read
+        RayBlocks.read = after_the_second_froze
         X, Y = classified_rows(20)
         df, est = frame(spark, features=X, label=Y).coalesce(1), estimator(regressor, 1)
         scores = est.evaluate(df.mapInArrow(freezing, df.schema), verbose=0)

@@ -10,6 +10,8 @@ from contracts.sources import IN_FILES, IN_MEMORY, Reference, SourceContract, X,
 from contracts.transports import TransportContract
 from support import batches_of, on_every_rank, sharing_memory
 
+pytestmark = pytest.mark.low_priority
+
 
 class TestLocalRuntime(RuntimeContract):
     @pytest.fixture

@@ -32,6 +32,8 @@ from orcalike.datasets.lineage import marked
 from orcalike.datasets.reference import Origin
 from orcalike.tracking import mlflow_model, store
 
+pytestmark = pytest.mark.slow
+
 X, Y = classified_rows(40)
 ROWS = table(features=X, label=Y)
 

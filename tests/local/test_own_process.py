@@ -31,6 +31,8 @@ import orcalike
 from orcalike.runtime.local import blocks
 from orcalike.state import transport
 
+pytestmark = pytest.mark.low_priority
+
 X, Y = classified_rows(60)
 OPTIONS = {"batch_size": 20, "verbose": 0}
 

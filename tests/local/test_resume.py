@@ -24,7 +24,10 @@ import orcalike
 from orcalike.driver.resuming.fit_arguments import DIGESTED
 from orcalike.worker.loops import fit_loop
 
-pytestmark = pytest.mark.filterwarnings("error::orcalike.OrcalikeWarning")
+pytestmark = [
+    pytest.mark.low_priority,
+    pytest.mark.filterwarnings("error::orcalike.OrcalikeWarning"),
+]
 
 CHANGE_THE_RESULT = DIGESTED | {"batch_size", "callbacks", "data", "epochs", "seed", "shuffle"}
 KEEP_THE_RESULT = {

@@ -9,7 +9,10 @@ from support import assert_same_weights, classified_rows, estimator, small_regre
 import orcalike
 from orcalike.data.batches.readings import fingerprints_of
 
-pytestmark = pytest.mark.filterwarnings("error::orcalike.OrcalikeWarning")
+pytestmark = [
+    pytest.mark.low_priority,
+    pytest.mark.filterwarnings("error::orcalike.OrcalikeWarning"),
+]
 
 X, _ = classified_rows(30)
 Y = X[:, :1]

@@ -21,6 +21,8 @@ from support import (
 
 import orcalike
 
+pytestmark = pytest.mark.low_priority
+
 X, _ = classified_rows(40)
 TARGET = X[:, :1]
 DATA = batches_of(X, TARGET)

@@ -16,6 +16,8 @@ from support import (
 
 import orcalike
 
+pytestmark = pytest.mark.low_priority
+
 X, Y = classified_rows(24)
 DATA = batches_of(X, Y)
 TABLE = table(features=X, label=Y)

@@ -19,6 +19,8 @@ from orcalike.inference.gpus import reserved_gpus
 from orcalike.model.building.devices import use_only_gpus
 from orcalike.patches.keras.api import KERAS_3
 
+pytestmark = pytest.mark.low_priority
+
 X = np.random.default_rng(0).normal(size=(5, 3, 2)).astype("float32")
 
 
