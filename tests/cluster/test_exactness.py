@@ -20,8 +20,6 @@ from support import (
     with_trackers,
 )
 
-pytestmark = pytest.mark.usefixtures("communication")
-
 # With batches of 5, no batch divides between 2 workers and the last has one row.
 X, Y = classified_rows(41)
 TARGET = X[:, :1] - 2 * X[:, 1:2]
@@ -55,6 +53,7 @@ def test_fit_evaluate_and_predict_match_plain_keras(df, workers, communication):
         np.testing.assert_allclose(predicted, plain(X), atol=1e-5)
 
 
+@pytest.mark.usefixtures("communication")
 def test_several_inputs_and_outputs_with_embeddings(spark):
     def creator(config):
         item = keras.Input((2,), dtype="int64", name="item")
@@ -86,10 +85,12 @@ def test_several_inputs_and_outputs_with_embeddings(spark):
     )
 
 
+@pytest.mark.usefixtures("communication")
 def test_a_step_that_logs_values_computed_from_its_metrics():
     assert_like_keras(with_trackers(), (X, (Y[:, None] == 0).astype("f4")), 2)
 
 
+@pytest.mark.usefixtures("communication")
 def test_synchronized_batch_normalization_is_exact():
     def creator(config):
         return small_regressor(
@@ -120,6 +121,7 @@ def test_eager_and_compiled_models(workers, option, communication):
     assert_same_weights(est, plain)
 
 
+@pytest.mark.usefixtures("communication")
 def test_a_vocabulary_in_hash_order_is_the_drivers_on_every_worker():
     def creator(config):
         words = list({f"word{number}" for number in range(30)})
@@ -155,6 +157,7 @@ def test_a_kerashub_model_builds_in_a_creator_and_trains_as_in_keras():
     assert_same_weights(est, plain)
 
 
+@pytest.mark.usefixtures("communication")
 def test_masked_and_whole_batch_losses_and_metrics():
     def f1(t, p):
         hit = tf.cast(p > 0.5, tf.float32)

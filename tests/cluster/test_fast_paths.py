@@ -92,7 +92,7 @@ def test_a_slow_input_shows_in_the_history_and_is_named_once():
             time.sleep(1)
             yield X[start : start + batch_size], Y[start : start + batch_size]
 
-    est = estimator(regressor, 1)
+    est = estimator(regressor)
     est.fit((X, Y), 1, 10, verbose=0)
     with pytest.warns(orcalike.OrcalikeWarning, match="input is the bottleneck.*cache") as caught:
         history = est.fit(slow_creator, 2, 8, verbose=0)

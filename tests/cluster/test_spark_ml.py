@@ -40,6 +40,7 @@ from orcalike.ml import KerasClassifier, KerasClassifierModel, KerasRegressor
 from orcalike.runtime.ray import group
 
 OPTIONS = {"num_workers": 2, "seed": SEED}
+IN_THIS_PROCESS = OPTIONS | {"num_workers": 0}
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +80,7 @@ def test_one_unit_gives_two_classes_and_thresholds_move_the_prediction(df):
         model.compile("sgd", "binary_crossentropy")
         return model
 
-    stage = KerasClassifier(model_creator=creator, featuresCol=list("abcd"), **OPTIONS)
+    stage = KerasClassifier(model_creator=creator, featuresCol=list("abcd"), **IN_THIS_PROCESS)
     with pytest.raises(DataError, match=r"has the value 2\.0"):
         stage.fit(df)
     two = df.withColumn("label", (df["label"] > 0).cast("double"))
