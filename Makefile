@@ -32,7 +32,6 @@ demo: java
 	@$(BIN)/python tutorials/digits.py
 
 SELECT := not slow and not soak
-SELECT_SLOW := slow
 UNIT_TESTS := tests/unit tests/local
 CLUSTERLESS_TESTS := $(UNIT_TESTS) tests/threaded
 ENGINE_TESTS := $(addprefix tests/,cluster jobs lifecycle large)
@@ -47,7 +46,7 @@ test-threaded: $(INSTALLED)
 	$(PYTEST) $(ON_TWO_CORES) -m "not slow" tests/threaded $(ARGS)
 
 test-unit-slow: $(INSTALLED)
-	$(YIELDING_PYTEST) -m "$(SELECT_SLOW)" $(CLUSTERLESS_TESTS) $(ARGS)
+	$(YIELDING_PYTEST) -m slow $(CLUSTERLESS_TESTS) $(ARGS)
 
 # The engines' tests leave the cores idle for a quarter of their time, which the others can use.
 test: java
@@ -59,7 +58,7 @@ test-engines: java
 
 # Their report is held back until they end, so that it does not mix with the engines' progress.
 test-low-priority: $(INSTALLED)
-	@report=$$($(YIELDING_PYTEST) $(ON_TWO_CORES) -m "$(SELECT) and low_priority" $(CLUSTERLESS_TESTS) \
+	@report=$$($(YIELDING_PYTEST) $(ON_TWO_CORES) -m "not slow and low_priority" $(CLUSTERLESS_TESTS) \
 		$(ARGS) 2>&1); status=$$?; printf '\n%s\n' "$$report"; exit $$status
 
 # The slow tests skip those that need a model which is neither cached nor within reach.

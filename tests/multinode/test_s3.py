@@ -14,7 +14,7 @@ TRAINING = """
     from support import *
 
     def train(model_dir, **options):
-        est = estimator(with_dropout, 1, model_dir=model_dir)
+        est = estimator(with_dropout, 0, model_dir=model_dir)
         return est, est.fit(classified_rows(60), 6, 10, verbose=0, **options)
 
     def die_after_two_checkpoints(folder):
