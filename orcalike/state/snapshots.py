@@ -50,7 +50,7 @@ class Snapshots:
 
     def take(self, own: Snapshot, group: Communicator) -> Snapshot:
         """A collective. Rank 0's callbacks are those that count."""
-        at = own.position and copy.deepcopy(group.broadcast(own.position, "take a snapshot"))
+        at = own.position and group.broadcast(own.position, "take a snapshot")
         # Copied now, while the clock runs that decides how often snapshots are affordable.
         state = copy.deepcopy(gathered(own.state, group))
         self._held = replace(own, state=state, position=at)

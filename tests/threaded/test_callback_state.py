@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import shutil
+import time
 from pathlib import Path
 
 import keras
@@ -11,6 +12,7 @@ import pytest
 from support import assert_same_weights, classified_rows, estimator, regressor, with_dropout
 
 import orcalike
+from threaded.cluster import die
 from threaded.faults import fault, snapshot_each_step
 
 X, Y = classified_rows(20)
@@ -78,6 +80,21 @@ def interrupt(epoch, logs):
 @pytest.mark.parametrize("make", [InDeque, InObject, InObjects, in_closure])
 def test_state_of_any_kind_outlasts_a_loss(tmp_path, make):
     hooks = [make(), fault("on_epoch_begin", 3, tmp_path / "mark")]
+    assert estimator(regressor).fit((X, Y), 9, callbacks=hooks, verbose=0).epoch == [0, 1, 2, 3]
+    assert (tmp_path / "mark").exists()
+
+
+def test_a_commit_does_not_see_what_a_callback_gathers_later(tmp_path):
+    def die_after_the_others_hook():
+        while not (tmp_path / "gathered").exists():
+            time.sleep(0.01)
+        die()
+
+    hooks = [
+        InDeque(),
+        fault("on_epoch_end", 3, tmp_path / "gathered", rank=0, action=lambda: None),
+        fault("on_epoch_end", 3, tmp_path / "mark", action=die_after_the_others_hook),
+    ]
     assert estimator(regressor).fit((X, Y), 9, callbacks=hooks, verbose=0).epoch == [0, 1, 2, 3]
     assert (tmp_path / "mark").exists()
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import copy
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +14,7 @@ from orcalike.runtime.base import Dispatch, Lease, Runtime
 from orcalike.runtime.local.blocks import LocalBlocks
 from orcalike.runtime.turns import Turns
 from orcalike.shipping.serialization import loading_as_a_worker
-from orcalike.state.transport import Commit, CommitReceiver
+from orcalike.state.transport import CommitReceiver
 from orcalike.utils.lazy_tf import tf
 from orcalike.utils.references import Ref
 from orcalike.worker.commands import Worker
@@ -81,8 +80,6 @@ class _DirectLink(DriverLink):
         return _BLOCKS.put(value)
 
     def post(self, event: Event) -> None:
-        if isinstance(event, Commit):  # whose position holds the callbacks' own lists
-            event = Commit(event.state, copy.deepcopy(event.position))
         self._turns.note_progress()
         whole = self._commits.take(event)
         if whole is not None:

@@ -42,6 +42,7 @@ class StateWatcher:
         self.state()
 
     def state(self) -> CallbackState:
+        """Holds copies, since the callback goes on changing its own lists."""
         state: CallbackState = {}
         for slot in self._slots():
             content = self._pickled(slot)
@@ -50,7 +51,8 @@ class StateWatcher:
             is_as_at_first = xxhash.xxh3_64_intdigest(content) == self._at_first.get(slot.path)
             if slot.path in self._changed or not is_as_at_first:
                 self._changed.add(slot.path)
-                state[slot.path] = slot.value if is_plain(slot.value) else Pickled(content)
+                opened = pickle.loads if is_plain(slot.value) else Pickled
+                state[slot.path] = opened(content)
         return state
 
     def restore(self, state: CallbackState) -> None:

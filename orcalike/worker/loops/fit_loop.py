@@ -88,7 +88,7 @@ class FitLoop:
                 return Paused()
             if self._at.history:
                 self._replica.api.finish_training(self._model)
-            self._callbacks.call("on_train_end", logs)
+            self._callbacks.call("on_train_end", dict(logs))
             self._commit()
             self._snapshots.clear()
         return None
