@@ -654,10 +654,10 @@ class Estimator:
 
     def _repr_html_(self) -> str:
         store = self._store
-        state = self._store.state
-        remembered = self._store.remembered
+        state = store.state
+        remembered = store.remembered
         weights = sum(values.size for values in state.values("weights"))
-        size = "not built yet" if not state.is_built else f"{weights:,} weights"
+        size = f"{weights:,} weights" if state.is_built else "not built yet"
         facts = {
             "Workers": self._workers.count,
             "Model": f"{store.fact(model_name)}, {size}",

@@ -107,7 +107,7 @@ class RecoveryLoop:
         limit = self._workers.max_failures
         place = call.committed
         if isinstance(lost, DataLost):
-            self._call.inputs.close()
+            call.inputs.close()
             kept_tables(self._workers.runtime.blocks()).clear()
         elif lost.out_of_memory:
             is_repeated = place in self._out_of_memory_after  # the same steps need the same memory

@@ -60,7 +60,7 @@ class StepFunction:
         share = block.own_rows / block.batch_rows
         rows = float(block.own_rows)
         first = block.first
-        stop = block.first + block.count
+        stop = first + block.count
         if self._loops:
             loop = self._loops.get(block.own_rows, self._loops[None])
             return loop(block.data, first, stop, block.stride, share, rows)

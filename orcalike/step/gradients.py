@@ -118,7 +118,7 @@ def _gather_slices(gradients: list[Tensor], share: Tensor, group: Communicator) 
     parts = []
     for number, gradient in enumerate(gradients):
         own = own_counts[number]
-        padding = [[0, longest[number] - own_counts[number]]]
+        padding = [[0, longest[number] - own]]
         indices = tf.bitcast(tf.cast(gradient.indices[:own], index_dtype), dtype)
         values = tf.cast(gradient.values[:own], dtype) * share
         inner = [[0, 0]] * (gradient.values.shape.rank - 1)

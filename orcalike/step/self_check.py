@@ -89,7 +89,7 @@ class _Trial:
 
     def take_rows(self) -> bool:
         block = self._block
-        start = self._block.first * self._block.stride
+        start = block.first * block.stride
         own = self._function.prepared(slice_rows(block.data, start, start + max(self._own, 1)))
         self._rows = gather_rows(own, self._guard, tf.constant(self._own / self._total))
         return True

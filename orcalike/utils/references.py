@@ -1,10 +1,7 @@
 """A handle of a value that may be in another process."""
 
 import abc
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    pass
+from typing import Any
 
 
 class Ref(abc.ABC):

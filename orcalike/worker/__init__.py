@@ -1,1 +1,1 @@
-"""What runs in a Ray Train worker: a replica of the model, and the loops that run it."""
+"""What runs in a worker: a replica of the model, and the loops that run it."""

@@ -219,7 +219,7 @@ class Replica:
         if mismatch is not None:
             if self.check == "raise":
                 raise ModelError(mismatch.message)
-            if self.communicator.rank == 0 and not self._has_warned:
+            if group.rank == 0 and not self._has_warned:
                 warn(mismatch.message)
             self._has_warned = True
         return function

@@ -27,7 +27,7 @@ class Stopwatch:
     def split(self) -> TimeSplit:
         """A collective. The worker that spends least time in collectives is the one waited for."""
         group = self._group
-        table = np.zeros((self._group.size, 4))
+        table = np.zeros((group.size, 4))
         spent = np.subtract(group.time_spent(), self._before)
         table[group.rank] = self.seconds, self.waiting_for_data, *spent
         (table,) = group.sum([table], "compare their times")

@@ -100,7 +100,7 @@ def ray_on_executors(session: "SparkSession", settings: Settings, log: EngineLog
 
     patches.check_ray_on_spark()
     context = session.sparkContext
-    conf = session.sparkContext.getConf()
+    conf = context.getConf()
     if float(conf.get("spark.task.resource.gpu.amount", "0")):
         raise ArgumentError(
             "Each of Spark's tasks needs a GPU, and Ray would hold them all. Start the session "

@@ -26,9 +26,7 @@ from orcalike.errors import DataError, DataLost
 from orcalike.utils.references import Ref
 
 _MIN_PACKED_BYTES = 256 * 2**10  # Ray keeps much smaller objects on the driver, where none spill
-_STORE_FRACTION = (
-    0.5  # of the object store, that a table may fill and still be sure to stay in memory
-)
+_STORE_FRACTION = 0.5  # of the store, that a table may fill and be sure to stay in memory
 _REBUILDS = 16  # of one block, each after the death of its node
 _HELD_ROWS = "rows that a node held"
 _SURVEY_BYTES = 32 * 2**20

@@ -57,7 +57,7 @@ class TableBinder:
 
     def _bind_anew(self, inputs: TensorSpecs, *, on_trial: bool) -> Binding:
         store = self.store
-        before = self.store.state
+        before = store.state
         signature = store.signature(inputs, on_trial=on_trial)
         try:
             return self._bind_to(signature, on_trial=on_trial)
@@ -151,7 +151,7 @@ class TableBinder:
 
     def _build_by_step(self, binding: Binding, *, on_trial: bool) -> None:
         store = self.store
-        inputs = self.store.state.inputs
+        inputs = store.state.inputs
         assert inputs is not None
         is_needed = store.fact(has_parts_to_build) or (on_trial and only_trains(store.model))
         if inputs.rest is not None or not is_needed:

@@ -38,7 +38,7 @@ def apply_terms(
     known_weights = None
     extends = extends and not target.is_empty
     if extends:
-        (known, known_weights) = target.vocabulary
+        known, known_weights = target.vocabulary
         room = target.room_for_terms
     if not sum(map(len, tables)) or room == 0:
         if extends:

@@ -25,6 +25,7 @@ Reducer = Callable[[list[Any], list[Any]], list[Any]]
 MomentsFunction = Callable[[Any, list[int], Any], tuple[Any, Any]]
 
 _JIT_LEFT_OPEN: weakref.WeakSet[Any] = weakref.WeakSet()
+_GLOBAL_STATE = "keras.src.backend.common.global_state"
 _DROPS_MASKS = "3.16.0"
 _BACKEND_SETTINGS = ("floatx", "epsilon", "image_data_format")
 KERAS_PACKAGES = ("keras", "tf_keras")
@@ -57,6 +58,11 @@ class Keras3:
             if self.package == "keras":
                 raise
             raise ModelError(*missing_extra("Keras 2", "`tf_keras`", "keras2").args) from error
+
+    @property
+    def _trainer(self) -> Any:
+        """The class that defines `compile`. Keras does not call another class's on loading."""
+        return next(base for base in self.keras.Model.__mro__ if "compile" in vars(base))
 
     def check_version(self) -> None:
         check_keras_names(self.keras.__name__)
@@ -270,7 +276,7 @@ class Keras3:
 
     def settings(self) -> dict[str, Any]:
         """A dtype policy of `None` follows `floatx`."""
-        state = importlib.import_module("keras.src.backend.common.global_state")
+        state = importlib.import_module(_GLOBAL_STATE)
         policy = state.get_global_attribute("dtype_policy")
         return {
             **{name: getattr(self.keras.backend, name)() for name in _BACKEND_SETTINGS},
@@ -284,8 +290,7 @@ class Keras3:
         elif name == "dtype_policy" and (value or self.package == "tf_keras"):
             self.keras.mixed_precision.set_global_policy(value)
         else:
-            state = importlib.import_module("keras.src.backend.common.global_state")
-            state.set_global_attribute(name, value)
+            importlib.import_module(_GLOBAL_STATE).set_global_attribute(name, value)
 
     def before_loading_state(self, prepare: Callable[[Model], object]) -> Any:
         """While this lasts, `load_model` calls `prepare` with the model, and then fills it."""
@@ -316,18 +321,15 @@ class Keras3:
 
     def as_on_a_cpu_host(self) -> contextlib.AbstractContextManager[Any]:
         """Keras turns XLA on if the host has a GPU, even a hidden one. XLA clamps a bad index."""
-        trainer = next(base for base in self.keras.Model.__mro__ if "compile" in vars(base))
-        return replacing(trainer, "_resolve_auto_jit_compile", lambda model: False)
+        return replacing(self._trainer, "_resolve_auto_jit_compile", lambda model: False)
 
     @contextlib.contextmanager
     def creating(self) -> Iterator[None]:
         """Numbers names from zero, so that a metric is `auc` everywhere, and never `auc_3`."""
-        state = importlib.import_module("keras.src.backend.common.global_state")
+        state = importlib.import_module(_GLOBAL_STATE)
         before = state.get_global_attribute("object_name_uids")
         state.set_global_attribute("object_name_uids", collections.defaultdict(int))
-        # Where it is defined, or Keras would take it for a custom one and not call it on loading.
-        trainer = next(base for base in self.keras.Model.__mro__ if "compile" in vars(base))
-        compile_ = trainer.compile
+        compile_ = self._trainer.compile
 
         @functools.wraps(compile_)
         def noting(model: Model, *args: Any, **kwargs: Any) -> None:
@@ -338,7 +340,7 @@ class Keras3:
             (_JIT_LEFT_OPEN.add if is_open else _JIT_LEFT_OPEN.discard)(model)
 
         try:
-            with replacing(trainer, "compile", noting):
+            with replacing(self._trainer, "compile", noting):
                 yield
         finally:
             state.set_global_attribute("object_name_uids", before)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 import ray
@@ -18,10 +18,6 @@ from orcalike.data.columns.pack_task import as_arrow
 from orcalike.data.columns.python_values import table_of
 from orcalike.data.sources.base import NewColumns, T, TableSource
 from orcalike.data.sources.ray.reading import blocks_of, in_order
-
-if TYPE_CHECKING:
-    pass
-
 
 _ROWS_TO_LEARN_TYPES = 100
 _RAYS_OWN = ("ray.data.arrow_pickled_object", "ray.data.arrow_variable_shaped_tensor")

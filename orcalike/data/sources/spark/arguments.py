@@ -51,7 +51,7 @@ class ArgumentsSource(TableSource):
 
     def with_columns(self, new: NewColumns) -> Any:
         raw = self._raw
-        names = self._raw.schema.names
+        names = raw.schema.names
         usage = listing(raw.required, limit=len(names))
         usage += f", and optionally {listing(raw.optional)}" * bool(raw.optional)
 
