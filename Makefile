@@ -8,8 +8,8 @@ endif
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install java seaweedfs azurite kubernetes pretrained demo test-unit test-threaded test-unit-slow \
-	test test-engines test-low-priority test-slow test-soak test-cluster test-install test-versions \
+.PHONY: install java seaweedfs azurite kubernetes pretrained demo test-unit test-threaded test \
+	test-engines test-low-priority test-slow test-soak test-cluster test-install test-versions \
 	lint docs bench constraints
 
 install: $(INSTALLED)
@@ -36,7 +36,9 @@ UNIT_TESTS := tests/unit tests/local
 CLUSTERLESS_TESTS := $(UNIT_TESTS) tests/threaded
 ENGINE_TESTS := $(addprefix tests/,cluster jobs lifecycle large)
 PYTEST := $(BIN)/python -m pytest
-YIELDING_PYTEST := nice -n 19 $(PYTEST) --timeout 900
+# Ray starts its workers with a nice value of 15, so `nice` alone would take much time from them.
+WHEN_IDLE := $(if $(shell chrt --idle 0 echo works 2>/dev/null),chrt --idle 0,nice -n 19)
+YIELDING_PYTEST := $(WHEN_IDLE) $(PYTEST) --timeout 900
 ON_TWO_CORES := -n 2 --dist worksteal
 
 test-unit: $(INSTALLED)
@@ -45,12 +47,9 @@ test-unit: $(INSTALLED)
 test-threaded: $(INSTALLED)
 	$(PYTEST) $(ON_TWO_CORES) -m "not slow" tests/threaded $(ARGS)
 
-test-unit-slow: $(INSTALLED)
-	$(YIELDING_PYTEST) -m slow $(CLUSTERLESS_TESTS) $(ARGS)
-
-# The engines' tests leave the cores idle for a quarter of their time, which the others can use.
+# The engines' tests leave the cores idle for a third of their time, which the others can use.
 test: java
-	$(PYTEST) $(ON_TWO_CORES) -m "not slow and not low_priority" $(CLUSTERLESS_TESTS) $(ARGS)
+	$(PYTEST) $(ON_TWO_CORES) -m "($(SELECT)) and not low_priority" $(CLUSTERLESS_TESTS) $(ARGS)
 	$(MAKE) --jobs=2 test-engines test-low-priority
 
 test-engines: java
@@ -58,8 +57,8 @@ test-engines: java
 
 # Their report is held back until they end, so that it does not mix with the engines' progress.
 test-low-priority: $(INSTALLED)
-	@report=$$($(YIELDING_PYTEST) $(ON_TWO_CORES) -m "not slow and low_priority" $(CLUSTERLESS_TESTS) \
-		$(ARGS) 2>&1); status=$$?; printf '\n%s\n' "$$report"; exit $$status
+	@report=$$($(YIELDING_PYTEST) $(ON_TWO_CORES) -m "($(SELECT)) and low_priority" \
+		$(CLUSTERLESS_TESTS) $(ARGS) 2>&1); status=$$?; printf '\n%s\n' "$$report"; exit $$status
 
 # The slow tests skip those that need a model which is neither cached nor within reach.
 pretrained: $(INSTALLED)
@@ -86,8 +85,9 @@ kubernetes: $(INSTALLED)
 	test -x .venv/kubernetes/bin/kube-apiserver || ! command -v micromamba >/dev/null || micromamba \
 		create --quiet --yes --prefix "$(CURDIR)/.venv/kubernetes" -c conda-forge kubernetes-server etcd
 
+# These tests wait for half of their time, and each file has a network of its own.
 test-cluster: java seaweedfs azurite kubernetes
-	$(PYTEST) -m "not soak" tests/multinode $(ARGS)
+	$(PYTEST) -n 2 --dist loadfile -m "not soak" tests/multinode $(ARGS)
 
 test-install: java
 	tests/installed.sh

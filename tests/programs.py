@@ -77,4 +77,4 @@ def run_program(tmp_path):
 def run_without(packages, source):
     """Runs a script that needs no cluster, as if these packages were not installed."""
     hidden = f"import sys; sys.modules.update(dict.fromkeys({packages!r}))\n"
-    subprocess.run([sys.executable, "-c", hidden + textwrap.dedent(source)], check=True, timeout=90)
+    subprocess.run([sys.executable, "-c", hidden + textwrap.dedent(source)], check=True)

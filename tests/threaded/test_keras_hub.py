@@ -8,7 +8,11 @@ from support import assert_like_keras, assert_same_logs, estimator, plain_twin, 
 
 import orcalike
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::orcalike.OrcalikeWarning")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.low_priority,
+    pytest.mark.filterwarnings("error::orcalike.OrcalikeWarning"),
+]
 
 WORDS = ["good", "bad", "film", "very"]
 RANDOM = np.random.default_rng(0)

@@ -6,7 +6,11 @@ import pytest
 import tensorflow as tf
 from support import assert_like_keras, classified_rows, estimator, small_regressor, table
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::orcalike.OrcalikeWarning")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.low_priority,
+    pytest.mark.filterwarnings("error::orcalike.OrcalikeWarning"),
+]
 
 X, CLASSES = classified_rows(18)
 TOKENS = np.c_[np.ones(18, "i8"), np.digitize(X, [-0.5, 0.5])]
