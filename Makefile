@@ -85,7 +85,7 @@ kubernetes: $(INSTALLED)
 	test -x .venv/kubernetes/bin/kube-apiserver || ! command -v micromamba >/dev/null || micromamba \
 		create --quiet --yes --prefix "$(CURDIR)/.venv/kubernetes" -c conda-forge kubernetes-server etcd
 
-# These tests wait for half of their time, and each file has a network of its own.
+# These tests wait for half of their time, and each has a network of its own.
 test-cluster: java seaweedfs azurite kubernetes
 	$(PYTEST) -n 2 --dist loadfile -m "not soak" tests/multinode $(ARGS)
 

@@ -60,7 +60,7 @@ class Keras3:
             raise ModelError(*missing_extra("Keras 2", "`tf_keras`", "keras2").args) from error
 
     @property
-    def _trainer(self) -> Any:
+    def trainer_class(self) -> Any:
         """The class that defines `compile`. Keras does not call another class's on loading."""
         return next(base for base in self.keras.Model.__mro__ if "compile" in vars(base))
 
@@ -321,7 +321,7 @@ class Keras3:
 
     def as_on_a_cpu_host(self) -> contextlib.AbstractContextManager[Any]:
         """Keras turns XLA on if the host has a GPU, even a hidden one. XLA clamps a bad index."""
-        return replacing(self._trainer, "_resolve_auto_jit_compile", lambda model: False)
+        return replacing(self.trainer_class, "_resolve_auto_jit_compile", lambda model: False)
 
     @contextlib.contextmanager
     def creating(self) -> Iterator[None]:
@@ -329,7 +329,7 @@ class Keras3:
         state = importlib.import_module(_GLOBAL_STATE)
         before = state.get_global_attribute("object_name_uids")
         state.set_global_attribute("object_name_uids", collections.defaultdict(int))
-        compile_ = self._trainer.compile
+        compile_ = self.trainer_class.compile
 
         @functools.wraps(compile_)
         def noting(model: Model, *args: Any, **kwargs: Any) -> None:
@@ -340,7 +340,7 @@ class Keras3:
             (_JIT_LEFT_OPEN.add if is_open else _JIT_LEFT_OPEN.discard)(model)
 
         try:
-            with replacing(self._trainer, "compile", noting):
+            with replacing(self.trainer_class, "compile", noting):
                 yield
         finally:
             state.set_global_attribute("object_name_uids", before)
