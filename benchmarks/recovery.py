@@ -36,6 +36,7 @@ GROUPS = {
 }
 EPOCHS, STEPS, BATCH = 3, 200, 64
 HANG_S = 240
+NEW_ATTEMPT = "begin"
 
 Step = collections.namedtuple("Step", "pid attempt number moment")
 
@@ -58,16 +59,16 @@ def wide_arrays(rows):
 def step_notes(folder):
     import keras
 
-    attempts = []  # not an attribute, which the fit would restore
+    def note(*words):
+        with open(folder / f"rank {orcalike.worker_context().rank}", "a") as log:
+            print(*words, file=log)
 
     class StepNotes(keras.callbacks.Callback):
         def on_train_begin(self, logs=None):
-            attempts.append(time.time())
+            note(NEW_ATTEMPT)  # in the file, because a recovery restores the callback's variables
 
         def on_train_batch_end(self, batch, logs=None):
-            number = int(self.model.optimizer.iterations)
-            with open(folder / f"rank {orcalike.worker_context().rank}", "a") as log:
-                print(os.getpid(), attempts[-1], number, time.time(), file=log)
+            note(os.getpid(), int(self.model.optimizer.iterations), time.time())
 
     return StepNotes()
 
@@ -88,7 +89,15 @@ def drive(address):
 
 def steps_of(folder, rank="rank 0"):
     lines = (folder / rank).read_text().split("\n")[:-1] if (folder / rank).exists() else []
-    return [Step(int(pid), *map(float, rest)) for pid, *rest in map(str.split, lines)]
+    steps = []
+    attempt = 0
+    for line in lines:
+        if line == NEW_ATTEMPT:
+            attempt += 1
+        else:
+            pid, number, moment = line.split()
+            steps.append(Step(int(pid), attempt, int(number), float(moment)))
+    return steps
 
 
 def wait_until(condition, pause=0.05):
@@ -120,8 +129,9 @@ class Killer:
         return pause, repeated, list(np.load(folder / "result.npz").values())
 
     def close(self):
-        self._driver.stdin.close()
-        self._driver.wait(HANG_S)
+        if self._driver is not None:
+            self._driver.stdin.close()
+            self._driver.wait(HANG_S)
 
     def _kill(self, folder, victim, delay):
         if victim == WRITING:
