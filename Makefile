@@ -68,7 +68,7 @@ test-slow: java
 	$(PYTEST) -m "slow and not soak" $(ARGS)
 
 test-soak: java seaweedfs azurite
-	$(PYTEST) -m soak $(ENGINE_TESTS) tests/multinode $(ARGS)
+	$(PYTEST) -m soak tests/threaded $(ENGINE_TESTS) tests/multinode $(ARGS)
 
 # An S3 server for the tests, which skip without it.
 seaweedfs: $(INSTALLED)
@@ -106,7 +106,7 @@ lint: $(INSTALLED)
 
 bench: java
 	for name in training cold_job own_process inference invalid_rows adapt recovery repeated_kills \
-			large_model rounds cost_model scaling coordinator self_check readers; do \
+			large_model rounds cost_model scaling coordinator self_check equality readers; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; done
 
 constraints:

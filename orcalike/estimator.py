@@ -41,6 +41,7 @@ from orcalike.model.building.seeding import new_seed
 from orcalike.model.classes import ClassNames
 from orcalike.model.files.archive import ArchiveCreator
 from orcalike.model.inspection import check_compiled
+from orcalike.model.statistics import BatchNorm
 from orcalike.protocol.commands import CheckMode, FitOptions
 from orcalike.reporting.history import History
 from orcalike.reporting.profile import Profile
@@ -95,9 +96,10 @@ class Estimator:
         seed: int | None = None,
         classes: ClassNames | None = None,
         fill_nulls: Mapping[str, Fill] | None = None,
-        transform: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
+        transform: Callable[..., Mapping[str, Any]] | None = None,
         experiment: str | None = None,
-        check: CheckMode = "warn",
+        batch_norm: BatchNorm = "global",
+        check: CheckMode = "raise",
         communication: Communication = "auto",
         compression: Compression = None,
         spare_workers: int = 0,
@@ -128,11 +130,14 @@ class Estimator:
                 which are nulls and NaN.
             transform: A function that takes a dict with a NumPy array for each column, and returns
                 a dict of new or changed columns. It runs wherever a table's rows are read, after
-                `fill_nulls`.
+                `fill_nulls`. To augment rows, give it the parameters `training` and `seeds` too.
             experiment: The MLflow experiment in which each fit is recorded. See
                 `orcalike.tracking`.
+            batch_norm: With `"global"`, BatchNormalization uses the whole batch, as in one process.
+                With `"local"`, each worker normalizes with its own rows. That is faster between
+                nodes, and the result then depends on the number of workers.
             check: What to do if a few rows give another result on several workers than in one
-                process: `"warn"` once, or `"raise"` a `ModelError`. `"off"` skips this self-check.
+                process: `"raise"` a `ModelError`, or `"warn"` once. `"off"` skips this self-check.
             communication: With `"auto"`, the workers of a node exchange gradients through shared
                 memory, and nodes through MultiWorkerMirroredStrategy. `"strategy"` uses that
                 inside a node too, as workers with GPUs always do.
@@ -158,7 +163,8 @@ class Estimator:
             raise ArgumentError(
                 f"`checkpoint_seconds` must be positive, got {checkpoint_seconds!r}."
             )
-        checks.check_choice("check", check, ("warn", "raise", "off"))
+        checks.check_choice("check", check, ("raise", "warn", "off"))
+        checks.check_choice("batch_norm", batch_norm, ("global", "local"))
         seed = checks.check_optional_int("seed", seed, minimum=0)
         own_seed = new_seed() if seed is None else seed % 2**32
         request = WorkerRequest.checked(
@@ -172,7 +178,7 @@ class Estimator:
         )
         rules = Rules.checked(classes, fill_nulls, transform)
         max_failures = checks.check_int("max_failures", max_failures, minimum=0)
-        workers = Workers(request, max_failures, checkpoint_seconds, check)
+        workers = Workers(request, max_failures, checkpoint_seconds, check, batch_norm)
         factory = ModelFactory(model_creator, copy.copy(config) or {}, own_seed, use_gpu=use_gpu)
         run = None
         if model_dir is not None:

@@ -5,7 +5,9 @@ import contextlib
 import huggingface_hub
 import pytest
 
-MINILM, RESNET = "sentence-transformers/all-MiniLM-L6-v2", "timm/resnet18.a1_in1k"
+DISTILBERT = "distilbert/distilbert-base-uncased"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RESNET = "timm/resnet18.a1_in1k"
 _FILES = ["config.json", "model.safetensors", "tokenizer*.json", "vocab.txt"]
 
 
@@ -20,5 +22,5 @@ def folder_of(name):
 
 
 if __name__ == "__main__":
-    for name in (MINILM, RESNET):
+    for name in (DISTILBERT, MINILM, RESNET):
         huggingface_hub.snapshot_download(name, allow_patterns=_FILES)

@@ -15,6 +15,7 @@ from orcalike.cluster.budget import WORKER_SLOT
 from orcalike.collectives.communicator import SingleProcessCommunicator
 from orcalike.collectives.node import SharedMemoryCommunicator
 from orcalike.collectives.shared_memory import SharedMemory
+from orcalike.patches.keras.api import keras_api_of
 
 SEED = 7
 DEFAULTS = {"seed": SEED, "num_workers": 2}  # of `estimator`
@@ -175,9 +176,12 @@ def estimator(creator, workers=None, **options):
 
 
 def plain_twin(est, creator, config=None):
-    """A model that plain Keras made, with the estimator's present weights."""
-    model = creator(config or {})
-    model.set_weights(est.get_model().get_weights())
+    """A model that plain Keras made, with the estimator's present weights and random states."""
+    model, ours = creator(config or {}), est.get_model()
+    model.set_weights(ours.get_weights())
+    states = keras_api_of(model).random_states
+    for state, own in zip(states(model), states(ours), strict=False):
+        state.assign(own.numpy())
     return model
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from orcalike.collectives.communicator import Communicator, Operation, TimeSpent
+from orcalike.collectives.communicator import COLLECTIVE, Communicator, Operation, TimeSpent
 from orcalike.utils.lazy_tf import Tensor, tf
 
 
@@ -53,4 +53,4 @@ class ThreadCommunicator(Communicator):
 
         if tf.executing_eagerly():
             return tf.constant(exchange(np.asarray(tensor)))
-        return tf.numpy_function(exchange, [tensor], tensor.dtype)
+        return tf.numpy_function(exchange, [tensor], tensor.dtype, name=COLLECTIVE)

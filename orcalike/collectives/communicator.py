@@ -19,6 +19,7 @@ from orcalike.utils.timeouts import COLLECTIVE_TIMEOUT, timeout
 T = TypeVar("T")
 Operation = Literal["sum", "max"]
 
+COLLECTIVE = "collective"  # the name of an operation that calls Python only to communicate
 _HEADER_VALUES = 4
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from orcalike.collectives.communicator import Communicator, Operation, TimeSpent
+from orcalike.collectives.communicator import COLLECTIVE, Communicator, Operation, TimeSpent
 from orcalike.collectives.shared_memory import SharedMemory
 from orcalike.utils.lazy_tf import Tensor, tf
 from orcalike.utils.timeline import Timeline
@@ -57,7 +57,7 @@ class SharedMemoryCommunicator(Communicator):
         # TensorFlow keeps Python calls in order, but not once one of them is inside a branch.
         token = self._token.read_value()
         with tf.control_dependencies([token]):
-            result = tf.numpy_function(exchange, [tensor], tensor.dtype)
+            result = tf.numpy_function(exchange, [tensor], tensor.dtype, name=COLLECTIVE)
         with tf.control_dependencies([result]):
             self._token.assign(token, read_value=False)
         result.set_shape(shape)

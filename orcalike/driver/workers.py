@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass, field
 
 from orcalike.cluster.budget import WorkerRequest
+from orcalike.model.statistics import BatchNorm
 from orcalike.patches.keras.api import legacy_keras_chosen
 from orcalike.protocol.commands import CheckMode
 from orcalike.runtime.base import Lease, Runtime
@@ -17,6 +18,7 @@ class Workers:
         max_failures: How many failures one call survives.
         commit_seconds: How often they commit their state to the driver inside an epoch.
         check: What they do if the self-check finds a difference.
+        batch_norm: Whose rows a normalization takes its statistics from.
         count: How many the estimator had at its last call, or expects to get.
     """
 
@@ -24,6 +26,7 @@ class Workers:
     max_failures: int
     commit_seconds: float
     check: CheckMode
+    batch_norm: BatchNorm
     _legacy_keras: bool = field(default_factory=legacy_keras_chosen)
 
     def __post_init__(self) -> None:

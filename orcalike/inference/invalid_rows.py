@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from orcalike.data.columns.forms import may_blame_a_row
-from orcalike.data.sources.transform import Batch, Transform
+from orcalike.data.sources.transform import Batch, Caller, Transform
 from orcalike.errors import DataError, UserCodeError
 from orcalike.utils.lazy_tf import tf
 
@@ -51,19 +51,22 @@ def where_possible(
 def failing_rows(transform: Transform, table: pa.Table, _: Exception) -> np.ndarray:
     """Those on which the function raises, also when it gets them alone."""
     fails = np.zeros(table.num_rows, bool)
-    for numbers, columns in transform.groups_of(transform.columns_of(table), table.num_rows):
+    all_columns = transform.columns_of(table)
+    call = transform.caller(all_columns, table.num_rows)
+    for numbers, columns in transform.groups_of(all_columns, table.num_rows):
         batch = transform.batches_of(columns, len(numbers))[0]
-        fails[numbers[list(_failures(transform.code.loaded, batch, len(numbers)))]] = True
+        fails[numbers[list(_failures(call, batch, numbers))]] = True
     return fails
 
 
-def _failures(function: Callable[[Batch], Any], batch: Batch, rows: int) -> Iterator[int]:
+def _failures(call: Caller, batch: Batch, numbers: np.ndarray) -> Iterator[int]:
     """Takes more rows at a time while they succeed, and single ones while failures are dense."""
     start = streak = 0
-    while start < rows:
+    while start < len(numbers):
         size = streak // 4 or 1
+        part = slice(start, start + size)
         try:
-            function({name: values[start : start + size].copy() for name, values in batch.items()})
+            call({name: values[part].copy() for name, values in batch.items()}, numbers[part])
         except Exception:
             if size == 1:
                 yield start

@@ -66,8 +66,8 @@ class KerasClassifier(KerasStage, ClassifierParams):
         on_invalid: As in `predict`.
         **others: From `from_keras` they are `config`, `num_workers`, `cores_per_worker`,
             `memory_per_worker`, `use_gpu`, `seed`, `max_failures`, `fill_nulls`, `experiment`,
-            `check`, `communication`, `compression` and `spare_workers`. From `fit` they are
-            `epochs`, `batch_size`, `class_weight`, `validation_split`, `validation_freq`,
+            `batch_norm`, `check`, `communication`, `compression` and `spare_workers`. From `fit`
+            they are `epochs`, `batch_size`, `class_weight`, `validation_split`, `validation_freq`,
             `steps_per_epoch`, `shuffle`, `callbacks` and `verbose`, which is 0 by default.
 
     Example:

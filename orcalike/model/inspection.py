@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +15,7 @@ from orcalike.model.preprocessing.preprocessor import forward, is_preprocessed, 
 from orcalike.model.running.stateful import stateful_rows
 from orcalike.patches.keras.api import keras_api_of
 from orcalike.patches.keras.keras3 import is_of_keras
+from orcalike.patches.tensorflow_random import draws
 from orcalike.utils.lazy_tf import Model, tf
 from orcalike.utils.nests import layout_of, leaves, named_leaves
 
@@ -141,7 +141,7 @@ def is_random(model: Model, inputs: signature.TensorSpecs) -> bool:
     """Whether its predictions draw random numbers, as dropout with `training=True` does."""
     with with_settings_of(model), with_dummy_state(model):
         nodes = nodes_of(_traced(model, inputs, stateful_rows(model) or _PROBE_ROWS))
-    return any(re.search("Random|Multinomial|TruncatedNormal", node.op) for node in nodes)
+    return any(draws(node.op) for node in nodes)
 
 
 def _is_accidental_broadcast(operation: Any, rows: int) -> bool:

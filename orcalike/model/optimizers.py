@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from orcalike.model.variables import loose_variables
 from orcalike.patches.keras.api import KerasApi, keras_api_of
 from orcalike.utils.lazy_tf import Model, Variable, tf
 
@@ -27,8 +28,8 @@ def set_learning_rates(model: Model, rates: list[float | None]) -> None:
 def restart_optimizers(model: Model) -> None:
     """Gives them the state of new ones for the present weights. Their learning rates stay."""
     api = keras_api_of(model)
-    for optimizer in api.optimizers(model):
-        _restart(api, optimizer, list(model.trainable_variables))
+    for optimizer in api.built_optimizers(model):
+        _restart(api, optimizer, model)
 
 
 def follow_first_weights(model: Model) -> None:
@@ -37,9 +38,9 @@ def follow_first_weights(model: Model) -> None:
     ScheduleFreeAdamW, for one, has copied the weights of that time, and would return to them.
     """
     api = keras_api_of(model)
-    for optimizer in api.optimizers(model):
+    for optimizer in api.built_optimizers(model):
         if not int(api.steps_taken(optimizer).numpy()) and _copies_weights(api, optimizer):
-            _restart(api, optimizer, list(model.trainable_variables))
+            _restart(api, optimizer, model)
 
 
 def _copies_weights(api: KerasApi, optimizer: Any) -> bool:
@@ -47,9 +48,11 @@ def _copies_weights(api: KerasApi, optimizer: Any) -> bool:
     return any(slot.shape == (1,) and slot.numpy()[0] == _PROBE_VALUE for slot in slots)
 
 
-def _restart(api: KerasApi, optimizer: Any, weights: list[Variable]) -> None:
-    api.build_optimizer(optimizer, weights)
+def _restart(api: KerasApi, optimizer: Any, model: Model) -> None:
+    if not api.is_built(optimizer):
+        api.build_optimizer(optimizer, list(model.trainable_variables))
     own = api.optimizer_variables(optimizer)
+    weights = api.built_for(optimizer, [*model.trainable_variables, *loose_variables(model)])
     new = _new_slots(api, optimizer, weights)
     if [slot.shape for slot in own] == [slot.shape for slot in new]:
         for slot, value in zip(own, new, strict=True):

@@ -8,7 +8,7 @@ import numpy as np
 
 from orcalike.model.preprocessing.layers import is_lookup
 from orcalike.model.running.stateful import stateful_layers
-from orcalike.patches.keras.api import KERAS_3, keras_api_of
+from orcalike.patches.keras.api import KERAS_3, KerasApi, keras_api_of
 from orcalike.utils.lazy_tf import Model, Variable, tf
 from orcalike.utils.nests import leaves
 
@@ -47,12 +47,17 @@ def optimizer_variables(model: Model) -> list[Any]:
 def loose_variables(model: Model) -> list[Variable]:
     """The variables that a model or its layers hold, and that Keras takes for no weights."""
     api = keras_api_of(model)
-    layers = api.layers(model) if api is KERAS_3 else []  # Keras 2 tracks a `tf.Variable`
-    layers = [layer for layer in layers if not is_lookup(layer, api)]  # whose state is a vocabulary
-    held = leaves([value for layer in layers for _, value in sorted(vars(layer).items())])
-    loose = [x for x in held if isinstance(x, tf.Variable) and x.dtype != tf.string]
+    loose = [variable for layer in api.layers(model) for variable in loose_in(layer, api)]
     loose += leaves([layer.states for layer in stateful_layers(model) if layer.built])
     return list({id(variable): variable for variable in loose}.values())
+
+
+def loose_in(layer: Any, api: KerasApi) -> list[Variable]:
+    """Keras 2 tracks a `tf.Variable`, and the state of a lookup layer is its vocabulary."""
+    if api is not KERAS_3 or is_lookup(layer, api):
+        return []
+    held = leaves([value for _, value in sorted(vars(layer).items())])
+    return [x for x in held if isinstance(x, tf.Variable) and x.dtype != tf.string]
 
 
 def untrained_variables(model: Model) -> list[Variable]:

@@ -1,15 +1,18 @@
 """TensorFlow's private names, and its gRPC server. Holds for tensorflow>=2.20,<2.23."""
 
 import contextlib
+import functools
 import importlib
 import os
 import socket
 from typing import Any
 
+from orcalike.patches.tools import Handlers, Place, intercepting
 from orcalike.utils.lazy_tf import tf
 
 _MODULE = "tensorflow.python.eager.context"
 _MOST_RETIRED = 8
+_LIBRARIES = ("keras", "orcalike", "tensorflow", "tensorflow_text", "tf_keras")
 
 _retired: list[Any] = []  # kept, because to stop its server a runtime would wait for dead peers
 _OPTIONS_VARIABLE = "TF_GRPC_DEFAULT_OPTIONS"
@@ -83,6 +86,35 @@ def converting() -> Any:
 def converted(function: Any) -> Any:
     """`tf.autograph.to_graph` takes no methods, and no functions that are converted already."""
     return tf.__internal__.autograph.tf_convert(function, converting())
+
+
+def public_function(name: str) -> Place:
+    return importlib.import_module("tensorflow"), name
+
+
+def inlining_functions(*, even_compiled: bool) -> Handlers:
+    """A user's `tf.function` would keep the graph that it was first traced with, for any step."""
+
+    def call(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+        body = function.python_function
+        if (getattr(body, "__module__", None) or "").partition(".")[0] in _LIBRARIES:
+            return original(function, *args, **kwargs)
+        if function._jit_compile and not even_compiled:
+            with intercepting(None):
+                return original(function, *args, **kwargs)
+        if function._autograph and not tf.executing_eagerly():
+            body = converted(body)
+        return body(*args, **kwargs)
+
+    return {(tf.__internal__.function.Function, "__call__"): call}
+
+
+@functools.cache
+def moments_hold_the_mean_constant() -> bool:
+    """Older versions of `tf.nn.moments` do, which shows only in a gradient of a gradient."""
+    with new_graph("moments").as_default() as graph:
+        tf.nn.moments(tf.ones(2), [0])
+    return any(operation.type == "SquaredDifference" for operation in graph.get_operations())
 
 
 def new_graph(name: str) -> Any:

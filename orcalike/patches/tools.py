@@ -1,16 +1,24 @@
 """Changes an attribute for the length of a block, and checks that private names still exist."""
 
 import contextlib
+import functools
 import inspect
 import pkgutil
 import sys
-from collections.abc import Iterator, Mapping, MutableMapping
+import threading
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextvars import ContextVar
 from typing import Any
 
 from orcalike.errors import OrcalikeError
 
 # Maps a module, or a class or function written as `module:name`, to its names, parted by spaces.
 PrivateNames = Mapping[str, str]
+Place = tuple[Any, str]  # a module or a class, and the name of a function in it
+Handlers = Mapping[Place, Callable[..., Any] | None]
+
+_calls = ContextVar[Handlers]("calls")  # what this thread calls in place of each function
+_wrapping_lock = threading.Lock()
 
 
 def check_private_names(names: PrivateNames, kind: type[OrcalikeError]) -> None:
@@ -69,3 +77,34 @@ def replacing(owner: object, name: str, value: object) -> Iterator[None]:
             delattr(owner, name)
         else:
             setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def intercepting(handlers: Handlers | None) -> Iterator[None]:
+    """In this thread alone, calls `handler(function, ...)` in place of each function.
+
+    That function includes the handlers of outer blocks. A handler of `None` suspends those, and
+    `intercepting(None)` suspends all.
+    """
+    calls = {} if handlers is None else dict(_calls.get({}))
+    with _wrapping_lock:
+        for place, handler in (handlers or {}).items():
+            calls[place] = handler and functools.partial(handler, calls.get(place) or _wrap(place))
+    token = _calls.set(calls)
+    try:
+        yield
+    finally:
+        _calls.reset(token)
+
+
+@functools.cache
+def _wrap(place: Place) -> Callable[..., Any]:
+    """Returns the original. The wrapper stays, since other threads may be intercepting too."""
+    original = getattr(*place)
+
+    @functools.wraps(original)
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        return (_calls.get({}).get(place) or original)(*args, **kwargs)
+
+    setattr(*place, dispatch)
+    return original

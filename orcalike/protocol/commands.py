@@ -15,6 +15,7 @@ from orcalike.errors import ArgumentError
 from orcalike.model.preprocessing.probing import IndexLimit
 from orcalike.model.preprocessing.statistics import Moments, Quantiles
 from orcalike.model.running.answers import Answers
+from orcalike.model.statistics import BatchNorm
 from orcalike.shipping.aliases import Named
 from orcalike.shipping.serialization import SerializedCode
 from orcalike.state.position import TrainingPosition
@@ -26,7 +27,7 @@ from orcalike.utils.references import Ref
 
 # The counts of one layer's terms, as tables in the block store, by the hash of the term.
 TermBuckets = dict[int, list[Ref]]
-CheckMode = Literal["warn", "raise", "off"]
+CheckMode = Literal["raise", "warn", "off"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,7 +191,8 @@ class Command:
     transport: Transport
     answers: Answers | None = None  # of the driver's own copy, in this version
     collective_timeout: float
-    check: CheckMode = "warn"
+    check: CheckMode = "raise"
+    batch_norm: BatchNorm = "global"
     profile_from: float | None = None  # where its timeline begins, in seconds, if one is wanted
 
 

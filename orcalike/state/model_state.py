@@ -30,7 +30,6 @@ from orcalike.utils.lazy_tf import Model, Variable, tf
 # The others are loose variables, and then loss scales and the optimizers of sub-models.
 Role = Literal["weights", "optimizer", "others", "random"]
 ROLES: tuple[Role, ...] = get_args(Role)
-_RANK_STRIDE = 7919
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +38,7 @@ class ModelState:
 
     Attributes:
         inputs: What the model takes, or `None` until it has seen data.
-        arrays: Its variables. Those of its random generators are as on rank 0.
+        arrays: Its variables.
         is_built: Whether the model has its weights. `arrays` may have been left out all the same.
         has_optimizers: Whether it has their variables. If not, they stay as the creator made them.
         version: A name for this state, by which a process knows that it already holds it.
@@ -113,10 +112,10 @@ def variable_bytes(model: Model) -> int:
     return sum(math.prod(v.shape) * tf.as_dtype(v.dtype).size for v in variables_of(model).values())
 
 
-def capture(model: Model, rank: int = 0, *, has_optimizers: bool = True) -> ModelState:
+def capture(model: Model, *, has_optimizers: bool = True) -> ModelState:
     """Its arrays are views. While they live, TensorFlow copies a variable before it changes it."""
     variables = variables_of(model, has_optimizers=has_optimizers)
-    arrays = {key: _shifted(key, view(one), rank, np.subtract) for key, one in variables.items()}
+    arrays = {key: view(one) for key, one in variables.items()}
     return ModelState(arrays=arrays, is_built=True, has_optimizers=has_optimizers)
 
 
@@ -133,16 +132,9 @@ def restore(model: Model, state: ModelState, rank: int = 0, size: int = 1) -> bo
             "weights or of its optimizer differ. It must build the same model each time and on "
             "every worker; pass what varies in `config`."
         )
-    assign(list(variables.values()), [_shifted(x, values[x], rank, np.add) for x in variables])
+    assign(list(variables.values()), [values[key] for key in variables])
     return keras_api_of(model).refresh_after_restore(model)
 
 
 def _shapes(named: dict[Key, Any]) -> dict[Key, tuple[int, ...]]:
     return {key: tuple(value.shape) for key, value in named.items()}
-
-
-def _shifted(key: Key, value: np.ndarray, rank: int, shift: np.ufunc) -> np.ndarray:
-    """Each rank gets a random stream of its own, or all would draw the same dropout masks."""
-    if not key.name.startswith("random/"):
-        return value
-    return np.asarray(shift(value, np.asarray(rank * _RANK_STRIDE, value.dtype)))

@@ -7,7 +7,6 @@ gains nothing and costs a fifth of a small step. Both executors compute the same
 import contextlib
 from typing import Any
 
-from orcalike.model.inspection import nodes_of
 from orcalike.patches.tensorflow import is_never_inlined
 from orcalike.utils.lazy_tf import tf
 
@@ -23,9 +22,9 @@ def running(*, inline: bool) -> contextlib.AbstractContextManager[None]:
     return tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
 
 
-def can_run_inline(step: Any) -> bool:
+def can_run_inline(nodes: list[Any]) -> bool:
     """Each nested function would hold one more thread of the pool, and could wait for ever."""
-    return not any(map(_runs_a_function, nodes_of(step)))
+    return not any(map(_runs_a_function, nodes))
 
 
 def _runs_a_function(node: Any) -> bool:

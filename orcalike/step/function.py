@@ -2,22 +2,27 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
-from orcalike.collectives.communicator import Communicator
+from orcalike.collectives.communicator import COLLECTIVE
+from orcalike.data.batches.shuffle import share_of
 from orcalike.data.batches.steps import StepBlock
 from orcalike.errors import DataError
-from orcalike.model.inspection import has_own
-from orcalike.model.preprocessing.preprocessor import preprocessed
+from orcalike.model.building.seeding import derive_seed, seeded
+from orcalike.model.inspection import has_own, nodes_of
+from orcalike.model.preprocessing.preprocessor import has_preprocessor, preprocessed
 from orcalike.model.running.rows import slice_rows, take_rows
 from orcalike.model.running.stateful import check_stateful_rows, stateful_rows, with_known_rows
 from orcalike.patches.keras.api import keras_api_of
+from orcalike.patches.tensorflow_random import draws, has_hidden_state
 from orcalike.state.position import Logs
 from orcalike.step import executor, xla
-from orcalike.step.global_batch import as_share_of_batch, plain_means
+from orcalike.step.global_batch import GlobalBatch, plain_means
 from orcalike.step.metrics import LoggedMetrics
-from orcalike.step.whole_batch import Gathering
+from orcalike.step.row_axes import Sightings
+from orcalike.step.share import Share
+from orcalike.step.whole_layers import on_whole_batch
 from orcalike.utils.lazy_tf import Model, tf
 from orcalike.utils.nests import leaves
 
@@ -31,43 +36,51 @@ class StepFunction:
     It returns what the last step returned, or nothing where that is just the model's metrics:
     those are computed once from the merged state, not at every step. XLA may compile the steps
     in which this worker has `xla_rows` rows.
+
+    Attributes:
+        calls_python: Whether code of the user's runs in each step, and not only in its trace.
+        hides_random_state: Whether it draws numbers that could not be given to their rows.
     """
 
-    _model: Model
-    _communicator: Communicator
+    steps: GlobalBatch
     _spec: tuple[Any, ...]
-    training: bool
     _class_weight: Mapping[int, float] | None = None
     xla_rows: int | None = None
-    gathering: Gathering = field(default_factory=Gathering)
 
     def __post_init__(self) -> None:
+        self._model = model = self.steps.model
+        self.training = self.steps.training
+        self.gathering = self.steps.gathering
         self._traced_for = self._metric_counts()
-        xla_rows = self.xla_rows
-        self._stateful_rows = stateful_rows(self._model)
+        self._stateful_rows = stateful_rows(model)
+        self._prepares_at_random = has_preprocessor(model) and self._is_preprocessor_random()
         self._loops: dict[int | None, Callable[..., Logs]] = {}
-        if self._model.run_eagerly:
+        self.calls_python = True
+        self.hides_random_state = False
+        if model.run_eagerly:
             return
         step = self._trace_step()
-        self._inline = self._communicator.prefers_one_thread and executor.can_run_inline(step)
+        nodes = nodes_of(step)
+        self.calls_python = any("PyFunc" in x.op and COLLECTIVE not in x.name for x in nodes)
+        self.hides_random_state = any(has_hidden_state(node.op) for node in nodes)
+        self._inline = self.steps.group.prefers_one_thread and executor.can_run_inline(nodes)
         self._loops[None] = self._as_function(functools.partial(_run_steps, step))
-        if xla_rows and not step.structured_outputs and not xla.unsafe_operations(step):
-            in_blocks = xla.in_blocks(functools.partial(_run_steps, step), xla_rows)
-            self._loops[xla_rows] = self._as_function(in_blocks)
+        if self.xla_rows and not step.structured_outputs and not xla.unsafe_operations(nodes):
+            in_blocks = xla.in_blocks(functools.partial(_run_steps, step), self.xla_rows)
+            self._loops[self.xla_rows] = self._as_function(in_blocks)
 
     def __call__(self, block: StepBlock) -> Logs:
         check_stateful_rows(self._stateful_rows, block.batch_rows)
-        share = block.own_rows / block.batch_rows
-        rows = float(block.own_rows)
+        share = share_in(block, self.steps)
         first = block.first
         stop = first + block.count
         if self._loops:
             loop = self._loops.get(block.own_rows, self._loops[None])
-            return loop(block.data, first, stop, block.stride, share, rows)
+            return loop(block.data, first, stop, block.stride, share)
         logs = {}
         for step in range(first, stop):
             batch = slice_rows(block.data, step * block.stride, (step + 1) * block.stride)
-            logs = self._one_step(self.prepared(batch), tf.constant(share), tf.constant(rows))
+            logs = self._prepare_and_step(self._one_step, batch, share.after(step))
         return logs
 
     @property
@@ -75,30 +88,52 @@ class StepFunction:
         """An eager step shows only as it runs whether it gathers."""
         return self.training or self.gathering.is_used or bool(self._model.run_eagerly)
 
+    @property
+    def depends_on_batches(self) -> bool:
+        """Whether it matters which rows share a batch, and at which places."""
+        return self.communicates or self.gathering.draws
+
     def prepared(self, batch: tuple[Any, ...]) -> tuple[Any, ...]:
         """Returns what the model's step gets for these rows."""
         inputs = with_known_rows(self._stateful_rows, batch[0])
         batch = preprocessed(self._model, (inputs, *batch[1:]))
         return _with_class_weights(batch, self._class_weight) if self._class_weight else batch
 
-    def _trace_step(self) -> Any:
-        scalar = tf.TensorSpec((), tf.float32)
-        # XLA cannot compile collectives on a CPU.
-        jit = bool(self._model.jit_compile) and self._communicator.size == 1
+    def _is_preprocessor_random(self) -> bool:
+        """As one that masks tokens is. It draws row by row, so it must see all of them."""
+        traced = tf.function(lambda x: self.prepared(x), autograph=False)
+        return any(draws(node.op) for node in nodes_of(traced.get_concrete_function(self._spec)))
 
-        def trace() -> Any:
+    def _prepare_and_step(self, step: Callable[..., Logs], batch: Any, share: Share) -> Logs:
+        if not self._prepares_at_random:
+            return step(self.prepared(batch), share)
+        steps = replace(self.steps, seed=derive_seed(self.steps.seed), sightings=Sightings())
+        prepare = self.prepared
+        with steps.computing(batch, share) as whole:
+            if steps.group.size > 1:
+                prepare = on_whole_batch(prepare, whole)
+            batch = prepare(batch)
+        return step(batch, share)
+
+    def _trace_step(self) -> Any:
+        def trace(*, jit: bool) -> Any:
             step: Callable[..., Logs] = self._one_step
             if jit:  # without a preprocessor, which may hold text
                 step = tf.function(step, autograph=False, jit_compile=True)
-            function = tf.function(
-                lambda batch, *numbers: step(self.prepared(batch), *numbers), autograph=False
-            )
-            return function.get_concrete_function(self._spec, scalar, scalar)
+            function = tf.function(lambda *x: self._prepare_and_step(step, *x), autograph=False)
+            with seeded(self.steps.seed):  # for code that chooses its operations at random
+                return function.get_concrete_function(self._spec, Share.spec())
+
+        def state() -> tuple[Any, ...]:
+            # XLA cannot compile collectives on a CPU, and it would draw other random numbers.
+            may_compile = self.steps.group.size == 1 and not self.gathering.draws
+            return self._metric_counts(), bool(self._model.jit_compile) and may_compile
 
         # A trace may make metrics, or show that it logs one, too late to treat them rightly.
         for _ in range(_MOST_TRACES):
-            step = trace()
-            if self._traced_for == self._metric_counts():
+            _, jit = state()
+            step = trace(jit=jit)
+            if (self._traced_for, jit) == state():
                 break
         return step
 
@@ -107,55 +142,46 @@ class StepFunction:
 
     def _as_function(self, loop: Callable[..., Logs]) -> Callable[..., Logs]:
         count = tf.TensorSpec((), tf.int32)
-        real = tf.TensorSpec((), tf.float32)
         function = tf.function(lambda *arguments: loop(*arguments), autograph=False)
         with executor.running(inline=self._inline):
-            traced = function.get_concrete_function(self._spec, count, count, count, real, real)
+            traced = function.get_concrete_function(self._spec, count, count, count, Share.spec())
 
-        def run(data: Any, *numbers: float) -> Logs:
+        def run(data: Any, first: int, stop: int, stride: int, share: Share) -> Logs:
             with executor.running(inline=self._inline):
-                return traced(data, *map(tf.constant, numbers))
+                return traced(data, *map(tf.constant, (first, stop, stride)), share)
 
         return run
 
-    def _one_step(self, batch: tuple[Any, ...], share: Any, rows: Any) -> Logs:
-        model = self._model
-        training = self.training
+    def _one_step(self, batch: tuple[Any, ...], share: Share) -> Logs:
         self._traced_for = self._metric_counts()
-        group = self._communicator
-        gathering = self.gathering
-        with as_share_of_batch(model, group, share, rows, gathering, training=training):
-            return own_step(model, batch, group, share, gathering, training=training)
+        return own_step(self.steps, batch, share)
 
 
-def own_step(
-    model: Model,
-    batch: tuple[Any, ...],
-    group: Communicator,
-    share: Any,
-    gathering: Gathering,
-    *,
-    training: bool,
-) -> Logs:
+def share_in(block: StepBlock, steps: GlobalBatch) -> Share:
+    """For the first step of the block's data."""
+    first, _ = share_of(block.batch_rows, steps.group.rank, steps.group.size)
+    return Share.of(block.own_rows, first, block.batch_rows, block.number)
+
+
+def own_step(steps: GlobalBatch, batch: tuple[Any, ...], share: Share) -> Logs:
     """Returns what the step returns, or nothing where that is just the model's metrics."""
+    model = steps.model
     api = keras_api_of(model)
-    name = "train_step" if training else "test_step"
-    step = getattr(model, name)
-    if group.size > 1 or tf.executing_eagerly():
-        step = api.undecorated(step)
+    name = "train_step" if steps.training else "test_step"
 
     def run() -> Any:
         with api.reading_tables_in_place(model):
-            return api.traceable(step)(batch if len(batch) > 1 else batch[0])
+            return api.traceable(getattr(model, name))(batch if len(batch) > 1 else batch[0])
 
-    if group.size == 1 or not has_own(model, name):
-        return _beyond_metrics(model, run())
-    logged = LoggedMetrics(model, group, share, gathering)
-    with logged.installed():
-        returned = run()
-    logs = _beyond_metrics(model, returned)
-    logged.finish({name: returned[name] for name in logs})
-    return logs
+    with steps.stepping(batch, share):
+        if steps.group.size == 1 or not has_own(model, name):
+            return _beyond_metrics(model, run())
+        logged = LoggedMetrics(model, steps.group, share.fraction, steps.gathering)
+        with logged.installed():
+            returned = run()
+        logs = _beyond_metrics(model, returned)
+        logged.finish({name: returned[name] for name in logs})
+        return logs
 
 
 def _beyond_metrics(model: Model, logs: Any) -> Logs:
@@ -164,12 +190,12 @@ def _beyond_metrics(model: Model, logs: Any) -> Logs:
     return {name: tf.convert_to_tensor(value) for name, value in logs.items()}
 
 
-def _run_steps(step: Any, data: Any, first: Any, stop: Any, stride: Any, *numbers: Any) -> Logs:
+def _run_steps(step: Any, data: Any, first: Any, stop: Any, stride: Any, share: Share) -> Logs:
     logs = step.structured_outputs
 
     def body(number: Any, _: Logs) -> tuple[Any, Logs]:
         batch = take_rows(data, number * stride, stride)
-        return number + 1, step(batch, *numbers)
+        return number + 1, step(batch, share.after(number))
 
     return tf.while_loop(
         lambda number, _: number < stop,

@@ -5,6 +5,7 @@ from typing import Any
 from orcalike.collectives.communicator import Communicator
 from orcalike.errors import ModelError
 from orcalike.patches.keras.layers import annotate, annotations_of
+from orcalike.step.share import summed_gradient
 from orcalike.utils.lazy_tf import Tensor, tf
 from orcalike.utils.nests import leaves, map_leaves
 
@@ -153,16 +154,14 @@ def _differentiable(
         def gradient(upstream: Tensor) -> Tensor:
             dtype = tf.float64 if own.dtype == tf.float64 else tf.float32
             total = tf.cast(tf.convert_to_tensor(upstream), dtype)
-            weight = tf.cast(share, dtype)
-            if not alike:
-                total = group.all_reduce(tf.math.multiply_no_nan(total, weight))
-            # A dummy row takes some other row's gradient here, which its share turns into zero.
+            if alike:  # each worker has the whole gradient, but it counts only by its share
+                total = tf.math.divide_no_nan(total, tf.cast(share, dtype))
+            else:
+                total = summed_gradient(total, share, group)
+            # A dummy row takes some other row's gradient here, which no sum counts.
             start = tf.reduce_sum(counts[: group.rank]) * tf.cast(share > 0, tf.int32)
             mine = tf.slice(total, [start] + [0] * (own.shape.rank - 1), tf.shape(own))
-            # The optimizer's reduction multiplies by the share again.
-            return tf.ensure_shape(
-                tf.cast(tf.math.divide_no_nan(mine, weight), own.dtype), own.shape
-            )
+            return tf.ensure_shape(tf.cast(mine, own.dtype), own.shape)
 
         return tf.identity(whole), gradient
 

@@ -1,83 +1,93 @@
 """Makes a model's own step, run on one worker's rows, count for its share of the whole batch."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from orcalike.collectives.communicator import Communicator
 from orcalike.errors import ModelError
 from orcalike.model.inspection import compiled_losses
+from orcalike.model.statistics import BatchNorm
 from orcalike.patches.keras.api import keras_api_of
 from orcalike.patches.tools import overriding
-from orcalike.step.gradients import GradientReducer
+from orcalike.step.randomness import drawing, new_count
+from orcalike.step.row_axes import RowAxes, Sightings
 from orcalike.step.row_mixing import is_probe
+from orcalike.step.share import Share
+from orcalike.step.statistics import normalizing_globally
+from orcalike.step.tapes import WholeGradients
 from orcalike.step.whole_batch import Gathering, WholeBatch
-from orcalike.utils.lazy_tf import Model, Tensor, Variable, tf
+from orcalike.step.whole_layers import with_whole_layers
+from orcalike.utils.lazy_tf import Model, Variable, tf
 from orcalike.utils.nests import leaves
+
+
+@dataclass(frozen=True, kw_only=True)
+class GlobalBatch:
+    """How the steps of one kind are divided among the workers.
+
+    Attributes:
+        seed: For the draws that have no generator in the model.
+        accumulating: Whether gradients may wait in an optimizer's accumulators, not yet summed.
+    """
+
+    model: Model
+    group: Communicator
+    training: bool
+    seed: int = 0
+    batch_norm: BatchNorm = "global"
+    accumulating: bool = True
+    gathering: Gathering = field(default_factory=Gathering)
+    sightings: Sightings = field(default_factory=Sightings)
+    draw_count: Variable = field(default_factory=new_count)
+
+    @contextlib.contextmanager
+    def computing(self, batch: Any, share: Share) -> Iterator[WholeBatch]:
+        """Lasts while code that computes on these rows is traced, or runs eagerly."""
+        model = self.model
+        axes = RowAxes(batch, self.group, share, self.sightings)
+        whole = WholeBatch(model, self.group, share, self.gathering, axes)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(drawing(model, whole, self.seed, self.draw_count))
+            if self.group.size > 1:
+                stack.enter_context(with_whole_layers(model, whole, training=self.training))
+                stack.enter_context(normalizing_globally(model, whole, self.batch_norm))
+            yield whole
+
+    @contextlib.contextmanager
+    def stepping(self, batch: Any, share: Share) -> Iterator[None]:
+        """The same for a whole step, with its losses, metrics and gradients."""
+        model = self.model
+        fraction = share.fraction
+        per_output = set(map(id, keras_api_of(model).per_output_loss_metrics(model)))
+        with contextlib.ExitStack() as stack:
+            whole = stack.enter_context(self.computing(batch, share))
+            for metric in plain_means(model):
+                weight = tf.cast(share.rows, tf.float32) if id(metric) in per_output else fraction
+                stack.enter_context(_weighted(metric, weight, fraction, whole))
+            if self.group.size == 1:
+                yield
+                return
+            stack.enter_context(whole.installed())
+            losses = {id(loss): loss for loss in leaves(compiled_losses(model))}
+            for loss in losses.values():
+                if getattr(loss, "reduction", None) == "sum":
+                    stack.enter_context(_scaled_to_whole_batch(loss, fraction, whole))
+            gradients = WholeGradients(model, whole, accumulating=self.accumulating)
+            stack.enter_context(gradients.installed())
+            yield
+        if self.training and model.trainable_variables and not gradients.has_applied:
+            raise ModelError(
+                "The model's `train_step` applies no gradients through an optimizer of the model, "
+                "so its updates can be neither checked nor saved. Keep the optimizer in an "
+                "attribute of the model and call its `apply_gradients`, or use `num_workers=1`."
+            )
 
 
 def plain_means(model: Model) -> list[Any]:
     mean = keras_api_of(model).keras.metrics.Mean
     return [metric for metric in model.metrics if type(metric) is mean]
-
-
-def synchronized_layers(model: Model) -> list[Any]:
-    api = keras_api_of(model)
-    kind = api.keras.layers.BatchNormalization
-    return [x for x in api.layers(model) if isinstance(x, kind) and x.synchronized]
-
-
-@contextlib.contextmanager
-def as_share_of_batch(
-    model: Model,
-    communicator: Communicator,
-    share: Tensor,
-    rows: Tensor,
-    gathering: Gathering,
-    *,
-    training: bool,
-    accumulating: bool = True,
-) -> Iterator[None]:
-    """Lasts while a step is traced. `share` is `rows` over the rows of the whole batch."""
-    api = keras_api_of(model)
-    distributed = communicator.size > 1
-    whole = WholeBatch(model, communicator, share, gathering)
-    reduced = []
-
-    @tf.autograph.experimental.do_not_convert
-    def reduce(optimizer: Any, gradients: list[Tensor], weights: list[Variable]) -> list[Tensor]:
-        reduced.append(optimizer)
-        reducer = GradientReducer(api, optimizer, communicator, share, accumulating)
-        return reducer.reduce(gradients, weights)
-
-    @tf.autograph.experimental.do_not_convert
-    def moments(inputs: Any, axes: list[int], mask: Any) -> tuple[Any, Any]:
-        return _moments_of_whole_batch(inputs, axes, mask, share, communicator)
-
-    with contextlib.ExitStack() as stack:
-        per_output = {id(metric) for metric in api.per_output_loss_metrics(model)}
-        for metric in plain_means(model):
-            weight = rows if id(metric) in per_output else share
-            stack.enter_context(_weighted(metric, weight, share, whole))
-        if distributed:
-            stack.enter_context(whole.installed())
-            losses = {id(loss): loss for loss in leaves(compiled_losses(model))}
-            for loss in losses.values():
-                if getattr(loss, "reduction", None) == "sum":
-                    stack.enter_context(_scaled_to_whole_batch(loss, share, whole))
-        if distributed and training:
-            for optimizer in api.optimizers(model) + api.inner_optimizers(model):
-                stack.enter_context(api.reducing(optimizer, functools.partial(reduce, optimizer)))
-            for layer in synchronized_layers(model):
-                stack.enter_context(api.with_moments(layer, moments))
-        yield
-    if distributed and training and model.trainable_variables and not reduced:
-        raise ModelError(
-            "The model's `train_step` applies no gradients through an optimizer of the model, so "
-            "each worker would train alone. Keep the optimizer in an attribute of the model and "
-            "call its `apply_gradients`, or use `num_workers=1`."
-        )
 
 
 def _weighted(
@@ -113,28 +123,3 @@ def _scaled_to_whole_batch(
         return values * tf.cast(tf.math.reciprocal_no_nan(share), values.dtype)
 
     return overriding(loss, "call", scaled)
-
-
-def _moments_of_whole_batch(
-    inputs: Any, axes: list[int], mask: Any, share: Any, communicator: Communicator
-) -> tuple[Any, Any]:
-    share = tf.cast(share, tf.float64)
-
-    @tf.custom_gradient
-    def sum_over_workers(local: Any) -> tuple[Any, Any]:
-        def gradient(upstream: Any) -> Any:
-            # The optimizer's reduction multiplies by the share once more.
-            total = communicator.all_reduce(tf.math.multiply_no_nan(upstream, share))
-            return tf.math.divide_no_nan(total, share)
-
-        return communicator.all_reduce(local), gradient
-
-    values = tf.cast(inputs, tf.float64)  # the variance below is a difference of large numbers
-    counted = tf.ones_like(values) * tf.sign(share)
-    if mask is not None:
-        counted *= tf.cast(mask, tf.float64)[..., None]
-    powers = [counted, counted * values, counted * values * values]
-    sums = sum_over_workers(tf.stack([tf.reduce_sum(power, axes) for power in powers]))
-    mean = tf.math.divide_no_nan(sums[1], sums[0])
-    variance = tf.math.divide_no_nan(sums[2], sums[0]) - mean * mean
-    return tf.cast(mean, inputs.dtype), tf.cast(tf.maximum(variance, 0), inputs.dtype)

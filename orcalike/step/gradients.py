@@ -1,12 +1,13 @@
 """Turns one worker's gradients into those of the whole batch, with the least communication."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from orcalike.collectives.communicator import Communicator
 from orcalike.patches.keras.api import KerasApi, keras_api_of
+from orcalike.step.share import summed
 from orcalike.utils.grouping import grouped_by_size
 from orcalike.utils.lazy_tf import Model, Tensor, Variable, tf
 
@@ -31,77 +32,115 @@ def steps_until_update(model: Model) -> int:
 
 @dataclass(frozen=True)
 class GradientReducer:
-    """Reduces one optimizer's gradients. `share` is this worker's fraction of the batch's rows."""
+    """`share` is this worker's fraction of the batch's rows.
+
+    Attributes:
+        optimizer: The one that will get the gradients, if nothing else can see them.
+        accumulating: False reduces this step's gradients alone, whatever has built up.
+    """
 
     api: KerasApi
     optimizer: Any
     communicator: Communicator
     share: Tensor
-    accumulating: bool = True  # False reduces this step's gradients alone, whatever has built up
+    accumulating: bool = True
 
     def reduce(self, gradients: list[Tensor], weights: list[Variable]) -> list[Tensor]:
-        accumulators = self.api.accumulators(self.optimizer)
-        if self.accumulating and accumulators:
-            present = [n for n, gradient in enumerate(gradients) if gradient is not None]
-            results = self._once_an_update(
-                [_dense(gradients[n], weights[n]) for n in present],
-                [accumulators[id(weights[n])] for n in present],
-            )
-            by_position = dict(zip(present, results, strict=True))
-            return [by_position.get(n) for n in range(len(gradients))]
+        """For gradients that already count by the share."""
+        pairs = list(zip(gradients, weights, strict=True))
+        maxima = [gradient for gradient, weight in pairs if _is_maximum(weight)]
+        added = [(gradient, weight) for gradient, weight in pairs if not _is_maximum(weight)]
+        sums = iter(self._sum(*zip(*added, strict=True)) if added else ())
+        largest = iter(_in_one_vector(maxima, self._maximum) if maxima else ())
+        return [next(largest if _is_maximum(weight) else sums) for weight in weights]
+
+    def average(self, gradients: list[Tensor], weights: list[Variable]) -> list[Tensor]:
+        pairs = zip(gradients, weights, strict=True)
+        weighted = [g if _is_maximum(weight) else _scaled(g, self.share) for g, weight in pairs]
+        return self.reduce(weighted, weights)
+
+    def _maximum(self, vector: Tensor) -> Tensor:
+        return self.communicator.all_reduce(tf.where(self.share > 0, vector, -math.inf), "max")
+
+    def _sum(self, gradients: Sequence[Tensor], weights: Sequence[Variable]) -> list[Tensor]:
+        optimizer = self.optimizer
+        accumulators = self.api.accumulators(optimizer) if optimizer else {}
+        if self.accumulating and all(id(weight) in accumulators for weight in weights):
+            dense = list(map(_dense, gradients, weights))
+            return self._once_an_update(dense, [accumulators[id(weight)] for weight in weights])
+        is_linear = optimizer and self.api.updates_linearly(optimizer)
 
         def prepared(gradient: Tensor, weight: Variable) -> Tensor:
-            is_small = math.prod(weight.shape) <= _SMALL_TABLE
-            stays_sparse = not (is_small and self.api.updates_linearly(self.optimizer))
-            if gradient is None or (isinstance(gradient, tf.IndexedSlices) and stays_sparse):
-                return gradient
+            if isinstance(gradient, tf.IndexedSlices):
+                is_small = math.prod(weight.shape) <= _SMALL_TABLE
+                if not (is_small and is_linear):
+                    return gradient
             return _dense(gradient, weight)
 
-        return weighted_sum(list(map(prepared, gradients, weights)), self.share, self.communicator)
+        return sum_gradients(list(map(prepared, gradients, weights)), self.share, self.communicator)
 
     def _once_an_update(
         self, gradients: list[Tensor], accumulators: list[Variable]
     ) -> list[Tensor]:
         workers = self.communicator.size
-        scale = self.share * workers
+        scale = tf.sign(self.share) * workers
         own = [tf.math.multiply_no_nan(g, tf.cast(scale, g.dtype)) for g in gradients]
 
         def all_so_far() -> list[Tensor]:
-            sums = [gradient + held for gradient, held in zip(own, accumulators, strict=True)]
+            sums = [(g + held) / workers for g, held in zip(own, accumulators, strict=True)]
             for held in accumulators:
                 held.assign(tf.zeros(held.shape, held.dtype))
-            return weighted_sum(sums, 1 / workers, self.communicator)
+            return sum_gradients(sums, tf.constant(1.0), self.communicator)
 
         step = self.api.steps_taken(self.optimizer) + 1
         updates = tf.equal(step % self.optimizer.gradient_accumulation_steps, 0)
         return tf.nest.flatten(tf.cond(updates, all_so_far, lambda: own))
 
 
-def weighted_sum(gradients: list[Tensor], share: Tensor, group: Communicator) -> list[Tensor]:
-    """Sums `share` times each gradient over the workers.
+def _is_maximum(weight: Variable) -> bool:
+    """Float8 training passes the largest values of a batch off as gradients."""
+    return getattr(weight, "overwrite_with_gradient", False)
+
+
+def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
+    if isinstance(gradient, tf.IndexedSlices):
+        values = _scaled(gradient.values, factor)
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    return gradient * tf.cast(factor, gradient.dtype)
+
+
+def sum_gradients(gradients: list[Tensor], share: Tensor, group: Communicator) -> list[Tensor]:
+    """Sums each gradient over the workers that have a share.
 
     Dense gradients go in buckets, the last layer's first, so that each can be on its way while the
     backward pass computes the next. All sparse gradients go together.
     """
-    dense = [g for g in gradients if g is not None and not isinstance(g, tf.IndexedSlices)]
+
+    def total(vector: Tensor) -> Tensor:
+        return summed(vector, share, group, group.sum_gradients)
+
+    dense = [g for g in gradients if not isinstance(g, tf.IndexedSlices)]
     sparse = [g for g in gradients if isinstance(g, tf.IndexedSlices)]
-    dtype = tf.float64 if any(g.dtype == tf.float64 for g in dense + sparse) else tf.float32
-    share = tf.cast(share, dtype)
     combined = dict[int, Tensor]()
-    for bucket in grouped_by_size(reversed(dense), _BUCKET_BYTES // dtype.size, _known_size):
-        combined.update(zip(map(id, bucket), _sum_bucket(bucket, share, group), strict=True))
+    for bucket in grouped_by_size(reversed(dense), _BUCKET_BYTES // _wide(dense).size, _known_size):
+        combined.update(zip(map(id, bucket), _in_one_vector(bucket, total), strict=True))
     if sparse:
         combined.update(zip(map(id, sparse), _gather_slices(sparse, share, group), strict=True))
-    return [combined.get(id(gradient)) for gradient in gradients]
+    return [combined[id(gradient)] for gradient in gradients]
+
+
+def _wide(gradients: Sequence[Tensor]) -> Any:
+    return tf.float64 if any(g.dtype == tf.float64 for g in gradients) else tf.float32
 
 
 def _known_size(gradient: Tensor) -> int:
     return gradient.shape.num_elements() or 0
 
 
-def _sum_bucket(gradients: Sequence[Tensor], share: Tensor, group: Communicator) -> list[Tensor]:
-    parts = [tf.reshape(tf.cast(gradient, share.dtype), [-1]) for gradient in gradients]
-    total = group.sum_gradients(tf.math.multiply_no_nan(tf.concat(parts, 0), share))
+def _in_one_vector(gradients: Sequence[Tensor], reduce: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    dtype = _wide(gradients)
+    parts = [tf.reshape(tf.cast(gradient, dtype), [-1]) for gradient in gradients]
+    total = reduce(tf.concat(parts, 0))
     return [
         tf.ensure_shape(tf.cast(tf.reshape(part, tf.shape(g)), g.dtype), g.shape)
         for g, part in zip(gradients, tf.split(total, list(map(tf.size, parts))), strict=True)
@@ -110,7 +149,7 @@ def _sum_bucket(gradients: Sequence[Tensor], share: Tensor, group: Communicator)
 
 def _gather_slices(gradients: list[Tensor], share: Tensor, group: Communicator) -> list[Tensor]:
     """Keeps repeated indices apart, since Keras clips and squares them one by one."""
-    dtype = share.dtype
+    dtype = _wide(gradients)
     index_dtype = tf.int64 if dtype == tf.float64 else tf.int32
     own_counts = tf.stack([tf.size(g.indices) for g in gradients]) * tf.cast(share > 0, tf.int32)
     counts = tf.cast(group.all_gather(tf.cast(own_counts, tf.int64)), tf.int32)  # as a GPU needs
@@ -120,7 +159,7 @@ def _gather_slices(gradients: list[Tensor], share: Tensor, group: Communicator) 
         own = own_counts[number]
         padding = [[0, longest[number] - own]]
         indices = tf.bitcast(tf.cast(gradient.indices[:own], index_dtype), dtype)
-        values = tf.cast(gradient.values[:own], dtype) * share
+        values = tf.cast(gradient.values[:own], dtype)
         inner = [[0, 0]] * (gradient.values.shape.rank - 1)
         parts += [tf.pad(indices, padding), tf.reshape(tf.pad(values, padding + inner), [-1])]
     received = group.all_gather(tf.concat([*parts, _padding(parts)], 0))

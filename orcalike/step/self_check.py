@@ -1,211 +1,116 @@
-"""Compares a few real rows computed whole with the same rows computed in shares.
-
-Both run eagerly, which for one step is far cheaper than tracing. The shares use the real
-collectives. Rank 0 computes the whole, and tells the others what it has found.
-"""
+"""Checks a step against one process's. Where they differ, it looks for a mend or for the cause."""
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-import numpy as np
-
-from orcalike.collectives.communicator import Communicator, Operation, SingleProcessCommunicator
-from orcalike.data.batches.shuffle import share_size
 from orcalike.data.batches.steps import StepBlock
-from orcalike.model.running.rows import slice_rows
-from orcalike.model.variables import loose_variables, restoring
+from orcalike.model.statistics import kept_by, local_layers, local_statistics
+from orcalike.model.variables import assign, read, restoring
 from orcalike.patches.keras.api import keras_api_of
+from orcalike.patches.keras.keras3 import is_of_keras
 from orcalike.patches.tools import overriding
-from orcalike.step.function import StepFunction, own_step
-from orcalike.step.gathering import gather_rows
-from orcalike.step.global_batch import as_share_of_batch
-from orcalike.step.metrics import MetricMerge
-from orcalike.step.mismatch import Mismatch, StepResult, compare
-from orcalike.step.whole_batch import Gathering
-from orcalike.utils.lazy_tf import Model, Tensor, Variable, tf
-from orcalike.utils.phases import logger
-
-T = TypeVar("T")
-
-# From the first ranks. Uneven shares show a wrong weighting, and few rows need little memory.
-_ROWS = (4, 3, 1)
+from orcalike.step import mismatch
+from orcalike.step.function import StepFunction
+from orcalike.step.global_batch import GlobalBatch
+from orcalike.step.mismatch import Mismatch
+from orcalike.step.row_axes import Sightings
+from orcalike.step.trial import Trial
+from orcalike.step.whole_batch import Gathering, Mends
+from orcalike.utils.lazy_tf import Model
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """Whether the step must gather all that it can, and what differs even so.
+    """What the step needs, and what differs even so.
 
     Attributes:
         may_log_any: What the trial has decided for `Gathering`, ahead of the first real step.
+        sightings: What it has learned of an eager step's shapes.
     """
 
-    gather_everything: bool = False
-    mismatch: Mismatch | None = None
+    mends: Mends = field(default_factory=Mends)
+    problem: str | None = None
     may_log_any: bool | None = None
+    sightings: Sightings | None = None
 
 
-def check_step(
-    model: Model, group: Communicator, function: StepFunction, block: StepBlock
-) -> Verdict:
+def check_step(function: StepFunction, block: StepBlock) -> Verdict:
     """Checks on rows of the block's first step, and leaves the model as it was."""
-    guard = _Guard(group)
-    with _without_chance(model), _keeping_metrics_and_seeds(model):
-        trial = _Trial(model, guard, function, block)
-        if guard.attempt(trial.take_rows) is None:
+    steps = function.steps
+    model = steps.model
+    if function.hides_random_state:
+        return Verdict(problem=mismatch.message(model, mismatch.HIDDEN_STATE))
+    with _without_local_statistics(steps), _keeping_metrics(model):
+        trial = Trial(function, block)
+        if not trial.take_rows():
             return Verdict()
-        usual = replace(function.gathering, whole_metrics=set())
-        found = trial.mismatch(usual)
-        verdict = Verdict(may_log_any=guard.group.broadcast(usual.may_log_any, "decide alike"))
+        usual = replace(steps.gathering, whole_metrics=set())
+        found = trial.in_shares(usual)
+        verdict = Verdict(
+            may_log_any=steps.group.broadcast(usual.may_log_any, "decide alike"),
+            sightings=None if steps.sightings.are_traced else steps.sightings,
+        )
         if not isinstance(found, Mismatch):
             return verdict
-        everything = replace(Gathering.of_everything(), logged_metrics=usual.logged_metrics)
-        gathered = trial.mismatch(everything)
-    if gathered is True or (isinstance(gathered, Mismatch) and gathered.size < found.size / 2):
-        remaining = None if gathered is True else gathered
-        return replace(verdict, gather_everything=True, mismatch=remaining)
-    return replace(verdict, mismatch=found)
+
+        def helps(mends: Mends) -> bool:
+            gathering = replace(Gathering.mended(mends), logged_metrics=usual.logged_metrics)
+            return trial.in_shares(gathering) is True
+
+        suspects = _suspects(model)
+        mends = next(filter(helps, _choices(usual, suspects)), None)
+        if mends is None:
+            return replace(verdict, problem=mismatch.message(model, found))
+        for suspect in suspects * bool(mends.layers):
+            fewer = replace(mends, layers=mends.layers - suspect)
+            if fewer.layers and helps(fewer):
+                mends = fewer
+    layers = keras_api_of(model).layers(model)
+    mixing = [layers[n] for n in sorted(mends.layers) if not _may_run_whole(layers[n], model)]
+    if mixing:
+        problem = mismatch.message(model, found, mixing)
+        return replace(verdict, mends=replace(mends, layers=frozenset()), problem=problem)
+    return replace(verdict, mends=mends)
 
 
-class _Trial:
-    """One step on a few rows, in several ways, and each time from the same state."""
-
-    def __init__(self, model: Model, guard: "_Guard", function: StepFunction, block: StepBlock):
-        self._model = model
-        self._guard = guard
-        self._function = function
-        self._block = block
-        self._api = keras_api_of(model)
-        self._counts = [
-            min(share_size(block.batch_rows, rank, guard.size), most)
-            for rank, most in enumerate((*_ROWS, *[0] * guard.size)[: guard.size])
-        ]
-        self._counts[1] -= self._counts[0] == self._counts[1] > 1
-        self._own = self._counts[guard.rank]
-        self._total = sum(self._counts)
-        self._whole: StepResult | None = None
-
-    def take_rows(self) -> bool:
-        block = self._block
-        start = block.first * block.stride
-        own = self._function.prepared(slice_rows(block.data, start, start + max(self._own, 1)))
-        self._rows = gather_rows(own, self._guard, tf.constant(self._own / self._total))
-        return True
-
-    def mismatch(self, gathering: Gathering) -> Mismatch | bool:
-        """Returns True if the shares give the whole's result, and False if it cannot tell."""
-        guard = self._guard
-        first = sum(self._counts[: guard.rank]) if self._own else 0
-        own = slice_rows(self._rows, first, first + max(self._own, 1))
-        was_undecided = gathering.may_log_any is None
-        shares = guard.attempt(lambda: self._step(own, self._own, guard, gathering))
-        if shares and was_undecided and gathering.may_log_any:  # too late for that step's logs
-            return self.mismatch(gathering)
-        judged = shares and guard.attempt(lambda: guard.rank == 0 and self._judge(shares))
-        return guard.group.broadcast(judged or False, "share the self-check's verdict")
-
-    def _judge(self, shares: StepResult) -> Mismatch | bool:
-        def whole() -> StepResult:
-            return self._step(self._rows, self._total, SingleProcessCommunicator(), Gathering())
-
-        self._whole = self._whole or whole()
-        mismatch = compare(self._model, self._whole, shares, self._total)
-        if mismatch is None:
-            return True
-        if compare(self._model, self._whole, whole(), self._total) is not None:
-            logger.info("The self-check cannot judge a step that draws random numbers")
-            return False
-        return mismatch
-
-    def _step(self, batch: Any, rows: int, group: Communicator, gathering: Gathering) -> StepResult:
-        model = self._model
-        api = self._api
-        training = self._function.training
-        gradients: list[tuple[Variable, Tensor]] = []
-        share = rows / self._total
-        with contextlib.ExitStack() as stack:
-            # The random states go on, so that a step that depends on them shows it.
-            stack.enter_context(restoring(api.weights(model) + loose_variables(model)))
-            model.reset_metrics()
-            merge = MetricMerge(model, group, gathering)
-            for optimizer in api.optimizers(model) + api.inner_optimizers(model):
-                take = lambda given, weights: gradients.extend(zip(weights, given, strict=True))  # noqa: E731
-                stack.enter_context(api.withholding(optimizer, take))
-            numbers = tf.constant(share), tf.constant(float(rows))
-            with as_share_of_batch(
-                model, group, *numbers, gathering, training=training, accumulating=False
-            ):
-                returned = own_step(model, batch, group, numbers[0], gathering, training=training)
-            if not rows:
-                merge.undo()
-            results = model.get_metrics_result()
-            own = {
-                name: np.float64(x.numpy()) for name, x in returned.items() if name not in results
-            }
-            parts = [value * share if rows else np.zeros_like(value) for value in own.values()]
-            _, *sums = group.sum([0, *parts, *merge.changes()], "merge the self-check's metrics")
-            merge.apply(sums[len(own) :])
-            logs = {**model.get_metrics_result(), **dict(zip(own, sums, strict=False))}
-            return StepResult(gradients, {name: np.asarray(x) for name, x in logs.items()})
+def _suspects(model: Model) -> list[frozenset[int]]:
+    """The numbers of the user's layers, by kind, and those that hold others first."""
+    api = keras_api_of(model)
+    kinds: dict[Any, set[int]] = {}
+    layers = api.layers(model)
+    for number, layer in sorted(enumerate(layers), key=lambda x: -len(api.layers(x[1]))):
+        is_lambda = isinstance(layer, api.keras.layers.Lambda)
+        if layer is not model and (is_lambda or not is_of_keras(type(layer))):
+            kinds.setdefault(number if is_lambda else type(layer), set()).add(number)
+    return list(map(frozenset, kinds.values()))
 
 
-class _Abandoned(BaseException):
-    """Some worker could not go on with a trial. User code cannot swallow this."""
+def _choices(usual: Gathering, suspects: list[frozenset[int]]) -> list[Mends]:
+    """Those that change least come first."""
+    every_layer = frozenset[int]().union(*suspects)
+    options = itertools.product(
+        dict.fromkeys([frozenset[int](), every_layer]),
+        dict.fromkeys([False, usual.has_input_gradients]),
+        [False, True],
+    )
+    return [
+        Mends(layers=layers, input_gradients_of_means=of_means, everything=everything)
+        for layers, of_means, everything in options
+    ][1:]
 
 
-class _Guard(Communicator):
-    """Agrees before each collective that all workers have come to it.
-
-    A model may fail on a few rows and still train, as one does that takes the ten best of a
-    batch. Such an error must not leave the other workers waiting.
-    """
-
-    def __init__(self, group: Communicator) -> None:
-        super().__init__(group.rank, group.size, group.node)
-        self.group = group
-
-    def attempt(self, work: Callable[[], T]) -> T | None:
-        """Returns `None` on all workers if any has failed."""
-        try:
-            try:
-                result = work()
-                failed = False
-            except Exception as error:
-                if self.group.broken:
-                    raise
-                logger.info("The self-check could not run the step: %r", error)
-                result = None
-                failed = True
-            self._agree(-1, failed)
-        except _Abandoned:
-            return None
-        return result
-
-    def all_reduce(self, tensor: Tensor, operation: Operation = "sum") -> Tensor:
-        self._agree(int(tf.size(tensor)))
-        with self.group.running_collectives("running the self-check"):
-            return self.group.all_reduce(tensor, operation)
-
-    def all_gather(self, vector: Tensor) -> Tensor:
-        self._agree(int(tf.size(vector)))
-        with self.group.running_collectives("running the self-check"):
-            return self.group.all_gather(vector)
-
-    def abort(self) -> None:
-        self.group.abort()
-
-    def _agree(self, length: int, failed: bool = False) -> None:
-        low, high = self.group.min_max([length, failed], "run the self-check")
-        if low[0] != high[0] or high[1]:
-            raise _Abandoned
+def _may_run_whole(layer: Any, model: Model) -> bool:
+    """Statistics and random numbers belong to the whole batch. Other mixing may be a mistake."""
+    return bool(kept_by(layer, model)) or keras_api_of(model).draws_random_numbers(layer)
 
 
 @contextlib.contextmanager
-def _keeping_metrics_and_seeds(model: Model) -> Iterator[None]:
-    api = keras_api_of(model)
-    with restoring(api.random_states(model) + api.metric_variables(model)):
+def _keeping_metrics(model: Model) -> Iterator[None]:
+    with restoring(keras_api_of(model).metric_variables(model)):
         try:
             yield
         finally:
@@ -213,16 +118,15 @@ def _keeping_metrics_and_seeds(model: Model) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_chance(model: Model) -> Iterator[None]:
-    """Dropout and ordinary BatchNormalization are known to differ, so they run as in inference."""
-    api = keras_api_of(model)
+def _without_local_statistics(steps: GlobalBatch) -> Iterator[None]:
+    """The user has let those layers differ, so they run as in inference, and all as on rank 0."""
+    statistics = local_statistics(steps.model, steps.batch_norm)
     with contextlib.ExitStack() as stack:
-        for layer in api.layers(model):
-            is_local = (
-                isinstance(layer, api.keras.layers.BatchNormalization) and not layer.synchronized
-            )
-            if is_local or api.draws_random_numbers(layer):
-                stack.enter_context(overriding(layer, "call", _not_training(layer.call)))
+        stack.enter_context(restoring(statistics))
+        if statistics:
+            assign(statistics, steps.group.broadcast(read(statistics), "run the self-check"))
+        for layer in local_layers(steps.model, steps.batch_norm):
+            stack.enter_context(overriding(layer, "call", _not_training(layer.call)))
         yield
 
 

@@ -11,7 +11,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from orcalike.model.inspection import nodes_of
 from orcalike.patches.keras.api import keras_api_of
 from orcalike.utils.lazy_tf import Model, tf
 from orcalike.utils.nests import leaves, map_leaves
@@ -48,10 +47,9 @@ def is_worth_trying(model: Model, spec: Any, rows: int, steps: int) -> bool:
     return small and steps >= _FEWEST_STEPS and keras_api_of(model).leaves_jit_open(model)
 
 
-def unsafe_operations(step: Any) -> set[str]:
-    """Of a concrete function."""
+def unsafe_operations(nodes: list[Any]) -> set[str]:
     # The gradient of a mean gathers from a shape, with indices that cannot be wrong.
-    of_data = (n for n in nodes_of(step) if not (n.op == "GatherV2" and "gradient_tape" in n.name))
+    of_data = (n for n in nodes if not (n.op == "GatherV2" and "gradient_tape" in n.name))
     return {node.op for node in of_data} - _SAFE_OPERATIONS
 
 

@@ -53,14 +53,16 @@ def check_bytes(name: str, value: object) -> int:
     return size
 
 
-def check_function(function: Any, argument: str, *parameters: str) -> None:
-    """Checks that it can be called with these positional arguments."""
+def check_function(
+    function: Any, argument: str, *parameters: str, by_name: Sequence[str] = ()
+) -> None:
+    """Checks that it can be called with these positional arguments, and those `by_name`."""
     if not callable(function):
         form, kind = f"{argument}({', '.join(parameters)})", type_name(function)
         raise ArgumentError(f"`{argument}` must be a function `{form}`, got a {kind}.")
     try:
         with contextlib.suppress(ValueError):  # some built-ins have no signature
-            (signature := inspect.signature(function)).bind(*parameters)
+            (signature := inspect.signature(function)).bind(*parameters, **dict.fromkeys(by_name))
     except TypeError:
         raise ArgumentError(
             f"`{argument}` is called with ({', '.join(parameters)}), but it takes {signature}."

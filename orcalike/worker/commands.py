@@ -98,7 +98,7 @@ class Worker:
             if replica is None or not replica.catch_up(state):
                 replica = None  # so that two models are never in memory together
                 verdicts = self._verdicts.setdefault(command.model_id, {})
-                replica = Replica(factory.load(), state, group, verdicts)
+                replica = Replica(factory.load(), state, group, verdicts, command.batch_norm)
             is_comparable = replica.version == command.version and not snapshot
             if command.answers and is_comparable and not replica.is_like_the_drivers:
                 command.answers.check_rebuilt(replica.model)

@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import itertools
+import secrets
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -11,18 +13,20 @@ from orcalike.collectives.communicator import Communicator
 from orcalike.data.batches.steps import BatchReader, Feed, Scanner, StepBlock
 from orcalike.errors import DataError, ModelError, NonFiniteLossError, UserCodeError, warn
 from orcalike.model.building.factory import ModelFactory
-from orcalike.model.building.seeding import derive_seed, seeded
+from orcalike.model.building.seeding import derive_seed, global_state_lock
 from orcalike.model.building.step_building import has_parts_to_build
 from orcalike.model.files.archive import ArchiveCreator
 from orcalike.model.inspection import check_compiled, specs_of
 from orcalike.model.optimizers import learning_rates
 from orcalike.model.running.stateful import refuse_stateful
 from orcalike.model.signature import Signature
+from orcalike.model.statistics import BatchNorm
 from orcalike.model.variables import (
     assign,
     name_of,
     non_finite,
     optimizer_variables,
+    read,
     untrained_variables,
 )
 from orcalike.patches.keras.api import keras_api_of
@@ -34,6 +38,7 @@ from orcalike.state.position import Logs, TrainingPosition
 from orcalike.state.transport import Commit, transport_for
 from orcalike.step import xla
 from orcalike.step.function import StepFunction
+from orcalike.step.global_batch import GlobalBatch
 from orcalike.step.self_check import Verdict, check_step
 from orcalike.step.whole_batch import Gathering
 from orcalike.utils.lazy_tf import Variable, tf
@@ -59,11 +64,13 @@ class Replica:
         state: ModelState,
         communicator: Communicator,
         verdicts: Verdicts | None = None,
+        batch_norm: BatchNorm = "global",
     ) -> None:
         """The state's arrays may come later, through `catch_up`."""
         is_outline = state.is_built and state.arrays is None
         self.factory = factory
         self.communicator = communicator
+        self._batch_norm = batch_norm
         self.model = state.without_arrays().model_from(factory)
         self.api = keras_api_of(self.model)
         self._has_run = False
@@ -73,7 +80,7 @@ class Replica:
         if is_outline or not state.has_optimizers:
             optimizer_variables(self.model)  # which builds them
         self.version: str | None = None if is_outline else state.version
-        self.sync = WeightSync(self.model, communicator)
+        self.sync = WeightSync(self.model, communicator, batch_norm)
         self._has_weights = state.is_built
         self._inputs = state.inputs
         self._trainable_layers = [(x, x.trainable) for x in self.api.layers(self.model)]
@@ -81,7 +88,7 @@ class Replica:
         self._functions: dict[str, StepFunction] = {}
         self._verdicts = {} if verdicts is None else verdicts
         self._committed: list[int] | None = None  # the checksums of the last commit
-        self.check: CheckMode = "warn"
+        self.check: CheckMode = "raise"
         self._has_warned = False
         self.is_like_the_drivers = False
 
@@ -107,7 +114,7 @@ class Replica:
             self._functions.clear()
         self.version = state.version
         self._inputs = state.inputs
-        self.sync = WeightSync(self.model, self.communicator)
+        self.sync = WeightSync(self.model, self.communicator, self._batch_norm)
         self._committed = None
         return True
 
@@ -115,6 +122,7 @@ class Replica:
     def running(self, command_id: str) -> Iterator[None]:
         """All workers name the commits of a command alike, without asking the driver."""
         self._has_run = True
+        self.sync.is_strict = self.check == "raise"
         self._versions = (f"{command_id}/{number}" for number in itertools.count())
         try:
             yield
@@ -183,11 +191,27 @@ class Replica:
         trainable = [numbers.get(id(weight), id(weight)) for weight in model.trainable_variables]
         key = repr((reader.spec, training, class_weight, trainable, rows))
         if key not in self._functions:
+            steps = self._steps(derive_seed(self.factory.seed, training), training=training)
             with self._tracing():
-                self._functions[key] = StepFunction(
-                    model, group, reader.spec, training, class_weight, xla_rows=rows
-                )
+                self._functions[key] = StepFunction(steps, reader.spec, class_weight, rows)
         return self._functions[key]
+
+    def predicting(self) -> GlobalBatch:
+        """With a new seed, since each call must draw anew."""
+        seed = self.communicator.broadcast(secrets.randbits(31), "predict")
+        return self._steps(seed, training=False)
+
+    def _steps(self, seed: int, *, training: bool) -> GlobalBatch:
+        return GlobalBatch(
+            model=self.model,
+            group=self.communicator,
+            training=training,
+            seed=seed,
+            batch_norm=self._batch_norm,
+        )
+
+    def random_streams(self) -> list[Any]:
+        return [state.tolist() for state in read(self.api.random_states(self.model))]
 
     def refuse_shared_state(self) -> None:
         if self.communicator.size > 1:
@@ -204,31 +228,31 @@ class Replica:
         (lowest,), (highest,) = group.min_max([group.rank if verdict else -1], "check")
         if highest < 0:
             with phase("running the self-check"):
-                verdict = check_step(self.model, group, function, block)
+                verdict = check_step(function, block)
         elif lowest < 0:
             verdict = group.broadcast(verdict, "share the self-check's verdict", int(highest))
         assert verdict is not None
         self._verdicts[key] = verdict
-        if verdict.gather_everything and not function.gathering.own_methods:
+        if verdict.mends != function.gathering.mends:
+            steps = dataclasses.replace(function.steps, gathering=Gathering.mended(verdict.mends))
             with self._tracing():
-                function = dataclasses.replace(function, gathering=Gathering.of_everything())
+                function = dataclasses.replace(function, steps=steps)
             self._functions[key] = function
+        if verdict.sightings is not None:
+            function.steps.sightings.by_number = dict(verdict.sightings.by_number)
         if function.gathering.may_log_any is None:
             function.gathering.may_log_any = verdict.may_log_any
-        mismatch = verdict.mismatch
-        if mismatch is not None:
+        if verdict.problem is not None:
             if self.check == "raise":
-                raise ModelError(mismatch.message)
+                raise ModelError(verdict.problem)
             if group.rank == 0 and not self._has_warned:
-                warn(mismatch.message)
+                warn(verdict.problem)
             self._has_warned = True
         return function
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
-        # A seed for each rank, for the random operations that have no state of their own.
-        seed = derive_seed(self.factory.seed, self.communicator.rank)
-        with phase("tracing the step"), seeded(seed), self.api.creating():
+        with phase("tracing the step"), global_state_lock, self.api.creating():
             yield
         self._metric_results = tf.function(self.model.get_metrics_result, autograph=False)
 
@@ -253,7 +277,7 @@ class Replica:
 
     def committed_state(self) -> ModelState:
         assert self.version is not None
-        state = capture(self.model, self.communicator.rank)
+        state = capture(self.model)
         return dataclasses.replace(state, inputs=self._inputs, version=self.version)
 
     def state_between_commits(self) -> ModelState:
@@ -261,7 +285,7 @@ class Replica:
         rank = self.communicator.rank
         state = self.committed_state()
         arrays = state.arrays or {}
-        for key in self._row_statistics():
+        for key in self._local_statistics():
             arrays[Key(key.name, Placement.PER_RANK, rank)] = arrays.pop(key)
             arrays[Key(ROWS, Placement.PER_RANK, rank)] = np.asarray(self.sync.rows)
         return state
@@ -269,12 +293,12 @@ class Replica:
     def take_own_statistics(self, state: ModelState) -> None:
         """Again, since the hooks at the start of an epoch make the workers' variables equal."""
         own = of_rank(state.arrays or {}, self.communicator.rank, self.communicator.size)
-        statistics = self._row_statistics()
+        statistics = self._local_statistics()
         assign(list(statistics.values()), [own[key.name] for key in statistics])
         self.sync.rows = int(own.get(ROWS, 0))
 
-    def _row_statistics(self) -> dict[Key, Variable]:
-        wanted = set(map(id, self.sync.row_statistics()))
+    def _local_statistics(self) -> dict[Key, Variable]:
+        wanted = set(map(id, self.sync.local_statistics()))
         return {key: one for key, one in variables_of(self.model).items() if id(one) in wanted}
 
     def _has_changed(self) -> bool:

@@ -10,15 +10,14 @@ import numpy as np
 
 from orcalike.collectives.communicator import Communicator
 from orcalike.errors import ModelError, warn
+from orcalike.model.statistics import BatchNorm, kept_variables, local_statistics
 from orcalike.model.variables import (
-    loose_variables,
     name_of,
     optimizer_variables,
     other_variables,
     restoring,
 )
 from orcalike.patches.keras.api import keras_api_of
-from orcalike.step.global_batch import synchronized_layers
 from orcalike.step.gradients import accumulators_of
 from orcalike.utils.lazy_tf import Model, Variable, tf
 from orcalike.worker.scans import Scans, checksum
@@ -32,9 +31,12 @@ class WeightSync:
 
     Attributes:
         rows: The rows that this worker has trained on since the variables were last made equal.
+        is_strict: Whether it is an error if any other variable is filled from a worker's own rows.
     """
 
-    def __init__(self, model: Model, communicator: Communicator) -> None:
+    def __init__(self, model: Model, communicator: Communicator, batch_norm: BatchNorm) -> None:
+        self._batch_norm = batch_norm
+        self.is_strict = True
         self._model = model
         self._group = communicator
         self._api = keras_api_of(model)
@@ -43,22 +45,15 @@ class WeightSync:
         self._scans = Scans()
         self._hook_changes = 0  # a checksum of what batch hooks have changed
 
-    def row_statistics(self) -> list[Variable]:
-        """Returns the variables that a step fills from this worker's rows, like moving means."""
-        model = self._model
-        api = self._api
-        frozen = [layer for layer in api.layers(model) if not layer.trainable]
-        layers = frozen + synchronized_layers(model)
-        shared = {id(v) for layer in layers for v in api.weights(layer)}
-        shared.update(map(id, model.trainable_variables))
-        loose = [v for v in loose_variables(model) if not v.trainable]
-        return [v for v in api.weights(model) if id(v) not in shared] + loose
+    def local_statistics(self) -> list[Variable]:
+        """Returns the variables that a step fills from this worker's rows, as the user wishes."""
+        return local_statistics(self._model, self._batch_norm)
 
     @contextlib.contextmanager
     def keeping_own_statistics(self) -> Iterator[None]:
         """For an average whose time the clock has chosen, and which must change no result."""
         rows = self.rows
-        with restoring(self.row_statistics() if self._group.size > 1 else []):
+        with restoring(self.local_statistics() if self._group.size > 1 else []):
             yield
         self.rows = rows
         self.forget_scans()
@@ -78,7 +73,7 @@ class WeightSync:
             self._hook_changes = zlib.crc32(repr(changes).encode(), self._hook_changes)
 
     def synchronize(self, *, after_steps: bool) -> None:
-        """After steps, trainable weights may differ only if a callback has made them differ."""
+        """After steps, variables may differ only if a callback has made them differ."""
         group = self._group
         rows = self.rows
         watched = self._watched
@@ -93,7 +88,8 @@ class WeightSync:
         differing = list(itertools.compress(variables, differs))
         if not differing:
             return
-        floating = (v for v in self.row_statistics() if tf.as_dtype(v.dtype).is_floating)
+        statistics = self.local_statistics() if self.is_strict else kept_variables(self._model)
+        floating = (v for v in statistics if tf.as_dtype(v.dtype).is_floating)
         counts = dict.fromkeys(map(id, floating), rows) if after_steps else {}
         counts |= dict.fromkeys(map(id, accumulators_of(self._model)), 1)
         self._average([(v, counts[id(v)]) for v in differing if id(v) in counts])
@@ -107,7 +103,7 @@ class WeightSync:
 
     def checksums(self) -> list[int]:
         """Of all that a commit holds."""
-        return self._checksums(self.variables() + self._api.random_states(self._model))
+        return self._checksums(self.variables())
 
     def non_finite(self) -> Iterator[Variable]:
         return (v for v in self.variables() if not self._scans.of(v).is_finite)
@@ -124,6 +120,7 @@ class WeightSync:
             self._api.weights(self._model)
             + optimizer_variables(self._model)
             + other_variables(self._model)
+            + self._api.random_states(self._model)
         )
 
     def _average(self, counted: list[tuple[Variable, int]]) -> None:
@@ -137,17 +134,20 @@ class WeightSync:
     def _check_equal(
         self, variables: list[Variable], of_rank_0: list[np.ndarray], watched: list[Variable]
     ) -> None:
-        trainable = set(map(id, self._model.trainable_variables))
-        pairs = [(v, x) for v, x in zip(variables, of_rank_0, strict=True) if id(v) in trainable]
-        own = [float(np.abs(v.numpy() - value).max()) for v, value in pairs]
+        model = self._model
+        kept = kept_variables(model) + self._api.random_states(model) if self.is_strict else []
+        checked = set(map(id, [*model.trainable_variables, *kept]))
+        pairs = [(v, x) for v, x in zip(variables, of_rank_0, strict=True) if id(v) in checked]
+        own = [float(np.abs(np.float64(v.numpy()) - np.float64(x)).max()) for v, x in pairs]
         _, distances = self._group.min_max(own, "measure how their weights differ")
         for (variable, value), distance in zip(pairs, distances, strict=True):
-            if distance > _ROUNDING * float(np.abs(value).max()):
+            is_rounded = tf.as_dtype(variable.dtype).is_floating
+            if distance > _ROUNDING * float(np.abs(value).max()) * is_rounded:
                 message = (
-                    f"The trainable weight {name_of(variable)!r} differs between the workers by up "
-                    f"to {distance:.3g}. A `train_step`, a layer or an optimizer that changes it "
-                    "from one worker's rows or random numbers has this effect. Change it only "
-                    "through gradients, make it non-trainable, or use `num_workers=1`."
+                    f"The variable {name_of(variable)!r} differs between the workers by up to "
+                    f"{distance:.3g}. A `train_step`, a layer or an optimizer that changes it from "
+                    "one worker's rows has this effect. Compute the change from "
+                    "`orcalike.worker_context().all_gather(...)` of them, or use `num_workers=1`."
                 )
                 if not watched or any(variable is one for one in watched):
                     raise ModelError(message)

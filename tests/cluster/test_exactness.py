@@ -91,17 +91,28 @@ def test_a_step_that_logs_values_computed_from_its_metrics():
 
 
 @pytest.mark.usefixtures("communication")
-def test_synchronized_batch_normalization_is_exact():
-    def creator(config):
-        return small_regressor(
-            keras.layers.Dense(3), keras.layers.BatchNormalization(synchronized=True)
-        )
+def test_dropout_normalization_and_a_step_that_clips_its_gradient():
+    class Clipping(keras.Sequential):
+        def train_step(self, data):
+            x, y = data
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.square(y - self(x, training=True)))
+            gradients, norm = tf.clip_by_global_norm(tape.gradient(loss, self.trainable_weights), 1)
+            self.optimizer.apply(gradients, self.trainable_weights)
+            return {"norm": norm}
 
-    x, target = X[:31], TARGET[:31]  # the last batch has one row, for two workers
+    def creator(config):
+        layers = keras.layers
+        live = [layers.GaussianNoise(0.3), layers.BatchNormalization(), layers.Dropout(0.3)]
+        recurrent = [layers.Reshape((2, 2)), layers.GRU(2, recurrent_dropout=0.3)]
+        model = Clipping([keras.Input((4,)), layers.Dense(4), *live, *recurrent, layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return model
+
     est = estimator(creator)
     plain = plain_twin(est, creator)
-    est.fit(batches_of(x, target), **PLAIN)
-    plain.fit(x, target, **PLAIN)
+    history = est.fit(batches_of(X, TARGET), **PLAIN)
+    assert_same_logs(history, plain.fit(X, TARGET, **PLAIN).history)
     assert_same_weights(est, plain)
 
 
@@ -143,8 +154,8 @@ def test_a_kerashub_model_builds_in_a_creator_and_trains_as_in_keras():
     def creator(config):
         import keras_hub
 
-        backbone = keras_hub.models.DistilBertBackbone(20, 1, 2, 4, 8, 0.0, max_sequence_length=4)
-        model = keras_hub.models.DistilBertTextClassifier(backbone, 3, None, dropout=0.0)
+        backbone = keras_hub.models.DistilBertBackbone(20, 1, 2, 4, 8, 0.1, max_sequence_length=4)
+        model = keras_hub.models.DistilBertTextClassifier(backbone, 3, None)
         model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
         return model
 
@@ -175,7 +186,7 @@ def test_masked_and_whole_batch_losses_and_metrics():
 
     tokens = np.digitize(X[:40], [-0.5, 0.5])
     labels = [tokens[:, ::-1].copy(), (Y[:40, None] > 0).astype("f4")]
-    assert_like_keras(creator, (tokens, labels), 2, batch_size=5, check="raise")
+    assert_like_keras(creator, (tokens, labels), 2, batch_size=5)
 
 
 @pytest.mark.slow
@@ -188,7 +199,7 @@ def test_batch_normalization_on_a_sorted_table_above_the_shuffle_memory():
 
     y = np.arange(40_000, dtype="f4") // 20_000
     x = np.random.default_rng(0).standard_normal((40_000, 1030), "f4") + 0.15 * y[:, None]
-    est = estimator(creator, check="raise")
+    est = estimator(creator)
     plain = plain_twin(est, creator)
     est.fit((x, y), 3, 256, verbose=0)
     plain.fit(x, y, 256, 3, verbose=0)

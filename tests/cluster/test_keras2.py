@@ -7,6 +7,7 @@ import tensorflow as tf
 import tf_keras
 from adaptable import TABLE, assert_adapted_like_keras, every_layer
 from support import (
+    assert_like_keras,
     assert_same_logs,
     assert_same_weights,
     batches_of,
@@ -55,7 +56,19 @@ def test_fit_evaluate_predict_and_save_match_plain_keras(spark, tmp_path):
     assert_same_weights(loaded, plain)
 
 
-def test_callbacks_dropout_and_the_meaning_of_tf_keras_on_workers(tmp_path):
+def test_dropout_and_normalization_match_plain_keras(monkeypatch):
+    def creator(config):
+        layers = tf_keras.layers
+        live = [layers.BatchNormalization(), layers.Dropout(0.3)]
+        model = tf_keras.Sequential([layers.Dense(4, input_shape=(4,)), *live, layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return model
+
+    monkeypatch.setattr(tf_keras.src.backend, "_USE_GENERATOR_FOR_RNG", True)
+    assert_like_keras(creator, (X, X[:, :1]), 2, batch_size=5)
+
+
+def test_callbacks_and_the_meaning_of_tf_keras_on_workers(tmp_path):
     class Gated(tf_keras.Model):
         def __init__(self):
             super().__init__()
@@ -74,8 +87,6 @@ def test_callbacks_dropout_and_the_meaning_of_tf_keras_on_workers(tmp_path):
     class Recorder(tf_keras.callbacks.Callback):
         def on_train_end(self, logs=None):
             self.package = tf.keras.Model.__module__.partition(".")[0]
-            mask = self.model.dropout(np.ones(200, "float32"), training=True)
-            np.save(tmp_path / f"{orcalike.worker_context().rank}.npy", mask)
 
     callbacks = [
         recorder := Recorder(),
@@ -94,7 +105,6 @@ def test_callbacks_dropout_and_the_meaning_of_tf_keras_on_workers(tmp_path):
     assert (tmp_path / "w.h5").exists()
     assert len(list(tmp_path.glob("board/train/events*"))) == 1
     assert float(est.get_model().optimizer.learning_rate) == pytest.approx(0.02)
-    assert 0.3 < np.mean(np.load(tmp_path / "0.npy") != np.load(tmp_path / "1.npy")) < 0.7
 
 
 def test_adapt_recompile_save_and_export(tmp_path):

@@ -201,6 +201,7 @@ USUAL = {
     "callbacks": [keras.callbacks.EarlyStopping(patience=5)],
 }
 CHANGES = {
+    "batch_norm": "local",
     "batch_size": 5,
     "callbacks": [keras.callbacks.EarlyStopping(patience=6)],
     "check": "off",

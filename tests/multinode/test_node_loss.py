@@ -44,7 +44,8 @@ def test_a_lost_node_costs_its_own_rows_and_a_drained_one_no_step(
                 note("workers", ray.util.get_node_ip_address(), os.getpid())
 
         def wide(config):
-            model = keras.Sequential([keras.Input((256,)), keras.layers.Dense(1)])
+            live = keras.layers.BatchNormalization(), keras.layers.Dropout(0.2)
+            model = keras.Sequential([keras.Input((256,)), *live, keras.layers.Dense(1)])
             model.compile(keras.optimizers.SGD(0.001, momentum=0.5), "mse")
             return model
 

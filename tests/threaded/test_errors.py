@@ -75,7 +75,7 @@ def test_a_train_step_that_bypasses_the_optimizer():
         model.compile()
         return model
 
-    with pytest.raises(orcalike.ModelError, match="each worker would train alone"):
+    with pytest.raises(orcalike.ModelError, match="applies no gradients through an optimizer"):
         estimator(creator).fit(DATA)
 
 

@@ -16,8 +16,6 @@ from support import (
     table,
 )
 
-import orcalike
-
 pytestmark = pytest.mark.low_priority
 
 # With batches of 10, no batch divides among 3 workers and the last has one row.
@@ -118,28 +116,3 @@ def test_a_creator_with_flat_labels_a_summed_loss_and_auc():
 
     assert_same_weights(est, plain)
     assert_same_logs(history, expected.history)
-
-
-def test_workers_draw_their_own_dropout_and_share_moving_statistics(tmp_path):
-    def creator(config):
-        return small_regressor(
-            keras.layers.BatchNormalization(momentum=0.5), keras.layers.Dropout(0.5)
-        )
-
-    def record(self, epoch, logs):
-        normalization, dropout = self.model.layers[:2]
-        np.savez(
-            tmp_path / f"{orcalike.worker_context().rank}.npz",
-            mask=dropout(np.ones(200, "float32"), training=True),
-            mean=normalization.moving_mean.numpy(),
-        )
-
-    recorder = type("Recorder", (keras.callbacks.Callback,), {"on_epoch_end": record})()
-    est = estimator(creator)
-    est.fit(TABLE[:40], 1, 10, label_cols="target", shuffle=False, callbacks=[recorder])
-
-    first, second = (np.load(tmp_path / f"{rank}.npz") for rank in range(2))
-    assert 0.3 < np.mean(first["mask"] != second["mask"]) < 0.7
-    np.testing.assert_array_equal(first["mean"], second["mean"])
-    of_whole_batches = sum(X[10 * i : 10 * i + 10].mean(0) / 2 ** (4 - i) for i in range(4))
-    np.testing.assert_allclose(first["mean"], of_whole_batches, atol=1e-6)

@@ -42,7 +42,7 @@ def test_a_step_that_logs_values_computed_from_its_metrics(way):
 
 
 @pytest.mark.parametrize("legacy_optimizer", [False, True])
-def test_text_embeddings_and_synchronized_normalization(legacy_optimizer):
+def test_text_embeddings_and_normalization(legacy_optimizer):
     def creator(config):
         layers = tf_keras.layers
         model = tf_keras.Sequential(
@@ -51,7 +51,7 @@ def test_text_embeddings_and_synchronized_normalization(legacy_optimizer):
                 layers.TextVectorization(vocabulary=list("abcde"), output_sequence_length=3),
                 layers.Embedding(7, 2),
                 layers.Flatten(),
-                layers.BatchNormalization(synchronized=True),
+                layers.BatchNormalization(),
                 layers.Dense(1),
             ]
         )
@@ -92,7 +92,7 @@ def test_masked_losses_and_metrics_of_the_whole_batch(loss, eager):
         return model
 
     tokens = np.c_[np.ones(41, "i8"), np.digitize(X[:, 1:], [-0.5, 0.5])]
-    assert_like_keras(creator, (tokens, [tokens[:, ::-1].copy(), X[:, :1]]), 2, 5, check="raise")
+    assert_like_keras(creator, (tokens, [tokens[:, ::-1].copy(), X[:, :1]]), 2, 5)
 
 
 def test_a_model_without_trainable_weights_and_the_batches_in_tensorboard(tmp_path):

@@ -68,9 +68,10 @@ def test_tokens_go_past_the_tokenizer_and_a_language_model_needs_no_labels():
     found = np.stack(est.predict(tokens)["prediction"])
     np.testing.assert_allclose(found, plain.predict(TEXTS, verbose=0), atol=1e-5)
 
-    masked = estimator(text_model, config={"masked": True})
-    first, *_, last = masked.fit(table(features=TEXTS), 8, 9, verbose=0)["loss"]
-    assert last < first
+    masked = (estimator(text_model, workers, config={"masked": True}) for workers in (1, 2))
+    one, two = (est.fit(table(features=TEXTS), 8, 9, verbose=0) for est in masked)
+    assert_same_logs(two, one)
+    assert two["loss"][-1] < two["loss"][0]
 
 
 def test_images_of_any_size_are_resized_and_scaled(tmp_path):

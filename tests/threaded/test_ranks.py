@@ -18,7 +18,7 @@ from support import (
 )
 
 import orcalike
-from orcalike.step.gradients import weighted_sum
+from orcalike.step.gradients import sum_gradients
 
 pytestmark = pytest.mark.low_priority
 
@@ -42,7 +42,7 @@ def test_an_embedding_model_trains_as_in_plain_keras(ranks, batch_size, last_bat
 @settings(max_examples=10)
 @given(RANKS, SEEDS)
 @example(40, 0)
-def test_dense_and_sparse_gradients_are_summed_by_share(ranks, seed):
+def test_dense_and_sparse_gradients_are_summed_over_the_workers_with_rows(ranks, seed):
     generator = np.random.default_rng(seed)
     rows = generator.multinomial(32, np.ones(ranks) / ranks)
     ids = [generator.integers(9, size=max(count, 1)) for count in rows]  # with the dummy rows
@@ -51,14 +51,13 @@ def test_dense_and_sparse_gradients_are_summed_by_share(ranks, seed):
     def reduce(group):
         own = tf.constant(values[group.rank])
         sparse = tf.IndexedSlices(own, tf.constant(ids[group.rank]), tf.constant([9, 3]))
-        return weighted_sum([own[0], None, sparse], rows[group.rank] / 32, group)
+        return sum_gradients([own[0], sparse], tf.constant(rows[group.rank] / 32), group)
 
     expected = np.zeros((9, 3))
     for count, own_ids, own_values in zip(rows, ids, values, strict=True):
-        np.add.at(expected, own_ids, own_values * count / 32)
-    for dense, nothing, sparse in sharing_memory(ranks, reduce):
-        assert nothing is None
-        np.testing.assert_allclose(dense, rows @ np.array([v[0] for v in values]) / 32, atol=1e-5)
+        np.add.at(expected, own_ids, own_values * (count > 0))
+    for dense, sparse in sharing_memory(ranks, reduce):
+        np.testing.assert_allclose(dense, (rows > 0) @ np.array([v[0] for v in values]), atol=1e-5)
         np.testing.assert_allclose(tf.convert_to_tensor(sparse), expected, atol=1e-5)
 
 
@@ -69,7 +68,7 @@ def test_a_trainable_weight_that_the_step_changes_from_its_own_rows_is_an_error(
                 self.bias.assign_add(tf.reduce_mean(x) * tf.ones(2))
             return super().call(x)
 
-    est = estimator(lambda config: small_regressor(Drifting(2, name="drifting")))
+    est = estimator(lambda config: small_regressor(Drifting(2, name="drifting")), check="off")
     before = est.get_model()
     with pytest.raises(orcalike.ModelError, match=r"drifting/bias' differs between the workers"):
         est.fit(classified_rows(8), verbose=0)

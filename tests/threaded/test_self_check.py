@@ -18,20 +18,25 @@ DATA = X, 5 * X[:, :1]
 FIT = {"batch_size": 12, "verbose": 0}
 
 
-class Clipping(keras.Sequential):
+class Ranking(keras.Sequential):
+    """Each row's loss depends on the largest score of the batch."""
+
     def train_step(self, data):
         x, y = data
         with tf.GradientTape() as tape:
-            loss = self.compute_loss(y=y, y_pred=self(x))
-        clipped, _ = tf.clip_by_global_norm(tape.gradient(loss, self.trainable_variables), 0.1)
-        self.optimizer.apply(clipped, self.trainable_variables)
+            scores = self(x)
+            loss = tf.reduce_mean(tf.square(y - scores + tf.reduce_max(scores)))
+        self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
         return {"latest": loss}
 
 
-def clipping(config):
-    model = Clipping([keras.Input((4,)), keras.layers.Dense(1)])
-    model.compile("sgd", "mse")
-    return model
+def with_step(kind):
+    def creator(config):
+        model = kind([keras.Input((4,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse", **config)
+        return model
+
+    return creator
 
 
 def said(est):
@@ -42,41 +47,65 @@ def said(est):
     return [str(one.message) for one in caught if one.category is orcalike.OrcalikeWarning]
 
 
-def test_a_step_that_clips_its_own_gradient_is_warned_of_once_refused_or_let_be():
-    (message,) = said(estimator(clipping))
-    assert "% " not in message.partition("is off by")[0] and "is off by" in message
-    assert "`train_step` clips" in message and "`global_clipnorm`" in message
-    assert not said(estimator(clipping, check="off"))
-    assert not said(estimator(clipping, 1))
-
-    est = estimator(clipping, 3, check="raise")
+def test_a_step_that_compares_rows_is_refused_warned_of_once_or_let_be():
+    ranking = with_step(Ranking)
+    est = estimator(ranking, 3)
     before = est.get_model()
     for _ in range(2):
         with pytest.raises(orcalike.ModelError, match="does not give one process's result"):
             est.fit(DATA, **FIT)
     assert_same_weights(est, before, 0)
-    with pytest.raises(orcalike.ArgumentError, match='"warn", "raise" or "off", got True'):
-        estimator(clipping, check=True)
+
+    (message,) = said(estimator(ranking, check="warn"))
+    assert "% " not in message.partition("is off by")[0] and "is off by" in message
+    assert "`train_step` sums over rows or compares them" in message and "all_gather" in message
+    assert not said(estimator(ranking, check="off"))
+    assert not said(estimator(ranking, 1))
+    with pytest.raises(orcalike.ArgumentError, match='"raise", "warn" or "off", got True'):
+        estimator(ranking, check=True)
 
 
-@pytest.mark.parametrize("broken", ["unweighted", "doubled"])
-def test_a_broken_reduction_is_noticed(monkeypatch, broken):
-    def reduce(given, share, group, right=gradients.weighted_sum):
-        return right(given, 1 / group.size if broken == "unweighted" else 2 * share, group)
+@pytest.mark.parametrize("factor", [2, 1.001])
+def test_a_broken_reduction_is_noticed(monkeypatch, factor):
+    def reduce(given, share, group, right=gradients.sum_gradients):
+        return [factor * gradient for gradient in right(given, share, group)]
 
-    monkeypatch.setattr(gradients, "weighted_sum", reduce)
-    (message,) = said(estimator(lambda config: small_regressor()))
-    assert "summed the gradients wrongly" in message
+    monkeypatch.setattr(gradients, "sum_gradients", reduce)
+    with pytest.raises(orcalike.ModelError, match="summed the gradients wrongly"):
+        estimator(lambda config: small_regressor(keras.layers.Dropout(0.2))).fit(DATA, **FIT)
 
 
-def test_a_sum_in_add_loss_is_named_with_its_size():
+def test_the_layer_that_mixes_rows_is_named_among_others_and_with_dropout_on():
+    class Harmless(keras.layers.Layer):
+        def call(self, x):
+            return 2 * x
+
     class Penalty(keras.layers.Layer):
         def call(self, x):
             self.add_loss(tf.reduce_sum(tf.square(x)))
             return x
 
-    (message,) = said(estimator(lambda config: small_regressor(keras.layers.Dense(2), Penalty())))
-    assert "'loss' is" in message and "instead of" in message and "`add_loss`" in message
+    def creator(config):
+        own = Harmless(name="harmless"), Penalty(name="penalty")
+        return small_regressor(keras.layers.Dense(2), keras.layers.Dropout(0.3), *own)
+
+    with pytest.raises(orcalike.ModelError, match=r"'loss' is .* instead of .*`add_loss`") as error:
+        estimator(creator).fit(DATA, **FIT)
+    assert "The cause is in 'penalty'." in str(error.value)
+
+
+def test_a_tape_for_each_row_is_refused_and_leaves_no_worker_waiting():
+    class RowByRow(keras.Sequential):
+        def train_step(self, data):
+            for x, y in zip(*data, strict=True):
+                with tf.GradientTape() as tape:
+                    loss = tf.reduce_mean(tf.square(y - self(x[None])))
+                weights = self.trainable_weights
+                self.optimizer.apply(tape.gradient(loss, weights), weights)
+            return {}
+
+    with pytest.raises(orcalike.ModelError, match="once for each row"):
+        estimator(with_step(RowByRow), config={"run_eagerly": True}).fit(DATA, **FIT)
 
 
 class Sampling(keras.layers.Layer):
@@ -117,7 +146,7 @@ def test_it_raises_no_false_alarm_and_changes_no_state(layers):
         optimizer = keras.optimizers.Adam(gradient_accumulation_steps=2)
         return small_regressor(*layers(), optimizer=optimizer, metrics=["mae"])
 
-    checked, unchecked = estimator(creator, check="raise"), estimator(creator, check="off")
+    checked, unchecked = estimator(creator), estimator(creator, check="off")
     assert checked.fit(DATA, 2, **FIT) == unchecked.fit(DATA, 2, **FIT)
     ours, theirs = checked.get_model(), unchecked.get_model()
     for one, other in zip(

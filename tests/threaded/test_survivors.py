@@ -20,6 +20,7 @@ from support import (
 )
 
 import orcalike
+from orcalike.runtime.ray.warm_groups import warm_groups_of
 from orcalike.worker.loops import fit_loop
 from threaded.cluster import die
 from threaded.faults import StepLog, fault, slow_steps, snapshot_each_step
@@ -33,7 +34,12 @@ def nodes(cluster, monkeypatch):
     """Sets the number of workers that each node can hold. No earlier group is on these nodes."""
     monkeypatch.setattr(cluster, "draining", set())
     monkeypatch.setattr(cluster, "groups", [])
-    return lambda **slots: monkeypatch.setattr(cluster, "slots", slots)
+
+    def set_slots(**slots):
+        warm_groups_of(orcalike.init()).close(wait=True)
+        monkeypatch.setattr(cluster, "slots", slots)
+
+    return set_slots
 
 
 def with_all_kinds_of_state(config):
@@ -66,11 +72,14 @@ def test_a_new_worker_merges_an_eager_steps_metrics_as_the_survivor_does(check, 
     assert (tmp_path / "mark").exists()
 
 
-@pytest.mark.parametrize("workers, victims", [(3, [0]), (3, [1, 2]), (2, [0, 1]), (1, [0])])
+@pytest.mark.parametrize(
+    ("workers", "victims", "mode"),
+    [(3, [0], "global"), (3, [1, 2], "local"), (2, [0, 1], "local"), (1, [0], "global")],
+)
 def test_a_fit_goes_on_from_its_last_snapshot_bit_for_bit(
-    workers, victims, monkeypatch, tmp_path, capsys
+    workers, victims, mode, monkeypatch, tmp_path, capsys
 ):
-    calm, est = (estimator(with_all_kinds_of_state, workers) for _ in range(2))
+    calm, est = (estimator(with_all_kinds_of_state, workers, batch_norm=mode) for _ in range(2))
     expected = calm.fit((X, Y), callbacks=hooks_that_must_not_run_twice(), **OPTIONS)
     snapshot_each_step(monkeypatch)
     hooks, log = hooks_that_must_not_run_twice(), StepLog(tmp_path)
@@ -161,22 +170,38 @@ def test_spares_need_room():
         estimator(regressor, spare_workers=-1)
 
 
-def test_an_elastic_fit_shrinks_and_grows_around_its_survivor(cluster, nodes, tmp_path, capsys):
+def with_live_layers(config):
+    layers = keras.layers.Dense(8), keras.layers.BatchNormalization(), keras.layers.Dropout(0.3)
+    return small_regressor(*layers, optimizer=keras.optimizers.SGD(0.01, momentum=0.5))
+
+
+def test_a_checkpoint_resumes_on_any_number_of_workers(tmp_path):
+    calm = estimator(with_live_layers, 1)
+    expected = calm.fit((X, Y), 3, 7, verbose=0)
+    for epochs, workers in enumerate((3, 2, 5), 1):
+        est = estimator(with_live_layers, workers, model_dir=tmp_path)
+        history = est.fit((X, Y), epochs, 7, resume=True, verbose=0)
+    assert_same_weights(est, calm)
+    assert_same_logs(history, expected)
+
+
+def test_an_elastic_fit_shrinks_and_grows_around_its_survivors(cluster, nodes, tmp_path, capsys):
     def change_the_nodes(epoch, logs):
         if epoch == 0:
             cluster.remove_node("first")
         if epoch == 2:
-            cluster.slots["third"] = 1
+            cluster.slots["fourth"] = 1
 
-    expected = (calm := estimator(regressor)).fit((X, Y), 6, 7, verbose=0)
-    nodes(first=1, second=1)
-    with estimator(regressor, (1, 2)) as est:
+    calm = estimator(with_live_layers, 1)
+    expected = calm.fit((X, Y), 6, 7, verbose=0)
+    nodes(first=1, second=1, third=1)
+    with estimator(with_live_layers, (2, 3)) as est:
         hooks = [(log := StepLog(tmp_path)).callback(), slow_steps()]
         history = est.fit((X, Y), 6, 7, callbacks=hooks, on_epoch=change_the_nodes, verbose=0)
 
     lines = re.findall("Going on with (.) worker|^Lost", capsys.readouterr().out, re.M)
-    assert lines == ["", "1", "2"]
-    assert log.workers(1)[0] == log.workers(0)[-1]
+    assert lines == ["", "2", "3"]
+    assert len({worker for rank in range(3) for worker in log.workers(rank)}) == 4
     assert_same_weights(est, calm)
     assert_same_logs(history, expected)
 

@@ -111,7 +111,7 @@ def tagger(config):
     if config["layer"] == "recurrent":
         values = keras.layers.SimpleRNN(3, return_sequences=True)(values)
     elif config["layer"] == "normalized":
-        values = keras.layers.BatchNormalization(synchronized=True)(values)
+        values = keras.layers.BatchNormalization()(values)
     tags = keras.layers.Dense(3, "softmax", name="tags")(values)
     score = keras.layers.Dense(1, "sigmoid", name="score")(values)
     ignored, reduction = config["ignored"], config["reduction"]

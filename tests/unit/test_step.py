@@ -12,6 +12,7 @@ from orcalike.model.variables import optimizer_variables
 from orcalike.patches.keras.api import KERAS_3
 from orcalike.step import xla
 from orcalike.step.function import StepFunction
+from orcalike.step.global_batch import GlobalBatch
 
 SPEC = (tf.TensorSpec((None, 4)), tf.TensorSpec((None,), tf.int64))
 
@@ -20,6 +21,10 @@ def created(creator, config=None):
     model = ModelFactory(creator, config or {}, seed=0).create()
     optimizer_variables(model)
     return model
+
+
+def step_function(model, group, **options):
+    return StepFunction(GlobalBatch(model=model, group=group, training=True), SPEC, **options)
 
 
 def embedding(config):
@@ -53,9 +58,7 @@ def test_only_many_small_steps_are_worth_it_and_only_if_the_user_allows():
     ],
 )
 def test_xla_gets_no_step_whose_result_or_errors_it_would_change(creator, safe):
-    function = StepFunction(
-        created(creator), SingleProcessCommunicator(), SPEC, training=True, xla_rows=4
-    )
+    function = step_function(created(creator), SingleProcessCommunicator(), xla_rows=4)
     assert (4 in function._loops) == safe
 
 
@@ -77,11 +80,11 @@ def test_accumulation_communicates_once_an_update():
             calls.assign_add(1)
             return vector * 2
 
-    calls, collectives = tf.Variable(0), Counting()
+    calls, collectives = tf.Variable(0, trainable=False), Counting()
     collectives.size = 2
     model = created(smooth_classifier, {"gradient_accumulation_steps": 8})
     data = tuple(map(tf.constant, classified_rows(40)))
-    step = StepFunction(model, collectives, SPEC, training=True)
+    step = step_function(model, collectives)
     step(StepBlock(data=data, count=20, batch_rows=4, own_rows=2, size=0))
     assert int(calls) == 2
 
@@ -108,7 +111,7 @@ def test_a_bucket_is_sent_before_the_earlier_layers_gradients_are_computed():
 
     sent, collectives = [], Noting()
     collectives.size = 2
-    StepFunction(created(creator), collectives, SPEC, training=True)
+    step_function(created(creator), collectives)
     first, second = (" ".join(ancestors(bucket)) for bucket in sent[-2:])
     assert "/high" in first
     assert "/low" not in first

@@ -74,11 +74,11 @@ class MaterializedTable:
         assert isinstance(self.load, StoredBlocks)
         return replace(self, load=replace(self.load))
 
-    def packed(self, rows: pa.Table) -> tuple[pa.Table, Binding]:
-        """Rows of its blocks, ready to become tensors."""
+    def packed(self, rows: pa.Table, seeds: np.ndarray | None = None) -> tuple[pa.Table, Binding]:
+        """Rows of its blocks, ready to become tensors. Those to train on come with seeds."""
         if self.transform is None:
             return rows, self.binding
-        packed, mappings = pack(self.transform.apply(rows), self.binding.mappings)
+        packed, mappings = pack(self.transform.apply(rows, seeds), self.binding.mappings)
         return packed, self.binding.covering(map(ColumnMapping.aligned, mappings))
 
     def checked_block(self, number: int) -> pa.Table:

@@ -16,6 +16,7 @@ from orcalike.model.signature import Signature
 from orcalike.utils import timeline
 
 _BLOCKS_AHEAD = 2
+_STEPS_OF_A_PASS = 2**36  # at most
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,7 @@ class StepBlock:
     own_rows: int  # a step; 0 means that `data` holds dummy rows
     size: int  # an estimate in bytes, equal on all workers
     first: int = 0  # steps of `data` that have been used
+    number: int = 0  # of the first step of `data`, which no step of another pass has
     fingerprint: int = 0  # of the whole batches, where every worker reads them for itself
 
     @property
@@ -98,6 +100,13 @@ def places_of(batch_rows: int, rank: int, workers: int) -> tuple[range, int]:
     """The places of a batch that a worker reads, and how many of them are its own."""
     start, stop = share_of(batch_rows, rank, workers)
     return (range(start, stop), stop - start) if stop > start else (range(1), 0)
+
+
+def numbered(blocks: Iterator[StepBlock], pass_number: int, first_step: int) -> Iterator[StepBlock]:
+    number = pass_number * _STEPS_OF_A_PASS + first_step
+    for block in blocks:
+        yield dataclasses.replace(block, number=number)
+        number += block.count
 
 
 def _read(blocks: Iterator[StepBlock]) -> StepBlock | None:

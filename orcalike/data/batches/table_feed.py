@@ -16,6 +16,7 @@ from orcalike.data.batches.steps import Scanned, StepBlock, places_of
 from orcalike.data.columns.flat_values import as_one_array
 from orcalike.data.columns.mapping import Binding
 from orcalike.data.columns.packing import STEP_BLOCK_BYTES
+from orcalike.data.sources.transform import training_seeds
 from orcalike.model.signature import Signature
 
 _READING_THREADS = 4
@@ -32,6 +33,7 @@ class TableFeed:
     batch_size: int
     argument: str
     shuffle: bool = False
+    trains: bool = False
     memory: int = 0  # for shuffling, in bytes
 
     @property
@@ -103,7 +105,7 @@ class TableReader:
         is_read_often = self._feed.shuffle and self._passes == 2 and self._workers <= _MAX_COPIES
         if is_read_often and self._fits and self._table.transform is None:
             self._table = self._table.in_one_block()
-        yield from self._read(order, range(first_step, order.steps), order.row_numbers)
+        yield from self._read(order, range(first_step, order.steps), order.row_numbers, pass_number)
 
     def read_apart(self, steps: int) -> Iterator[StepBlock]:
         """The rows of the first so many steps, in other batches, each worker from one stretch.
@@ -145,36 +147,44 @@ class TableReader:
             version=version,
         )
 
-    def _read(self, order: RowOrder, steps: range, rows_of: _RowNumbers) -> Iterator[StepBlock]:
+    def _read(
+        self, order: RowOrder, steps: range, rows_of: _RowNumbers, pass_number: int = 0
+    ) -> Iterator[StepBlock]:
+        blocks = functools.partial(self._blocks, order, rows_of, pass_number)
         full_steps = min(order.rows // order.batch_size, steps.stop)
         # Rows are fetched in long spans, so that a pass reads each block only a few times.
         span = max(order.rows_in_memory // 2 // order.batch_size, 1)
         if self._fits and len(self._table.offsets) == 2:
             span = STEP_BLOCK_BYTES // self._step_bytes(order, order.batch_size) or 1
         for start in range(steps.start, full_steps, span):
-            yield from self._blocks(order, range(start, min(start + span, full_steps)), rows_of)
+            yield from blocks(range(start, min(start + span, full_steps)))
         if full_steps in steps:
-            yield from self._blocks(order, range(full_steps, steps.stop), rows_of)
+            yield from blocks(range(full_steps, steps.stop))
 
     def _step_bytes(self, order: RowOrder, batch_rows: int) -> int:
         row_bytes = max(order.row_bytes, tensors.tensor_bytes(self._table.binding), 1)
         return -(-batch_rows // self._workers) * row_bytes
 
-    def _blocks(self, order: RowOrder, steps: range, rows_of: _RowNumbers) -> Iterator[StepBlock]:
+    def _blocks(
+        self, order: RowOrder, rows_of: _RowNumbers, pass_number: int, steps: range
+    ) -> Iterator[StepBlock]:
         table = self._table
         batch_rows = order.batch_rows(steps.start)
         places, own_rows = places_of(batch_rows, self._rank, self._workers)
         # Small files are mostly latency, so several are read at a time.
         small_files = 0 < table.largest_block * _READING_THREADS < self._feed.memory
         threads = _READING_THREADS if small_files else 1
-        packed = table.take(rows_of(steps, places), threads)
+        numbers = rows_of(steps, places)
+        packed = table.take(numbers, threads)
+        may_augment = self._feed.trains and table.transform is not None
         step_bytes = self._step_bytes(order, batch_rows)
         steps_at_once = max(STEP_BLOCK_BYTES // step_bytes, 1)
         for first in range(0, len(steps), steps_at_once):
             count = min(steps_at_once, len(steps) - first)
-            rows = packed.slice(first * len(places), count * len(places))
+            part = slice(first * len(places), (first + count) * len(places))
+            seeds = training_seeds(self._seed, pass_number, numbers[part]) if may_augment else None
             yield StepBlock(
-                data=tensors.to_batch(*table.packed(rows)),
+                data=tensors.to_batch(*table.packed(packed[part], seeds)),
                 count=count,
                 batch_rows=batch_rows,
                 own_rows=own_rows,

@@ -9,7 +9,7 @@ from orcalike.data.columns.conversion import Conversion
 from orcalike.data.columns.missing_values import Fill, checked_fills
 from orcalike.data.columns.raw_columns import RawColumns
 from orcalike.data.sources.base import TableSource
-from orcalike.data.sources.transform import Transform
+from orcalike.data.sources.transform import Transform, options_of
 from orcalike.data.sources.transformed import TransformedSource
 from orcalike.errors import DataError, ModelError, UserCodeError, warn
 from orcalike.model.classes import ClassNames, checked_names
@@ -23,12 +23,12 @@ class Rules:
 
     classes: ClassNames | None = None
     fills: dict[str, Fill] = field(default_factory=dict)
-    transform: Callable[[Any], Any] | None = None
+    transform: Callable[..., Any] | None = None
 
     @classmethod
     def checked(cls, classes: Any, fill_nulls: Any, transform: Any) -> "Rules":
         if transform is not None:
-            check_function(transform, "transform", "batch")
+            check_function(transform, "transform", "batch", by_name=options_of(transform))
         fills = checked_fills(fill_nulls)
         return cls(classes=checked_names(classes), fills=fills, transform=transform)
 
@@ -45,18 +45,21 @@ class Rules:
         *,
         labelled: bool,
         may_be_invalid: bool,
+        trains: bool,
     ) -> TableSource:
         """Arrays have no named columns: they are what the model takes."""
         if self.transform is None or source.own_columns is not None:
             return source
         known = known if known is not None and known.transform is not None else None
         code = serialize(self.transform, {"transform": self.transform})
-        transform = Transform(code=code, conversion=conversion)
+        transform = Transform(
+            code=code, conversion=conversion, options=tuple(options_of(self.transform))
+        )
         if known is not None and not labelled:
             transform = transform.without_labels(known)
         if source.has_rows_now:
             try:
-                return TransformedSource.tried(source, transform, argument)
+                return TransformedSource.tried(source, transform, argument, trains=trains)
             except (DataError, UserCodeError) as error:
                 if known is not None and not labelled:
                     names = conversion.with_fields(source.schema).names

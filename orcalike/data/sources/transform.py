@@ -1,6 +1,7 @@
 """The user's `transform`: from a batch of columns to a batch of columns, as the data is read."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,6 +17,7 @@ from orcalike.data.columns.missing_values import Fill, filled
 from orcalike.data.columns.packing import STEP_BLOCK_BYTES
 from orcalike.data.columns.python_values import CONVERSION_ERRORS, to_arrow_array
 from orcalike.data.columns.raw_columns import RawColumns
+from orcalike.data.columns.row_hashes import mixed, row_hashes
 from orcalike.data.columns.types import element_type, is_list, is_nested, kind_of
 from orcalike.errors import DataError, blaming_user_code, reported_as
 from orcalike.shipping.serialization import SerializedCode
@@ -23,6 +25,26 @@ from orcalike.utils.checks import counted, listing, type_name
 
 Columns = dict[str, pa.Array]
 Batch = dict[str, np.ndarray]
+Caller = Callable[[Batch, np.ndarray], Any]  # calls the function on the rows of these numbers
+
+_OPTIONS = ("training", "seeds")
+_SEED_BITS = 31  # which every library takes as a seed
+
+
+def options_of(function: Callable[..., Any]) -> list[str]:
+    """The names of those parameters after its first that orcalike fills."""
+    with contextlib.suppress(TypeError, ValueError):  # some built-ins have no signature
+        return [x for x in list(inspect.signature(function).parameters)[1:] if x in _OPTIONS]
+    return []
+
+
+def training_seeds(seed: int, pass_number: int, row_numbers: np.ndarray) -> np.ndarray:
+    salt = np.random.SeedSequence((seed, pass_number)).generate_state(1, np.uint64)
+    return _as_seeds(row_numbers.astype(np.uint64) ^ salt)
+
+
+def _as_seeds(numbers: np.ndarray) -> np.ndarray:
+    return (mixed(numbers) % 2**_SEED_BITS).astype(np.int64)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,10 +54,12 @@ class Transform:
     Attributes:
         stand_ins: Two values for each column that makes only labels, for the rows that lack it.
         features: What it must still make of those rows.
+        options: Which of `training` and `seeds` it takes.
     """
 
     code: SerializedCode
     conversion: Conversion
+    options: tuple[str, ...] = ()
     reads: tuple[str, ...] = ()
     makes: frozenset[str] = frozenset()
     row_bytes: int = 0  # of what it gives
@@ -55,9 +79,12 @@ class Transform:
         rows = max(STEP_BLOCK_BYTES // max(self.row_bytes, 1), 1)
         return (table.slice(first, rows) for first in range(0, len(table), rows))
 
-    def apply(self, table: pa.Table) -> pa.Table:
-        """The table's columns, with those that the function returns added or in their place."""
-        return joined(table, self.results(self.columns_of(table), table.num_rows))
+    def apply(self, table: pa.Table, seeds: np.ndarray | None = None) -> pa.Table:
+        """The table's columns, with those that the function returns added or in their place.
+
+        Rows that a step will train on come with their `training_seeds`.
+        """
+        return joined(table, self.results(self.columns_of(table), table.num_rows, seeds=seeds))
 
     def columns_of(self, table: pa.Table) -> Columns:
         given = set(table.column_names)  # a Spark function may lack the optional ones
@@ -65,16 +92,34 @@ class Transform:
         return {name: self.conversion.column(table, name, exactly=True) for name in names}
 
     def results(
-        self, columns: Columns, rows: int, wrap: Callable[[Batch], Batch] = dict
+        self,
+        columns: Columns,
+        rows: int,
+        wrap: Callable[[Batch], Batch] = dict,
+        seeds: np.ndarray | None = None,
     ) -> Columns:
         """`wrap` gets each batch before the function does."""
         groups = self.groups_of(columns, rows)
-        parts = [self._results_of(self.batches_of(own, len(x)), len(x), wrap) for x, own in groups]
+        call = self.caller(columns, rows, seeds)
+        parts = [self._results_of(call, own, numbers, wrap) for numbers, own in groups]
         if len(parts) == 1:
             return parts[0]
         order = np.argsort(np.concatenate([numbers for numbers, _ in groups]))
         names = (name for name in parts[0] if all(name in part for part in parts))
         return {name: _concatenated(name, [x[name] for x in parts]).take(order) for name in names}
+
+    def caller(self, columns: Columns, rows: int, seeds: np.ndarray | None = None) -> Caller:
+        """Outside training, a row's seed follows from its values, so it has one answer anywhere."""
+        training = seeds is not None
+        if seeds is None and "seeds" in self.options:
+            read = pa.table({name: columns[name] for name in sorted(columns)})
+            seeds = _as_seeds(row_hashes(read) if columns else np.zeros(rows, np.uint64))
+
+        def call(batch: Batch, numbers: np.ndarray) -> Any:
+            given = {"training": training, "seeds": None if seeds is None else seeds[numbers]}
+            return self.code.loaded(batch, **{name: given[name] for name in self.options})
+
+        return call
 
     def groups_of(self, columns: Columns, rows: int) -> list[tuple[np.ndarray, Columns]]:
         """The numbers and the columns of rows that have their nulls in the same places.
@@ -124,9 +169,10 @@ class Transform:
         return [mark for mark in marks if mark.any()]
 
     def _results_of(
-        self, batches: list[Batch], rows: int, wrap: Callable[[Batch], Batch]
+        self, call: Caller, columns: Columns, numbers: np.ndarray, wrap: Callable[[Batch], Batch]
     ) -> Columns:
-        first, *others = (self._called(wrap(batch), rows) for batch in batches)
+        batches = self.batches_of(columns, len(numbers))
+        first, *others = (self._called(call, wrap(batch), numbers) for batch in batches)
         if not others:
             return first
         if not all(
@@ -138,15 +184,17 @@ class Transform:
             )
         return {name: first[name] for name in self.features}
 
-    def _called(self, batch: Batch, rows: int) -> Columns:
+    def _called(self, call: Caller, batch: Batch, numbers: np.ndarray) -> Columns:
         with blaming_user_code(f"`transform`, given the columns {listing(dict.keys(batch))},"):
-            result = self.code.loaded(batch)
+            result = call(batch, numbers)
         if not isinstance(result, Mapping):
             raise DataError(
                 f"`transform` must return a dict from column names to arrays, but it returned a "
                 f"{type_name(result)}."
             )
-        return {str(name): _as_column(name, values, rows) for name, values in result.items()}
+        return {
+            str(name): _as_column(name, values, len(numbers)) for name, values in result.items()
+        }
 
 
 def joined(table: pa.Table, results: Columns) -> pa.Table:

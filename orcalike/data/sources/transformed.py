@@ -44,7 +44,7 @@ class TransformedSource(TableSource):
         self._sample = joined(trial, {name: results[name] for name in results.column_names})
 
     @classmethod
-    def tried(cls, raw: TableSource, transform: Transform, argument: str) -> Self:
+    def tried(cls, raw: TableSource, transform: Transform, argument: str, *, trains: bool) -> Self:
         """Tries the function on a few rows, to learn what it reads and what it gives."""
         names = collections.Counter(raw.schema.names)
         typed = transform.conversion.schema_of(raw.schema)
@@ -57,6 +57,8 @@ class TransformedSource(TableSource):
         watched = functools.partial(_WatchedBatch, named=named)
         with refusing_salted_hashes(transform.code.loaded):
             results = pa.table(transform.results(columns, trial.num_rows, watched))
+            if trains and "training" in transform.options:  # for which it may read other columns
+                transform.results(columns, trial.num_rows, watched, np.arange(trial.num_rows))
         reads = tuple(name for name in usable if name in named or not named)
         row_bytes = results.nbytes // trial.num_rows
         return cls(raw, replace(transform, reads=reads, row_bytes=row_bytes), trial, results)

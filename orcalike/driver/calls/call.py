@@ -98,6 +98,7 @@ class Call(abc.ABC):
             answers=answers,
             collective_timeout=timeout(COLLECTIVE_TIMEOUT),
             check=self.workers.check,
+            batch_norm=self.workers.batch_norm,
         )
 
     def trace_ahead(self, *, training: bool, class_weight: dict[int, float] | None = None) -> None:

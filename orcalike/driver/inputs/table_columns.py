@@ -46,6 +46,7 @@ class TableColumns:
         if source.own_columns is None:
             conversion = self._as_in_training(conversion, source, argument)
         options = {"labelled": labelled, "may_be_invalid": may_be_invalid}
+        options["trains"] = self.trains and labelled and argument == "data"
         source = self.rules.applied_to(source, argument, conversion, self.known, **options)
         if isinstance(source, TransformedSource):
             conversion = _after(conversion, source)

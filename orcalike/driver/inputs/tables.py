@@ -168,9 +168,14 @@ class Inputs:
         if argument == "data":
             self._lengths = {**self._lengths, **binding.padded_lengths()}
         table = dataclasses.replace(table, binding=binding)
-        shuffle = self._shuffle and argument == "data"
-        memory = blocks.settings.shuffle_memory
-        return TableFeed(table, self.batch_size, argument, shuffle=shuffle, memory=memory)
+        return TableFeed(
+            table,
+            self.batch_size,
+            argument,
+            shuffle=self._shuffle and argument == "data",
+            trains=self.trains and argument == "data",
+            memory=blocks.settings.shuffle_memory,
+        )
 
     def _materialized(
         self, source: TableSource, argument: str, blocks: BlockStore

@@ -23,6 +23,7 @@ from orcalike.utils.redaction import is_secret
 # `batch_size`, `callbacks`, `data`, `epochs`, `seed` and `shuffle`. No other changes the result.
 DIGESTED = frozenset(
     {
+        "batch_norm",
         "check",
         "class_weight",
         "classes",
@@ -56,7 +57,7 @@ def digests_of(arguments: Mapping[str, Any]) -> dict[str, str]:
             digests |= {f"{name}[{key!r}]": digest(x) for key, x in entries.items()}
         elif name == "check":  # which mends some steps if it runs at all
             digests[name] = digest(value == "off")
-        else:
+        elif name != "batch_norm" or value == "local":  # no earlier checkpoint names the default
             digests[name] = digest(value)
     return digests
 

@@ -18,7 +18,10 @@ _BUILT: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def has_parts_to_build(model: Model) -> bool:
-    """Such as the towers of a model without `call`, or the optimizer of a sub-model."""
+    """Such as the towers of a model without `call`, or the optimizer of a sub-model.
+
+    An optimizer that averages weights must know which ones it trains.
+    """
     api = keras_api_of(model)
     return (
         has_custom_step(model)
@@ -26,6 +29,7 @@ def has_parts_to_build(model: Model) -> bool:
         and (
             not all(layer.built for layer in api.layers(model))
             or not all(map(api.is_built, api.inner_optimizers(model)))
+            or any(map(api.averages_weights, api.optimizers(model)))
             or any(variable.trainable for variable in loose_variables(model))
         )
     )
@@ -61,12 +65,16 @@ def build_by_step(model: Model, inputs: TensorSpecs) -> None:
                 raise
             trace(x, *rest, tf.TensorSpec([None]))  # the step may count on `class_weight`
     model.built = True
-    for optimizer in own + inner:
+    for optimizer in own + [one for one in inner if id(one) in trained]:
         weights = trained.get(id(optimizer), {})
-        if any(optimizer is one for one in inner) and weights:
+        if any(optimizer is one for one in inner):
             api.build_optimizer(optimizer, list(weights.values()))
         elif loose := [variable for variable in loose_variables(model) if id(variable) in weights]:
-            api.build_optimizer(_unbuilt(model, optimizer), [*model.trainable_variables, *loose])
+            optimizer = _unbuilt(model, optimizer)
+            api.build_optimizer(optimizer, [*model.trainable_variables, *loose])
+        if api.averages_weights(optimizer):
+            api.build_optimizer(optimizer, list(model.trainable_variables))
+            api.confine_average(optimizer, list(weights.values()))
     _BUILT.add(model)
 
 

@@ -1,5 +1,6 @@
 """Runs a model forward."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -25,10 +26,16 @@ def check_has_outputs(outputs: TensorSpecs) -> None:
 
 
 def prediction_function(
-    model: Model, input_spec: Any, outputs: TensorSpecs
-) -> Callable[[Any, int], Any]:
-    """Takes a batch and its number of rows, and gives NumPy arrays in the model's arrangement."""
+    model: Model, input_spec: Any, outputs: TensorSpecs, around: tuple[Any, Any] | None = None
+) -> Callable[..., Any]:
+    """Takes a batch and its number of rows, and gives NumPy arrays in the model's arrangement.
+
+    `around` is a function of the batch and one more argument, and that argument's spec. The model
+    then runs inside the block that it opens, and without XLA.
+    """
     check_has_outputs(outputs)
+    opening, *more_specs = around or [contextlib.nullcontext]
+    opening = tf.autograph.experimental.do_not_convert(opening)
 
     def step(x: Any) -> Any:
         return model.predict_step((x,))
@@ -36,24 +43,27 @@ def prediction_function(
     autograph = keras_api_of(model).autograph
     wanted_rows = stateful_rows(model)
     inner = step
-    if model.jit_compile and not model.run_eagerly:  # without a preprocessor, which may hold text
+    if model.jit_compile and not (model.run_eagerly or around):
+        # Without a preprocessor, which may hold text.
         inner = tf.function(step, autograph=autograph, jit_compile=True)
 
-    def whole(x: Any) -> Any:
-        return inner(preprocessed(model, (with_known_rows(wanted_rows, x),))[0])
+    def whole(x: Any, *more: Any) -> Any:
+        with opening(x, *more):
+            return inner(preprocessed(model, (with_known_rows(wanted_rows, x),))[0])
 
-    def eagerly(x: Any) -> Any:
+    def eagerly(x: Any, *more: Any) -> Any:
         with using_settings(settings_of(model)):
-            return whole(x)
+            return whole(x, *more)
 
     function = eagerly
     if not model.run_eagerly:
         with with_settings_of(model):
-            function = tf.function(whole, autograph=autograph).get_concrete_function(input_spec)
+            traced = tf.function(whole, autograph=autograph)
+            function = traced.get_concrete_function(input_spec, *more_specs)
 
-    def predict(x: Any, rows: int) -> Any:
+    def predict(x: Any, rows: int, *more: Any) -> Any:
         check_stateful_rows(wanted_rows, rows)
-        result = map_leaves(_as_array, function(x))
+        result = map_leaves(_as_array, function(x, *more))
         for spec, (key, array) in zip(outputs.items, named_leaves(result), strict=True):
             check_row_per_row(key or spec.name, array.shape, rows)
         return result

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from orcalike.patches.keras.keras3 import _BACKEND_SETTINGS, Keras3, MomentsFunction, Reducer
-from orcalike.patches.tools import overriding, replacing
+from orcalike.patches.tools import Place, overriding, replacing
 from orcalike.utils.lazy_tf import Model, Variable, tf
 from orcalike.utils.nests import leaves
 
@@ -20,6 +20,7 @@ class Keras2(Keras3):
     model_from_config = "deserialize_keras_object"
     lambda_utilities = "generic_utils"
     applying = "apply_gradients"
+    places_of_weights = "_index_dict"
     settings_of_a_thread = ()
 
     def in_safe_mode(self, is_safe: bool) -> contextlib.AbstractContextManager[Any]:
@@ -146,15 +147,43 @@ class Keras2(Keras3):
 
         return overriding(optimizer, "apply_gradients", reduce_then_apply)
 
-    def with_moments(
-        self, layer: Any, moments: MomentsFunction
-    ) -> contextlib.AbstractContextManager[Any]:
-        def calculate(inputs: Any, axes: list[int], keep_dims: bool, mask: Any = None) -> Any:
-            kept = [1 if axis in axes else size for axis, size in enumerate(inputs.shape)]
-            values = moments(inputs, axes, mask)
-            return [tf.reshape(value, kept) for value in values] if keep_dims else values
+    def seed_steps(self) -> list[Place]:
+        return []
 
-        return overriding(layer, "_calculate_mean_and_var", calculate)
+    def mixes_rows(self, layer: Any) -> bool:
+        return self.is_batch_normalization(layer) and layer.virtual_batch_size is not None
+
+    def is_batch_normalization(self, layer: Any) -> bool:
+        return isinstance(layer, self.keras.layers.BatchNormalization.__base__)
+
+    def own_untrained_weights(self, layer: Any) -> list[Variable]:
+        weights = set(map(id, self.weights(layer)))
+        return [weight for weight in layer._non_trainable_weights if id(weight) in weights]
+
+    def confine_average(self, optimizer: Any, weights: list[Variable]) -> None:
+        """Keras 2 averages only the weights that it is given."""
+
+    def averaged_weights(self, model: Model) -> list[Variable]:
+        return self.built_for(model.optimizer, model.trainable_variables)
+
+    @contextlib.contextmanager
+    def with_moments(self, layer: Any, moments: MomentsFunction) -> Iterator[None]:
+        own = layer._calculate_mean_and_var
+        own_fused = layer._fused_batch_norm
+
+        def calculate(inputs: Any, axes: list[int], keep_dims: bool, mask: Any = None) -> Any:
+            return moments(inputs, axes, mask, lambda: own(inputs, axes, keep_dims, mask))[:2]
+
+        def fused(inputs: Any, mask: Any, training: Any) -> Any:
+            if not tf.get_static_value(training):
+                return own_fused(inputs, mask, training)
+            return _as_if_fused(layer, inputs, moments)
+
+        with (
+            overriding(layer, "_calculate_mean_and_var", calculate),
+            overriding(layer, "_fused_batch_norm", tf.autograph.experimental.do_not_convert(fused)),
+        ):
+            yield
 
     @contextlib.contextmanager
     def creating(self) -> Iterator[None]:
@@ -165,3 +194,20 @@ class Keras2(Keras3):
             replacing(backend, "_USE_GENERATOR_FOR_RNG", True),
         ):
             yield
+
+
+def _as_if_fused(layer: Any, inputs: Any, moments: MomentsFunction) -> Any:
+    """The kernel for images ignores a mask, and keeps the variance with Bessel's correction."""
+    values = tf.cast(inputs, tf.float32)
+    axes = [axis for axis in range(inputs.shape.rank) if axis not in layer.axis]
+    mean, variance, count = moments(
+        values, axes, None, lambda: tf.nn.moments(values, axes, keepdims=True)
+    )
+    correction = tf.cast(count / tf.maximum(count - 1, 1), tf.float32)
+    for moving, new in ((layer.moving_mean, mean), (layer.moving_variance, variance * correction)):
+        moving.assign_sub((moving - tf.reshape(new, [-1])) * (1 - layer.momentum))
+    offset, scale = (
+        x if x is None else tf.reshape(x, mean.shape) for x in (layer.beta, layer.gamma)
+    )
+    outputs = tf.nn.batch_normalization(values, mean, variance, offset, scale, layer.epsilon)
+    return tf.cast(outputs, inputs.dtype)

@@ -15,14 +15,15 @@ from orcalike.errors import ModelError, missing_extra
 from orcalike.patches.keras.layers import gathering
 from orcalike.patches.keras.names import check_keras_names
 from orcalike.patches.tensorflow import converted, converting
-from orcalike.patches.tools import overriding, replacing
+from orcalike.patches.tools import Place, overriding, replacing
 from orcalike.utils.lazy_tf import Model, Variable, tf, without_collections
 from orcalike.utils.nests import leaves
 
 # Takes gradients and their weights, gives the gradients to apply.
 Reducer = Callable[[list[Any], list[Any]], list[Any]]
-# Takes inputs, the axes to reduce and a mask; gives the mean and the variance.
-MomentsFunction = Callable[[Any, list[int], Any], tuple[Any, Any]]
+# Takes inputs, the axes to reduce, a mask, and a function for the mean and the variance of those
+# inputs. Gives the mean, the variance and the number of values behind them.
+MomentsFunction = Callable[[Any, list[int], Any, Callable[[], Any]], tuple[Any, Any, Any]]
 
 _JIT_LEFT_OPEN: weakref.WeakSet[Any] = weakref.WeakSet()
 _GLOBAL_STATE = "keras.src.backend.common.global_state"
@@ -47,6 +48,7 @@ class Keras3:
     model_from_config = "_model_from_config"  # the function by which `load_model` makes the layers
     lambda_utilities = "python_utils"
     applying = "apply"  # the optimizer's method through which all gradients pass
+    places_of_weights = "_trainable_variables_indices"  # in an optimizer's slots
 
     @property
     def keras(self) -> Any:
@@ -86,14 +88,6 @@ class Keras3:
         if not self.autograph or tf.executing_eagerly():
             return method
         return converted(method)
-
-    def undecorated(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        """A `tf.function` would hide its graph, and keep what it was first traced with."""
-        if not isinstance(method, tf.types.experimental.PolymorphicFunction):
-            return method
-        if tf.executing_eagerly():
-            return method.python_function
-        return converted(method.python_function)
 
     def converting(self) -> Any:
         """Inside this, Keras 2 makes the losses and metrics that it calls `traceable` again."""
@@ -163,6 +157,42 @@ class Keras3:
     def draws_random_numbers(self, layer: Any) -> bool:
         return bool(layer._seed_generators)
 
+    def seed_steps(self) -> list[Place]:
+        """The methods by which a generator gives its next seed."""
+        return [(self.keras.random.SeedGenerator, "next")]
+
+    def mixes_rows(self, layer: Any) -> bool:
+        """Traced for any number of rows, an elastic transform distorts only a batch's first."""
+        layers = self.keras.layers
+        return isinstance(layer, layers.MixUp | layers.CutMix | layers.RandomElasticTransform)
+
+    def is_batch_normalization(self, layer: Any) -> bool:
+        return isinstance(layer, self.keras.layers.BatchNormalization)
+
+    def own_untrained_weights(self, layer: Any) -> list[Variable]:
+        return list(layer._non_trainable_variables)
+
+    def built_for(self, optimizer: Any, weights: list[Variable]) -> list[Variable]:
+        """Those of the weights for which the optimizer has state, in its own order."""
+        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        places = getattr(inner, self.places_of_weights, None)
+        if places is None:  # a legacy optimizer of Keras 2
+            return weights
+        own = (weight for weight in weights if inner._var_key(weight) in places)
+        return sorted(own, key=lambda weight: places[inner._var_key(weight)])
+
+    def averages_weights(self, optimizer: Any) -> bool:
+        return bool(getattr(getattr(optimizer, "inner_optimizer", optimizer), "use_ema", False))
+
+    def confine_average(self, optimizer: Any, weights: list[Variable]) -> None:
+        """Makes an optimizer that has state for all weights average only those that it trains."""
+        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        pairs = zip(inner._trainable_variables, inner._model_variables_moving_average, strict=True)
+        averages = {id(weight): average for weight, average in pairs}
+        own = [weight for weight in weights if id(weight) in averages]
+        vars(inner)["_trainable_variables"] = own
+        vars(inner)["_model_variables_moving_average"] = [averages[id(weight)] for weight in own]
+
     def build_optimizer(self, optimizer: Any, variables: list[Variable]) -> None:
         if not optimizer.built:
             optimizer.build(variables)
@@ -207,8 +237,14 @@ class Keras3:
         return type(optimizer) is self.keras.optimizers.SGD and not clips
 
     def finish_training(self, model: Model) -> None:
-        if hasattr(model.optimizer, "finalize_variable_values"):
-            model.optimizer.finalize_variable_values(model.trainable_variables)
+        optimizer = model.optimizer
+        if self.averages_weights(optimizer):
+            optimizer.finalize_variable_values(self.averaged_weights(model))
+        elif hasattr(optimizer, "finalize_variable_values"):
+            optimizer.finalize_variable_values(model.trainable_variables)
+
+    def averaged_weights(self, model: Model) -> list[Variable]:
+        return getattr(model.optimizer, "inner_optimizer", model.optimizer)._trainable_variables
 
     def random_states(self, model: Model) -> list[Any]:
         layers = self.layers(model)
@@ -261,9 +297,12 @@ class Keras3:
         self, layer: Any, moments: MomentsFunction
     ) -> contextlib.AbstractContextManager[Any]:
         """While this lasts, a BatchNormalization layer gets its statistics from `moments`."""
-        return overriding(
-            layer, "_moments", lambda inputs, mask: moments(inputs, layer._reduction_axes, mask)
-        )
+        own = layer._moments
+
+        def calculate(inputs: Any, mask: Any) -> tuple[Any, Any]:
+            return moments(inputs, layer._reduction_axes, mask, lambda: own(inputs, mask))[:2]
+
+        return overriding(layer, "_moments", calculate)
 
     @contextlib.contextmanager
     def reading_tables_in_place(self, model: Model) -> Iterator[None]:

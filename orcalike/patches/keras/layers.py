@@ -42,6 +42,11 @@ def was_given_vocabulary(layer: Any) -> bool:
     return layer._has_input_vocabulary
 
 
+def pads_to_the_longest(vectorization: Any) -> bool:
+    is_open = vectorization._output_sequence_length is None and not vectorization._ragged
+    return is_open and vectorization._output_mode == "int"
+
+
 def profiles(tensorboard: Any) -> bool:
     return tensorboard._should_trace
 

@@ -17,7 +17,9 @@ _IN_BOTH = {
     ":layers.Normalization": "_reduce_axis",
     ":layers.StringLookup": "_has_input_vocabulary _oov_start_index input_idf_weights",
     ":layers.IntegerLookup": "input_vocabulary",
-    ":layers.TextVectorization": "_has_input_vocabulary _lookup_layer",
+    ":layers.TextVectorization": (
+        "_has_input_vocabulary _lookup_layer _output_mode _output_sequence_length _ragged"
+    ),
     ":callbacks.TensorBoard": (
         "_global_train_batch _log_write_dir _should_trace _train_dir _val_dir"
     ),
@@ -29,6 +31,7 @@ PRIVATE_NAMES = {
         ":Variable": "_value",
         ":Model": "_compile_loss _compile_metrics _flatten_layers _seed_generators",
         ".src.trainers.trainer:Trainer": "_resolve_auto_jit_compile",
+        ":layers.Layer": "_non_trainable_variables",
         ":metrics.MeanMetricWrapper": "_fn",
         ".src.trainers.compile_utils:CompileLoss": "_flat_losses _user_loss_weights",
         ".src.trainers.compile_utils:CompileLoss.Loss": "_replace",
@@ -36,7 +39,8 @@ PRIVATE_NAMES = {
         ":layers.BatchNormalization": "_moments _reduction_axes",
         ":layers.Embedding": "lora_enabled quantization_mode",
         ":optimizers.Optimizer": (
-            "_accumulated_gradients _iterations _learning_rate _trainable_variables apply"
+            "_accumulated_gradients _iterations _learning_rate _model_variables_moving_average "
+            "_trainable_variables _trainable_variables_indices _var_key apply"
         ),
         ".src.backend.common.global_state": "get_global_attribute set_global_attribute",
         ".src.saving.saving_lib": "_model_from_config",
@@ -48,14 +52,14 @@ PRIVATE_NAMES = {
         **_IN_BOTH,
         ".src.saving.serialization_lib": "SafeModeScope",
         ":Model": "_flatten_layers _is_compiled _jit_compile _steps_per_execution",
-        ":layers.BatchNormalization": "_calculate_mean_and_var",
+        ":layers.BatchNormalization": "_calculate_mean_and_var _fused_batch_norm",
         ":backend.sigmoid": "_keras_logits",
         ":layers.Layer": "_keras_mask",
         ":metrics.MeanMetricWrapper": "_fn",
         ".src.engine.compile_utils:LossesContainer": "_losses _user_loss_weights",
         ".src.mixed_precision.loss_scale_optimizer:LossScaleOptimizerV3": "_loss_scale",
         ":layers.Dropout": "_non_trainable_weights _random_generator _trainable_weights",
-        ":optimizers.Optimizer": "_built _learning_rate apply_gradients",
+        ":optimizers.Optimizer": "_built _index_dict _learning_rate _var_key apply_gradients",
         ":optimizers.legacy.Optimizer": "_create_all_weights _hyper",
         ".src.backend": "PER_GRAPH_OBJECT_NAME_UIDS _USE_GENERATOR_FOR_RNG",
         ".src.mixed_precision.policy": "_global_policy",
@@ -70,6 +74,8 @@ PRIVATE_NAMES = {
 _TENSORFLOW_NAMES = {
     "tensorflow.python.eager.context": "_reset_context",
     "tensorflow.python.eager.context:Context": "_initialized abort_collective_ops",
+    "tensorflow:__internal__.function.Function": "_autograph _jit_compile",
+    "tensorflow:random.Generator": "_prepare_key_counter",
 }
 
 

@@ -7,16 +7,15 @@ from typing import Any
 
 from orcalike.data.batches.creator_feed import CreatorReader, unequal_batches
 from orcalike.data.batches.readings import Reading, Rows, compare
-from orcalike.data.batches.steps import BatchReader, Feed, Prefetcher, Scanner
+from orcalike.data.batches.steps import BatchReader, Feed, Prefetcher, Scanner, numbered
 from orcalike.data.batches.table_feed import TableReader
 from orcalike.data.columns.binding import no_rows
 from orcalike.errors import DataError
-from orcalike.model.running.prediction import prediction_function
-from orcalike.model.running.rows import slice_rows
 from orcalike.model.running.stateful import stateful_layers
 from orcalike.protocol.commands import Evaluate, Predict, Reread
 from orcalike.protocol.events import DriverLink, Progress
 from orcalike.state.position import Logs
+from orcalike.step.prediction import prediction_in_shares
 from orcalike.worker.callbacks.hooks import WorkerCallbacks
 from orcalike.worker.loops.step_loop import StepLoop
 from orcalike.worker.replica import Replica
@@ -70,7 +69,7 @@ class EvalLoop:
         return (
             isinstance(self.reader, TableReader)
             and self._replica.communicator.size > 1
-            and not self._step_loop.function.communicates
+            and not self._step_loop.function.depends_on_batches
             and callbacks.steps_until_hook("test", 0, 0) is None
         )
 
@@ -80,9 +79,9 @@ class EvalLoop:
         self._replica.model.reset_metrics()
         step_loop.begin(None, self.steps)
         blocks = reader.read_apart(self.steps) if apart else reader.read(0, 0)
-        with contextlib.closing(Prefetcher(blocks)) as data:
+        with contextlib.closing(Prefetcher(numbered(blocks, 0, 0))) as data:
             while step_loop.step != self._limit and step_loop.advance(data, self._limit):
-                if apart and step_loop.function.communicates:
+                if apart and step_loop.function.depends_on_batches:
                     return False
                 step_loop.after_steps()
         return True
@@ -93,11 +92,12 @@ def evaluate(
 ) -> tuple[Logs, list[dict[str, Any]]] | None:
     """Returns the scores and the callbacks' states, on rank 0."""
     loop = EvalLoop(task.data, task.steps, "steps", replica, driver)
+    streams = replica.random_streams()
     callbacks = WorkerCallbacks(task, replica, driver, loop.steps)
     with callbacks:
         result = loop.run(callbacks)
         callbacks.files.flush()
-    _keep_recurrent_state(replica, driver)
+    _keep_changed_state(replica, driver, streams)
     driver.report(result)
     return (result.logs, callbacks.states()) if replica.communicator.rank == 0 else None
 
@@ -108,26 +108,28 @@ def predict(task: Predict, replica: Replica, driver: DriverLink) -> list[Any]:
     check_ends(reader, None, task.data.argument, None)
     replica.refuse_shared_state()
     signature = replica.build(reader, driver)
-    function = prediction_function(replica.model, reader.spec[0], signature.outputs)
+    streams = replica.random_streams()
+    function = prediction_in_shares(replica.predicting(), reader.spec[0], signature.outputs)
     outputs = []
     fingerprint = 0
-    for block in reader.read(0, 0):
+    for block in numbered(reader.read(0, 0), 0, 0):
         driver.check_wanted()
         fingerprint = zlib.crc32(repr(block.fingerprint).encode(), fingerprint)
-        for step in range(block.count):
-            rows = slice_rows(block.data[0], step * block.stride, (step + 1) * block.stride)
-            outputs.append(function(rows, block.own_rows) if block.own_rows else None)
+        with replica.communicator.running_collectives("predicting"):
+            outputs += function(block)
     lowest, highest = replica.communicator.min_max([fingerprint], "compare their batches")
     if lowest != highest:
         raise unequal_batches(task.data.argument, "different rows on different workers")
     if not outputs:
         raise no_rows(task.data.argument)
-    _keep_recurrent_state(replica, driver)
+    _keep_changed_state(replica, driver, streams)
     return outputs
 
 
-def _keep_recurrent_state(replica: Replica, driver: DriverLink) -> None:
-    if stateful_layers(replica.model):
+def _keep_changed_state(replica: Replica, driver: DriverLink, streams: list[Any]) -> None:
+    """A recurrent layer's state and a generator's go on from call to call, as in Keras."""
+    _, (has_drawn,) = replica.communicator.min_max([replica.random_streams() != streams], "end")
+    if has_drawn or stateful_layers(replica.model):
         replica.check_finite("in this call")
         replica.commit(driver, None)
 

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from orcalike.data.batches.readings import Reading
-from orcalike.data.batches.steps import Prefetcher
+from orcalike.data.batches.steps import Prefetcher, numbered
 from orcalike.data.columns.binding import no_rows
 from orcalike.errors import NonFiniteLossError
 from orcalike.model import variables
@@ -191,7 +191,8 @@ class FitLoop:
                 self._keep_progress()
 
     def _read(self, at: TrainingPosition) -> Prefetcher:
-        return Prefetcher(self._reader.read(at.pass_number, at.step_in_pass, at.order_version))
+        blocks = self._reader.read(at.pass_number, at.step_in_pass, at.order_version)
+        return Prefetcher(numbered(blocks, at.pass_number, at.step_in_pass))
 
     def _keeping_is_due(self) -> bool:
         step_loop = self._step_loop

@@ -181,7 +181,7 @@ class StepLoop:
     def _run_dummy_row(self, block: StepBlock) -> Logs:
         """Takes part in steps for which this worker has no row, and undoes their effect."""
         merge = MetricMerge(self._replica.model, self._group, self.function.gathering)
-        variables = self._replica.sync.row_statistics()
+        variables = self._replica.sync.local_statistics()
         values = state.read(variables)
         logs = self.function(block)
         merge.undo()
