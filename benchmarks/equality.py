@@ -2,6 +2,7 @@
 
 Each is compared with the same model when every worker draws, or normalizes, for itself. The two
 steps take turns many times in the same processes, since the machine's speed varies by far more.
+New processes repeat that, since the ratio also differs from one pair of processes to the next.
 """
 
 import argparse
@@ -12,13 +13,13 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
-from reporting import print_table, run_script, save
+from reporting import print_table, run_script, save, spread
 from workloads import FEATURES
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
-TURNS = 60
+RUNS = 5
+TURNS = 16
 TURN_S = 0.1
 MOST_STEPS = 100
 
@@ -136,16 +137,11 @@ def measure(nodes, cases):
         return workers.run(time_steps, cases)[0]
 
 
-def row_of(case, nodes, turns):
+def row_of(case, nodes, runs):
+    turns = [turn for run in runs for turn in run[case]]
     without, with_it = (1000 * statistics.median(own) for own in zip(*turns, strict=True))
-    low, middle, high = np.percentile([100 * (b / a - 1) for a, b in turns], [25, 50, 75])
-    return (
-        case,
-        nodes,
-        f"{without:.2f}",
-        f"{with_it:.2f}",
-        f"{middle:.1f} ({low:.1f} to {high:.1f})",
-    )
+    added = [statistics.median(100 * (b / a - 1) for a, b in run[case]) for run in runs]
+    return case, nodes, f"{without:.2f}", f"{with_it:.2f}", spread(added, 1)
 
 
 def main():
@@ -159,14 +155,12 @@ def main():
         cases = [x for x in CASES if nodes == 1 or CASES[x][2] == "normalization"]
         print("RESULT", json.dumps(measure(nodes, [x for x in cases if options.only in x])))
         return
-    results = {
-        nodes: run_script(__file__, "--child", "--nodes", nodes, "--only", options.only)
-        for nodes in options.nodes
-    }
+    child = __file__, "--child", "--only", options.only, "--nodes"
+    results = {nodes: [run_script(*child, nodes) for _ in range(RUNS)] for nodes in options.nodes}
     save("equality", results)
     print_table(
-        ["Model", "Nodes", "Each for itself, ms", "Equal, ms", "Added, % (quartiles)"],
-        [row_of(case, nodes, x) for nodes, own in results.items() for case, x in own.items()],
+        ["Model", "Nodes", "Each for itself, ms", "Equal, ms", "Added, %"],
+        [row_of(case, nodes, runs) for nodes, runs in results.items() for case in runs[0]],
     )
 
 
