@@ -77,7 +77,7 @@ class Keras2(Keras3):
         return optimizer.iterations
 
     def rate_or_schedule(self, optimizer: Any) -> Any:
-        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        inner = self.unwrapped(optimizer)
         if isinstance(inner, self.keras.optimizers.legacy.Optimizer):
             return inner._hyper.get("learning_rate", 1.0)
         return inner._learning_rate
@@ -92,10 +92,10 @@ class Keras2(Keras3):
         if isinstance(optimizer, self.keras.optimizers.legacy.Optimizer):
             optimizer._create_all_weights(variables)
         else:
-            getattr(optimizer, "inner_optimizer", optimizer).build(variables)
+            self.unwrapped(optimizer).build(variables)
 
     def optimizer_variables(self, optimizer: Any) -> list[Any]:
-        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        inner = self.unwrapped(optimizer)
         # Unlike Keras 3, it does not count the learning rate, which callbacks change.
         rate = self.rate_or_schedule(optimizer)
         return [*inner.variables(), *([rate] if isinstance(rate, tf.Variable) else [])]
@@ -114,7 +114,7 @@ class Keras2(Keras3):
         return []
 
     def is_built(self, optimizer: Any) -> bool:
-        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        inner = self.unwrapped(optimizer)
         if isinstance(inner, self.keras.optimizers.legacy.Optimizer):
             return bool(inner.variables())
         return bool(getattr(inner, "_built", False))

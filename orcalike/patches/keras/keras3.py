@@ -130,6 +130,10 @@ class Keras3:
         held = (one for layer in self.layers(model)[1:] for one in self.optimizers(layer))
         return list({id(one): one for one in held if id(one) not in own}.values())
 
+    def unwrapped(self, optimizer: Any) -> Any:
+        """A LossScaleOptimizer leaves the updates, and their state, to the one that it wraps."""
+        return getattr(optimizer, "inner_optimizer", optimizer)
+
     def is_built(self, optimizer: Any) -> bool:
         return bool(optimizer.built)
 
@@ -174,7 +178,7 @@ class Keras3:
 
     def built_for(self, optimizer: Any, weights: list[Variable]) -> list[Variable]:
         """Those of the weights for which the optimizer has state, in its own order."""
-        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        inner = self.unwrapped(optimizer)
         places = getattr(inner, self.places_of_weights, None)
         if places is None:  # a legacy optimizer of Keras 2
             return weights
@@ -182,11 +186,11 @@ class Keras3:
         return sorted(own, key=lambda weight: places[inner._var_key(weight)])
 
     def averages_weights(self, optimizer: Any) -> bool:
-        return bool(getattr(getattr(optimizer, "inner_optimizer", optimizer), "use_ema", False))
+        return bool(getattr(self.unwrapped(optimizer), "use_ema", False))
 
     def confine_average(self, optimizer: Any, weights: list[Variable]) -> None:
         """Makes an optimizer that has state for all weights average only those that it trains."""
-        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        inner = self.unwrapped(optimizer)
         pairs = zip(inner._trainable_variables, inner._model_variables_moving_average, strict=True)
         averages = {id(weight): average for weight, average in pairs}
         own = [weight for weight in weights if id(weight) in averages]
@@ -210,25 +214,25 @@ class Keras3:
 
     def steps_taken(self, optimizer: Any) -> Any:
         """A variable that counts steps, where `iterations` counts updates."""
-        return getattr(optimizer, "inner_optimizer", optimizer)._iterations
+        return self.unwrapped(optimizer)._iterations
 
     def rate_or_schedule(self, optimizer: Any) -> Any:
         """`learning_rate` gives only a schedule's present value."""
-        return getattr(optimizer, "inner_optimizer", optimizer)._learning_rate
+        return self.unwrapped(optimizer)._learning_rate
 
     def new_variable(self, value: float) -> Variable:
         return self.keras.Variable([value])
 
     def new_optimizer_like(self, optimizer: Any) -> Any:
         """A schedule goes past the config, since one of the user's often has none."""
-        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        inner = self.unwrapped(optimizer)
         schedule = getattr(inner, "_learning_rate", None)
         if not callable(schedule):
             return type(optimizer).from_config(optimizer.get_config())
         stand_in = self.keras.optimizers.schedules.ExponentialDecay(1.0, 1, 1.0)
         with overriding(inner, "_learning_rate", stand_in):
             new = type(optimizer).from_config(optimizer.get_config())
-        vars(getattr(new, "inner_optimizer", new))["_learning_rate"] = schedule
+        vars(self.unwrapped(new))["_learning_rate"] = schedule
         return new
 
     def updates_linearly(self, optimizer: Any) -> bool:
@@ -244,7 +248,7 @@ class Keras3:
             optimizer.finalize_variable_values(model.trainable_variables)
 
     def averaged_weights(self, model: Model) -> list[Variable]:
-        return getattr(model.optimizer, "inner_optimizer", model.optimizer)._trainable_variables
+        return self.unwrapped(model.optimizer)._trainable_variables
 
     def random_states(self, model: Model) -> list[Any]:
         layers = self.layers(model)
