@@ -111,6 +111,26 @@ def test_rows_get_their_own_numbers(name, bounds):
     np.testing.assert_allclose(np.float64(own), np.float64(whole[first:stop]), rtol=1e-5)
 
 
+STATEFUL = {
+    "gamma": lambda x: draw.gamma([], x),
+    "poisson": lambda x: draw.poisson([], x),
+    "categorical": lambda x: draw.categorical(x, 4),
+    "truncated normal": lambda x: draw.truncated_normal(tf.shape(x)),
+    "integers": lambda x: draw.uniform(tf.shape(x), 0, 1000, tf.int32),
+}
+
+
+@pytest.mark.parametrize("name", STATEFUL)
+def test_so_they_do_from_a_draw_without_a_seed(name):
+    alone, shared = (
+        in_a_share(STATEFUL[name], ThreadCommunicator.group(size)[0], tf.TensorSpec([None, 3]))
+        for size in (1, 2)
+    )
+    whole = alone(X, Share.of(12, 0, 12))
+    np.testing.assert_array_equal(shared(X[5:9], Share.of(4, 5, 12)), whole[5:9])
+    assert not np.array_equal(alone(X, Share.of(12, 0, 12, step=1)), whole)
+
+
 def test_they_cost_only_those_rows():
     """All of this batch's numbers would take 24 GB."""
     total = 2 * 10**9
