@@ -1,96 +1,115 @@
-"""The coordinator's work for each exchange between workers, from 8 to 256 simulated ranks.
+"""The CPU time of the driver and of the coordinator, with up to 400 workers.
 
-The real driver, coordinator and workers run as threads of this process, as in the tests. A batch
-hook makes the workers exchange their stop flags and metrics at every step.
+Both are the real ones, on real Ray. The workers are threads in a few processes. Each runs the real
+loop that takes commands, and then only waits, while rank 0 reports as it does in a fit.
 """
 
-import argparse
-import collections
-import io
-import pickle
-import sys
 import threading
 import time
-from concurrent.futures import Future
-from pathlib import Path
+import uuid
+from types import SimpleNamespace
+from unittest import mock
 
-import keras
-import numpy as np
-import pytest
+import ray
 from reporting import print_table, save
 
 import orcalike
-from orcalike.runtime.ray.coordinator import OrcalikeCoordinator
+from orcalike.protocol.events import Progress
+from orcalike.runtime.ray import group as worker_group
+from orcalike.runtime.ray import process
+from orcalike.runtime.ray.execution import Execution
+from orcalike.runtime.ray.messages import Joined
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from thread_communicator import ThreadCommunicator
-from threaded.cluster import ThreadedCluster
-
-STEPS, BATCH = 4, 256
-MEASURES = ("calls", "bytes", "microseconds")
-_MAX_EXPONENT = 1.1
-work = collections.Counter()
+SIZES = (25, 100, 400)
+HOSTS, TRAINING_S, REPORT_EVERY_S = 4, 20, 0.4
 
 
-class Sizer(pickle.Pickler):
-    def persistent_id(self, value):  # Ray would send a short id for these
-        return "reference" if isinstance(value, Future | threading.Thread) else None
+class StandIn:
+    """In the place of a worker, of its connection and of its communicator."""
+
+    node = "here"
+
+    def __init__(self, rank=0, size=1, has_gpu=False):
+        self.rank = rank
+        self.seat = SimpleNamespace(rank=rank, layout=SimpleNamespace(workers=range(size)))
+        self.seat.layout.formation = "only"
+
+    def run(self, command, group, driver):
+        end = time.monotonic() + command.task
+        while time.monotonic() < end:
+            time.sleep(REPORT_EVERY_S)
+            driver.report(Progress(epoch=0, steps=None, logs={"loss": 0.0}))
+
+    def communicator_for(self, seat, drop_models):
+        return self
+
+    def drop_replicas(self, *, succeeded=True):
+        pass
+
+    drop_altered_replicas = end_command = drop_replicas
 
 
-def measured(method):
-    async def call(*arguments, **options):
-        result = await method(*arguments, **options)
-        Sizer(message := io.BytesIO()).dump((arguments[1:], options, result))
-        work.update(calls=1, bytes=message.tell())
-        return result
-
-    return call
-
-
-def counted(all_reduce):
-    def call(communicator, *arguments):
-        if communicator.rank == 0:
-            work["exchanges"] += 1
-        return all_reduce(communicator, *arguments)
-
-    return call
+@ray.remote(num_cpus=0)
+class Host:
+    def start(self, coordinator, ranks, size):
+        process.Worker = StandIn
+        actor = ray.get_runtime_context().current_actor
+        for rank in ranks:
+            places = {"slot": ("", rank), "node_id": "here", "node": "here"}
+            me = Joined(id=uuid.uuid4().hex, actor=actor, has_gpu=False, **places)
+            server = process.Server(coordinator, StandIn(rank, size), False)
+            threading.Thread(target=server.serve, args=[me], daemon=True).start()
 
 
-def model_creator(config):
-    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
-    model.compile("sgd", "mse", run_eagerly=True)  # tracing would take a second for each rank
-    return model
+def load_with(workers):
+    """The driver's and the coordinator's CPU seconds: for a command, and for a second of it."""
+    plan = SimpleNamespace(processes=workers, resources={})
+    with mock.patch.object(worker_group, "TrainRuns"):
+        group = worker_group.WorkerGroup(orcalike.init(), plan, legacy_keras=False)
+    hosts = [Host.remote() for _ in range(HOSTS)]
+    for number, host in enumerate(hosts):
+        host.start.remote(group.coordinator, range(number, workers, HOSTS), workers)
+    members = group.members
+    while len(members.alive) < workers:
+        list(group.events())
+    members.seated = sorted(members.alive.values(), key=lambda member: member.slot)
+    members.formation = "only"
+
+    def clocks():
+        of_coordinator = group.coordinator.__ray_call__.remote(lambda _: time.process_time())
+        return time.process_time(), ray.get(of_coordinator)
+
+    def cpu_seconds(training_s):
+        before = clocks()
+        execution = Execution(group, SimpleNamespace(task=training_s), None)
+        execution.run(on_event=lambda event: None, wants_pause=lambda: False)
+        return [now - then for now, then in zip(clocks(), before, strict=True)]
+
+    _, short, long = map(cpu_seconds, (0, 0, TRAINING_S))
+    group.close(wait=True)
+    for host in hosts:
+        ray.kill(host)
+    a_second = [(whole - fixed) / TRAINING_S for whole, fixed in zip(long, short, strict=True)]
+    return {"a command": short, "a second": a_second}
 
 
-def measure(cluster, ranks):
-    data = np.ones((STEPS * BATCH, 4), "float32"), np.ones(STEPS * BATCH, "float32")
-    hook = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None)
-    clock = time.pthread_getcpuclockid(cluster.coordinator_thread.ident)
-    with orcalike.Estimator.from_keras(model_creator, num_workers=ranks) as est:
-        work.clear()
-        start = time.clock_gettime(clock)
-        est.fit(data, batch_size=BATCH, callbacks=[hook], verbose=0)
-        work["microseconds"] = 1e6 * (time.clock_gettime(clock) - start)
-        return {name: work[name] / work["exchanges"] for name in MEASURES}
+def print_loads(loads):
+    header = [
+        "Workers",
+        "Driver, ms a command",
+        "Coordinator",
+        "Driver, ms a second",
+        "Coordinator",
+    ]
+    rows = [
+        (workers, *(f"{1e3 * x:.1f}" for x in (*load["a command"], *load["a second"])))
+        for workers, load in loads.items()
+    ]
+    print_table(header, rows)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, nargs="+", default=[8, 16, 32, 64, 128, 256])
-    sizes = parser.parse_args().ranks
-    with pytest.MonkeyPatch.context() as patch:
-        for name in ("submit", "cancel", "next_command", "post", "poll"):
-            patch.setattr(OrcalikeCoordinator, name, measured(getattr(OrcalikeCoordinator, name)))
-        patch.setattr(ThreadCommunicator, "all_reduce", counted(ThreadCommunicator.all_reduce))
-        cluster = ThreadedCluster(patch)
-        cluster.slots = {"first": max(sizes)}
-        with orcalike.init():
-            results = {ranks: measure(cluster, ranks) for ranks in sizes}
+    with orcalike.init():
+        results = {workers: load_with(workers) for workers in SIZES}
     save("coordinator", results)
-    rows = [(n, *(f"{value:,.1f}" for value in one.values())) for n, one in results.items()]
-    print_table(["Ranks", *MEASURES], rows)
-    for name in MEASURES:
-        exponent = np.polyfit(np.log(sizes), np.log([results[n][name] for n in sizes]), 1)[0]
-        print(f"The {name} for each exchange grow with ranks to the power of {exponent:.2f}")
-        if exponent > _MAX_EXPONENT:
-            sys.exit("That is more than linear")
+    print_loads(results)

@@ -109,9 +109,8 @@ def time_steps(cases):
 
         def block_of(steps, rows=rows, shapes=shapes):
             data = tuple(tf.random.normal((steps * rows, *shape)) for shape in shapes)
-            return StepBlock(
-                data=data, count=steps, batch_rows=rows * group.size, own_rows=rows, size=0
-            )
+            shares = (rows,) * group.size
+            return StepBlock(data=data, count=steps, shares=shares, rank=group.rank, size=0)
 
         def seconds(function, block):
             group.min_max([0], "start together")

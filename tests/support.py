@@ -15,6 +15,7 @@ from orcalike.cluster.budget import WORKER_SLOT
 from orcalike.collectives.communicator import SingleProcessCommunicator
 from orcalike.collectives.node import SharedMemoryCommunicator
 from orcalike.collectives.shared_memory import SharedMemory
+from orcalike.data.batches.plans.shuffled import Shuffled
 from orcalike.patches.keras.api import keras_api_of
 
 SEED = 7
@@ -271,3 +272,15 @@ def struck_together(ranks, iteration, folder, strike):
                 strike()
 
     return Strike()
+
+
+def in_row_order_2(monkeypatch, passes):
+    """Gives the first passes over a small table the order in which the fixtures were trained."""
+
+    def positions(plan, pass_number, steps, in_todays_order=Shuffled.positions):
+        if pass_number >= passes:
+            return in_todays_order(plan, pass_number, steps)
+        order = np.random.default_rng((plan.seed, pass_number, 0, 1)).permutation(plan.rows)
+        return order[steps.start * plan.batch_size : steps.stop * plan.batch_size]
+
+    monkeypatch.setattr(Shuffled, "positions", positions)

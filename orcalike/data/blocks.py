@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -30,8 +30,22 @@ class Block:
     size: int
 
 
+class Locality:
+    """Lets any process work beside a block. This one is for a store that has no nodes."""
+
+    def here(self) -> str | None:
+        """The node of the calling process."""
+        return None
+
+    def run_on(self, node: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Returns the function's result. If the node has gone, it runs on another."""
+        return function(*arguments)
+
+
 class BlockStore(abc.ABC):
     """Holds values for the workers, and computes new ones from them."""
+
+    locality = Locality()
 
     @property
     @abc.abstractmethod
@@ -50,12 +64,17 @@ class BlockStore(abc.ABC):
 
     @abc.abstractmethod
     def submit(
-        self, function: Callable[..., Any], *arguments: Any, results: int = 1, rebuilds: int = 3
+        self,
+        function: Callable[..., Any],
+        *arguments: Any,
+        results: int = 1,
+        rebuilds: int = 3,
+        node: str | None = None,
     ) -> list[Ref]:
         """Starts a task, which gets the value of each argument that is a `Ref`.
 
         A function with several results returns a list. If they are lost with their node, the task
-        runs again, up to `rebuilds` times.
+        runs again, up to `rebuilds` times. It runs on `node` if that has room.
         """
 
     @abc.abstractmethod
@@ -66,7 +85,7 @@ class BlockStore(abc.ABC):
     def readers_of(self, df: "DataFrame") -> contextlib.AbstractContextManager[Readers]:
         """Has Spark compute the DataFrame once."""
 
-    def for_workers(self, references: list[Ref]) -> Sequence[Ref]:
+    def for_workers(self, references: list[Ref]) -> list[Ref]:
         """The same references, in a form that is cheap to send to many workers."""
         return references
 

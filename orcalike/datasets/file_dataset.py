@@ -33,6 +33,7 @@ Code = SerializedCode[Decoder] | None
 _FILES_TO_LEARN_TYPES = 8
 _FILES_SHOWN = 5
 _PART_BYTES = 4 * 2**20
+_FEW_ROWS = 16  # in a file that may be read again for each of them
 
 
 class FileDataset(ProvidesSource):
@@ -178,25 +179,37 @@ class FileDataset(ProvidesSource):
 
     def _source(self) -> "_FileSource":
         code = serialize(self._decode, {"decode": self._decode}) if self._decode else None
-        schema, raw, decoded, sampled = pa.schema([]), 0, 0, 0
+        schema = pa.schema([])
+        raw = decoded = most_rows = 0
         stride = max(len(self._files) // _FILES_TO_LEARN_TYPES, 1)
         # Directories often differ, so the sample is spread out. It grows until it has a row.
-        for file in (file for start in range(stride) for file in self._files[start::stride]):
+        spread = (file for start in range(stride) for file in self._files[start::stride])
+        for sampled, file in enumerate(spread, 1):
             table = _read_file(file, self._decode)
             schema = widened(schema, table.schema, file)
-            raw, decoded, sampled = raw + file.size, decoded + table.nbytes, sampled + 1
+            raw += file.size
+            decoded += table.nbytes
+            most_rows = max(most_rows, table.num_rows)
             if len(schema) and sampled >= _FILES_TO_LEARN_TYPES:
                 break
         if not len(schema):
             raise DataError("`decode` returned no row for any file. Check what it returns.")
-        return _FileSource(self._files, code, schema, decoded / max(raw, 1))
+        return _FileSource(self._files, code, schema, decoded / max(raw, 1), most_rows)
 
 
 class _FileSource(LazyTableSource):
-    """The decoded rows of a FileDataset. `growth` is their size over the size of the files."""
+    """The decoded rows of a FileDataset.
 
-    def __init__(self, files: list[File], code: Code, schema: pa.Schema, growth: float) -> None:
-        self._files, self._code = files, code
+    A sample of the files gives `growth`, the size of the rows over that of the files, and the
+    `most_rows` of one file.
+    """
+
+    def __init__(
+        self, files: list[File], code: Code, schema: pa.Schema, growth: float, most_rows: int
+    ) -> None:
+        self._files = files
+        self._code = code
+        self._most_rows = most_rows
         self._sizes = [int(file.size * growth) + 1 for file in files]
         tasks = []
         for group in grouped_by_size(range(len(files)), _PART_BYTES, self._sizes.__getitem__):
@@ -204,23 +217,20 @@ class _FileSource(LazyTableSource):
             tasks.append(ReadTask(read, sum(self._sizes[number] for number in group)))
         super().__init__(LazyTable(schema, tuple(tasks)))
 
-    def lazy_blocks(self, columns: Sequence[str]) -> LazyBlocks:
+    def lazy_blocks(self, columns: Sequence[str]) -> LazyBlocks | None:
+        if self._most_rows > _FEW_ROWS:
+            return None
         schema = self.lazy_table.select(columns).schema
-        return LazyBlocks(
-            read=functools.partial(_read_one, self._code, self._files, schema),
-            count=len(self._files),
-            size=sum(self._sizes),
-            largest=max(self._sizes),
-        )
+        reads = [functools.partial(_read_one, self._code, file, schema) for file in self._files]
+        return LazyBlocks(reads=reads, size=sum(self._sizes))
 
 
-def _read_one(code: Code, files: list[File], schema: pa.Schema, number: int) -> pa.Table:
-    return conform(_read_file(files[number], code.loaded if code else None), schema, files[number])
+def _read_one(code: Code, file: File, schema: pa.Schema) -> pa.Table:
+    return conform(_read_file(file, code.loaded if code else None), schema, file)
 
 
 def _read_group(code: Code, files: list[File], schema: pa.Schema) -> Iterator[pa.Table]:
-    tables = [_read_one(code, files, schema, number) for number in range(len(files))]
-    yield pa.concat_tables(tables).combine_chunks()
+    yield pa.concat_tables(_read_one(code, file, schema) for file in files).combine_chunks()
 
 
 def _read_file(file: File, decode: Decoder | None) -> pa.Table:

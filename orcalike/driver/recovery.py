@@ -53,6 +53,7 @@ class RecoveryLoop:
         # This comes first, because a group that no longer fits would hold the CPUs for reading.
         call.lease = self._workers.lease(is_recovering=is_recovering)
         call.blocks = self._workers.runtime.blocks()
+        call.inputs.most_workers = call.inputs.most_workers or self._workers.most
         if not call.inputs.feeds:
             self._nodes_with_data = call.blocks.nodes()
             self._has_lost_worker = False

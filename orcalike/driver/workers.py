@@ -47,6 +47,11 @@ class Workers:
         self.count = runtime.expected_workers()
         return runtime
 
+    @property
+    def most(self) -> int:
+        """The top of the range that the user has asked for, or else as many as there are."""
+        return self.request.count or self.count
+
     def lease(self, *, is_recovering: bool = False) -> Lease:
         lease = self.runtime.lease(is_recovering=is_recovering)
         if not is_recovering:

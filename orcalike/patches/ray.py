@@ -9,6 +9,7 @@ from typing import Any
 
 import ray
 import ray.cloudpickle
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orcalike.errors import ClusterError
 from orcalike.patches.tools import check_private_names, replacing
@@ -101,6 +102,11 @@ def diverting_output(take: Callable[[dict[str, Any]], bool]) -> contextlib.Abstr
 def draining_node_ids() -> set[str]:
     """`ray.nodes` does not show which nodes have been given notice."""
     return set(ray._private.state.state.get_draining_nodes())
+
+
+def preferring(node: str) -> NodeAffinitySchedulingStrategy:
+    """With the public `soft` alone, a task would wait for ever for a node that is full."""
+    return NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
 
 
 def autoscaling_coordinator() -> Any:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from orcalike.data.batches.readings import Reading
+from orcalike.data.batches.creators.readings import Reading
 from orcalike.data.batches.steps import Feed
 from orcalike.data.batches.stream_feed import StreamFeed
 from orcalike.errors import ArgumentError

@@ -38,6 +38,8 @@ class TimeSplit:
         communicating: In exchanging gradients and metrics.
         waiting_for_data: In waiting for the worker's own rows.
         waiting_for_slowest: In waiting for other workers to come to an exchange.
+        reading_ahead: The CPU time of the thread that makes a table's batches. It overlaps with
+            the others, and slows them on a worker that has one core.
         slowest_rank: The worker for which the others waited most.
         slowest_node: The address of that worker's node.
     """
@@ -46,6 +48,7 @@ class TimeSplit:
     communicating: float
     waiting_for_data: float
     waiting_for_slowest: float
+    reading_ahead: float
     slowest_rank: int
     slowest_node: str = ""
 
@@ -123,4 +126,4 @@ class DriverLink(Link):
         """The driver's, as last heard."""
 
     def check_wanted(self) -> None:
-        """Raises if the driver has cancelled the command."""
+        """Raises if the driver has cancelled the command. It may be called often."""

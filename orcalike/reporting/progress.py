@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from orcalike.data.batches.shuffle import MIN_WINDOWS, POOL_BYTES, WINDOW_BYTES
-from orcalike.data.batches.table_feed import TableFeed
 from orcalike.errors import ArgumentError, warn
 from orcalike.protocol.events import Progress
 from orcalike.reporting.notebook import Panel, in_notebook
@@ -18,7 +16,6 @@ from orcalike.utils.checks import counted
 _LARGE_TABLE_ROWS = 10_000
 _FEW_STEPS, _FEW_UPDATES = 10, 100
 _MANY_UPDATES, _SMALL_BATCH = 1_000_000, 512
-_MANY_SHARING = 8
 _LINE_EVERY_S = 30
 _VALUES_SHOWN = 5  # of a metric that has several
 _LONG_WAIT_S, _STARVING_SHARE = 3, 0.5
@@ -42,17 +39,6 @@ def warn_of_batch_size(rows: int, batch_size: int, steps: int, epochs: int) -> N
         warn(
             f"{facts} {updates:,} tiny updates, whose fixed cost will be most of the time. Raise "
             "`batch_size`, to 4,096 for example, and the learning rate with it."
-        )
-
-
-def warn_of_shared_pools(feed: TableFeed, workers: int) -> None:
-    """Every worker that serves a pool fetches all of its blocks."""
-    sharing = workers // max(feed.memory // POOL_BYTES, MIN_WINDOWS * WINDOW_BYTES // POOL_BYTES)
-    if feed.shuffle and feed.table.size > feed.memory and sharing >= _MANY_SHARING:
-        warn(
-            f"With {workers} workers, {sharing} of them fetch each block of the table, which loads "
-            f'the network and the driver. Pass `shuffle_memory="{workers * POOL_BYTES >> 20}m"` to '
-            "`orcalike.init`, so that each has its own. That changes the order of the rows."
         )
 
 

@@ -7,6 +7,7 @@ import collections
 import datetime
 import io
 import json
+import re
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from orcalike.data.batches.plans.base import ORDER_VERSION
 from orcalike.errors import ModelError, reported_as
 from orcalike.model.signature import TensorSpecs
 from orcalike.shipping.user_objects import FACTORIES, MAPPINGS
@@ -135,13 +137,23 @@ def read(file: IO[bytes], name: str) -> Checkpoint:
             is_built=True,
         )
         position = TrainingPosition(**fields.pop("bookmark"))
-        if index["format_version"] < 3 and position.step_in_pass:
+        if not position.step_in_pass:
+            position = replace(position, order_version=ORDER_VERSION)
+        elif index["format_version"] < 3:
             position = replace(position, order_version=1)
+        fields["data"] = _without_memory(fields["data"])
         lineage = fields.get("lineage")
         if lineage:
             lineage.pop("run", None)  # of version 3; now the file's name tells it
+            for fit in lineage["earlier_fits"]:
+                fit["data"] = _without_memory(fit["data"])
             fields["lineage"] = Lineage(**lineage)
         return Checkpoint(state=state, position=position, **fields)
+
+
+def _without_memory(fingerprint: str) -> str:
+    """Row orders 1 and 2 depended on `shuffle_memory`, which a table's fingerprint then named."""
+    return re.sub(r"shuffled in \d+ bytes", "shuffled", fingerprint)
 
 
 def _arrays_in(learned: dict[str, Any]) -> Arrays:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from orcalike.data.batches.readings import Reading
-from orcalike.data.batches.shuffle import ORDER_VERSION
+from orcalike.data.batches.creators.readings import Reading
+from orcalike.data.batches.plans.base import ORDER_VERSION
 
 Logs = dict[str, Any]
 

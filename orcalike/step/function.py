@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from orcalike.collectives.communicator import COLLECTIVE
-from orcalike.data.batches.shuffle import share_of
 from orcalike.data.batches.steps import StepBlock
 from orcalike.errors import DataError
 from orcalike.model.building.seeding import derive_seed, seeded
@@ -71,7 +70,7 @@ class StepFunction:
 
     def __call__(self, block: StepBlock) -> Logs:
         check_stateful_rows(self._stateful_rows, block.batch_rows)
-        share = share_in(block, self.steps)
+        share = share_in(block)
         first = block.first
         stop = first + block.count
         if self._loops:
@@ -157,10 +156,9 @@ class StepFunction:
         return own_step(self.steps, batch, share)
 
 
-def share_in(block: StepBlock, steps: GlobalBatch) -> Share:
+def share_in(block: StepBlock) -> Share:
     """For the first step of the block's data."""
-    first, _ = share_of(block.batch_rows, steps.group.rank, steps.group.size)
-    return Share.of(block.own_rows, first, block.batch_rows, block.number)
+    return Share.of(block.own_rows, block.first_place, block.batch_rows, block.number)
 
 
 def own_step(steps: GlobalBatch, batch: tuple[Any, ...], share: Share) -> Logs:

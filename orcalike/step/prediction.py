@@ -20,7 +20,7 @@ def prediction_in_shares(
     function = prediction_function(steps.model, input_spec, outputs, around)
 
     def predict(block: StepBlock) -> list[Any]:
-        share = share_in(block, steps)
+        share = share_in(block)
         results = []
         for step in range(block.count):
             rows = slice_rows(block.data[0], step * block.stride, (step + 1) * block.stride)

@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from orcalike.collectives.communicator import Communicator, Operation, SingleProcessCommunicator
-from orcalike.data.batches.shuffle import share_size
 from orcalike.data.batches.steps import StepBlock
 from orcalike.model.running.rows import slice_rows
 from orcalike.model.statistics import kept_variables, local_statistics
@@ -32,7 +31,7 @@ from orcalike.utils.phases import logger
 
 T = TypeVar("T")
 
-# From the first ranks. Uneven shares show a wrong weighting, and few rows need little memory.
+# From the first ranks that have rows. Uneven shares show a wrong weighting.
 _ROWS = (4, 3, 1)
 
 
@@ -46,11 +45,11 @@ class Trial:
         self._function = function
         self._block = block
         self._api = keras_api_of(model)
-        self._counts = [
-            min(share_size(block.batch_rows, rank, guard.size), most)
-            for rank, most in enumerate((*_ROWS, *[0] * guard.size)[: guard.size])
-        ]
-        self._counts[1] -= self._counts[0] == self._counts[1] > 1
+        givers = [rank for rank, rows in enumerate(block.shares) if rows]
+        self._counts = counts = [0] * guard.size
+        for rank, most in zip(givers, _ROWS, strict=False):
+            counts[rank] = min(block.shares[rank], most)
+        counts[givers[1]] -= counts[givers[0]] == counts[givers[1]] > 1
         self._own = self._counts[guard.rank]
         self._total = sum(self._counts)
         local = set(map(id, local_statistics(model, self._steps.batch_norm)))

@@ -133,9 +133,8 @@ class Replica:
             self.sync.forget_scans()
 
     def open(self, feed: Feed, first_pass: int = 0) -> BatchReader:
-        group = self.communicator
         with phase(f"opening `{feed.argument}`"):
-            return feed.open(group.rank, group.size, self.factory.seed, first_pass)
+            return feed.open(self.communicator, self.factory.seed, first_pass)
 
     def signature_for(self, reader: Scanner) -> Signature:
         """Builds the model for the reader's batches, and checks the two against each other."""

@@ -12,11 +12,11 @@ from orcalike.utils import timeline
 
 
 class Stopwatch:
-    """Times one epoch on one worker, which adds its waits to `waiting_for_data`."""
+    """Times one epoch on one worker, which adds to `waiting_for_data` and `reading_ahead`."""
 
     def __init__(self, group: Communicator) -> None:
         self._group = group
-        self.waiting_for_data = 0.0
+        self.waiting_for_data = self.reading_ahead = 0.0
         self._began = time.monotonic()
         self._before = group.time_spent()
 
@@ -27,17 +27,18 @@ class Stopwatch:
     def split(self) -> TimeSplit:
         """A collective. The worker that spends least time in collectives is the one waited for."""
         group = self._group
-        table = np.zeros((group.size, 4))
+        table = np.zeros((group.size, 5))
         spent = np.subtract(group.time_spent(), self._before)
-        table[group.rank] = self.seconds, self.waiting_for_data, *spent
+        table[group.rank] = self.seconds, self.waiting_for_data, self.reading_ahead, *spent
         (table,) = group.sum([table], "compare their times")
-        seconds, for_data, exchanging, waiting = table.T
+        seconds, for_data, reading, exchanging, waiting = table.T
         in_collectives = exchanging + waiting
         return TimeSplit(
             computing=float((seconds - for_data - in_collectives).mean()),
             communicating=float(exchanging.min()),
             waiting_for_data=float(for_data.mean()),
             waiting_for_slowest=float(in_collectives.mean() - exchanging.min()),
+            reading_ahead=float(reading.mean()),
             slowest_rank=int(in_collectives.argmin()),
         )
 

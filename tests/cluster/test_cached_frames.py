@@ -70,8 +70,8 @@ def test_the_blocks_are_freed_after_unpersist_and_read_again_when_lost(context, 
     df = spark.range(0, 200_000, 1, 1).selectExpr("array(sin(id), 1, 2, 3) features", "1.0f label")
     est = estimator(regressor)
     expected = est.evaluate(df.cache(), 50_000, verbose=0)
-    blocks = kept_tables(warm_groups_of(context).blocks)._kept[-1].table.load.references
-    blocks[0] = RayRef(ray.remote(lambda: 1 / 0).remote())  # as if lost
+    blocks = kept_tables(warm_groups_of(context).blocks)._kept[-1].table.entries
+    blocks[0].read.reference = RayRef(ray.remote(lambda: 1 / 0).remote())  # as if lost
     del blocks
     assert est.evaluate(df, 50_000, verbose=0) == expected
     assert len(conversions) == 2

@@ -18,7 +18,7 @@ from support import assert_same_logs, assert_same_weights, batches_of, embedder
 import orcalike
 from orcalike.collectives import rendezvous, shared_memory
 from orcalike.collectives.communicator import PeerLost
-from orcalike.data.batches.creator_feed import creator_feed
+from orcalike.data.batches.creators.feed import creator_feed
 from orcalike.model.building.factory import ModelFactory
 from orcalike.patches import tensorflow
 from orcalike.protocol.commands import CallbackSetup, Fit, FitOptions

@@ -20,8 +20,9 @@ from support import (
 )
 
 from orcalike import ArgumentError, DataError, Estimator
-from orcalike.data.batches import holdout
+from orcalike.data.batches import random_split, views
 from orcalike.data.sources import in_memory
+from orcalike.state.checkpoint import from_bytes
 
 pytestmark = pytest.mark.low_priority
 
@@ -46,12 +47,26 @@ def test_a_split_depends_on_the_seed_and_not_on_order_or_blocks(options, monkeyp
 
 
 def test_equal_rows_are_divided_too_and_a_large_table_in_buckets(monkeypatch):
-    monkeypatch.setattr(holdout, "_BUCKET_ROWS", 700)
+    monkeypatch.setattr(random_split, "_BUCKET_ROWS", 700)
     ids = np.arange(2000) % 4
     seen = visits_after_split(ids)[:4]
     assert sum(seen) == 2 * 1500
     assert all(700 < count < 800 for count in seen)
+    monkeypatch.setattr(in_memory, "_BLOCK_BYTES", 1000)
+    monkeypatch.setattr(views, "_SECTION_ROWS", 300)
     assert visits_after_split(np.sort(ids))[:4] == seen
+
+
+@pytest.mark.parametrize(("bucket_rows", "expected"), [(2**24, 2459307230), (700, 2752187697)])
+def test_a_split_is_as_in_earlier_releases(bucket_rows, expected, monkeypatch, tmp_path):
+    monkeypatch.setattr(random_split, "_BUCKET_ROWS", bucket_rows)
+    monkeypatch.setattr(views, "_SECTION_ROWS", 900)
+    monkeypatch.setattr(in_memory, "_BLOCK_BYTES", 3000)
+    rows = table(id=np.random.default_rng(0).integers(1500, size=3000), label=np.zeros(3000))
+    est = estimator(visit_counter, config={"ids": 1500}, model_dir=tmp_path)
+    est.fit(rows, 1, 3000, validation_split=0.3, verbose=0)
+    newest = max(tmp_path.glob("checkpoint-*"))
+    assert f"part {expected} of" in from_bytes(newest.read_bytes(), "").data
 
 
 def test_a_loaded_model_keeps_its_split_and_scores_the_rest(tmp_path):

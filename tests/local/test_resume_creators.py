@@ -7,7 +7,7 @@ import tensorflow as tf
 from support import assert_same_weights, classified_rows, estimator, small_regressor
 
 import orcalike
-from orcalike.data.batches.readings import fingerprints_of
+from orcalike.data.batches.creators.readings import fingerprints_of
 
 pytestmark = [
     pytest.mark.low_priority,

@@ -12,6 +12,7 @@ from support import (
     classified_rows,
     classifier,
     estimator,
+    in_row_order_2,
     regressor,
     small_regressor,
     table,
@@ -174,8 +175,9 @@ def test_save_load_and_fit_equal_a_fit_that_never_stopped(tmp_path, creator, sav
     assert_same_weights(loaded, est, 0)
 
 
-def test_what_format_version_4_stored_still_trains_on():
+def test_what_format_version_4_stored_still_trains_on(monkeypatch):
     """The file holds `with_lora` after two epochs of this fit."""
+    in_row_order_2(monkeypatch, passes=2)
     rows, options = table(features=X, label=Y, weight=Y + 1.0), {"batch_size": 8, "verbose": 0}
     loaded = Estimator.load(
         Path(__file__).parents[1] / "fixtures" / "model-v4.keras", num_workers=0

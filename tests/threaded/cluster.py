@@ -189,7 +189,7 @@ class ThreadedCluster:
         for worker in [one for group in self.groups for one in group.workers if one.node == name]:
             worker.kill("killed")
 
-    def _start(self, legacy_keras):
+    def _start(self, legacy_keras, workers):
         self.groups.append(Group(self))
         return self.groups[-1]
 

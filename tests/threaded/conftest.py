@@ -6,6 +6,7 @@ import pytest
 
 import orcalike
 from orcalike.reporting import progress
+from orcalike.runtime.ray.warm_groups import warm_groups_of
 from threaded.cluster import ThreadedCluster
 
 
@@ -22,3 +23,16 @@ def cluster():
 @pytest.fixture
 def context():
     return orcalike.init()
+
+
+@pytest.fixture
+def nodes(cluster, monkeypatch):
+    """Sets the number of workers that each node can hold. No earlier group is on these nodes."""
+    monkeypatch.setattr(cluster, "draining", set())
+    monkeypatch.setattr(cluster, "groups", [])
+
+    def set_slots(**slots):
+        warm_groups_of(orcalike.init()).close(wait=True)
+        monkeypatch.setattr(cluster, "slots", slots)
+
+    return set_slots

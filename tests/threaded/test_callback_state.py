@@ -9,7 +9,14 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from support import assert_same_weights, classified_rows, estimator, regressor, with_dropout
+from support import (
+    assert_same_weights,
+    classified_rows,
+    estimator,
+    in_row_order_2,
+    regressor,
+    with_dropout,
+)
 
 import orcalike
 from threaded.cluster import die
@@ -160,8 +167,9 @@ def test_new_settings_hold_and_a_best_score_lasts_only_if_it_means_the_same(
     assert (patient.patience, patient.stopped_epoch) == (5, epochs - 1)
 
 
-def test_what_format_versions_4_and_5_stored_and_settings_in_version_3(tmp_path):
+def test_what_format_versions_4_and_5_stored_and_settings_in_version_3(tmp_path, monkeypatch):
     """All hold `with_dropout` after two of nine epochs, under `never_better(patience=2)`."""
+    in_row_order_2(monkeypatch, passes=2)
     for name in ("checkpoint-v3-early-stopping.npz", "checkpoint-v4.npz", "checkpoint-v5.npz"):
         (folder := tmp_path / name).mkdir()
         shutil.copy(Path(__file__).parents[1] / "fixtures" / name, folder / "checkpoint-000001.npz")

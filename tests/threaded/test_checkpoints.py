@@ -1,7 +1,6 @@
 """A new estimator goes on from a `model_dir` as if nothing had happened."""
 
 import contextlib
-import dataclasses
 import re
 import shutil
 import time
@@ -227,12 +226,12 @@ def test_what_format_version_2_stored_still_opens(tmp_path):
     assert_adapted_like_keras(loaded.get_model(), TABLE)
 
 
-def test_a_released_checkpoint_finishes_its_epoch_in_the_old_order(tmp_path, context, monkeypatch):
-    """It has taken 4 of 12 steps, with a shuffle memory of 128 rows."""
-    settings = dataclasses.replace(context.settings, shuffle_memory=64 * 128)
-    monkeypatch.setattr(context, "settings", settings)
+def test_a_checkpoint_from_inside_an_old_order_starts_its_epoch_again(tmp_path):
+    """It has taken 4 of 12 steps of 50 rows."""
     fixture = Path(__file__).parents[1] / "fixtures" / "checkpoint-v2-inside-an-epoch.npz"
     shutil.copy(fixture, tmp_path / "checkpoint-000001.npz")
     est = estimator(visit_counter, config={"ids": 600}, model_dir=tmp_path)
-    est.fit((np.arange(600), np.zeros(600, "f4")), 2, 50, resume=True, verbose=0)
-    assert visits(est) == [2] * 600
+    with pytest.warns(orcalike.OrcalikeWarning, match="orcalike shuffles.*epoch 1 starts from its"):
+        est.fit((np.arange(600), np.zeros(600, "f4")), 2, 50, resume=True, verbose=0)
+    assert sorted(visits(est)) == [2] * 400 + [3] * 200
+    assert int(est.get_model().optimizer.iterations) == 4 + 2 * 12

@@ -19,6 +19,8 @@ from support import (
     smooth_classifier,
 )
 
+from orcalike.data.batches.fetching import take
+from orcalike.data.batches.manifest import Entry
 from orcalike.data.batches.table_feed import TableFeed
 
 X, Y = classified_rows(61)
@@ -67,18 +69,18 @@ def test_mixed_precision_skips_the_same_overflowing_steps_as_keras():
 @pytest.fixture
 def loaded_blocks(monkeypatch):
     """Cuts tables into blocks of 10 rows, and notes which of them each worker loads."""
-    loads, opened = collections.defaultdict(set), TableFeed.open
+    loads, opened = collections.defaultdict(list), TableFeed.open
 
-    def noting(feed, rank, *arguments):
-        whole = feed.table.take(np.arange(feed.table.rows))
+    def noting(feed, group, *arguments):
+        whole = take(feed.table, np.arange(feed.table.rows))
 
-        def load(number):
-            loads[rank].add(number)
-            return whole.slice(10 * number, 10)
+        def entry(number):
+            block = whole.slice(10 * number, 10)
+            return Entry(lambda: loads[group.rank].append(number) or block, len(block))
 
-        offsets = np.r_[0 : whole.num_rows : 10, whole.num_rows]
-        table = dataclasses.replace(feed.table, load=load, offsets=offsets)
-        return opened(dataclasses.replace(feed, table=table), rank, *arguments)
+        entries = list(map(entry, range(-(-whole.num_rows // 10))))
+        table = dataclasses.replace(feed.table, entries=entries)
+        return opened(dataclasses.replace(feed, table=table), group, *arguments)
 
     monkeypatch.setattr(TableFeed, "open", noting)
     return loads
@@ -88,7 +90,7 @@ def test_in_evaluation_a_worker_loads_only_its_own_blocks(loaded_blocks):
     (x, y), est = classified_rows(125), estimator(smooth_classifier, 3)
     expected = plain_twin(est, smooth_classifier).evaluate(x, y, 6, 0, return_dict=True)
     assert_same_logs(est.evaluate((x, y), 6, verbose=0), expected)
-    assert loaded_blocks == {0: {0, 1, 2, 3, 12}, 1: {4, 5, 6, 7, 12}, 2: {8, 9, 10, 11, 12}}
+    assert loaded_blocks == {0: [0, 1, 2, 3, 12], 1: [4, 5, 6, 7, 12], 2: [8, 9, 10, 11, 12]}
 
 
 @settings(max_examples=6)
@@ -127,10 +129,14 @@ def test_a_step_with_a_branch_gets_the_usual_executor():
     assert_trains_like_keras(creator, (X, Y), 2, 10)
 
 
-def test_later_passes_over_a_small_table_keep_their_order(loaded_blocks):
+def test_later_passes_keep_their_order_and_load_nothing(loaded_blocks):
     at_once, one_by_one = estimator(smooth_classifier), estimator(smooth_classifier)
     for _ in range(3):
         one_by_one.fit((X, Y), 1, 8, verbose=0)
+    loaded_blocks.clear()
     at_once.fit((X, Y), 3, 8, verbose=0)
     assert_same_weights(at_once, one_by_one, 0)
-    assert loaded_blocks == {rank: set(range(7)) for rank in (0, 1)}
+    assert [len(set(own)) for own in loaded_blocks.values()] == list(
+        map(len, loaded_blocks.values())
+    )
+    assert set().union(*loaded_blocks.values()) == set(range(7))

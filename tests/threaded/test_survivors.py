@@ -20,26 +20,14 @@ from support import (
 )
 
 import orcalike
-from orcalike.runtime.ray.warm_groups import warm_groups_of
-from orcalike.worker.loops import fit_loop
+from orcalike.runtime.ray import execution
+from orcalike.runtime.ray.members import Members
+from orcalike.worker.loops import fit_loop, step_loop
 from threaded.cluster import die
 from threaded.faults import StepLog, fault, slow_steps, snapshot_each_step
 
 X, Y = classified_rows(60)
 OPTIONS = {"epochs": 3, "batch_size": 10, "verbose": 0}
-
-
-@pytest.fixture
-def nodes(cluster, monkeypatch):
-    """Sets the number of workers that each node can hold. No earlier group is on these nodes."""
-    monkeypatch.setattr(cluster, "draining", set())
-    monkeypatch.setattr(cluster, "groups", [])
-
-    def set_slots(**slots):
-        warm_groups_of(orcalike.init()).close(wait=True)
-        monkeypatch.setattr(cluster, "slots", slots)
-
-    return set_slots
 
 
 def with_all_kinds_of_state(config):
@@ -261,3 +249,17 @@ def test_after_sigterm_a_fit_commits_and_goes_on_if_the_programs_handler_returns
     assert log.steps(0) == list(range(1, 31))
     assert_same_weights(est, calm, 0)
     assert_same_logs(history, expected)
+
+
+def test_workers_that_report_progress_are_not_asked_if_they_live(monkeypatch):
+    asked, check_alive = [], Members.check_alive
+
+    def noting(members, seated=True, **options):
+        asked.append(seated)
+        return check_alive(members, seated=seated, **options)
+
+    monkeypatch.setattr(Members, "check_alive", noting)
+    monkeypatch.setattr(execution, "seconds_between_checks", lambda workers: 0)
+    monkeypatch.setattr(step_loop, "_REPORT_EVERY_S", 0)
+    estimator(regressor).fit((X, Y), 1, 5, callbacks=[slow_steps()], verbose=0)
+    assert asked.count(False) >= 3

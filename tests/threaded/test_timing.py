@@ -6,7 +6,7 @@ import time
 
 import keras
 import pytest
-from support import classified_rows, estimator, regressor
+from support import classified_rows, estimator, regressor, table
 
 import orcalike
 from orcalike.utils import timeline
@@ -41,6 +41,18 @@ def test_a_slow_input_counts_as_waiting_for_data():
     split = estimator(regressor, 1).fit(slow_creator, 2, 8, verbose=0).time_split[1]
     assert split.waiting_for_data > NAP_S
     assert split.waiting_for_data > split.communicating + split.waiting_for_slowest
+
+
+def test_the_work_of_a_transform_counts_as_reading_ahead():
+    def busy(batch):
+        end = time.thread_time() + NAP_S / 4
+        while time.thread_time() < end:
+            pass
+        return {"features": batch["features"]}
+
+    est = estimator(regressor, 1, transform=busy)
+    split = est.fit(table(features=X, label=Y), 2, 24, verbose=0).time_split[1]
+    assert NAP_S / 4 <= split.reading_ahead < NAP_S
 
 
 def test_the_profile_has_every_rank_on_one_clock(tmp_path):

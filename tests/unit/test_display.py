@@ -1,15 +1,12 @@
-import dataclasses
 import warnings
 
 import numpy as np
 import pytest
 
 from orcalike import History, OrcalikeWarning
-from orcalike.data.batches.materialize import MaterializedTable
-from orcalike.data.batches.table_feed import TableFeed
 from orcalike.datasets import FileDataset, TabularDataset
 from orcalike.protocol.events import Progress
-from orcalike.reporting.progress import Display, warn_of_batch_size, warn_of_shared_pools
+from orcalike.reporting.progress import Display, warn_of_batch_size
 
 
 def show_an_epoch(display):
@@ -66,16 +63,6 @@ def test_datasets_show_their_rows_as_text(tmp_path):
     assert "&lt;script&gt;<span>$</span>1" in table
     assert "&lt;i&gt;.csv" in FileDataset.from_files(path)._repr_html_()
     assert ">2.5</td>" in History([(0, {"loss": 2.5})])._repr_html_()
-
-
-@pytest.mark.filterwarnings("error")
-def test_many_workers_on_one_pool_are_told_what_to_set():
-    table = MaterializedTable(binding=None, offsets=None, size=2**40)
-    feed = TableFeed(table, 4096, "data", shuffle=True, memory=2**28)
-    with pytest.warns(OrcalikeWarning, match='8 of them fetch.*shuffle_memory="2048m"'):
-        warn_of_shared_pools(feed, 32)
-    warn_of_shared_pools(feed, 31)
-    warn_of_shared_pools(dataclasses.replace(feed, memory=2**31), 32)
 
 
 @pytest.mark.parametrize(("rows", "rate"), [(1, "0.025"), (100, "2.5"), (399, "10"), (0, "0")])

@@ -85,7 +85,7 @@ def test_accumulation_communicates_once_an_update():
     model = created(smooth_classifier, {"gradient_accumulation_steps": 8})
     data = tuple(map(tf.constant, classified_rows(40)))
     step = step_function(model, collectives)
-    step(StepBlock(data=data, count=20, batch_rows=4, own_rows=2, size=0))
+    step(StepBlock(data=data, count=20, shares=(2, 2), rank=0, size=0))
     assert int(calls) == 2
 
 

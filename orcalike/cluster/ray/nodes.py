@@ -28,6 +28,10 @@ def this_node() -> str:
     return f"node:{ray.util.get_node_ip_address()}"
 
 
+def this_node_id() -> str:
+    return ray.get_runtime_context().get_node_id()
+
+
 def nodes_with_cpus() -> dict[str, str]:
     """A label selector. Ray would put what holds no CPU on a head that offers none."""
     closed = [node for node, resources in live_nodes_by_id().items() if not resources.get("CPU")]

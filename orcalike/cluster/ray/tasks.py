@@ -6,7 +6,8 @@ from typing import Any
 
 import ray
 
-from orcalike.cluster.ray.nodes import NODE_LABEL
+from orcalike.cluster.ray.nodes import NODE_LABEL, this_node_id
+from orcalike.patches.ray import preferring
 from orcalike.utils.references import Ref
 from orcalike.utils.timeouts import FETCH_TIMEOUT_S
 
@@ -29,10 +30,20 @@ def put(value: Any) -> RayRef:
 
 
 def submit(
-    function: Callable[..., Any], *arguments: Any, results: int = 1, rebuilds: int = 3
+    function: Callable[..., Any],
+    *arguments: Any,
+    results: int = 1,
+    rebuilds: int = 3,
+    node: str | None = None,
+    cpus: float = 1,
 ) -> list[RayRef]:
-    name = f"orcalike.{function.__name__.lstrip('_')}"
-    task = _call.options(name=name, num_returns=results, max_retries=rebuilds)
+    task = _call.options(
+        name=f"orcalike.{function.__name__.lstrip('_')}",
+        num_returns=results,
+        num_cpus=cpus,
+        max_retries=rebuilds,
+        scheduling_strategy="DEFAULT" if node in (None, this_node_id()) else preferring(node),
+    )
     unwrapped = (one.reference if isinstance(one, RayRef) else one for one in arguments)
     references = task.remote(function, *unwrapped)
     return list(map(RayRef, references if results > 1 else [references]))

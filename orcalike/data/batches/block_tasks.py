@@ -1,5 +1,6 @@
-"""Computes something of each block of a materialized table, in tasks."""
+"""Computes something of each block of a table, in tasks on the nodes that hold them."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,25 +8,28 @@ import numpy as np
 import pyarrow as pa
 
 from orcalike.cluster.failures import explaining_task_failures
-from orcalike.data.batches.materialize import MaterializedTable
+from orcalike.data.batches.manifest import Entry, Manifest
 from orcalike.data.batches.tensors import to_dense
 from orcalike.data.blocks import BlockStore
 from orcalike.data.columns.flat_values import as_one_array
 from orcalike.data.columns.packing import pack
 from orcalike.data.columns.row_hashes import mixed, row_hashes
+from orcalike.utils.grouping import grouped_by_size
 from orcalike.utils.references import Ref
 
 _TASK_BYTES = 128 * 2**20
 
 
 def map_blocks(
-    table: MaterializedTable, store: BlockStore, function: Callable[[pa.Table], Any]
+    table: Manifest, store: BlockStore, function: Callable[[pa.Table], Any]
 ) -> list[Ref]:
-    """Each reference is to a list with the results for some consecutive blocks that have rows."""
-    numbers = np.flatnonzero(np.diff(table.offsets))
-    shared = store.put((table.load, function))
-    tasks = min(-(-table.size // _TASK_BYTES) or 1, len(numbers))
-    return [store.submit(_scan, shared, x.tolist())[0] for x in np.array_split(numbers, tasks)]
+    """Each reference is to a list with the results for some consecutive blocks."""
+    shared = store.put(function)
+    tasks = []
+    for node, of_node in itertools.groupby(table.entries, lambda entry: entry.node):
+        for entries in grouped_by_size(of_node, _TASK_BYTES, lambda x: table.bytes_of(x.rows)):
+            tasks += store.submit(_scan, shared, entries, node=node)
+    return tasks
 
 
 def results_of(tasks: list[Ref]) -> list[Any]:
@@ -33,14 +37,11 @@ def results_of(tasks: list[Ref]) -> list[Any]:
     return [result for task in tasks for result in task.get()]
 
 
-def _scan(shared: tuple[Callable[[int], pa.Table], Callable[..., Any]], numbers: list[int]) -> Any:
-    load, function = shared
-    return [function(load(number)) for number in numbers]
+def _scan(function: Callable[[pa.Table], Any], entries: tuple[Entry, ...]) -> list[Any]:
+    return [function(entry.load()) for entry in entries]
 
 
-def tensor_reader(
-    table: MaterializedTable, number: int
-) -> Callable[[pa.Table], Iterator[np.ndarray]]:
+def tensor_reader(table: Manifest, number: int) -> Callable[[pa.Table], Iterator[np.ndarray]]:
     """Returns a function that gives one tensor of a block, in consecutive parts."""
     mapping, transform = table.binding.mappings[number], table.transform
 
@@ -55,7 +56,7 @@ def tensor_reader(
     return read
 
 
-def digest_in_any_order(table: MaterializedTable, store: BlockStore) -> int:
+def digest_in_any_order(table: Manifest, store: BlockStore) -> int:
     with explaining_task_failures("comparing the rows with the checkpoint's"):
         tasks = map_blocks(table, store, lambda block: int(mixed(row_hashes(block) + 1).sum()))
         return sum(results_of(tasks)) % 2**64

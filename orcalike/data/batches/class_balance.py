@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from orcalike.cluster.failures import explaining_task_failures
 from orcalike.data.batches.block_tasks import map_blocks, results_of, tensor_reader
-from orcalike.data.batches.materialize import MaterializedTable
+from orcalike.data.batches.manifest import Manifest
 from orcalike.data.blocks import BlockStore
 from orcalike.data.columns.mapping import ColumnMapping
 from orcalike.errors import DataError
@@ -19,7 +19,7 @@ _NEEDS = '`class_weight="balanced"` needs one class for each row'
 _REMEDY = "Compute a weight column and pass it as `sample_weight_col`."
 
 
-def balanced_weights(table: MaterializedTable, store: BlockStore) -> dict[int, float]:
+def balanced_weights(table: Manifest, store: BlockStore) -> dict[int, float]:
     """As in scikit-learn: `rows / (classes * rows of the class)`."""
     labels = [n for n, one in enumerate(table.binding.mappings) if one.role == "label"]
     if len(labels) != 1:

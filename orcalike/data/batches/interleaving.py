@@ -1,7 +1,7 @@
 """Puts rows that were taken from many blocks into the order in which they were asked for."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -17,12 +17,10 @@ def interleave(
     first = next(parts)
     parts = itertools.chain([first], parts)
     order = np.concatenate(places)
-    if not packed:
-        return _in_order(pa.concat_tables(parts, promote_options="permissive"), order)
     if (np.diff(order) > 0).all():
-        return concatenate(list(parts))
-    if not all(map(_is_dense_numbers, first.schema.types)):
-        return _in_order(concatenate(list(parts)), order)
+        return joined(parts, packed=packed)
+    if not (packed and all(map(_is_dense_numbers, first.schema.types))):
+        return _in_order(joined(parts, packed=packed), order)
 
     # Each part is copied to its place while it is in the cache, and the whole is written once.
     matrices = [_room_for(len(order), m) for m in _matrices(first)]
@@ -33,6 +31,12 @@ def interleave(
         for matrix, rows in zip(matrices, _matrices(part), strict=True):
             _whole_rows(matrix).put(places[number], _whole_rows(rows))
     return _table(matrices, first.schema)
+
+
+def joined(parts: Iterable[pa.Table], *, packed: bool) -> pa.Table:
+    if packed:
+        return concatenate(list(parts))
+    return pa.concat_tables(parts, promote_options="permissive")
 
 
 def _room_for(rows: int, like: np.ndarray) -> np.ndarray:

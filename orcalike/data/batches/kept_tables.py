@@ -3,7 +3,7 @@
 import threading
 from dataclasses import dataclass
 
-from orcalike.data.batches.materialize import MaterializedTable
+from orcalike.data.batches.manifest import Manifest
 from orcalike.data.blocks import BlockStore
 from orcalike.data.columns.mapping import Binding
 from orcalike.data.sources.transform import Transform
@@ -31,7 +31,7 @@ class _Kept:
     entry: CacheEntry
     binding: Binding
     nodes: set[str]
-    table: MaterializedTable
+    table: Manifest
 
 
 class KeptTables:
@@ -44,7 +44,7 @@ class KeptTables:
 
     def find(
         self, entry: CacheEntry, binding: Binding, transform: Transform | None
-    ) -> MaterializedTable | None:
+    ) -> Manifest | None:
         with _lock:
             for kept in self._kept:
                 if (kept.entry, kept.binding, kept.table.transform) == (entry, binding, transform):
@@ -55,7 +55,7 @@ class KeptTables:
                     break
         return None
 
-    def keep(self, entry: CacheEntry, binding: Binding, table: MaterializedTable) -> None:
+    def keep(self, entry: CacheEntry, binding: Binding, table: Manifest) -> None:
         with _lock:
             self._kept.append(_Kept(entry, binding, self._store.nodes(), table))
             del self._kept[:-_MAX_TABLES]

@@ -1,21 +1,16 @@
 """What every feed gives the training loop: blocks of steps, cut to this worker's share."""
 
-import collections
-import contextvars
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
-from orcalike.data.batches.readings import Reading
-from orcalike.data.batches.shuffle import ORDER_VERSION, share_of
-from orcalike.data.columns.packing import STEP_BLOCK_BYTES
+from orcalike.data.batches.creators.readings import Reading
+from orcalike.data.batches.shares import Shares
 from orcalike.model.signature import Signature
-from orcalike.utils import timeline
 
-_BLOCKS_AHEAD = 2
+T = TypeVar("T")
+
 _STEPS_OF_A_PASS = 2**36  # at most
 
 
@@ -29,16 +24,38 @@ class StepBlock:
 
     data: Any  # `(x, y, sample_weight)`: this worker's rows, step after step
     count: int
-    batch_rows: int  # of all workers together, a step
-    own_rows: int  # a step; 0 means that `data` holds dummy rows
+    shares: Shares  # of each step
+    rank: int
     size: int  # an estimate in bytes, equal on all workers
     first: int = 0  # steps of `data` that have been used
     number: int = 0  # of the first step of `data`, which no step of another pass has
     fingerprint: int = 0  # of the whole batches, where every worker reads them for itself
 
     @property
+    def batch_rows(self) -> int:
+        return sum(self.shares)
+
+    @property
+    def own_rows(self) -> int:
+        """Of a step. 0 means that `data` holds dummy rows."""
+        return self.shares[self.rank]
+
+    @property
+    def first_place(self) -> int:
+        return sum(self.shares[: self.rank])
+
+    @property
     def stride(self) -> int:
         return max(self.own_rows, 1)
+
+
+class Group(Protocol):
+    """The workers that read a feed, as one of them sees them."""
+
+    rank: int
+    size: int
+
+    def gather_values(self, value: T, purpose: str) -> list[T]: ...
 
 
 @dataclass(frozen=True)
@@ -70,14 +87,24 @@ class BatchReader(Scanner, Protocol):
     steps: int | None  # in one pass, where known
     even_rows: int | None  # of every batch but the last, where that is certain
     can_read_ahead: bool  # whether a pass may be started and dropped, with no effect on later ones
+    reads_together: bool  # whether reading takes collectives, which no other thread may run
     reading: Reading | None  # of the first pass that it has read, if its feed asks for that
 
     def fit_labels(self, signature: Signature) -> None:
         """Checks the labels against the built model, and aligns them with its outputs."""
 
-    def read(
-        self, pass_number: int, first_step: int, order_version: int = ORDER_VERSION
-    ) -> Iterator[StepBlock]: ...
+    def get_ready(
+        self, now_and_then: Callable[[], None], steps: int | None = None, *, regroup: bool = False
+    ) -> None:
+        """Comes before `read`, and fetches what the worker keeps, unless it has that already.
+
+        Args:
+            now_and_then: Is called meanwhile, and may raise.
+            steps: Of a pass, if no more will be read.
+            regroup: Whether nothing can tell which rows share a batch.
+        """
+
+    def read(self, pass_number: int, first_step: int) -> Iterator[StepBlock]: ...
 
 
 class Feed(Protocol):
@@ -93,13 +120,7 @@ class Feed(Protocol):
     @property
     def how_to_speed_up(self) -> str: ...
 
-    def open(self, rank: int, workers: int, seed: int, first_pass: int) -> BatchReader: ...
-
-
-def places_of(batch_rows: int, rank: int, workers: int) -> tuple[range, int]:
-    """The places of a batch that a worker reads, and how many of them are its own."""
-    start, stop = share_of(batch_rows, rank, workers)
-    return (range(start, stop), stop - start) if stop > start else (range(1), 0)
+    def open(self, group: Group, seed: int, first_pass: int) -> BatchReader: ...
 
 
 def numbered(blocks: Iterator[StepBlock], pass_number: int, first_step: int) -> Iterator[StepBlock]:
@@ -107,45 +128,3 @@ def numbered(blocks: Iterator[StepBlock], pass_number: int, first_step: int) -> 
     for block in blocks:
         yield dataclasses.replace(block, number=number)
         number += block.count
-
-
-def _read(blocks: Iterator[StepBlock]) -> StepBlock | None:
-    with timeline.span("reading rows", "reading ahead"):
-        return next(blocks, None)
-
-
-class Prefetcher:
-    """Hands out one pass over the data in portions of any length, and reads ahead on a thread."""
-
-    def __init__(self, blocks: Iterator[StepBlock]) -> None:
-        self._thread = ThreadPoolExecutor(1, "orcalike-prefetch")
-        self._read = functools.partial(
-            self._thread.submit, contextvars.copy_context().run, _read, blocks
-        )
-        self._ahead = collections.deque(self._read() for _ in range(_BLOCKS_AHEAD))
-        self._rest: StepBlock | None = None
-
-    @property
-    def has_read_all(self) -> bool:
-        last = self._ahead[-1]
-        return last.done() and last.exception() is None and last.result() is None
-
-    def take(self, steps: int) -> list[StepBlock]:
-        """Returns up to `steps` steps: fewer if they are large, and none at the end of the pass."""
-        taken: list[StepBlock] = []
-        while steps > 0 and sum(block.size for block in taken) < STEP_BLOCK_BYTES:
-            if (block := self._rest or self._next()) is None:
-                break
-            rest = dataclasses.replace(block, first=block.first + steps, count=block.count - steps)
-            self._rest = rest if rest.count > 0 else None
-            taken.append(dataclasses.replace(block, count=min(block.count, steps)))
-            steps -= block.count
-        return taken
-
-    def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
-
-    def _next(self) -> StepBlock | None:
-        block = self._ahead.popleft().result()
-        self._ahead.append(self._read())
-        return block

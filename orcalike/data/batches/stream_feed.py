@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from orcalike.data.batches.steps import Scanned
+from orcalike.data.batches.steps import Group, Scanned
 from orcalike.data.batches.table_feed import scanned
 from orcalike.data.batches.tensors import batch_spec, has_plain_values, rows_at_once
 from orcalike.data.blocks import ReadFunction
@@ -20,8 +20,8 @@ class StreamFeed:
     binding: Binding  # with the shapes of the first rows
     argument, endless = "data", False
 
-    def open(self, rank: int, workers: int, seed: int, first_pass: int) -> "StreamFeed":
-        return StreamFeed(self.readers[rank::workers], self.binding)
+    def open(self, group: Group, seed: int, first_pass: int) -> "StreamFeed":
+        return StreamFeed(self.readers[group.rank :: group.size], self.binding)
 
     @property
     def spec(self) -> tuple[Any, ...]:
@@ -31,7 +31,7 @@ class StreamFeed:
         return has_plain_values(self.binding.mappings[input_number])
 
     def scan(self, max_rows: int | None) -> Iterator[Scanned]:
-        assert max_rows is None, "only a materialized table knows where its rows start"
+        assert max_rows is None, "only a manifest knows where its rows start"
         known, at_once = self.binding, rows_at_once(self.binding)
         for table in (table for read in self.readers for table in read()):
             for first in range(0, table.num_rows, at_once):

@@ -1,6 +1,5 @@
-"""A materialized table, as each worker reads its share of it."""
+"""A table, as each worker reads its share of it: a manifest says where, and a plan says which."""
 
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,32 +8,44 @@ import numpy as np
 import pyarrow as pa
 
 from orcalike.data.batches import tensors
-from orcalike.data.batches.materialize import MaterializedTable
-from orcalike.data.batches.readings import Reading
-from orcalike.data.batches.shuffle import ORDER_VERSION, RowOrder
-from orcalike.data.batches.steps import Scanned, StepBlock, places_of
+from orcalike.data.batches.creators.readings import Reading
+from orcalike.data.batches.fetching import pieces_of, take
+from orcalike.data.batches.interleaving import joined
+from orcalike.data.batches.keeping import Keeping
+from orcalike.data.batches.manifest import Manifest
+from orcalike.data.batches.plans.base import BatchPlan
+from orcalike.data.batches.plans.in_order import InOrder
+from orcalike.data.batches.plans.parts import Part
+from orcalike.data.batches.plans.shuffled import Shuffled
+from orcalike.data.batches.shares import share_of
+from orcalike.data.batches.steps import Group, Scanned, StepBlock
 from orcalike.data.columns.flat_values import as_one_array
 from orcalike.data.columns.mapping import Binding
 from orcalike.data.columns.packing import STEP_BLOCK_BYTES
 from orcalike.data.sources.transform import training_seeds
 from orcalike.model.signature import Signature
+from orcalike.utils.grouping import grouped_by_size
 
-_READING_THREADS = 4
-_MAX_COPIES = 4
-
-_RowNumbers = Callable[[range, range], np.ndarray]  # of some steps, at some places of their batches
+_SAMPLED_BLOCKS = 32
+_LEAST_ROW_BYTES = 32  # a row costs this much in indices alone
 
 
 @dataclass(frozen=True)
 class TableFeed:
-    """A materialized table, with the settings that cut it into batches."""
+    """A table, with the settings that cut it into batches.
 
-    table: MaterializedTable
+    Attributes:
+        keeping: Where each worker keeps its part. `None` for a table that is read once.
+        sample: The rows that a scan looks at, if not all.
+    """
+
+    table: Manifest
     batch_size: int
     argument: str
     shuffle: bool = False
     trains: bool = False
-    memory: int = 0  # for shuffling, in bytes
+    keeping: Keeping | None = None
+    sample: Part | None = None
 
     @property
     def steps(self) -> int:
@@ -42,7 +53,7 @@ class TableFeed:
 
     @property
     def fingerprint(self) -> str:
-        order = f"shuffled in {self.memory} bytes" if self.shuffle else "in order"
+        order = "shuffled" if self.shuffle else "in order"
         return f"{self.table.rows} rows {order}, batch {self.batch_size}, {self.table.checksums}"
 
     @property
@@ -50,12 +61,12 @@ class TableFeed:
         if self.table.transform is not None:
             return "Make `transform` faster, add workers, or apply it once and store the result."
         return (
-            "Give Ray an object store that holds the table (`object_store_memory`), put "
-            "`scratch_dir` on a faster disk, or add workers."
+            "Add nodes until their memory holds the table, or put `scratch_dir` on a faster and "
+            "larger disk."
         )
 
-    def open(self, rank: int, workers: int, seed: int, first_pass: int) -> "TableReader":
-        return TableReader(self, rank, workers, seed)
+    def open(self, group: Group, seed: int, first_pass: int) -> "TableReader":
+        return TableReader(self, group, seed)
 
 
 def expected_feed(binding: Binding, batch_size: int) -> TableFeed | None:
@@ -73,123 +84,115 @@ def expected_feed(binding: Binding, batch_size: int) -> TableFeed | None:
         is_index = mapping.role == "label" and mapping.spec.labels == "class_index"
         shape = mapping.spec.shape[:-1] if is_index else mapping.spec.shape
         mappings.append(mapping.shaped(tuple(size or 0 for size in shape)))
-    empty = MaterializedTable(binding=Binding(tuple(mappings), binding.layout), offsets=np.zeros(1))
+    empty = Manifest(binding=Binding(tuple(mappings), binding.layout))
     return TableFeed(empty, batch_size, "data")
 
 
+def sample_of(table: Manifest, rows: int) -> Part | None:
+    """About so many rows, at even distances in a few blocks from all over the table."""
+    if table.rows <= rows:
+        return None
+    numbers = np.unique(np.linspace(0, len(table.entries) - 1, _SAMPLED_BLOCKS).astype(int))
+    sizes = np.diff(table.offsets)[numbers]
+    stride = -(-int(sizes.sum()) // rows)
+    return Part(table.offsets[numbers], -(-sizes // stride), 1, stride)
+
+
 class TableReader:
-    """A materialized table on one worker, which reads only its share of each batch."""
+    """A table on one worker, which reads only its share of each batch."""
 
     endless = False
     can_read_ahead = True
+    reads_together = False
 
-    def __init__(self, feed: TableFeed, rank: int, workers: int, seed: int) -> None:
-        self._feed, self._rank, self._workers, self._seed = feed, rank, workers, seed
-        self._table, self._passes = feed.table, 0
-        self._fits = feed.table.size <= feed.memory and not feed.table.largest_block
-        if self._fits:  # its blocks are fetched once, and stay in the object store
-            self._table = replace(feed.table, load=functools.cache(feed.table.load))
+    def __init__(self, feed: TableFeed, group: Group, seed: int) -> None:
+        self._feed = feed
+        self._table = feed.table
+        self._rank = group.rank
+        self._workers = group.size
+        self._seed = seed
+        self._plan: BatchPlan | None = None
+        self._kept: Manifest | None = None  # the plan's part
         self.spec = tensors.batch_spec(feed.table.binding)
         self.steps: int | None = feed.steps
         self.even_rows: int | None = feed.batch_size
         self.reading: Reading | None = None
 
     def fit_labels(self, signature: Signature) -> None:
-        """A materialized table's labels were aligned when it was read."""
+        """A table's labels were aligned when it was read."""
 
-    def read(
-        self, pass_number: int, first_step: int, order_version: int = ORDER_VERSION
-    ) -> Iterator[StepBlock]:
-        order, self._passes = self._order(pass_number, order_version), self._passes + 1
-        # The copy pays off only over several passes, and for a worker that reads much of it.
-        is_read_often = self._feed.shuffle and self._passes == 2 and self._workers <= _MAX_COPIES
-        if is_read_often and self._fits and self._table.transform is None:
-            self._table = self._table.in_one_block()
-        yield from self._read(order, range(first_step, order.steps), order.row_numbers, pass_number)
+    def get_ready(
+        self, now_and_then: Callable[[], None], steps: int | None = None, *, regroup: bool = False
+    ) -> None:
+        plan = self._plan_for(steps, regroup)
+        if plan == self._plan:
+            return
+        self._plan = plan
+        self._kept = None
+        feed = self._feed
+        if feed.keeping is not None and plan.part.rows:
+            self._kept = feed.keeping.copy_of(self._table, plan.part, feed.argument, now_and_then)
 
-    def read_apart(self, steps: int) -> Iterator[StepBlock]:
-        """The rows of the first so many steps, in other batches, each worker from one stretch.
-
-        A worker then loads only the blocks of its stretch. The last batch stays as it is.
-        """
-        order, regrouped = self._order(0, ORDER_VERSION), steps - 1
-
-        def own_stretch(steps: range, places: range) -> np.ndarray:
-            start, rows = places.start * regrouped, len(places)
-            return np.arange(start + steps.start * rows, start + steps.stop * rows)
-
-        yield from self._read(order, range(regrouped), own_stretch)
-        yield from self._read(order, range(regrouped, steps), order.row_numbers)
+    def read(self, pass_number: int, first_step: int) -> Iterator[StepBlock]:
+        plan = self._plan
+        assert plan is not None, "`get_ready` comes first"
+        last = plan.steps - 1
+        at_once = max(STEP_BLOCK_BYTES // self._step_bytes(plan.batch_size), 1)
+        for start in range(first_step, last, at_once):
+            yield self._block(plan, pass_number, range(start, min(start + at_once, last)))
+        if first_step <= last:
+            yield self._block(plan, pass_number, range(last, plan.steps))
 
     def scan(self, max_rows: int | None) -> Iterator[Scanned]:
-        table = self._feed.table
-        last = min(max_rows or table.rows, table.rows)
+        table = self._table
+        part = self._feed.sample or Part.between(0, min(max_rows or table.rows, table.rows))
+        own = range(*share_of(part.rows, self._rank, self._workers))
         at_once = tensors.rows_at_once(table.binding)
-        for number in range(self._rank, len(table.offsets) - 1, self._workers):
-            if table.offsets[number] >= last:
-                return
-            packed_block = table.load(number).slice(0, last - table.offsets[number])
-            for first in range(0, packed_block.num_rows, at_once):
-                yield scanned(*table.packed(packed_block.slice(first, at_once)))
+        pieces = pieces_of(table, part, own)
+        for group in grouped_by_size(pieces, STEP_BLOCK_BYTES, lambda piece: piece.nbytes):
+            rows = joined(group, packed=table.transform is None)
+            for first in range(0, rows.num_rows, at_once):
+                yield scanned(*table.packed(rows.slice(first, at_once)))
 
     def has_plain_values(self, input_number: int) -> bool:
-        return tensors.has_plain_values(self._feed.table.binding.mappings[input_number])
+        return tensors.has_plain_values(self._table.binding.mappings[input_number])
 
-    def _order(self, pass_number: int, version: int) -> RowOrder:
-        feed, table = self._feed, self._feed.table
-        return RowOrder(
-            rows=table.rows,
-            batch_size=feed.batch_size,
-            seed=(self._seed, pass_number) if feed.shuffle else None,
-            row_bytes=table.size // table.rows,
-            memory=feed.memory,
-            largest_block=table.largest_block,
-            version=version,
-        )
+    def _plan_for(self, steps: int | None, regroup: bool) -> BatchPlan:
+        rows = self._table.rows
+        batch_size = min(self._feed.batch_size, rows)
+        common: dict[str, Any] = {"rank": self._rank, "workers": self._workers}
+        if self._feed.shuffle:
+            return Shuffled(rows=rows, batch_size=batch_size, seed=self._seed, **common)
+        rows = min(rows, (steps or rows) * batch_size)
+        return InOrder(rows=rows, batch_size=batch_size, regrouped=regroup, **common)
 
-    def _read(
-        self, order: RowOrder, steps: range, rows_of: _RowNumbers, pass_number: int = 0
-    ) -> Iterator[StepBlock]:
-        blocks = functools.partial(self._blocks, order, rows_of, pass_number)
-        full_steps = min(order.rows // order.batch_size, steps.stop)
-        # Rows are fetched in long spans, so that a pass reads each block only a few times.
-        span = max(order.rows_in_memory // 2 // order.batch_size, 1)
-        if self._fits and len(self._table.offsets) == 2:
-            span = STEP_BLOCK_BYTES // self._step_bytes(order, order.batch_size) or 1
-        for start in range(steps.start, full_steps, span):
-            yield from blocks(range(start, min(start + span, full_steps)))
-        if full_steps in steps:
-            yield from blocks(range(full_steps, steps.stop))
-
-    def _step_bytes(self, order: RowOrder, batch_rows: int) -> int:
-        row_bytes = max(order.row_bytes, tensors.tensor_bytes(self._table.binding), 1)
+    def _step_bytes(self, batch_rows: int) -> int:
+        table = self._table
+        row_bytes = max(table.bytes_of(1), tensors.tensor_bytes(table.binding), _LEAST_ROW_BYTES)
         return -(-batch_rows // self._workers) * row_bytes
 
-    def _blocks(
-        self, order: RowOrder, rows_of: _RowNumbers, pass_number: int, steps: range
-    ) -> Iterator[StepBlock]:
+    def _block(self, plan: BatchPlan, pass_number: int, steps: range) -> StepBlock:
         table = self._table
-        batch_rows = order.batch_rows(steps.start)
-        places, own_rows = places_of(batch_rows, self._rank, self._workers)
-        # Small files are mostly latency, so several are read at a time.
-        small_files = 0 < table.largest_block * _READING_THREADS < self._feed.memory
-        threads = _READING_THREADS if small_files else 1
-        numbers = rows_of(steps, places)
-        packed = table.take(numbers, threads)
-        may_augment = self._feed.trains and table.transform is not None
-        step_bytes = self._step_bytes(order, batch_rows)
-        steps_at_once = max(STEP_BLOCK_BYTES // step_bytes, 1)
-        for first in range(0, len(steps), steps_at_once):
-            count = min(steps_at_once, len(steps) - first)
-            part = slice(first * len(places), (first + count) * len(places))
-            seeds = training_seeds(self._seed, pass_number, numbers[part]) if may_augment else None
-            yield StepBlock(
-                data=tensors.to_batch(*table.packed(packed[part], seeds)),
-                count=count,
-                batch_rows=batch_rows,
-                own_rows=own_rows,
-                size=count * step_bytes,
-            )
+        shares = plan.shares(pass_number, steps.start)
+        if shares[self._rank]:
+            positions = plan.positions(pass_number, steps)
+        else:  # its dummy rows come from the same batches, so that they widen no padding
+            plan = replace(plan, rank=next(rank for rank, rows in enumerate(shares) if rows))
+            positions = plan.positions(pass_number, steps)[:: shares[plan.rank]]
+        if self._kept is not None and plan.rank == self._rank:
+            rows = take(self._kept, positions)
+        else:
+            rows = take(table, plan.part.row_numbers(positions))
+        seeds = None
+        if self._feed.trains and table.transform is not None:
+            seeds = training_seeds(self._seed, pass_number, plan.part.row_numbers(positions))
+        return StepBlock(
+            data=tensors.to_batch(*table.packed(rows, seeds)),
+            count=len(steps),
+            shares=shares,
+            rank=self._rank,
+            size=len(steps) * self._step_bytes(sum(shares)),
+        )
 
 
 def scanned(packed: pa.Table, binding: Binding) -> Scanned:

@@ -3,7 +3,7 @@
 import functools
 import zlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ class PackReport:
     rows: list[int]
     size: int
     checksums: Checksums
+    node: str | None = None  # that stores them
 
     @functools.cached_property
     def digest(self) -> int:
@@ -32,10 +33,14 @@ class PackReport:
 
 
 def as_it_is(mappings: list[ColumnMapping], table: pa.Table) -> Packed:
-    return table.take(np.arange(table.num_rows)), mappings  # a slice would be stored with its whole
+    return copied(table), mappings  # a slice would be stored with its whole
 
 
-def pack_block(block: Any, packer: Packer, count: int) -> list[Any]:
+def copied(table: pa.Table) -> pa.Table:
+    return table.take(np.arange(table.num_rows))
+
+
+def pack_block(block: Any, packer: Packer, count: int, node: Callable[[], str | None]) -> list[Any]:
     """Returns a report, and then so many packed blocks, each after the report's digest.
 
     Ray rebuilds a lost node's blocks by running this task again, with those that fed it. A query
@@ -44,7 +49,7 @@ def pack_block(block: Any, packer: Packer, count: int) -> list[Any]:
     table = as_arrow(block)
     bounds = [table.num_rows * number // count for number in range(count + 1)]
     packed = [packer(table[bounds[n] : bounds[n + 1]]) for n in range(count)]
-    report = report_on(packed)
+    report = replace(report_on(packed), node=node())
     return [report, *((report.digest, packed_block) for packed_block, _ in packed)]
 
 

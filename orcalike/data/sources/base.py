@@ -37,12 +37,10 @@ class OwnColumns:
 
 @dataclass(frozen=True, kw_only=True)
 class LazyBlocks:
-    """A table in blocks that any process can read again, so that none has to be stored."""
+    """A table in blocks of a few rows, which any process can read again, so none must be stored."""
 
-    read: Callable[[int], pa.Table]
-    count: int
-    size: int  # of all blocks; this and `largest` are estimates, in bytes
-    largest: int
+    reads: Sequence[Callable[[], pa.Table]]
+    size: int  # of all blocks, as an estimate in bytes
 
 
 class TableSource(abc.ABC):

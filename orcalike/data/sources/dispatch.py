@@ -1,5 +1,7 @@
 """The one place that tells the kinds of input apart."""
 
+import contextlib
+import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -16,7 +18,7 @@ from orcalike.errors import ArgumentError
 from orcalike.shipping.captures import refuse_unserializable
 from orcalike.utils.checks import check_function, is_instance, type_name
 
-DataCreator = Callable[[Any, int], Any]
+DataCreator = Callable[..., Any]
 Source = TableSource | DataCreator
 
 _ACCEPTED = (
@@ -28,6 +30,12 @@ _ACCEPTED = (
 
 def is_named_table(data: Any) -> bool:
     return not isinstance(data, np.ndarray | tuple | list | Mapping) and not callable(data)
+
+
+def takes_input_context(creator: DataCreator) -> bool:
+    with contextlib.suppress(TypeError, ValueError):  # some built-ins have no signature
+        return "input_context" in inspect.signature(creator).parameters
+    return False
 
 
 def as_source(data: Any, argument: str) -> Source:
@@ -49,7 +57,8 @@ def as_source(data: Any, argument: str) -> Source:
         return ArraySource(data, argument)
     refuse_unserializable(data, argument)
     if callable(data):
-        check_function(data, argument, "config", "batch_size")
+        by_name = ["input_context"] if takes_input_context(data) else []
+        check_function(data, argument, "config", "batch_size", by_name=by_name)
         return data
     hint = ""
     if isinstance(data, str | os.PathLike):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orcalike.data.batches.class_balance import balanced_weights
-from orcalike.data.batches.creator_feed import CreatorFeed
+from orcalike.data.batches.creators.feed import CreatorFeed
 from orcalike.data.batches.steps import Feed
 from orcalike.data.batches.table_feed import TableFeed
 from orcalike.driver.calls.adapt import adapt_empty_layers
@@ -27,12 +27,7 @@ from orcalike.protocol.commands import Command, Fit, FitOptions, Reread, Task
 from orcalike.protocol.events import Event, Progress, Started, TookSnapshot, Traced
 from orcalike.reporting.history import History
 from orcalike.reporting.profile import Profile
-from orcalike.reporting.progress import (
-    starves,
-    warn_of_batch_size,
-    warn_of_shared_pools,
-    warn_of_slow_input,
-)
+from orcalike.reporting.progress import starves, warn_of_batch_size, warn_of_slow_input
 from orcalike.state.callbacks import restore_states
 from orcalike.state.position import Logs, TrainingPosition
 from orcalike.state.transport import Commit
@@ -110,7 +105,6 @@ class FitCall(Call):
             rows = train.table.rows
             epochs = options.epochs - options.initial_epoch
             self._state_plan(rows, options.steps_per_epoch or train.steps)
-            warn_of_shared_pools(train, self.workers.count)
             if options.steps_per_epoch is None:
                 warn_of_batch_size(rows, train.batch_size, train.steps, epochs)
         self._resumed: Resumption | None = None

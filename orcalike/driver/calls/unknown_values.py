@@ -5,8 +5,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from orcalike.data.batches.steps import Feed
-from orcalike.data.batches.table_feed import TableFeed
-from orcalike.data.batches.views import sample_of
+from orcalike.data.batches.table_feed import TableFeed, sample_of
 from orcalike.driver.calls.adapt import AdaptCall, is_trained, new_terms_of
 from orcalike.driver.inputs.tables import Inputs
 from orcalike.driver.models.facts import has_learned_vocabulary
@@ -54,4 +53,4 @@ class _SampleCall(AdaptCall):
         feed = self.inputs.read(self.blocks)["data"]
         if not isinstance(feed, TableFeed):
             return feed
-        return dataclasses.replace(feed, table=sample_of(feed.table, _SAMPLE_ROWS))
+        return dataclasses.replace(feed, sample=sample_of(feed.table, _SAMPLE_ROWS))

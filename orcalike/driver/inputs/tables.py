@@ -5,10 +5,12 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from orcalike.data.batches.creator_feed import CreatorFeed, creator_feed
+from orcalike.data.batches.creators.feed import CreatorFeed, creator_feed
 from orcalike.data.batches.holdout import Holdout
+from orcalike.data.batches.keeping import Keeping
 from orcalike.data.batches.kept_tables import kept_tables
-from orcalike.data.batches.materialize import MaterializedTable, materialize
+from orcalike.data.batches.manifest import Manifest
+from orcalike.data.batches.materialize import materialize
 from orcalike.data.batches.steps import Feed
 from orcalike.data.batches.stream_feed import StreamFeed
 from orcalike.data.batches.table_feed import TableFeed, expected_feed
@@ -37,6 +39,7 @@ class Inputs:
 
     Attributes:
         feeds: What the workers read, by the name of the argument. Empty until `read`.
+        most_workers: That the call may have. It is set once, before the first `read`.
     """
 
     store: ModelStore
@@ -66,6 +69,7 @@ class Inputs:
         self._raw_columns: RawColumns | None = None
         self._columns = TableColumns(self.store.rules, last.raw_columns, self.trains)
         self.feeds: dict[str, Feed] = {}
+        self.most_workers = 0
 
     def add(
         self,
@@ -155,31 +159,31 @@ class Inputs:
     def _feeds_of(self, argument: str, blocks: BlockStore) -> dict[str, Feed]:
         source = self._sources[argument]
         if isinstance(source, CreatorFeed):
-            return {argument: source}
+            count = source.parts and min(self.most_workers, self.batch_size)
+            return {argument: dataclasses.replace(source, parts=count)}
         tables = {argument: self._materialized(source, argument, blocks)}
         if self.holdout is not None:
             parts = self.holdout.split(tables[argument], blocks, self.store.factory.seed)
             tables = dict(zip(("data", "validation_data"), parts, strict=True))
         return {name: self._feed(table, name, blocks) for name, table in tables.items()}
 
-    def _feed(self, table: MaterializedTable, argument: str, blocks: BlockStore) -> Feed:
+    def _feed(self, table: Manifest, argument: str, blocks: BlockStore) -> Feed:
         self._bindings[argument] = table.binding
         binding = table.binding.padded_to(self._lengths)
         if argument == "data":
             self._lengths = {**self._lengths, **binding.padded_lengths()}
         table = dataclasses.replace(table, binding=binding)
+        settings = blocks.settings
         return TableFeed(
             table,
             self.batch_size,
             argument,
             shuffle=self._shuffle and argument == "data",
             trains=self.trains and argument == "data",
-            memory=blocks.settings.shuffle_memory,
+            keeping=Keeping(settings.shuffle_memory, settings.scratch_dir) if self.trains else None,
         )
 
-    def _materialized(
-        self, source: TableSource, argument: str, blocks: BlockStore
-    ) -> MaterializedTable:
+    def _materialized(self, source: TableSource, argument: str, blocks: BlockStore) -> Manifest:
         binding = self._bindings[argument]
         kept = kept_tables(blocks)
         if self.holdout is not None:

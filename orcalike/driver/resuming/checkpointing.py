@@ -6,10 +6,11 @@ import functools
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from orcalike.data.batches.creator_feed import CreatorFeed
-from orcalike.data.batches.readings import Rows
-from orcalike.data.batches.shuffle import ORDER_VERSION
+from orcalike.data.batches.creators.feed import CreatorFeed
+from orcalike.data.batches.creators.readings import Rows
+from orcalike.data.batches.plans.base import ORDER_VERSION
 from orcalike.data.batches.steps import Feed
+from orcalike.data.batches.table_feed import TableFeed
 from orcalike.data.columns.checksum import is_same_data
 from orcalike.driver.models.store import ModelStore
 from orcalike.driver.resuming.fit_arguments import changed_names, digests_of, older_config_digests
@@ -316,6 +317,8 @@ class Checkpointing:
             at = restarted_epoch(at)
         elif at.step_in_epoch > (options.steps_per_epoch or at.step_in_pass):
             at = restarted_epoch(at, "`steps_per_epoch`")
+        elif _is_in_an_old_order(at, train) and not options.ends_at(at):
+            at = restarted_epoch(at, "The way in which orcalike shuffles")
         must_be_whole = self._resume != "force" and not options.ends_at(at)
         states = self._callbacks.states_from(found, must_be_whole=must_be_whole)
         return dataclasses.replace(at, callbacks=states)
@@ -344,6 +347,10 @@ def _is_finished(found: Checkpoint) -> bool:
     """Whether its fit had reached its own end. Before version 4, that is not known."""
     epochs = found.lineage.epochs if found.lineage else None
     return found.position.stopped or (epochs is not None and found.position.epoch >= epochs)
+
+
+def _is_in_an_old_order(at: TrainingPosition, train: Feed) -> bool:
+    return isinstance(train, TableFeed) and train.shuffle and at.order_version != ORDER_VERSION
 
 
 def _shown(value: Any) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from orcalike.data.batches.block_tasks import digest_in_any_order
-from orcalike.data.batches.creator_feed import CreatorFeed
+from orcalike.data.batches.creators.feed import CreatorFeed
 from orcalike.data.batches.steps import Feed
 from orcalike.data.batches.table_feed import TableFeed
 from orcalike.data.blocks import BlockStore

@@ -2,8 +2,9 @@
 
 import collections
 import contextlib
+import functools
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +13,11 @@ import ray
 
 from orcalike.cluster.context import Context
 from orcalike.cluster.ray import tasks
-from orcalike.cluster.ray.nodes import live_node_ids
+from orcalike.cluster.ray.nodes import live_node_ids, this_node_id
 from orcalike.cluster.ray.raydp_session import runs_on_raydp
 from orcalike.cluster.scratch import Scratch
 from orcalike.cluster.settings import Settings
-from orcalike.data.blocks import Block, BlockStore, Readers, ReadFunction
+from orcalike.data.blocks import Block, BlockStore, Locality, Readers, ReadFunction
 from orcalike.data.sources.ray.reading import blocks_of, dataset_from_readers, object_store_bytes
 from orcalike.data.sources.spark.staging import staged
 from orcalike.patches.ray import pickled_untracked
@@ -34,12 +35,25 @@ _EXACTLY_SMALL_BYTES = 2**30
 _TASK_BYTES = 16 * 2**20
 _MAX_TASK_BYTES = 256 * 2**20
 _BLOCKS_IN_FLIGHT = 8
+_CPUS_A_FETCH = 0.125  # with none, a node would start a process for every worker that asks
 _SPILL_BURST_BYTES = 2**30
+
+
+class RayLocality(Locality):
+    """A task's result belongs to the process that asks for it, so the driver has no part in it."""
+
+    def here(self) -> str:
+        return this_node_id()
+
+    def run_on(self, node: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        (result,) = tasks.submit(function, *arguments, node=node, cpus=_CPUS_A_FETCH)
+        return result.get()
 
 
 class RayBlocks(BlockStore):
     """The object store of one context's cluster."""
 
+    locality = RayLocality()
     put = staticmethod(tasks.put)
     submit = staticmethod(tasks.submit)  # type: ignore[assignment]
     nodes = staticmethod(live_node_ids)
@@ -88,8 +102,9 @@ class RayBlocks(BlockStore):
             return sent_to_ray(df)
         return staged(df, self.settings, self.scratch)
 
-    def for_workers(self, references: list[Any]) -> Sequence[Ref]:
-        return _Untracked(references)
+    def for_workers(self, references: list[Any]) -> list[Ref]:
+        together = _PickledTogether(references.copy())
+        return [_Untracked(together, number) for number in range(len(references))]
 
     def check_room(self, block: Block, argument: str) -> None:
         """Well ahead, because Ray spills in bursts, and leaves a half-written file for good."""
@@ -103,11 +118,29 @@ class RayBlocks(BlockStore):
         self._context.on_shutdown(close)
 
 
-class _Untracked(list[Ref]):
-    """References that travel as bytes, which Ray does not track."""
+@dataclass
+class _PickledTogether:
+    """References that are pickled once, however often they are sent."""
+
+    references: list[Ref]
+
+    @functools.cached_property
+    def pickled(self) -> list[bytes]:
+        return pickled_untracked(self.references)
+
+
+@dataclass(frozen=True, eq=False)
+class _Untracked(Ref):
+    """A reference that travels as bytes, which Ray does not track."""
+
+    together: _PickledTogether
+    number: int
+
+    def get(self) -> Any:
+        return self.together.references[self.number].get()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(map(_PickledRef, pickled_untracked(self))),)
+        return _PickledRef, (self.together.pickled[self.number],)
 
 
 @dataclass(frozen=True)

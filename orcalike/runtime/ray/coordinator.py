@@ -18,6 +18,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from orcalike.cluster.budget import WorkerPlan
 from orcalike.errors import OrcalikeError
 from orcalike.protocol.events import TookSnapshot, Wish
+from orcalike.runtime.ray.members import seconds_between_checks
 from orcalike.runtime.ray.messages import Message, RunEnded
 from orcalike.state.transport import Commit, CommitPart
 from orcalike.utils.references import Ref
@@ -28,7 +29,6 @@ _MOST_CALLS = 100_000  # each worker waits in one, and a group may grow
 _WORKER_ENVIRONMENT = {
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_V2_ENABLED": "1",
     # After so long a wait for resources, the controller asks for them anew.
@@ -191,9 +191,13 @@ class OrcalikeCoordinator:
             change.set()
 
 
-def start_coordinator(legacy_keras: bool) -> "ray.actor.ActorHandle":
+def start_coordinator(legacy_keras: bool, workers: int) -> "ray.actor.ActorHandle":
     here = ray.get_runtime_context().get_node_id()
-    variables = {**_WORKER_ENVIRONMENT, "TF_USE_LEGACY_KERAS": str(int(legacy_keras))}
+    variables = {
+        **_WORKER_ENVIRONMENT,
+        "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": str(max(seconds_between_checks(workers), 1)),
+        "TF_USE_LEGACY_KERAS": str(int(legacy_keras)),
+    }
     return ray.remote(
         num_cpus=0,
         max_concurrency=_MOST_CALLS,

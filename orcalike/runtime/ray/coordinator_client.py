@@ -8,6 +8,7 @@ import ray
 from orcalike.cluster.ray import tasks
 from orcalike.collectives.communicator import Cancelled
 from orcalike.protocol.events import DriverLink, Event, Wish
+from orcalike.runtime.ray.members import seconds_between_checks
 from orcalike.runtime.ray.messages import ArraysWanted, Message
 from orcalike.state.transport import Commit
 from orcalike.utils.phases import phase
@@ -23,13 +24,17 @@ class CoordinatorClient(DriverLink):
     wish = Wish.GO_ON
     put = staticmethod(tasks.put)
 
-    def __init__(self, coordinator: Any, number: int, rank: int, is_beside_driver: bool) -> None:
+    def __init__(
+        self, coordinator: Any, number: int, rank: int, workers: int, is_beside_driver: bool
+    ) -> None:
         self.coordinator = coordinator
         self.number = number
         self.rank = rank
         self.is_beside_driver = is_beside_driver
         self._unanswered: list[ray.ObjectRef] = []
         self._listened = time.monotonic()
+        self._asks_every = seconds_between_checks(workers)
+        self._next_question = self._listened + self._asks_every
 
     def post(self, event: Message) -> None:
         self._listen()
@@ -49,8 +54,10 @@ class CoordinatorClient(DriverLink):
             self._listen_or_leave()
 
     def check_wanted(self) -> None:
-        self._unanswered.append(self.coordinator.wish.remote(self.number))
-        self._listen_or_leave()
+        if time.monotonic() > self._next_question:
+            self._unanswered.append(self.coordinator.wish.remote(self.number))
+            self._listen_or_leave()
+            self._next_question = time.monotonic() + self._asks_every
 
     def await_room(self) -> None:
         self._listen()

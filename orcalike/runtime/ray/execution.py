@@ -11,7 +11,7 @@ from orcalike.cluster.ray.tasks import put
 from orcalike.collectives.communicator import PeerLost
 from orcalike.errors import UserCodeError
 from orcalike.protocol.commands import Command
-from orcalike.protocol.events import Event
+from orcalike.protocol.events import Event, Progress
 from orcalike.runtime.base import WorkerLost, WorkersInDoubt
 from orcalike.runtime.ray.group import WorkerGroup
 from orcalike.runtime.ray.members import seconds_between_checks
@@ -36,6 +36,7 @@ class Execution:
         self._outcomes: dict[int, Outcome] = {}
         self._death: WorkerLost | None = None
         self._next_check = 0.0
+        self._has_progress = False  # since the last check
         self._is_over = False
 
     def run(self, on_event: Callable[[Event], None], wants_pause: Callable[[], bool]) -> list[Any]:
@@ -47,7 +48,7 @@ class Execution:
                 for event in self._collect(group.events()):
                     on_event(event)
                 if time.monotonic() > self._next_check:
-                    self._check_alive()
+                    self._check_alive(trusts_progress=True)
                 if wants_pause():
                     group.coordinator.pause.remote(group.number)
             with contextlib.closing(self._wind_down()) as last_events:
@@ -74,6 +75,7 @@ class Execution:
     def _collect(self, messages: Iterator[Message]) -> Iterator[Event]:
         group = self._group
         for message in messages:
+            self._has_progress |= isinstance(message, Progress)
             if isinstance(message, Outcome):
                 self._outcomes[message.rank] = message
             elif isinstance(message, ArraysWanted):
@@ -85,8 +87,11 @@ class Execution:
         if group.closed:
             self._death = self._death or WorkerLost("the workers' controller")
 
-    def _check_alive(self) -> None:
-        death = self._members.check_alive()
+    def _check_alive(self, *, trusts_progress: bool = False) -> None:
+        """The workers move in lockstep, so the progress of one shows that all are alive."""
+        is_silent = not (trusts_progress and self._has_progress)
+        self._has_progress = False
+        death = self._members.check_alive(seated=is_silent)
         self._death = self._death or death
         self._next_check = time.monotonic() + seconds_between_checks(len(self._members.alive))
 

@@ -68,7 +68,7 @@ class WorkerGroup:
         self._notices: list[str] = []
         self._start_failure: str | None = None
         self._was_killed = False  # before any worker was up
-        self.coordinator = start_coordinator(legacy_keras)
+        self.coordinator = start_coordinator(legacy_keras, plan.processes)
         self.runs = TrainRuns(self.coordinator, plan, str(context.scratch.new_folder("workers")))
 
     @property

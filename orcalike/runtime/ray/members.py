@@ -20,7 +20,7 @@ _MEMORY_MONITOR = "running low on memory"  # what Ray says of a process that it 
 
 
 def seconds_between_checks(workers: int) -> float:
-    """A check calls every worker, which with hundreds of them would keep the driver busy."""
+    """For checks that take a call for each worker, so that their load has a limit."""
     return max(_CHECK_EVERY_S, workers / _MOST_PINGS_A_SECOND)
 
 
@@ -87,16 +87,21 @@ class Members:
         """An answer from before a pause says nothing of now."""
         self._pings.clear()
 
-    def check_alive(self, wait: float = _ANSWER_S) -> WorkerLost | None:
+    def check_alive(self, wait: float = _ANSWER_S, *, seated: bool = True) -> WorkerLost | None:
         """Dismisses the dead and the frozen, and returns the loss if one of them had a rank.
 
         A worker answers pings on a thread of its own, so a slow one is not taken for lost.
+        Without `seated`, only the spares are asked.
         """
         now = time.monotonic()
         gone = dict[str, str]()
-        for name in self.alive.keys() - self._pings.keys():
+        left_out = set() if seated else {member.id for member in self.seated}
+        self._pings = {name: ping for name, ping in self._pings.items() if name not in left_out}
+        for name in self.alive.keys() - self._pings.keys() - left_out:
             self._pings[name] = (self.alive[name].actor.__ray_ready__.remote(), now)
         pings = [ping for ping, _ in self._pings.values()]
+        if not pings:
+            return None
         answered = set(ray.wait(pings, num_returns=len(pings), timeout=wait)[0])
         out_of_memory = set()
         for name, (ping, sent) in list(self._pings.items()):

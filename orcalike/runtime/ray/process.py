@@ -72,7 +72,8 @@ class Server:
     def _take(self, reference: Ref, number: int) -> None:
         worker = self._worker
         seat = self._connection.seat
-        driver = CoordinatorClient(self._coordinator, number, seat.rank, self._is_beside_driver)
+        place = seat.rank, len(seat.layout.workers), self._is_beside_driver
+        driver = CoordinatorClient(self._coordinator, number, *place)
         group = None
         try:
             formation, directory, command = reference.get()

@@ -1,12 +1,11 @@
 """One pass of `adapt` on a worker: what its share of the rows shows each preprocessing layer."""
 
-import time
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from orcalike.data.batches.creator_feed import CreatorFeed
+from orcalike.data.batches.creators.feed import CreatorFeed
 from orcalike.model.inspection import only_trains
 from orcalike.model.preprocessing.layers import Adaptable, adaptable_layers, holds_text
 from orcalike.model.preprocessing.probing import Probe
@@ -19,12 +18,11 @@ from orcalike.worker.loops.term_counting import TermCounting, best_terms, keep_w
 from orcalike.worker.replica import Replica
 
 _FINER_THAN_ASKED = 40
-_CHECK_EVERY_S = 1
 
 
 def summarize(task: Adapt, replica: Replica, driver: DriverLink) -> AdaptResult:
     group = replica.communicator
-    reader = task.data.open(group.rank, group.size, replica.factory.seed, 0)
+    reader = task.data.open(group, replica.factory.seed, 0)
     check_ends(reader, task.max_rows, task.data.argument, "max_rows")
     if isinstance(task.data, CreatorFeed):  # for a table, the driver has built and checked it
         replica.build(reader, driver)
@@ -47,7 +45,6 @@ def summarize(task: Adapt, replica: Replica, driver: DriverLink) -> AdaptResult:
     computed = [number for number in ready if number not in straight]
     compute = probe.inputs_of(computed)
     rows = 0
-    checked = time.monotonic()
     for batch in reader.scan(task.max_rows) if ready else ():
         rows += batch.rows
         for number, column in straight.items():
@@ -56,9 +53,7 @@ def summarize(task: Adapt, replica: Replica, driver: DriverLink) -> AdaptResult:
             for seen in calls:
                 _add(summaries[number], ready[number], seen)
         keep_within(list(countings.values()), task.max_terms)
-        if time.monotonic() - checked > _CHECK_EVERY_S:
-            checked = time.monotonic()
-            driver.check_wanted()
+        driver.check_wanted()
 
     # All workers must split a layer's terms alike, so that each term has one bucket.
     _, *sizes = group.sum([0, *(one.size_in_all for one in countings.values())], "count terms")

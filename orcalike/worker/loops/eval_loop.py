@@ -5,9 +5,11 @@ import functools
 import zlib
 from typing import Any
 
-from orcalike.data.batches.creator_feed import CreatorReader, unequal_batches
-from orcalike.data.batches.readings import Reading, Rows, compare
-from orcalike.data.batches.steps import BatchReader, Feed, Prefetcher, Scanner, numbered
+from orcalike.data.batches.creators.reader import CreatorReader
+from orcalike.data.batches.creators.readings import Reading, Rows, compare
+from orcalike.data.batches.creators.whole import unequal_batches
+from orcalike.data.batches.cursors import cursor_at
+from orcalike.data.batches.steps import BatchReader, Feed, Scanner, numbered
 from orcalike.data.batches.table_feed import TableReader
 from orcalike.data.columns.binding import no_rows
 from orcalike.errors import DataError
@@ -75,11 +77,10 @@ class EvalLoop:
 
     def _score(self, step_loop: StepLoop, *, apart: bool) -> bool:
         """Returns False if the self-check has found that the batches must not be regrouped."""
-        reader: Any = self.reader
         self._replica.model.reset_metrics()
         step_loop.begin(None, self.steps)
-        blocks = reader.read_apart(self.steps) if apart else reader.read(0, 0)
-        with contextlib.closing(Prefetcher(numbered(blocks, 0, 0))) as data:
+        step_loop.get_ready(self.reader, self.steps, regroup=apart)
+        with contextlib.closing(cursor_at(self.reader, 0, 0)) as data:
             while step_loop.step != self._limit and step_loop.advance(data, self._limit):
                 if apart and step_loop.function.depends_on_batches:
                     return False

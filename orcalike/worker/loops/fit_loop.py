@@ -7,8 +7,8 @@ import math
 import time
 from typing import Any
 
-from orcalike.data.batches.readings import Reading
-from orcalike.data.batches.steps import Prefetcher, numbered
+from orcalike.data.batches.creators.readings import Reading
+from orcalike.data.batches.cursors import Cursor, cursor_at
 from orcalike.data.columns.binding import no_rows
 from orcalike.errors import NonFiniteLossError
 from orcalike.model import variables
@@ -49,8 +49,8 @@ class FitLoop:
         self._model = replica.model
         self._at = (task.snapshot and task.snapshot.position) or task.start
         self._options = options = task.options
-        self._this_pass: Prefetcher | None = None
-        self._next_pass: Prefetcher | None = None
+        self._this_pass: Cursor | None = None
+        self._next_pass: Cursor | None = None
         self._committing_s = 0.0
         self._commit_due = options.commit_seconds
 
@@ -100,8 +100,8 @@ class FitLoop:
         return variables.restoring(self._replica.sync.variables())
 
     def _stop_reading(self) -> None:
-        for prefetcher in filter(None, (self._this_pass, self._next_pass)):
-            prefetcher.close()
+        for cursor in filter(None, (self._this_pass, self._next_pass)):
+            cursor.close()
 
     def _epoch(self, epoch: int, *, is_first: bool) -> Logs:
         callbacks = self._callbacks
@@ -190,9 +190,9 @@ class FitLoop:
             if self._keeping_is_due() and not steps_until_update(self._model):
                 self._keep_progress()
 
-    def _read(self, at: TrainingPosition) -> Prefetcher:
-        blocks = self._reader.read(at.pass_number, at.step_in_pass, at.order_version)
-        return Prefetcher(numbered(blocks, at.pass_number, at.step_in_pass))
+    def _read(self, at: TrainingPosition) -> Cursor:
+        self._step_loop.get_ready(self._reader)
+        return cursor_at(self._reader, at.pass_number, at.step_in_pass)
 
     def _keeping_is_due(self) -> bool:
         step_loop = self._step_loop

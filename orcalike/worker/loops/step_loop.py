@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from orcalike.data.batches.creator_feed import unequal_batches
-from orcalike.data.batches.steps import Prefetcher, StepBlock
+from orcalike.data.batches.creators.whole import unequal_batches
+from orcalike.data.batches.cursors import Cursor
+from orcalike.data.batches.steps import BatchReader, StepBlock
 from orcalike.model import variables as state
 from orcalike.protocol.events import DriverLink, Progress, Wish, plain_value
 from orcalike.state.position import Logs
@@ -67,20 +68,30 @@ class StepLoop:
         self.stopwatch = Stopwatch(self._group)
         self._reported = time.monotonic()
 
-    def advance(self, data: Prefetcher, limit: int | None, at_most: int | None = None) -> int:
+    def get_ready(
+        self, reader: BatchReader, steps: int | None = None, *, regroup: bool = False
+    ) -> None:
+        start = time.monotonic()
+        with phase(f"fetching its part of `{self._argument}`"):
+            reader.get_ready(self._driver.check_wanted, steps, regroup=regroup)
+        self.stopwatch.waiting_for_data += time.monotonic() - start
+
+    def advance(self, data: Cursor, limit: int | None, at_most: int | None = None) -> int:
         """Runs some steps, never past step `limit`. Returns 0 once stopped or out of data."""
         until_hook = self._callbacks.steps_until_hook(self._mode, self.step, self._steps_so_far)
         until_limit = None if limit is None else limit - self.step
         bounds = (self._pace, until_hook, until_limit, at_most)
         asked = time.monotonic()
+        self.stopwatch.reading_ahead -= data.seconds_ahead
         with phase(f"waiting for the rows of `{self._argument}`"):
             blocks = data.take(min(bound for bound in bounds if bound is not None))
+        self.stopwatch.reading_ahead += data.seconds_ahead
         self._agree(blocks, time.monotonic() - asked)
         if self.stopped or not blocks:
             self._end_hook()
             return 0
 
-        if not self._is_checked and blocks[0].batch_rows > 1:
+        if not self._is_checked and np.count_nonzero(blocks[0].shares) > 1:
             self.function = self._replica.checked(self.function, blocks[0])
             self._is_checked = True
             self._merge = None

@@ -1,0 +1,1 @@
+"""The batches of a data creator, which the workers call for themselves."""

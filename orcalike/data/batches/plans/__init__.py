@@ -1,0 +1,1 @@
+"""A batch plan is a pure function from a table's size to the rows of any step, one kind a file."""

@@ -1,0 +1,48 @@
+"""What every batch plan gives a worker."""
+
+import abc
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from orcalike.data.batches.plans.parts import Part
+from orcalike.data.batches.shares import Shares, even_shares, share_of
+
+ORDER_VERSION = 3  # a checkpoint's position in a shuffled pass holds for one version alone
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchPlan(abc.ABC):
+    """The rows of any step of any pass, as one worker sees them.
+
+    The workers' shares of a step, joined by rank, are the batch that one worker would have. Each
+    takes them from its `part` of the table, which is the same in every pass.
+    """
+
+    rows: int
+    batch_size: int
+    rank: int = 0
+    workers: int = 1
+
+    @property
+    def steps(self) -> int:
+        return -(-self.rows // self.batch_size)
+
+    @functools.cached_property
+    def part(self) -> Part:
+        return self._own_part()
+
+    def shares(self, pass_number: int, step: int) -> Shares:
+        """They are the same in every step but the last."""
+        return even_shares(min(self.batch_size, self.rows - step * self.batch_size), self.workers)
+
+    @abc.abstractmethod
+    def positions(self, pass_number: int, steps: range) -> np.ndarray:
+        """Of this worker's rows in `part`, step after step. The last step must come alone."""
+
+    @abc.abstractmethod
+    def _own_part(self) -> Part: ...
+
+    def _places(self, batch_rows: int) -> range:
+        return range(*share_of(batch_rows, self.rank, self.workers))

@@ -1,0 +1,95 @@
+"""Draws the rows of `validation_split`.
+
+A row's chance comes from its values, since partitioning changes its place. Equal rows meet in one
+bucket, where they are numbered, so that they need not share one fate. Each hash goes to its
+bucket's task alone, and its flag comes back the same way.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orcalike.data.batches.block_tasks import map_blocks
+from orcalike.data.batches.manifest import Manifest
+from orcalike.data.batches.views import sections_of
+from orcalike.data.blocks import BlockStore
+from orcalike.data.columns.flat_values import positions_within
+from orcalike.data.columns.mapping import Binding
+from orcalike.data.columns.row_hashes import mixed, row_hashes
+from orcalike.utils.references import Ref
+
+_BUCKET_ROWS = 2**24  # whose hashes one task sorts; another number would draw other rows
+
+
+def drawn_flags(table: Manifest, store: BlockStore, fraction: float, seed: int) -> list[Ref]:
+    """For each section of the table, a bit for each row."""
+    hash_rows = functools.partial(_hashes, _weight_column(table))
+    buckets = -(-table.rows // _BUCKET_ROWS)
+    orders = []
+    by_section = []
+    for section in sections_of(table):
+        hashes = map_blocks(section, store, hash_rows)
+        order, *in_buckets = store.submit(_into_buckets, buckets, *hashes, results=buckets + 1)
+        orders.append(order)
+        by_section.append(in_buckets)
+    by_bucket = [
+        store.submit(_draw, fraction, seed, *hashes, results=len(orders))
+        for hashes in zip(*by_section, strict=True)
+    ]
+    flags = []
+    for order, *drawn in zip(orders, *by_bucket, strict=True):
+        flags += store.submit(_out_of_buckets, order, *drawn)
+    return flags
+
+
+def _weight_column(table: Manifest) -> int | str | None:
+    """The number or the name of the blocks' column that is there only for the weights."""
+    mappings = table.binding.mappings
+    number = next((n for n, mapping in enumerate(mappings) if mapping.role == "weight"), None)
+    if number is None or table.transform is None:
+        return number
+    (name,) = mappings[number].conversion.roots(mappings[number].columns)
+    others = Binding(mappings[:number], ()).columns
+    return None if name in {*table.transform.reads, *table.transform.makes, *others} else name
+
+
+def _hashes(weight: int | str | None, block: pa.Table) -> np.ndarray:
+    """A row with each row's hash. With weights, a second one has the hashes of those."""
+    if weight is None:
+        return row_hashes(block)[None]
+    number = weight if isinstance(weight, int) else block.column_names.index(weight)
+    return np.stack([row_hashes(block.remove_column(number)), row_hashes(block.select([number]))])
+
+
+def _into_buckets(buckets: int, *of_tasks: list[np.ndarray]) -> list[np.ndarray]:
+    """Returns the order that sorts the rows by bucket, and then each bucket's hashes."""
+    hashes = np.hstack([of_block for task in of_tasks for of_block in task])
+    homes = (hashes[0] % buckets).astype(np.min_scalar_type(buckets))
+    order = np.argsort(homes, kind="stable").astype(np.uint32)
+    ends = np.bincount(homes, minlength=buckets).cumsum()
+    return [order, *(hashes[:, rows] for rows in np.split(order, ends[:-1]))]
+
+
+def _draw(fraction: float, seed: int, *of_sections: np.ndarray) -> Any:
+    """A weight decides only the numbering of equal rows, so that adding weights moves no row."""
+    hashes = np.hstack(of_sections)
+    order = np.lexsort(hashes[::-1]) if len(hashes) > 1 else np.argsort(hashes[0], kind="stable")
+    in_order = hashes[0, order]
+    is_first = np.r_[True, in_order[1:] != in_order[:-1]][: len(order)]
+    repeats = np.diff(np.flatnonzero(is_first), append=len(order))
+    salt = np.random.SeedSequence(seed).generate_state(1, np.uint64)
+    keys = mixed(mixed(in_order ^ salt) + positions_within(repeats).astype(np.uint64))
+    is_drawn = np.zeros(len(order), bool)
+    count = round(fraction * len(order))
+    if count:
+        is_drawn[order[np.argpartition(keys, count - 1)[:count]]] = True
+    flags = np.split(is_drawn, np.cumsum([one.shape[1] for one in of_sections[:-1]], dtype=int))
+    return flags if len(flags) > 1 else flags[0]  # as a task with one result must
+
+
+def _out_of_buckets(order: np.ndarray, *of_buckets: np.ndarray) -> np.ndarray:
+    flags = np.empty(len(order), bool)
+    flags[order] = np.hstack(of_buckets)
+    return np.packbits(flags)

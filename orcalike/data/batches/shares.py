@@ -1,0 +1,19 @@
+"""How the places of a batch are divided among the workers."""
+
+import numpy as np
+
+Shares = tuple[int, ...]  # each worker's rows of one batch, by rank
+
+
+def share_of(batch_rows: int, rank: int, workers: int) -> tuple[int, int]:
+    """The places of a batch that a worker serves. Shares differ by one row at most."""
+    return -(-rank * batch_rows // workers), -(-(rank + 1) * batch_rows // workers)
+
+
+def first_places(batch_rows: int, workers: int) -> np.ndarray:
+    """Where each worker's share begins, and then where the batch ends."""
+    return -(-np.arange(workers + 1) * batch_rows // workers)
+
+
+def even_shares(batch_rows: int, workers: int) -> Shares:
+    return tuple(np.diff(first_places(batch_rows, workers)).tolist())
