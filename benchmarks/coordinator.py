@@ -20,7 +20,7 @@ from orcalike.runtime.ray import process
 from orcalike.runtime.ray.execution import Execution
 from orcalike.runtime.ray.messages import Joined
 
-SIZES = (25, 100, 400)
+SIZES = (4, 16, 64, 400)
 HOSTS, TRAINING_S, REPORT_EVERY_S = 4, 20, 0.4
 
 

@@ -4,7 +4,7 @@
 
 The three constants come from the wide model on two nodes, with a fast link and with one of
 50 Mbit/s. The check uses other links. The projection adds the fetching of rows, and the CPU time
-of the driver and of the coordinator. The nodes are network namespaces, so this needs root.
+of the driver and of the coordinator with as many stand-ins. The nodes are network namespaces, so this needs root.
 """
 
 import json
@@ -14,16 +14,20 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import ray
+from coordinator import load_with, print_loads
 from reporting import NAMESPACES, has_namespaces, print_table, run_script, save
 from workloads import WIDE
 
+import orcalike
+from orcalike.cluster.ray.tasks import RayRef
 from orcalike.collectives.rounds import reduction_rounds
-from orcalike.data.batches.materialize import StoredBlocks
-from orcalike.data.batches.shuffle import POOL_BYTES, WINDOW_BYTES, RowOrder, share_of
-from orcalike.protocol.events import Progress
-from orcalike.runtime.ray.coordinator import OrcalikeCoordinator
-from orcalike.runtime.ray.members import seconds_between_checks
+from orcalike.data.batches.keeping import Keeping
+from orcalike.data.batches.manifest import Entry, Manifest
+from orcalike.data.batches.materialize import StoredBlock
+from orcalike.data.batches.plans.shuffled import Shuffled
+from orcalike.runtime.ray.blocks import RayBlocks
 
 GRADIENT_BYTES, ROW_BYTES = 4 * 27_301, 4 * 70
 ROWS, MEGABITS = 1_100_000_000, 10_000
@@ -32,7 +36,9 @@ CLUSTER = Path(__file__).parents[1] / "tests" / "multinode" / "cluster.sh"
 FITTED = [(w, batch, 2**18 // max(batch, 1024), None) for w in (1, 2) for batch in (1024, 8192)]
 FITTED += [(2, 256, 300, None), (2, 256, 50, 50), (2, 1024, 50, 50)]
 CHECKED = [(2, batch, 40, rate) for rate in (100, 25) for batch in (512, 4096)]
-CALLS = 500
+BLOCKS, BLOCK_ROWS = 64, 15_000
+PART_MEMORY = 2**23  # so that each part is in a file, in several segments, as in a large job
+NODES = (4, 16, 64, 400)
 AGREEMENTS = 3 / 0.4  # small reductions between blocks of steps, in each second of training
 
 
@@ -45,67 +51,73 @@ def step_seconds(constants, workers, batch, megabits):
     return np.dot(constants, terms(workers, batch, megabits))
 
 
-def blocks_fetched(workers, batch, memory):
-    """By one worker in an epoch, counted on the real order of the rows."""
-    order = RowOrder(rows=ROWS, batch_size=batch, seed=(0, 0), row_bytes=ROW_BYTES, memory=memory)
-    span, places = max(order.rows_in_memory // 2 // batch, 1), range(*share_of(batch, 0, workers))
-    spans = [range(n * span, (n + 1) * span) for n in range(8)]
-    blocks = [order.row_numbers(steps, places) // (WINDOW_BYTES // ROW_BYTES) for steps in spans]
-    return np.mean([len(np.unique(own)) for own in blocks]) * order.steps / span
-
-
-def epoch_seconds(constants, cpu, nodes, batch, memory):
-    fetched = blocks_fetched(nodes, batch, memory)
+def epoch_seconds(constants, load, nodes, batch):
+    """Of a later epoch. The driver and the coordinator work beside it, and must keep up."""
+    assert max(load["a second"]) < 1
     steps = ROWS / batch * step_seconds(constants, nodes, batch, MEGABITS)
-    steps *= 1 + AGREEMENTS * reduction_rounds(nodes) * constants[1]
-    of_a_worker = steps + fetched * WINDOW_BYTES * 8 / (MEGABITS * 1e6)
-    pinging = nodes * cpu["ping"] / seconds_between_checks(nodes)
-    of_the_driver = nodes * fetched * cpu["fetch"] / (1 - pinging)
-    # Each worker asks the coordinator for the command, and tells it the outcome.
-    return max(of_a_worker, of_the_driver) + 2 * nodes * cpu["coordinator"]
+    return steps * (1 + AGREEMENTS * reduction_rounds(nodes) * constants[1])
 
 
-def cpu_seconds():
-    """The driver's for a ping and for another node's fetch, and the coordinator's for a call."""
+def start_seconds(fetching, load, nodes):
+    """Before the first step: the command, and each worker's fetching of its part."""
+    a_byte = max(fetching["seconds a byte"], 8 / (MEGABITS * 1e6))
+    return sum(load["a command"]) + ROWS * ROW_BYTES / nodes * a_byte
 
-    def each(work, clock=time.process_time):
-        start = clock()
-        work()
-        return (clock() - start) / CALLS
 
-    def coordinators_clock():
-        return ray.get(coordinator.__ray_call__.remote(lambda _: time.process_time()))
+def measure_fetching():
+    """Two workers keep their parts of a table that lies on both nodes."""
 
-    def on_node(number, function, **options):
-        return ray.remote(resources={f"node:10.77.0.{number}": 0.01}, **options)(function).remote
+    @ray.remote(num_cpus=0)
+    def keep(table, rank):
+        plan = Shuffled(rows=table.rows, batch_size=8192, seed=0, rank=rank, workers=2)
+        start = time.perf_counter()
+        Keeping(PART_MEMORY, None).copy_of(table, plan.part, "data", lambda: None)
+        return (time.perf_counter() - start) / table.bytes_of(plan.part.rows)
 
-    coordinator = ray.remote(OrcalikeCoordinator).remote()
-    event = Progress(epoch=0, steps=1, logs={})
-    ray.get(coordinator.post.remote(0, event))
-    blocks = on_node(2, lambda: [(0, np.zeros(2**14))] * CALLS, num_returns=CALLS)()
-    ray.wait(blocks, num_returns=CALLS, fetch_local=False)
-    fetch = on_node(3, lambda load, count: [len(load(n)) for n in range(count)])
-    ray.get(fetch(StoredBlocks(), 0))
-    return {
-        "ping": each(lambda: ray.get([coordinator.__ray_ready__.remote() for _ in range(CALLS)])),
-        "fetch": each(lambda: ray.get(fetch(StoredBlocks(blocks, [0] * CALLS), CALLS))),
-        "coordinator": each(
-            lambda: ray.get([coordinator.post.remote(0, event) for _ in range(CALLS)]),
-            coordinators_clock,
-        ),
-    }
+    def on_node(number, function):
+        return function.options(resources={f"node:10.77.0.{number}": 0.01}).remote
+
+    @ray.remote
+    def block():
+        values = pa.FixedSizeListArray.from_arrays(np.ones(BLOCK_ROWS * 70, "float32"), 70)
+        return 0, pa.table({"0": values})
+
+    homes = [2 + number // 4 % 2 for number in range(BLOCKS)]
+    blocks = [on_node(home, block)() for home in homes]
+    ray.wait(blocks, num_returns=BLOCKS, fetch_local=False)
+    ids = {node["NodeManagerAddress"]: node["NodeID"] for node in ray.nodes()}
+    store = RayBlocks(orcalike.init())
+    references = store.for_workers(list(map(RayRef, blocks)))
+    entries = [
+        Entry(StoredBlock(reference, 0), BLOCK_ROWS, ids[f"10.77.0.{home}"])
+        for reference, home in zip(references, homes, strict=True)
+    ]
+    size = BLOCKS * BLOCK_ROWS * ROW_BYTES
+    table = Manifest(binding=None, entries=entries, size=size, locality=store.locality)
+
+    def drivers_seconds(work):
+        start = time.process_time()
+        result = work()
+        return time.process_time() - start, result
+
+    def both():
+        return ray.get([on_node(2 + rank, keep)(table, rank) for rank in range(2)])
+
+    both()  # which starts the processes
+    start = time.perf_counter()
+    busy, seconds = drivers_seconds(lambda: [both() for _ in range(5)])
+    idle, _ = drivers_seconds(lambda: time.sleep(time.perf_counter() - start))
+    return {"seconds a byte": np.median(seconds), "driver a block": (busy - idle) / (5 * BLOCKS)}
 
 
 def measure():
     """On the head of the cluster."""
     import keras
 
-    import orcalike
-
-    orcalike.init("10.77.0.1:6379")
+    orcalike.init("10.77.0.1:6379", shuffle_memory=PART_MEMORY)
     while len(ray.nodes()) < 3:
         time.sleep(0.5)
-    cpu = cpu_seconds()
+    fetching = measure_fetching()
 
     def creator(config):
         model = WIDE.model(keras)
@@ -123,16 +135,18 @@ def measure():
         x = np.random.default_rng(0).standard_normal((batch * steps, 69), dtype="float32")
         history = estimators[workers].fit((x, x[:, 0]), 3, batch, verbose=0)
         seconds.append(batch / np.median(history.rows_per_second[1:]))
-    return {"seconds": seconds, "cpu": cpu}
+    return {"seconds": seconds, "fetching": fetching}
 
 
-def report(seconds, cpu):
+def report(seconds, fetching, loads):
     fitted, checked = seconds[: len(FITTED)], seconds[len(FITTED) :]
     design = np.array([terms(workers, batch, rate) for workers, batch, _, rate in FITTED])
     # Each measurement counts by its relative error.
     constants = np.linalg.lstsq(design / np.c_[fitted], np.ones(len(fitted)))[0]
     print("{:.2f} µs a row, {:.2f} ms a round, stretch {:.2f}".format(*constants * [1e6, 1e3, 1]))
-    print("CPU time:", ", ".join(f"{1e6 * cost:.0f} µs a {name}" for name, cost in cpu.items()))
+    print(f"A worker keeps {1e-6 / fetching['seconds a byte']:.0f} MB a second")
+    print(f"The driver's CPU time for a block: {1e6 * fetching['driver a block']:.0f} µs")
+    print_loads(loads)
     rows = [
         (
             w,
@@ -145,23 +159,24 @@ def report(seconds, cpu):
     ]
     print_table(["Workers", "Batch", "Mbit/s", "Model, ms", "Measured, ms"], rows)
 
-    def cell(nodes, batch, pools):
-        speed = ROWS / epoch_seconds(constants, cpu, nodes, batch, pools * POOL_BYTES)
-        return f"{speed:,.0f} ({ROWS / speed / 60:.0f} min)"
+    def cell(nodes, batch):
+        epoch = epoch_seconds(constants, loads[nodes], nodes, batch)
+        return f"{ROWS / epoch:,.0f} ({epoch:.0f} s)"
 
     print("Projected rows a second, and time an epoch, with a one-core worker a node at 10 Gbit/s")
-    print_table(
-        ["Nodes", "Batch 65,536", "Batch 16,384 a node", "Batch 65,536, default shuffle_memory"],
-        [
-            (n, cell(n, 65_536, n), cell(n, 16_384 * n, n), cell(n, 65_536, 4))
-            for n in (4, 16, 64, 400)
-        ],
-    )
-    save("cost_model", {"constants": constants.tolist(), "seconds": seconds, "cpu": cpu})
+    rows = [
+        (n, cell(n, 4096 * n), cell(n, 65_536), f"{start_seconds(fetching, loads[n], n):.0f} s")
+        for n in NODES
+    ]
+    print_table(["Nodes", "4,096 rows a worker", "Batch 65,536", "Before the first step"], rows)
+    measured = {"seconds": seconds, "fetching": fetching, "loads": loads}
+    save("cost_model", {"constants": constants.tolist(), **measured})
 
 
 if __name__ == "__main__":
     if "ADD_NODE" in os.environ:
         print("RESULT", json.dumps(measure()))
     elif has_namespaces("the cost model"):
-        report(**run_script(Path(__file__).resolve(), wrapper=[*NAMESPACES, CLUSTER, "ray"]))
+        measured = run_script(Path(__file__).resolve(), wrapper=[*NAMESPACES, CLUSTER, "ray"])
+        with orcalike.init():
+            report(**measured, loads={nodes: load_with(nodes) for nodes in NODES})

@@ -3,14 +3,15 @@
 Each size runs in a process and a cluster of its own: the wide table as a Spark DataFrame over
 Parquet files, two epochs on two workers. The object store and the shuffle memory are smaller than
 the smaller table. Time covers conversion and training, after a small fit has warmed everything up.
+Memory leaves out the pages of mapped files, which the kernel takes back when it needs them.
 """
 
 import argparse
 import json
-import resource
 import tempfile
 import time
 
+import psutil
 from reporting import run_script
 from workloads import WIDE
 
@@ -23,8 +24,11 @@ def measure(folder):
     import orcalike
 
     class PeakMemory(keras.callbacks.Callback):
-        def on_train_end(self, logs=None):
-            self.mebibytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        mebibytes = 0
+
+        def on_train_batch_end(self, batch, logs=None):
+            memory = psutil.Process().memory_info()
+            self.mebibytes = max(self.mebibytes, (memory.rss - memory.shared) / 2**20)
 
     context = orcalike.init(object_store_memory="150m", shuffle_memory="64m")
     df = context.spark.read.parquet(folder)

@@ -29,7 +29,7 @@ def test_a_small_scratch_disk_and_then_tables_of_four_times_the_object_store(run
             column = f"array_repeat(float(id % {MODULUS}), {width}) payload"
             return context.spark.range(0, rows, 1, partitions).selectExpr("id", column)
 
-        # Files are streamed, so they need no room on the disk.
+        # Small files are read again in each pass, if the disk has no room for them.
         ROWS, WIDTH = 2000, 32_768  # 250 MiB
         os.mkdir("arrays")
         for first in range(0, ROWS, 4):

@@ -50,7 +50,7 @@ class Keras3:
     applying = "apply"  # the optimizer's method through which all gradients pass
     places_of_weights = "_trainable_variables_indices"  # in an optimizer's slots
 
-    @property
+    @functools.cached_property
     def keras(self) -> Any:
         tf.constant  # noqa: B018  (loads TensorFlow quietly before Keras does it loudly)
         try:

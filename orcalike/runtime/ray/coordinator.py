@@ -201,6 +201,7 @@ def start_coordinator(legacy_keras: bool, workers: int) -> "ray.actor.ActorHandl
     return ray.remote(
         num_cpus=0,
         max_concurrency=_MOST_CALLS,
+        enable_task_events=False,  # or each report would also be sent to Ray's head
         scheduling_strategy=NodeAffinitySchedulingStrategy(here, soft=False),
         runtime_env={"env_vars": variables},
     )(OrcalikeCoordinator).remote()
