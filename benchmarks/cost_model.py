@@ -4,7 +4,8 @@
 
 The three constants come from the wide model on two nodes, with a fast link and with one of
 50 Mbit/s. The check uses other links. The projection adds the fetching of rows, and the CPU time
-of the driver and of the coordinator with as many stand-ins. The nodes are network namespaces, so this needs root.
+of the driver and of the coordinator with as many stand-ins. The nodes are network namespaces, so
+this needs root.
 """
 
 import json
@@ -36,7 +37,7 @@ CLUSTER = Path(__file__).parents[1] / "tests" / "multinode" / "cluster.sh"
 FITTED = [(w, batch, 2**18 // max(batch, 1024), None) for w in (1, 2) for batch in (1024, 8192)]
 FITTED += [(2, 256, 300, None), (2, 256, 50, 50), (2, 1024, 50, 50)]
 CHECKED = [(2, batch, 40, rate) for rate in (100, 25) for batch in (512, 4096)]
-BLOCKS, BLOCK_ROWS = 64, 15_000
+BLOCKS, BLOCK_ROWS, TURNS = 64, 15_000, 10
 PART_MEMORY = 2**23  # so that each part is in a file, in several segments, as in a large job
 NODES = (4, 16, 64, 400)
 AGREEMENTS = 3 / 0.4  # small reductions between blocks of steps, in each second of training
@@ -68,7 +69,9 @@ def measure_fetching():
     """Two workers keep their parts of a table that lies on both nodes."""
 
     @ray.remote(num_cpus=0)
-    def keep(table, rank):
+    def keep(table, rank, idle_s):
+        if idle_s:
+            return time.sleep(idle_s)
         plan = Shuffled(rows=table.rows, batch_size=8192, seed=0, rank=rank, workers=2)
         start = time.perf_counter()
         Keeping(PART_MEMORY, None).copy_of(table, plan.part, "data", lambda: None)
@@ -95,19 +98,17 @@ def measure_fetching():
     size = BLOCKS * BLOCK_ROWS * ROW_BYTES
     table = Manifest(binding=None, entries=entries, size=size, locality=store.locality)
 
-    def drivers_seconds(work):
-        start = time.process_time()
-        result = work()
-        return time.process_time() - start, result
-
-    def both():
-        return ray.get([on_node(2 + rank, keep)(table, rank) for rank in range(2)])
+    def both(idle_s=0):
+        return ray.get([on_node(2 + rank, keep)(table, rank, idle_s) for rank in range(2)])
 
     both()  # which starts the processes
-    start = time.perf_counter()
-    busy, seconds = drivers_seconds(lambda: [both() for _ in range(5)])
-    idle, _ = drivers_seconds(lambda: time.sleep(time.perf_counter() - start))
-    return {"seconds a byte": np.median(seconds), "driver a block": (busy - idle) / (5 * BLOCKS)}
+    start = time.process_time()
+    seconds_a_byte = np.median([both() for _ in range(TURNS)])
+    middle = time.process_time()
+    for _ in range(TURNS):  # what the driver spends on the same calls, if they fetch nothing
+        both(idle_s=seconds_a_byte * size / 2)
+    added = (middle - start) - (time.process_time() - middle)
+    return {"seconds a byte": seconds_a_byte, "driver a block": added / (TURNS * BLOCKS)}
 
 
 def measure():

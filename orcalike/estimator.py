@@ -224,7 +224,8 @@ class Estimator:
         Args:
             data: A Spark DataFrame, Ray Dataset, pandas DataFrame or Arrow table; one of orcalike's
                 datasets or converters; NumPy arrays as `(x, y)`; or a function
-                `data_creator(config, batch_size)` that returns the whole dataset in batches.
+                `data_creator(config, batch_size)` that returns the whole dataset in batches. With a
+                third parameter, `input_context`, it returns only one worker's part.
             epochs: The number of the epoch to end with, as in Keras.
             batch_size: The number of rows in one update, over all workers together.
             feature_cols: A column, a list of columns, or a dict from input names to columns. By

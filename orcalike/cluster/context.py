@@ -182,12 +182,12 @@ def init(
         num_executors: The number of Spark executors. The default is one for each node. With
             `spark`, it is the number of executors that get a Ray node.
         spark_conf: Settings for a Spark session that orcalike starts, which override its own.
-        shuffle_memory: How much of a table is shuffled at a time. The default is 256 MiB. It limits
-            a worker's memory for data, and the order of the rows depends on it.
+        shuffle_memory: How much of its part of a table a worker keeps in memory. A larger part goes
+            to a file. The default is 256 MiB. The order of the rows does not depend on it.
         object_store_memory: The memory in which each node that `init` starts keeps tables. What
             does not fit spills to disk.
-        scratch_dir: A local directory for spilled data and for Spark's own files. The default is
-            the system's temporary directory.
+        scratch_dir: A directory on each node for the workers' parts of a table, for spilled data
+            and for Spark's own files. The default is the system's temporary directory.
         staging_dir: A directory or URI that both Spark and Ray can reach. A DataFrame of a Spark
             session outside Ray is written there. On one machine, the default is `scratch_dir`.
         ray_options: Arguments for `ray.init`, which override orcalike's own.

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 ReadFunction = Callable[[], Iterable[pa.Table]]
 Readers = list[tuple[ReadFunction, int]]  # of a table's parts in their order, each with its bytes
+OnNode = tuple[str | None, tuple[Any, ...]]  # a node, and the arguments of a call there
 
 
 @dataclass(frozen=True)
@@ -64,17 +65,12 @@ class BlockStore(abc.ABC):
 
     @abc.abstractmethod
     def submit(
-        self,
-        function: Callable[..., Any],
-        *arguments: Any,
-        results: int = 1,
-        rebuilds: int = 3,
-        node: str | None = None,
+        self, function: Callable[..., Any], *arguments: Any, results: int = 1, rebuilds: int = 3
     ) -> list[Ref]:
         """Starts a task, which gets the value of each argument that is a `Ref`.
 
         A function with several results returns a list. If they are lost with their node, the task
-        runs again, up to `rebuilds` times. It runs on `node` if that has room.
+        runs again, up to `rebuilds` times.
         """
 
     @abc.abstractmethod
@@ -84,6 +80,10 @@ class BlockStore(abc.ABC):
     @abc.abstractmethod
     def readers_of(self, df: "DataFrame") -> contextlib.AbstractContextManager[Readers]:
         """Has Spark compute the DataFrame once."""
+
+    def submit_on(self, function: Callable[..., Any], calls: list[OnNode]) -> list[Ref]:
+        """Starts a task for each call, which gets its node's blocks for itself."""
+        return [self.submit(function, *arguments)[0] for _, arguments in calls]
 
     def for_workers(self, references: list[Ref]) -> list[Ref]:
         """The same references, in a form that is cheap to send to many workers."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,6 @@ from typing import Any
 
 import ray
 import ray.cloudpickle
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orcalike.errors import ClusterError
 from orcalike.patches.tools import check_private_names, replacing
@@ -30,6 +30,7 @@ _NAMES = {
     "ray._private.worker:Worker": (
         "get_serialization_context load_code_from_local set_load_code_from_local"
     ),
+    "ray._raylet": "IMPLICIT_RESOURCE_PREFIX",
     "ray._raylet:Config": "initialize",
     "ray.actor:ActorHandle": "_actor_id",
 }
@@ -104,9 +105,9 @@ def draining_node_ids() -> set[str]:
     return set(ray._private.state.state.get_draining_nodes())
 
 
-def preferring(node: str) -> NodeAffinitySchedulingStrategy:
-    """With the public `soft` alone, a task would wait for ever for a node that is full."""
-    return NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
+def slot_on_each_node(name: str, slots: int) -> dict[str, float]:
+    """Every node has one unit of any resource with this prefix, which Ray Serve uses too."""
+    return {f"{ray._raylet.IMPLICIT_RESOURCE_PREFIX}orcalike-{name}": math.floor(1e4 / slots) / 1e4}
 
 
 def autoscaling_coordinator() -> Any:

@@ -64,14 +64,17 @@ def test_a_lost_node_costs_its_own_rows_and_a_drained_one_no_step(
         X = (np.arange(ROWS)[:, None] * np.arange(1, 257) % 101 / 101).astype("float32")
         Y = X[:, 0]
         values = "transform(sequence(1, 256), n -> float(id * n % 101 / 101))"
-        df = context.spark.range(0, ROWS, 1, PARTITIONS).select(F.expr(values).alias("features"))
+        ids = context.spark.range(0, ROWS, 1, PARTITIONS)
+        df = ids.selectExpr(f"{values} features", "id % 8 = 0 held")
         df = df.withColumn("label", F.col("features")[0])
         df = df.mapInArrow(noting_partition, df.schema)
         options = {"batch_size": BATCH, "shuffle": False, "verbose": 0}
 
         after_steps(3, lambda: os.kill(int(os.environ["NODE_3_PID"]), signal.SIGKILL))
-        history = est.fit(df, callbacks=[Steps()], **options)
-        assert_same_logs(history, plain.fit(X, Y, **options).history)
+        history = est.fit(df, callbacks=[Steps()], validation_col="held", **options)
+        held = np.arange(ROWS) % 8 == 0
+        expected = plain.fit(X[~held], Y[~held], validation_data=(X[held], Y[held]), **options)
+        assert_same_logs(history, expected.history)
         assert_same_weights(est, plain)
         first, again = notes("computed")[:PARTITIONS], notes("computed")[PARTITIONS:]
         of_lost_node = [partition for partition, node in first if node == "eth3"]
@@ -104,7 +107,7 @@ def test_a_lost_node_costs_its_own_rows_and_a_drained_one_no_step(
         print("Second fit")
         history = est.fit(batches_of(*data), 100, callbacks=[Steps(), Stop()], **options)
         epochs = len(history.epoch)
-        assert [int(step) for (step,) in notes("steps")] == list(range(65, 65 + 10 * epochs))
+        assert [int(step) for (step,) in notes("steps")] == list(range(57, 57 + 10 * epochs))
         assert_same_logs(history, plain.fit(*data, epochs=epochs, **options).history)
         assert_same_weights(est, plain)
         assert len({pid for node, pid in notes("workers") if node == "10.77.0.2"}) == 1

@@ -1,12 +1,26 @@
 """An epoch is every row once, whatever the batches and the steps."""
 
+import contextlib
+import dataclasses
+
 import keras
 import numpy as np
+import psutil
 import pytest
 import tensorflow as tf
-from support import estimator, table, visit_counter, visits
+from support import (
+    assert_same_logs,
+    classified_rows,
+    estimator,
+    smooth_classifier,
+    table,
+    visit_counter,
+    visits,
+)
 
 import orcalike
+from orcalike import UserCodeError
+from orcalike.utils.lazy_tf import without_collections
 
 pytestmark = pytest.mark.low_priority
 
@@ -71,3 +85,25 @@ def test_data_sorted_by_label_trains_as_well_as_mixed_data():
     mixed = loss_after(df.sample(frac=1, random_state=1), shuffle=False)
     assert loss_after(df, shuffle=True) < 1.05 * mixed
     assert loss_after(df, shuffle=False) > 1.15 * mixed
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_parts_in_files_give_the_same_result_and_end_with_the_fit(
+    context, monkeypatch, tmp_path, fails
+):
+    def open_files():
+        return sum(one.path.startswith(str(tmp_path)) for one in psutil.Process().memory_maps())
+
+    def on_epoch_end(epoch, logs):
+        (tmp_path / "seen").write_text(str(open_files()))
+        assert not (fails and epoch)
+
+    data, options = classified_rows(500), {"validation_split": 0.3, "verbose": 0}
+    expected = estimator(smooth_classifier, 1).fit(data, 2, 48, **options)
+    settings = dataclasses.replace(context.settings, shuffle_memory=500, scratch_dir=str(tmp_path))
+    monkeypatch.setattr(context, "settings", settings)
+    options["callbacks"] = [keras.callbacks.LambdaCallback(on_epoch_end=on_epoch_end)]
+    with without_collections(), pytest.raises(UserCodeError) if fails else contextlib.nullcontext():
+        assert_same_logs(estimator(smooth_classifier).fit(data, 2, 48, **options), expected)
+    assert (tmp_path / "seen").read_text() == "4"  # two workers, with two tables each
+    assert open_files() == 0

@@ -10,7 +10,7 @@ import pyarrow as pa
 from orcalike.cluster.failures import explaining_task_failures
 from orcalike.data.batches.manifest import Entry, Manifest
 from orcalike.data.batches.tensors import to_dense
-from orcalike.data.blocks import BlockStore
+from orcalike.data.blocks import BlockStore, OnNode
 from orcalike.data.columns.flat_values import as_one_array
 from orcalike.data.columns.packing import pack
 from orcalike.data.columns.row_hashes import mixed, row_hashes
@@ -25,11 +25,11 @@ def map_blocks(
 ) -> list[Ref]:
     """Each reference is to a list with the results for some consecutive blocks."""
     shared = store.put(function)
-    tasks = []
+    calls: list[OnNode] = []
     for node, of_node in itertools.groupby(table.entries, lambda entry: entry.node):
         for entries in grouped_by_size(of_node, _TASK_BYTES, lambda x: table.bytes_of(x.rows)):
-            tasks += store.submit(_scan, shared, entries, node=node)
-    return tasks
+            calls.append((node, (shared, entries)))
+    return store.submit_on(_scan, calls)
 
 
 def results_of(tasks: list[Ref]) -> list[Any]:

@@ -106,6 +106,9 @@ class BatchReader(Scanner, Protocol):
 
     def read(self, pass_number: int, first_step: int) -> Iterator[StepBlock]: ...
 
+    def close(self) -> None:
+        """Frees what the worker has kept, which must not wait for a garbage collection."""
+
 
 class Feed(Protocol):
     """Data in the form that is sent to the workers: references and functions, but no rows."""

@@ -127,11 +127,14 @@ class TableReader:
         plan = self._plan_for(steps, regroup)
         if plan == self._plan:
             return
-        self._plan = plan
-        self._kept = None
+        self.close()
         feed = self._feed
         if feed.keeping is not None and plan.part.rows:
             self._kept = feed.keeping.copy_of(self._table, plan.part, feed.argument, now_and_then)
+        self._plan = plan
+
+    def close(self) -> None:
+        self._plan = self._kept = None
 
     def read(self, pass_number: int, first_step: int) -> Iterator[StepBlock]:
         plan = self._plan

@@ -71,12 +71,7 @@ class LocalBlocks(BlockStore):
         return LocalRef(mapped if parts is value else mapped[0])
 
     def submit(
-        self,
-        function: Callable[..., Any],
-        *arguments: Any,
-        results: int = 1,
-        rebuilds: int = 3,
-        node: str | None = None,
+        self, function: Callable[..., Any], *arguments: Any, results: int = 1, rebuilds: int = 3
     ) -> list[Ref]:
         result = function(*(one.get() if isinstance(one, Ref) else one for one in arguments))
         return list(map(self.put, result if results > 1 else [result]))

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import pickle
+import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -11,13 +12,14 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import ray
 
+from orcalike.cluster.budget import usable_cores
 from orcalike.cluster.context import Context
 from orcalike.cluster.ray import tasks
-from orcalike.cluster.ray.nodes import live_node_ids, this_node_id
+from orcalike.cluster.ray.nodes import live_node_ids, live_nodes, this_node_id
 from orcalike.cluster.ray.raydp_session import runs_on_raydp
 from orcalike.cluster.scratch import Scratch
 from orcalike.cluster.settings import Settings
-from orcalike.data.blocks import Block, BlockStore, Locality, Readers, ReadFunction
+from orcalike.data.blocks import Block, BlockStore, Locality, OnNode, Readers, ReadFunction
 from orcalike.data.sources.ray.reading import blocks_of, dataset_from_readers, object_store_bytes
 from orcalike.data.sources.spark.staging import staged
 from orcalike.patches.ray import pickled_untracked
@@ -35,7 +37,7 @@ _EXACTLY_SMALL_BYTES = 2**30
 _TASK_BYTES = 16 * 2**20
 _MAX_TASK_BYTES = 256 * 2**20
 _BLOCKS_IN_FLIGHT = 8
-_CPUS_A_FETCH = 0.125  # with none, a node would start a process for every worker that asks
+_FETCHES_AT_ONCE = 4  # or a node would start a process for every worker that asks
 _SPILL_BURST_BYTES = 2**30
 
 
@@ -46,8 +48,8 @@ class RayLocality(Locality):
         return this_node_id()
 
     def run_on(self, node: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        (result,) = tasks.submit(function, *arguments, node=node, cpus=_CPUS_A_FETCH)
-        return result.get()
+        task = tasks.submit_on(node, function, *arguments, queue="fetch", at_once=_FETCHES_AT_ONCE)
+        return task.get()
 
 
 class RayBlocks(BlockStore):
@@ -101,6 +103,15 @@ class RayBlocks(BlockStore):
         if self._context.is_on_executors and not is_connect(df.sparkSession):
             return sent_to_ray(df)
         return staged(df, self.settings, self.scratch)
+
+    def submit_on(self, function: Callable[..., Any], calls: list[OnNode]) -> list[Ref]:
+        # A queue of their own, since they may wait for the rebuilding of another call's results.
+        queue = uuid.uuid4().hex
+        cores = max(max(map(usable_cores, live_nodes())), 1)
+        return [
+            tasks.submit_on(node, function, *arguments, queue=queue, at_once=cores)
+            for node, arguments in calls
+        ]
 
     def for_workers(self, references: list[Any]) -> list[Ref]:
         together = _PickledTogether(references.copy())

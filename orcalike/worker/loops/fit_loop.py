@@ -102,6 +102,9 @@ class FitLoop:
     def _stop_reading(self) -> None:
         for cursor in filter(None, (self._this_pass, self._next_pass)):
             cursor.close()
+        self._reader.close()
+        if self._validation:
+            self._validation.reader.close()
 
     def _epoch(self, epoch: int, *, is_first: bool) -> Logs:
         callbacks = self._callbacks

@@ -77,6 +77,9 @@ class CreatorReader(abc.ABC):
     ) -> None:
         """Nothing is kept."""
 
+    def close(self) -> None:  # noqa: B027
+        """Nothing is kept."""
+
     def read(self, pass_number: int, first_step: int) -> Iterator[StepBlock]:
         steps: list[Step] = []
         limit = 1
