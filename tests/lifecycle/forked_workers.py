@@ -65,6 +65,7 @@ def fit(creator):
         post=events.append,
         report=events.append if worker.group.rank == 0 else lambda event: None,
         wish=None,
+        check_wanted=lambda: None,
         is_beside_driver=True,
     )
     task = Fit(

@@ -1,6 +1,7 @@
 """A new estimator goes on from a `model_dir` as if nothing had happened."""
 
 import contextlib
+import dataclasses
 import re
 import shutil
 import time
@@ -235,3 +236,24 @@ def test_a_checkpoint_from_inside_an_old_order_starts_its_epoch_again(tmp_path):
         est.fit((np.arange(600), np.zeros(600, "f4")), 2, 50, resume=True, verbose=0)
     assert sorted(visits(est)) == [2] * 400 + [3] * 200
     assert int(est.get_model().optimizer.iterations) == 4 + 2 * 12
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_row_order_2_matters_only_inside_a_shuffled_pass(tmp_path, shuffle):
+    def fit(epochs):
+        est = estimator(visit_counter, config={"ids": 60}, model_dir=tmp_path)
+        options = {"steps_per_epoch": 2, "shuffle": shuffle, "resume": True, "verbose": 0}
+        est.fit((np.arange(60), np.zeros(60, "f4")), epochs, 10, **options)
+        return visits(est)
+
+    fit(1)
+    newest = max(tmp_path.glob("checkpoint-*"))
+    stored = from_bytes(newest.read_bytes(), "")
+    position = dataclasses.replace(stored.position, order_version=2)
+    data = stored.data.replace("shuffled", "shuffled in 268435456 bytes")
+    with newest.open("wb") as file:
+        write(dataclasses.replace(stored, position=position, data=data), file)
+    warns = pytest.warns(orcalike.OrcalikeWarning, match="orcalike shuffles.*epoch 2 starts")
+    with warns if shuffle else contextlib.nullcontext():
+        seen = fit(3)
+    assert sorted(seen) == ([0] * 20 + [1] * 20 + [2] * 20 if shuffle else [1] * 60)

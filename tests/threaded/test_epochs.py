@@ -9,9 +9,13 @@ import psutil
 import pytest
 import tensorflow as tf
 from support import (
+    SEED,
     assert_same_logs,
+    assert_same_weights,
     classified_rows,
     estimator,
+    plain_twin,
+    small_regressor,
     smooth_classifier,
     table,
     visit_counter,
@@ -20,6 +24,7 @@ from support import (
 
 import orcalike
 from orcalike import UserCodeError
+from orcalike.data.batches.plans.shuffled import Shuffled
 from orcalike.utils.lazy_tf import without_collections
 
 pytestmark = pytest.mark.low_priority
@@ -107,3 +112,22 @@ def test_parts_in_files_give_the_same_result_and_end_with_the_fit(
         assert_same_logs(estimator(smooth_classifier).fit(data, 2, 48, **options), expected)
     assert (tmp_path / "seen").read_text() == "4"  # two workers, with two tables each
     assert open_files() == 0
+
+
+def test_shuffled_batches_give_what_keras_gives_on_them_whoever_has_the_last_row():
+    def creator(config):
+        layers = keras.layers.Dense(8), keras.layers.BatchNormalization(), keras.layers.Dropout(0.3)
+        return small_regressor(*layers, metrics=["mae"])
+
+    (x, y), epochs = classified_rows(17), 6
+    est, plan = estimator(creator, 3), Shuffled(rows=17, batch_size=8, seed=SEED)
+    plain = plain_twin(est, creator)
+    history = est.fit((x, y), epochs, 8, verbose=0)
+    for number in range(epochs):
+        positions = [plan.positions(number, steps) for steps in (range(2), range(2, 3))]
+        rows = plan.part.row_numbers(np.concatenate(positions))
+        expected = plain.fit(x[rows], y[rows], 8, shuffle=False, verbose=0).history
+        assert_same_logs({name: own[number] for name, own in history.items()}, expected)
+    assert_same_weights(est, plain)
+    last_shares = {dataclasses.replace(plan, workers=3).shares(n, 2) for n in range(epochs)}
+    assert len(last_shares) > 1

@@ -105,8 +105,11 @@ def test_a_large_part_is_in_a_file_without_a_name(tmp_path):
         maps = psutil.Process().memory_maps(grouped=False)
         return sum(one.size for one in maps if one.path.startswith(str(tmp_path)))
 
-    before = pa.total_allocated_bytes()
-    own = kept(manifest([50_000] * 8), Part.between(0, 400_000), 2**20, tmp_path)
+    before, held = pa.total_allocated_bytes(), []
+    keeping = Keeping(2**20, str(tmp_path))
+    table, part = manifest([4000] * 100), Part.between(0, 400_000)
+    own = keeping.copy_of(table, part, "data", lambda: held.append(pa.total_allocated_bytes()))
+    assert max(held) - before < 1.3 * keeping.memory
     assert mapped_bytes() >= 8 * 400_000
     assert pa.total_allocated_bytes() - before < 2**16
     assert os.listdir(tmp_path) == []
