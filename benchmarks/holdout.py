@@ -1,8 +1,9 @@
 """How the time of `validation_split` grows with ten times the blocks, and so the rows.
 
-The tables are Ray Datasets of 16 numbers and a label. The two sizes take turns for three rounds.
+The tables are Ray Datasets of 4 numbers and a label. The sizes take turns for three rounds.
 """
 
+import itertools
 import statistics
 import time
 from unittest import mock
@@ -16,8 +17,8 @@ from reporting import print_table, save, spread
 import orcalike
 from orcalike.data.batches.holdout import Holdout
 
-WIDTH, ROWS_A_BLOCK, ROUNDS = 16, 60_000, 3
-BLOCKS = (60, 600)
+WIDTH, ROWS_A_BLOCK, ROUNDS = 4, 60_000, 3
+BLOCKS = (15, 150, 1500)
 
 
 def model_creator(config):
@@ -58,5 +59,5 @@ if __name__ == "__main__":
     save("holdout", results)
     rows = [(blocks, f"{blocks * ROWS_A_BLOCK:,}", spread(x, 1)) for blocks, x in results.items()]
     print_table(["Blocks", "Rows", "Seconds"], rows)
-    few, many = map(statistics.median, results.values())
-    print(f"Ten times the blocks take {many / few:.1f} times as long")
+    for few, many in itertools.pairwise(map(statistics.median, results.values())):
+        print(f"Ten times the blocks take {many / few:.1f} times as long")

@@ -21,6 +21,7 @@ from orcalike.data.columns.row_hashes import mixed, row_hashes
 from orcalike.utils.references import Ref
 
 _BUCKET_ROWS = 2**24  # whose hashes one task sorts; another number would draw other rows
+_CACHED_ROWS = 2**16  # whose hashes stay in the processor's cache
 
 
 def drawn_flags(table: Manifest, store: BlockStore, fraction: float, seed: int) -> list[Ref]:
@@ -73,20 +74,32 @@ def _into_buckets(buckets: int, *of_tasks: list[np.ndarray]) -> list[np.ndarray]
 
 
 def _draw(fraction: float, seed: int, *of_sections: np.ndarray) -> Any:
-    """A weight decides only the numbering of equal rows, so that adding weights moves no row."""
     hashes = np.hstack(of_sections)
-    order = np.lexsort(hashes[::-1]) if len(hashes) > 1 else np.argsort(hashes[0], kind="stable")
-    in_order = hashes[0, order]
-    is_first = np.r_[True, in_order[1:] != in_order[:-1]][: len(order)]
-    repeats = np.diff(np.flatnonzero(is_first), append=len(order))
+    numbers = _numbers_among_equals(hashes)
     salt = np.random.SeedSequence(seed).generate_state(1, np.uint64)
-    keys = mixed(mixed(in_order ^ salt) + positions_within(repeats).astype(np.uint64))
-    is_drawn = np.zeros(len(order), bool)
-    count = round(fraction * len(order))
+    keys = hashes[0]
+    for start in range(0, len(keys), _CACHED_ROWS):
+        rows = slice(start, start + _CACHED_ROWS)
+        keys[rows] = mixed(mixed(keys[rows] ^ salt) + numbers[rows])
+    count = round(fraction * len(keys))
+    is_drawn = np.zeros(len(keys), bool)
     if count:
-        is_drawn[order[np.argpartition(keys, count - 1)[:count]]] = True
+        is_drawn = keys <= np.partition(keys, count - 1)[count - 1]
     flags = np.split(is_drawn, np.cumsum([one.shape[1] for one in of_sections[:-1]], dtype=int))
     return flags if len(flags) > 1 else flags[0]  # as a task with one result must
+
+
+def _numbers_among_equals(hashes: np.ndarray) -> np.ndarray:
+    """A weight decides only this numbering, so that adding weights moves no row."""
+    in_order = np.sort(hashes[0])
+    repeated = in_order[1:][in_order[1:] == in_order[:-1]]
+    numbers = np.zeros(len(in_order), np.uint32)
+    if len(repeated):
+        nearest = repeated.take(np.searchsorted(repeated, hashes[0]), mode="clip")
+        rows = np.flatnonzero(nearest == hashes[0])
+        further_copies = np.unique(repeated, return_counts=True)[1]
+        numbers[rows[np.lexsort(hashes[::-1, rows])]] = positions_within(further_copies + 1)
+    return numbers
 
 
 def _out_of_buckets(order: np.ndarray, *of_buckets: np.ndarray) -> np.ndarray:
