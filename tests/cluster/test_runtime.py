@@ -1,5 +1,7 @@
 """The contracts on Ray, and the way of a checkpoint between it and the user's process."""
 
+import time
+
 import pytest
 import ray
 from contracts.runtimes import RuntimeContract
@@ -13,6 +15,8 @@ from support import (
     estimator,
     table,
 )
+
+from orcalike.cluster.ray import tasks
 
 X, Y = classified_rows(50)
 
@@ -46,3 +50,15 @@ def test_a_creator_may_hold_one_of_rays_object_references():
 
     est = estimator(classifier)
     assert_same_logs(est.evaluate(data_creator, verbose=0), est.evaluate((X, Y), verbose=0))
+
+
+def test_tasks_beside_blocks_hold_no_cpu_and_take_turns(context):
+    def nap():
+        start = time.time()
+        time.sleep(0.2)
+        return start, time.time(), ray.get_runtime_context().get_assigned_resources().get("CPU")
+
+    naps = [tasks.submit_on(None, nap, queue="naps", at_once=1) for _ in range(4)]
+    starts, ends, cpus = zip(*sorted(one.get() for one in naps), strict=True)
+    assert all(start >= end for start, end in zip(starts[1:], ends, strict=False))
+    assert not any(cpus)

@@ -90,6 +90,7 @@ def test_a_loaded_model_keeps_its_split_and_scores_the_rest(tmp_path):
 @pytest.mark.parametrize("made_by_transform", [False, True])
 def test_a_column_and_balanced_weights_against_plain_keras(made_by_transform, monkeypatch):
     monkeypatch.setattr(in_memory, "_BLOCK_BYTES", 100)
+    monkeypatch.setattr(views, "_SECTION_ROWS", 25)
     held = (np.arange(60) % 5 == 1) | (np.arange(60) > 50)  # so that whole blocks are on one side
     rows, options = table(features=X, label=Y, held=held), {}
     if made_by_transform:

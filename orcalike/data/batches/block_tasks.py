@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from more_itertools import split_into
 
 from orcalike.cluster.failures import explaining_task_failures
 from orcalike.data.batches.manifest import Entry, Manifest
@@ -24,12 +25,23 @@ def map_blocks(
     table: Manifest, store: BlockStore, function: Callable[[pa.Table], Any]
 ) -> list[Ref]:
     """Each reference is to a list with the results for some consecutive blocks."""
+    return map_sections([table], store, function)[0]
+
+
+def map_sections(
+    sections: list[Manifest], store: BlockStore, function: Callable[[pa.Table], Any]
+) -> list[list[Ref]]:
+    """Like `map_blocks` for each, but within one limit on the tasks that run at once."""
     shared = store.put(function)
-    calls: list[OnNode] = []
+    calls = [list(_calls_for(section, shared)) for section in sections]
+    tasks = store.submit_on(_scan, list(itertools.chain(*calls)))
+    return list(split_into(tasks, map(len, calls)))
+
+
+def _calls_for(table: Manifest, function: Ref) -> Iterator[OnNode]:
     for node, of_node in itertools.groupby(table.entries, lambda entry: entry.node):
         for entries in grouped_by_size(of_node, _TASK_BYTES, lambda x: table.bytes_of(x.rows)):
-            calls.append((node, (shared, entries)))
-    return store.submit_on(_scan, calls)
+            yield node, (function, entries)
 
 
 def results_of(tasks: list[Ref]) -> list[Any]:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from orcalike.cluster.failures import explaining_task_failures
-from orcalike.data.batches.block_tasks import map_blocks, tensor_reader
+from orcalike.data.batches.block_tasks import map_sections, tensor_reader
 from orcalike.data.batches.manifest import Manifest
 from orcalike.data.batches.random_split import drawn_flags
 from orcalike.data.batches.views import divided, sections_of
@@ -95,11 +95,8 @@ class Holdout:
 
 def _flagged(table: Manifest, store: BlockStore) -> list[Ref]:
     read = tensor_reader(table, len(table.binding.mappings) - 1)
-    flags = []
-    for section in sections_of(table):
-        of_blocks = map_blocks(section, store, lambda block: np.hstack(list(read(block))) != 0)
-        flags += store.submit(_as_bits, *of_blocks)
-    return flags
+    by_section = map_sections(sections_of(table), store, lambda x: np.hstack(list(read(x))) != 0)
+    return [store.submit(_as_bits, *of_blocks)[0] for of_blocks in by_section]
 
 
 def _as_bits(*of_tasks: list[np.ndarray]) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orcalike.data.batches.block_tasks import map_blocks
+from orcalike.data.batches.block_tasks import map_sections
 from orcalike.data.batches.manifest import Manifest
 from orcalike.data.batches.views import sections_of
 from orcalike.data.blocks import BlockStore
@@ -30,8 +30,7 @@ def drawn_flags(table: Manifest, store: BlockStore, fraction: float, seed: int) 
     buckets = -(-table.rows // _BUCKET_ROWS)
     orders = []
     by_section = []
-    for section in sections_of(table):
-        hashes = map_blocks(section, store, hash_rows)
+    for hashes in map_sections(sections_of(table), store, hash_rows):
         order, *in_buckets = store.submit(_into_buckets, buckets, *hashes, results=buckets + 1)
         orders.append(order)
         by_section.append(in_buckets)
