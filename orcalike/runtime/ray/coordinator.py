@@ -16,6 +16,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orcalike.cluster.budget import WorkerPlan
+from orcalike.cluster.ray.nodes import this_node_id
 from orcalike.errors import OrcalikeError
 from orcalike.protocol.events import TookSnapshot, Wish
 from orcalike.runtime.ray.members import seconds_between_checks
@@ -192,7 +193,6 @@ class OrcalikeCoordinator:
 
 
 def start_coordinator(legacy_keras: bool, workers: int) -> "ray.actor.ActorHandle":
-    here = ray.get_runtime_context().get_node_id()
     variables = {
         **_WORKER_ENVIRONMENT,
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": str(max(seconds_between_checks(workers), 1)),
@@ -202,7 +202,7 @@ def start_coordinator(legacy_keras: bool, workers: int) -> "ray.actor.ActorHandl
         num_cpus=0,
         max_concurrency=_MOST_CALLS,
         enable_task_events=False,  # or each report would also be sent to Ray's head
-        scheduling_strategy=NodeAffinitySchedulingStrategy(here, soft=False),
+        scheduling_strategy=NodeAffinitySchedulingStrategy(this_node_id(), soft=False),
         runtime_env={"env_vars": variables},
     )(OrcalikeCoordinator).remote()
 

@@ -12,7 +12,7 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend, BackendConfig
 
 from orcalike.cluster.budget import WorkerPlan
-from orcalike.cluster.ray.nodes import NODE_LABEL, nodes_with_cpus
+from orcalike.cluster.ray.nodes import NODE_LABEL, nodes_with_cpus, this_node_id
 from orcalike.patches.ray_train import (
     LeanTrainer,
     ReplaceSeveral,
@@ -25,7 +25,7 @@ def run_workers(
     name: str, coordinator: ActorHandle, plan: WorkerPlan, nodes: list[str], directory: str
 ) -> None:
     check_ray_libraries()
-    drivers_node = ray.get_runtime_context().get_node_id()  # where the coordinator is
+    drivers_node = this_node_id()  # where the coordinator is
     LeanTrainer(
         lambda: _worker_main(coordinator, plan, name, drivers_node),
         backend_config=_OneByOneConfig(),

@@ -1,7 +1,6 @@
 """What every batch plan gives a worker."""
 
 import abc
-import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,9 +28,9 @@ class BatchPlan(abc.ABC):
     def steps(self) -> int:
         return -(-self.rows // self.batch_size)
 
-    @functools.cached_property
-    def part(self) -> Part:
-        return self._own_part()
+    @property
+    @abc.abstractmethod
+    def part(self) -> Part: ...
 
     def shares(self, pass_number: int, step: int) -> Shares:
         """They are the same in every step but the last."""
@@ -40,9 +39,6 @@ class BatchPlan(abc.ABC):
     @abc.abstractmethod
     def positions(self, pass_number: int, steps: range) -> np.ndarray:
         """Of this worker's rows in `part`, step after step. The last step must come alone."""
-
-    @abc.abstractmethod
-    def _own_part(self) -> Part: ...
 
     def _places(self, batch_rows: int) -> range:
         return range(*share_of(batch_rows, self.rank, self.workers))

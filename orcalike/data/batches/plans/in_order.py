@@ -1,5 +1,6 @@
 """The plan of a table that is not shuffled."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,7 +25,8 @@ class InOrder(BatchPlan):
         stop = self.part.rows if steps.stop == self.steps else steps.stop * width
         return np.arange(steps.start * width, stop)
 
-    def _own_part(self) -> Part:
+    @functools.cached_property
+    def part(self) -> Part:
         full_steps = self.steps - 1
         places = self._places(self.batch_size)
         last_batch = full_steps * self.batch_size

@@ -72,7 +72,8 @@ class Shuffled(BatchPlan):
     def _extra_rows(self) -> int:
         return self.rows % self.batch_size
 
-    def _own_part(self) -> Part:
+    @functools.cached_property
+    def part(self) -> Part:
         places = self._places(self.batch_size)
         lanes = np.unique(np.array(places, np.int64) // _LANE_PLACES)
         starts = np.maximum(lanes * _LANE_PLACES, places.start)
