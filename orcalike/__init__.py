@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from orcalike import datasets, tracking
     from orcalike.cluster.context import Context, init, shutdown
     from orcalike.cluster.worker_context import WorkerContext, worker_context
+    from orcalike.data.columns.padding import Padding
     from orcalike.datasets.converter import SparkConverter, make_spark_converter
     from orcalike.estimator import Estimator
     from orcalike.protocol.events import TimeSplit
@@ -49,6 +50,7 @@ __all__ = [
     "NonFiniteLossError",
     "OrcalikeError",
     "OrcalikeWarning",
+    "Padding",
     "ShippingError",
     "SparkConverter",
     "StorageError",
@@ -70,6 +72,7 @@ _HOMES = {
     "Context": "cluster.context",
     "Estimator": "estimator",
     "History": "reporting.history",
+    "Padding": "data.columns.padding",
     "SparkConverter": "datasets.converter",
     "TimeSplit": "protocol.events",
     "WorkerContext": "cluster.worker_context",

@@ -9,9 +9,10 @@ from typing import Any, Literal, Self
 from orcalike.cluster.budget import Communication, Compression, WorkerRequest
 from orcalike.data.batches.class_balance import BALANCED
 from orcalike.data.batches.holdout import Holdout
-from orcalike.data.columns.binding import ColumnChoice
+from orcalike.data.columns.binding import ColumnChoice, WeightChoice
 from orcalike.data.columns.labels import weights_by_number
 from orcalike.data.columns.missing_values import Fill
+from orcalike.data.columns.padding import Padding
 from orcalike.data.sources.arrays import refuse_labels_as
 from orcalike.data.sources.dispatch import is_named_table
 from orcalike.data.sources.rules import Rules
@@ -96,6 +97,7 @@ class Estimator:
         seed: int | None = None,
         classes: ClassNames | None = None,
         fill_nulls: Mapping[str, Fill] | None = None,
+        padding: Mapping[str, Padding] | None = None,
         transform: Callable[..., Mapping[str, Any]] | None = None,
         experiment: str | None = None,
         batch_norm: BatchNorm = "global",
@@ -128,6 +130,8 @@ class Estimator:
                 several outputs, pass a dict from each output's name to its list.
             fill_nulls: A dict from a column's name to the value that replaces its missing values,
                 which are nulls and NaN.
+            padding: A dict from an array column's name to its `Padding`, which says how long its
+                rows may be, and what short ones are filled with.
             transform: A function that takes a dict with a NumPy array for each column, and returns
                 a dict of new or changed columns. It runs wherever a table's rows are read, after
                 `fill_nulls`. To augment rows, give it the parameters `training` and `seeds` too.
@@ -176,7 +180,7 @@ class Estimator:
             compression=compression,
             spare_workers=spare_workers,
         )
-        rules = Rules.checked(classes, fill_nulls, transform)
+        rules = Rules.checked(classes, fill_nulls, padding, transform)
         max_failures = checks.check_int("max_failures", max_failures, minimum=0)
         workers = Workers(request, max_failures, checkpoint_seconds, check, batch_norm)
         factory = ModelFactory(model_creator, copy.copy(config) or {}, own_seed, use_gpu=use_gpu)
@@ -199,7 +203,8 @@ class Estimator:
         *,
         feature_cols: ColumnChoice | None = None,
         label_cols: ColumnChoice | None = None,
-        sample_weight_col: str | None = None,
+        sample_weight_col: WeightChoice | None = None,
+        group_col: str | None = None,
         class_weight: dict[Any, float] | Literal["balanced"] | None = None,
         validation_data: Any = None,
         validation_split: float | None = None,
@@ -209,6 +214,7 @@ class Estimator:
         steps_per_epoch: int | None = None,
         initial_epoch: int = 0,
         shuffle: bool = True,
+        bucket_by_length: bool = False,
         callbacks: Sequence[Any] | None = None,
         data_config: Mapping[str, Any] | None = None,
         resume: Resume = False,
@@ -234,13 +240,18 @@ class Estimator:
             label_cols: The columns for the model's outputs, given like `feature_cols`. If there was
                 no earlier fit and no columns are named like the outputs, the column `label` is
                 used.
-            sample_weight_col: A column with each row's weight. Validation uses it too, if the
+            sample_weight_col: A column with each row's weight, or with an array of one for each
+                token. A dict gives each output its own column. Validation uses it too, if the
                 validation data has it. Without `label_cols`, the default is that of the last fit.
+            group_col: A column, such as a query's id. The rows that agree in it reach the model as
+                one list, and `batch_size` counts those. Without `feature_cols`, the default is that
+                of the last fit.
             class_weight: A dict from each class's number or name to its weight in the training
                 loss. With `"balanced"`, each class of the training rows has the same total weight.
             validation_data: Data to score after each epoch, of any kind that `data` can be.
             validation_split: The fraction of `data` to score instead of training on it. The rows
-                are drawn by their values and the estimator's seed, whatever their order.
+                are drawn by their values and the estimator's seed, whatever their order. A group
+                stays whole, and of windows it takes the last of each series.
             validation_col: A boolean column that is true in the rows to score instead of training
                 on them.
             validation_freq: Validates only every so many epochs, or after the listed epochs, which
@@ -251,6 +262,8 @@ class Estimator:
             initial_epoch: The epoch to start with, counting from 0.
             shuffle: Whether a table's rows are shuffled for each pass. A data creator does its own
                 shuffling.
+            bucket_by_length: Whether rows of like length share a batch, so that less padding is
+                computed. The model must mask its padding.
             callbacks: Keras callbacks. Afterwards they hold the state that they had on rank 0.
             data_config: Entries that a data creator gets in addition to `config`.
             resume: Whether to continue from the newest checkpoint of the latest run in `model_dir`,
@@ -300,9 +313,18 @@ class Estimator:
         checkpointing = self._checkpointing
         if resume and checkpointing is None:
             raise ArgumentError("`resume=True` needs a `model_dir`. Pass one to `from_keras`.")
+        if bucket_by_length and not shuffle:
+            raise ArgumentError("`bucket_by_length` changes the rows' order. Pass `shuffle=True`.")
         columns = feature_cols, label_cols, sample_weight_col
         inputs = Inputs(
-            self._store, batch_size, *columns, data_config, holdout=holdout, trains=True
+            self._store,
+            batch_size,
+            *columns,
+            data_config,
+            holdout=holdout,
+            trains=True,
+            group_col=group_col,
+            bucket_by_length=bool(bucket_by_length),
         )
         inputs.add(data, "data", shuffle=shuffle)
         if balances and inputs.comes_from_creator:
@@ -340,12 +362,14 @@ class Estimator:
         *,
         feature_cols: ColumnChoice | None = None,
         label_cols: ColumnChoice | None = None,
-        sample_weight_col: str | None = None,
+        sample_weight_col: WeightChoice | None = None,
+        group_col: str | None = None,
+        by: str | None = None,
         steps: int | None = None,
         callbacks: Sequence[Any] | None = None,
         data_config: Mapping[str, Any] | None = None,
         verbose: int | str = "auto",
-    ) -> dict[str, Any]:
+    ) -> Any:
         """Scores each row once.
 
         Args:
@@ -354,8 +378,10 @@ class Estimator:
             feature_cols: The columns for the model's inputs, as in `fit`. The default is those of
                 the last fit.
             label_cols: The columns for the model's outputs. The default is those of the last fit.
-            sample_weight_col: A column with each row's weight. Without `label_cols`, the default is
-                that of the last fit, if the data has it.
+            sample_weight_col: The weights, as in `fit`. Without `label_cols`, the default is that
+                of the last fit, if the data has it.
+            group_col: The column whose rows form one list, as in `fit`.
+            by: A column, such as a country. The rows of each of its values are scored apart.
             steps: Scores only this many batches.
             callbacks: Keras callbacks.
             data_config: Entries that a data creator gets in addition to `config`.
@@ -363,7 +389,8 @@ class Estimator:
                 where that is possible.
 
         Returns:
-            A dict with the loss and the metrics, under Keras's names.
+            A dict with the loss and the metrics, under Keras's names. With `by`, a pandas DataFrame
+            with a row for each value, which has that column, `rows`, the loss and the metrics.
 
         Raises:
             ArgumentError: An argument has a value or a type that cannot be used.
@@ -376,7 +403,11 @@ class Estimator:
         steps = checks.check_optional_int("steps", steps)
         batch_size = self._batch_size(batch_size)
         columns = feature_cols, label_cols, sample_weight_col
-        inputs = Inputs(self._store, batch_size, *columns, data_config)
+        if by is not None and (steps or callbacks):
+            raise ArgumentError(
+                "`by` scores all rows in slices, so it takes no `steps` or callbacks."
+            )
+        inputs = Inputs(self._store, batch_size, *columns, data_config, group_col=group_col, by=by)
         inputs.add(data, "data")
         self._warm_up()
         check_adapted(self._store)
@@ -389,6 +420,7 @@ class Estimator:
         batch_size: int | None = None,
         *,
         feature_cols: ColumnChoice | None = None,
+        group_col: str | None = None,
         output_cols: str | Sequence[str] | None = None,
         using: Callable[[Any], Any] | None = None,
         on_invalid: OnInvalid = "raise",
@@ -402,6 +434,8 @@ class Estimator:
             batch_size: The number of rows in one batch. The default is that of the last fit, or 32.
             feature_cols: The columns for the model's inputs, as in `fit`. The default is those of
                 the last fit.
+            group_col: The column whose rows form one list, as in `fit`. Each row gets its own
+                score. Spark and Ray then return the rows in another order.
             output_cols: Names for the new columns. By default a single output is called
                 `prediction`, and several outputs keep their own names. With `classes` there is also
                 `predicted_label`.
@@ -430,7 +464,7 @@ class Estimator:
         store = self._store_of(
             using, takes_fits_columns=feature_cols is None and is_named_table(data)
         )
-        inputs = self._features(store, batch_size, feature_cols, data_config, on_invalid)
+        inputs = self._features(store, batch_size, feature_cols, data_config, on_invalid, group_col)
         return PredictCall(self._workers, inputs, Display(verbose), output_cols).run(data)
 
     def as_udf(
@@ -467,6 +501,7 @@ class Estimator:
         data: Any,
         *,
         feature_cols: ColumnChoice | None = None,
+        group_col: str | None = None,
         max_rows: int | None = None,
         reset: bool = False,
         data_config: Mapping[str, Any] | None = None,
@@ -482,6 +517,7 @@ class Estimator:
             data: The data, of any kind that `fit` takes.
             feature_cols: The columns for the model's inputs, as in `fit`. The default is those of
                 the last fit.
+            group_col: The column whose rows form one list, as in `fit`.
             max_rows: Uses only this many rows from the start of the data.
             reset: Whether to replace all that the layers have learned, even in a trained model.
                 Its weights then no longer fit them, and must be trained anew.
@@ -494,7 +530,7 @@ class Estimator:
             ClusterError: The workers or Spark did not start, or were lost too often.
         """
         max_rows = checks.check_optional_int("max_rows", max_rows)
-        inputs = self._features(self._store, None, feature_cols, data_config)
+        inputs = self._features(self._store, None, feature_cols, data_config, group_col=group_col)
         inputs.add(data, "data", max_rows=max_rows)
         with self._store.changed_by("adapt"), contextlib.closing(inputs):
             inputs.bind()
@@ -546,7 +582,7 @@ class Estimator:
         return self._store.fresh_copy(device=None)
 
     def save(self, path: Location) -> None:
-        """Writes a standard `.keras` file, which also records the columns, classes and fills.
+        """Writes a standard `.keras` file, which also records the columns and their settings.
 
         Args:
             path: A local path or a URI that ends in `.keras`.
@@ -689,10 +725,12 @@ class Estimator:
         columns: ColumnChoice | None,
         config: Mapping[str, Any] | None,
         on_invalid: OnInvalid = "raise",
+        group_col: str | None = None,
     ) -> Inputs:
         checks.check_choice("on_invalid", on_invalid, ("raise", "null"))
         chosen = store, self._batch_size(batch_size), columns
-        return Inputs(*chosen, data_config=config, labelled=False, on_invalid=on_invalid)
+        options: Any = {"data_config": config, "on_invalid": on_invalid, "group_col": group_col}
+        return Inputs(*chosen, labelled=False, **options)
 
     def _new_checkpointing(self) -> Checkpointing | None:
         return None if self._run is None else Checkpointing(self._run, self._store)

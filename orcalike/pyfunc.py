@@ -18,7 +18,7 @@ from orcalike.data.columns.python_values import CONVERSION_ERRORS, to_arrow_arra
 from orcalike.data.columns.raw_columns import RawColumns
 from orcalike.data.columns.types import is_list
 from orcalike.driver.models.portable import PortableModel
-from orcalike.errors import DataError, reported_as
+from orcalike.errors import DataError, ModelError, reported_as
 from orcalike.estimator import Estimator
 from orcalike.patches.mlflow import pass_frames_unchanged
 from orcalike.tracking import mlflow_model
@@ -45,9 +45,15 @@ class ServedModel:
     def predict(self, frame: pd.DataFrame) -> Any:
         if zone := time_zone_of_this_task():  # `spark_udf` gives timestamps as its clock times
             self._estimator._store.remembered.raw_columns = replace(self._raw, time_zone=zone)
+        group = self._estimator._store.remembered.group
+        if zone and group is not None:
+            raise ModelError(
+                f"The model scores all rows of one {group!r} together, and `spark_udf` would part "
+                "them. Use `Estimator.load(uri).predict(df)`."
+            )
         unused = [uuid.uuid4().hex for _ in self._results]  # a feature may be named like a result
         scored = self._estimator.predict(
-            self._table_of(frame), feature_cols=self._features, output_cols=unused
+            self._table_of(frame), feature_cols=self._features, group_col=group, output_cols=unused
         )
         scored = scored.select(unused).rename_columns(self._results)
         if scored.num_columns == 1 and is_list(scored.field(0).type):

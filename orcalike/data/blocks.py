@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -80,6 +80,10 @@ class BlockStore(abc.ABC):
     @abc.abstractmethod
     def readers_of(self, df: "DataFrame") -> contextlib.AbstractContextManager[Readers]:
         """Has Spark compute the DataFrame once."""
+
+    @abc.abstractmethod
+    def sorted(self, blocks: Sequence[Block], keys: Sequence[str]) -> list[Block]:
+        """The rows of these Arrow tables in the order of the keys, which no two rows share."""
 
     def submit_on(self, function: Callable[..., Any], calls: list[OnNode]) -> list[Ref]:
         """Starts a task for each call, which gets its node's blocks for itself."""

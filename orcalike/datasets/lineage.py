@@ -7,6 +7,7 @@ from typing import Any
 
 from orcalike.cluster.spark.sessions import is_dataframe
 from orcalike.data.sources.stored import StoredSource
+from orcalike.datasets.examples import Derived
 from orcalike.datasets.reference import Origin, Reference
 from orcalike.patches.spark import plan_of
 from orcalike.utils.checks import is_instance
@@ -42,6 +43,8 @@ def origins_from_json(text: str) -> list[Origin]:
 
 
 def _origins(data: Any) -> list[Origin]:
+    if isinstance(data, Derived):
+        return origins_of(*data.inputs)
     if isinstance(data, StoredSource):
         return data.origins
     if is_instance(data, "pandas", "DataFrame"):

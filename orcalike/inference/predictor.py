@@ -2,23 +2,25 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cachetools
 import numpy as np
 import pyarrow as pa
 
-from orcalike.data.batches.tensors import batch_spec, rows_at_once, tensor_bytes, to_batch
+from orcalike.data.batches.tensors import batch_spec, rows_at_once, to_batch
 from orcalike.data.columns.flat_values import as_one_array
 from orcalike.data.columns.labels import decoded
-from orcalike.data.columns.mapping import Binding
-from orcalike.data.columns.packing import STEP_BLOCK_BYTES, pack, row_lengths
+from orcalike.data.columns.lengths import padded_to
+from orcalike.data.columns.mapping import Binding, ColumnMapping
+from orcalike.data.columns.packing import Packed, pack, row_lengths
 from orcalike.data.columns.unusable_rows import unusable_rows
 from orcalike.data.sources.base import NewColumns
 from orcalike.data.sources.transform import Transform
 from orcalike.errors import DataError
+from orcalike.inference.batching import batches_of
 from orcalike.inference.gpus import reserved_gpus
 from orcalike.inference.invalid_rows import failing_rows, where_possible
 from orcalike.inference.output_columns import among_nulls, output_names, output_types, to_arrow
@@ -32,7 +34,6 @@ from orcalike.model.running.prediction import (
     prediction_function,
 )
 from orcalike.model.running.refused_rows import refused_rows_function
-from orcalike.model.running.rows import slice_rows
 from orcalike.model.signature import TensorSpecs
 from orcalike.shipping.serialization import SerializedCode
 from orcalike.state.model_state import ModelState, capture
@@ -55,7 +56,8 @@ class Predictor:
     classes: dict[str, Classes]
     transform: Transform | None
     batch_size: int
-    padded_lengths: dict[str, int]
+    padded_lengths: Mapping[str, int]
+    is_stateful: bool
     use_gpu: bool
     nulls_invalid_rows: bool = False
 
@@ -67,11 +69,10 @@ class Predictor:
         return NewColumns(tuple(self.binding.columns), tuple(fields), self.columns, as_arrays)
 
     def columns(self, table: pa.Table) -> list[pa.Array]:
-        types = output_types(self.outputs, self.classes)
         if not self.nulls_invalid_rows:
-            return self._scored(types, self.transform, table)
+            return self._scored(self.transform, table)
         _model(self)  # so that a failure to build it is not taken for a row's
-        score = functools.partial(self._scored, types, None)
+        score = functools.partial(self._scored, None)
         is_null, parts = np.ones(table.num_rows, bool), [score(table.slice(0, 0))]
         for numbers, rows in self._transformed_where_possible(table):
             for scored, columns in where_possible(score, self._invalid_rows, rows, numbers):
@@ -91,25 +92,31 @@ class Predictor:
     def _invalid_rows(self, table: pa.Table, error: Exception) -> np.ndarray:
         if isinstance(error, DataError):
             return unusable_rows(table, self.binding.mappings)
-        packed, binding = self._packed(table)
+        packed, mappings = pack(table, self.binding.mappings)
+        binding = self._padded(mappings)
         (model, functions), (spec,) = _model(self), batch_spec(binding)
-        size, key = rows_at_once(binding), f"refusals of {spec!r}"
+        size = rows_at_once(
+            binding.with_mappings(replace(x, padded=False) for x in binding.mappings)
+        )
+        key = f"refusals of {spec!r}"
         blocks = (packed.slice(first, size) for first in range(0, packed.num_rows, size))
         with tf.device(CPU):
             find = functions[key] = functions.get(key) or refused_rows_function(model, spec)
             return np.concatenate([find(to_batch(x, binding)[0], x.num_rows) for x in blocks])
 
-    def _scored(
-        self, types: list[pa.DataType], transform: Transform | None, table: pa.Table
-    ) -> list[pa.Array]:
+    def _scored(self, transform: Transform | None, table: pa.Table) -> list[pa.Array]:
         if table.num_rows == 0:
-            return [pa.array([], arrow_type) for arrow_type in types]
-        arrays = leaves(self._joined(transform, [table], row_by_row=True))
+            return [pa.array([], kind) for kind in output_types(self.outputs, self.classes)]
+        return self.columns_of(leaves(self._joined(transform, [table], row_by_row=True)))
+
+    def columns_of(self, arrays: list[np.ndarray]) -> list[pa.Array]:
+        """Takes the values of each output."""
+        types = output_types(self.outputs, self.classes)
         is_nan = self._rows_with_nan(arrays)
         if is_nan.any():
             arrays = [array[~is_nan] for array in arrays]
             if is_nan.all():
-                return [pa.nulls(table.num_rows, arrow_type) for arrow_type in types]
+                return [pa.nulls(len(is_nan), arrow_type) for arrow_type in types]
         labels = [
             decoded(array, self.classes[spec.name])
             for spec, array in zip(self.outputs.items, arrays, strict=True)
@@ -133,12 +140,10 @@ class Predictor:
     def _joined(
         self, transform: Transform | None, tables: Iterable[pa.Table], *, row_by_row: bool = False
     ) -> Any:
-        """An output for padded rows is cut to the longest of them, or to each `row_by_row`."""
         if transform is not None:
             tables = (part for table in tables for part in transform.applied_in_slices(table))
-        # On a GPU, an index that is out of range would give zeros and no error.
-        with tf.device(None if self.has_gpu() else CPU):
-            return join_predictions([self._arrays(table, row_by_row) for table in tables])
+        parts = (pack(table, self.binding.mappings) for table in tables)
+        return join_predictions([self.outputs_for(part, row_by_row=row_by_row) for part in parts])
 
     def carried_on(self, state: ModelState) -> ModelState:
         """Returns `state` with what this process's predictions have changed in the model."""
@@ -152,32 +157,36 @@ class Predictor:
             return False
         return use_only_gpus(reserved if self.use_gpu else [])
 
-    def _packed(self, table: pa.Table) -> tuple[pa.Table, Binding]:
-        packed, mappings = pack(table, self.binding.mappings)
-        return packed, Binding(tuple(mappings), self.binding.layout).padded_to(self.padded_lengths)
-
-    def _arrays(self, table: pa.Table, row_by_row: bool) -> Any:
-        packed, binding = self._packed(table)
-        (model, functions), (spec,) = _model(self), batch_spec(binding)
-        if (function := functions.get(repr(spec))) is None:
-            function = functions[repr(spec)] = prediction_function(model, spec, self.outputs)
-        batches_at_once = STEP_BLOCK_BYTES // max(tensor_bytes(binding) * self.batch_size, 1)
-        block_rows = self.batch_size * max(batches_at_once, 1)
+    def outputs_for(self, rows: Packed, *, row_by_row: bool = False) -> Any:
+        """An output for padded rows is cut to each `row_by_row`, or else has zeros after each."""
+        packed = rows[0]
+        binding = self._padded(rows[1])
+        model, functions = _model(self)
+        (spec,) = batch_spec(binding)
+        if repr(spec) not in functions:
+            functions[repr(spec)] = prediction_function(model, spec, self.outputs)
+        order = []
         results = []
-        for first in range(0, packed.num_rows, block_rows):
-            block = packed.slice(first, block_rows)
-            (x,) = to_batch(block, binding)
-            for start in range(0, block.num_rows, self.batch_size):
-                stop = min(start + self.batch_size, block.num_rows)
-                results.append(function(slice_rows(x, start, stop), stop - start))
+        # On a GPU, an index that is out of range would give zeros and no error.
+        with tf.device(None if self.has_gpu() else CPU):
+            for numbers, x in batches_of(
+                packed, binding, self.batch_size, in_order=self.is_stateful
+            ):
+                order.append(numbers)
+                results.append(functions[repr(spec)](x, len(numbers)))
         joined = join_predictions(results)
-        arrays = leaves(joined)
+        back = np.argsort(np.concatenate(order), kind="stable")
+        arrays = [array[back] for array in leaves(joined)]
         for number, output in enumerate(self.outputs.items):
             for mapping, column in zip(binding.mappings, packed.columns, strict=True):
                 if output.length_of == mapping.spec.name:
                     lengths = row_lengths(as_one_array(column), mapping)
                     arrays[number] = _without_padding(arrays[number], lengths, row_by_row)
         return map_leaves(arrays.__getitem__, layout_of(joined))
+
+    def _padded(self, mappings: list[ColumnMapping]) -> Binding:
+        binding = self.binding.with_mappings(mappings)
+        return padded_to(binding, self.padded_lengths, ignores_padding=binding.ignores_padding)
 
 
 def _has_nan(array: np.ndarray) -> np.ndarray:
@@ -187,9 +196,14 @@ def _has_nan(array: np.ndarray) -> np.ndarray:
 
 
 def _without_padding(array: np.ndarray, lengths: np.ndarray, row_by_row: bool) -> np.ndarray:
-    if not row_by_row or lengths.min() == lengths.max():
+    if array.dtype != object and lengths.min() == lengths.max():
         return array[:, : lengths.max()]
-    return np.fromiter((row[:n] for row, n in zip(array, lengths, strict=True)), object)
+    rows = [row[:length] for row, length in zip(array, lengths, strict=True)]
+    if row_by_row:
+        return np.fromiter(rows, object)
+    dense = np.zeros((len(rows), lengths.max(), *rows[0].shape[1:]), rows[0].dtype)
+    dense[np.arange(lengths.max()) < lengths[:, None]] = np.concatenate(rows)
+    return dense
 
 
 # Spark and Ray reuse their Python processes, so each builds a model and traces it only once.

@@ -3,11 +3,11 @@
 import contextlib
 import io
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-from orcalike.data.columns.mapping import are_channels
+from orcalike.data.columns.mapping import ColumnMapping, are_channels
 from orcalike.data.columns.missing_values import Fill
 from orcalike.errors import ModelError, reported_as
 from orcalike.inference.output_columns import is_one_value, output_names
@@ -34,7 +34,8 @@ class Serving:
     columns: Mapping[str, list[str]]  # of each input
     column_shapes: Mapping[str, Shape]  # of one row, as far as they have been seen
     other_columns: list[str]  # that an output must not be named like
-    padded_lengths: Mapping[str, int]
+    padded: Mapping[str, ColumnMapping]  # by the inputs whose rows may differ in length
+    listed: Collection[str]  # the inputs whose first axis counts the rows of a group or window
     fills: Mapping[str, Fill]
     classes: Mapping[str, Classes]
 
@@ -55,7 +56,14 @@ class Serving:
             archive.write_out(folder)
         restore_column_names(folder, self.tensor_names)
         if not is_random(self.model, self.signature.inputs):
-            self._check(folder, specs_of(specs, []))
+            self._check(folder, specs_of(specs, []).with_each(self._short_enough))
+
+    def _short_enough(self, column: TensorSpec) -> TensorSpec:
+        """For made-up rows, which no `max_length` may refuse."""
+        limits = [x.padding.max_length for x in self.padded.values() if x.padding]
+        if not any(limits) or column.shape[:1] != (None,):
+            return column
+        return replace(column, shape=(min(*filter(None, limits), 5), *column.shape[1:]))
 
     def _check(self, folder: str, columns: TensorSpecs) -> None:
         answers = Answers.of(self.model, columns, lambda _, x: self._serve(x))
@@ -85,9 +93,9 @@ class Serving:
         columns = self.columns[spec.name]
         if name in self.column_shapes:
             shape = tuple(self.column_shapes[name])
-            return (None, *shape[1:]) if shape and spec.shape[:1] == (None,) else shape
+            return (None, *shape[1:]) if shape and spec.name in self.padded else shape
         if len(columns) == 1:
-            return () if is_one_value(spec.shape) else spec.shape
+            return () if is_one_value(spec.shape) else self._open(spec).shape
         if None not in spec.shape and math.prod(n or 0 for n in spec.shape) == len(columns):
             return ()
         raise ModelError(
@@ -97,7 +105,7 @@ class Serving:
 
     def _serve(self, columns: dict[str, Any]) -> dict[str, Any]:
         inputs, outputs = self.signature.inputs, self.signature.outputs
-        given = {spec.name: self._input(spec, columns) for spec in inputs.items}
+        given = {spec.name: self._cut(spec, self._input(spec, columns)) for spec in inputs.items}
         x = inputs.arrange([self._padded(spec, given[spec.name]) for spec in inputs.items])
         results = [as_plain_tensor(one) for one in leaves(forward(self.model, x))]
         pairs = [
@@ -117,19 +125,42 @@ class Serving:
         parts = [self._filled(name, columns[name]) for name in self.columns[spec.name]]
         parts = [part if part.dtype == tf.string else tf.cast(part, spec.dtype) for part in parts]
         rows = tf.shape(parts[0])[0]
-        if are_channels([tuple(part.shape[1:]) for part in parts], spec):
+        spec = self._open(spec)
+        if spec.name in self.listed:
+            places = tf.shape(parts[0])[1]
+            flat = [tf.reshape(x, (rows, places, math.prod(x.shape[2:]))) for x in parts]
+            parts = [tf.concat(flat, axis=-1)]
+        elif are_channels([tuple(part.shape[1:]) for part in parts], spec):
             parts = [tf.stack([tf.reshape(part, (rows, -1)) for part in parts], axis=-1)]
         elif len(parts) > 1:
             parts = [tf.concat([tf.reshape(x, (-1, math.prod(x.shape[1:]))) for x in parts], 1)]
         return _reshaped(parts[0], rows, spec.shape)
 
+    def _open(self, spec: TensorSpec) -> TensorSpec:
+        return self.padded[spec.name].spec if spec.name in self.padded else spec
+
+    def _cut(self, spec: TensorSpec, tensor: Any) -> Any:
+        padding = self.padded[spec.name].padding if spec.name in self.padded else None
+        if padding is None or padding.max_length is None:
+            return tensor
+        limit = padding.max_length
+        if padding.keep is not None:
+            return tensor[:, :limit] if padding.keep == "first" else tensor[:, -limit:]
+        message = f"The rows for {spec.name!r} are longer than their `max_length` of {limit}."
+        with tf.control_dependencies(
+            [tf.debugging.Assert(tf.shape(tensor)[1] <= limit, [message])]
+        ):
+            return tf.identity(tensor)
+
     def _padded(self, spec: TensorSpec, tensor: Any) -> Any:
         if spec.ragged:
             return tf.RaggedTensor.from_tensor(tensor)
-        if length := self.padded_lengths.get(f"input {spec.name}"):
-            missing = tf.maximum(length - tf.shape(tensor)[1], 0)
+        if spec.name in self.padded:
+            mapping = self.padded[spec.name]
+            missing = tf.maximum(mapping.least_length - tf.shape(tensor)[1], 0)
+            fill = mapping.fill if spec.dtype == "string" else tf.cast(mapping.fill, tensor.dtype)
             padding = [[0, 0], [0, missing]] + [[0, 0]] * (len(spec.shape) - 1)
-            tensor = tf.pad(tensor, padding, constant_values=tf.zeros((), tensor.dtype))
+            tensor = tf.pad(tensor, padding, constant_values=fill)
         tensor = tf.ensure_shape(tensor, (None, *spec.shape))
         return tf.sparse.from_dense(tensor) if spec.sparse else tensor
 

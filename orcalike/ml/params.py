@@ -13,11 +13,11 @@ from orcalike.utils.checks import suggestion
 OF_FROM_KERAS = (
     *("config", "num_workers", "cores_per_worker", "memory_per_worker", "use_gpu", "seed"),
     *("max_failures", "fill_nulls", "experiment", "check", "communication", "compression"),
-    *("spare_workers", "batch_norm"),
+    *("spare_workers", "batch_norm", "padding"),
 )
 OF_FIT = (
     *("epochs", "batch_size", "class_weight", "validation_split", "validation_freq"),
-    *("steps_per_epoch", "shuffle", "callbacks", "verbose"),
+    *("steps_per_epoch", "shuffle", "bucket_by_length", "callbacks", "verbose"),
 )
 
 

@@ -110,12 +110,7 @@ def trace_signature(
     results = traced.structured_outputs
 
     count = len(leaves(results))
-    names = list(getattr(model, "output_names", None) or ())
-    if isinstance(model, api.keras.Sequential) and count == 1:
-        names = [model.layers[-1].name]
-    if len(names) != count:
-        names = [f"output_{number}" for number in range(1, count + 1)]
-    outputs = specs_of(results, names)
+    outputs = _output_specs(model, results)
     for spec, result in zip(outputs.items, leaves(results), strict=True):
         if result.shape.rank is not None:
             check_row_per_row(spec.name, tuple(result.shape), rows)
@@ -130,6 +125,16 @@ def trace_signature(
     outputs = signature.TensorSpecs(tuple(labelled), outputs.layout)
     needs_labels = not custom_step and compiled_losses(model) is not None
     return signature.Signature(inputs, outputs, needs_labels, logits, id_places(traced, inputs))
+
+
+def _output_specs(model: Model, results: Any) -> signature.TensorSpecs:
+    count = len(leaves(results))
+    names = list(getattr(model, "output_names", None) or ())
+    if isinstance(model, keras_api_of(model).keras.Sequential) and count == 1:
+        names = [model.layers[-1].name]
+    if len(names) != count:
+        names = [f"output_{number}" for number in range(1, count + 1)]
+    return specs_of(results, names)
 
 
 def _traced(model: Model, inputs: signature.TensorSpecs, rows: int | None) -> Any:
@@ -191,6 +196,15 @@ def check_row_per_row(name: str, shape: tuple[int | None, ...], rows: int) -> No
 def compiled_losses(model: Model) -> Any:
     loss = getattr(model, "loss", None)
     return None if isinstance(loss, Mapping) and not loss else loss
+
+
+def loss_of_each_output(model: Model, results: Any) -> list[Any]:
+    """As they were given to `compile`."""
+    return _loss_of_each(model, _output_specs(model, results), custom_step=False)
+
+
+def takes_class_numbers(model: Model) -> bool:
+    return {_label_kind(loss) for loss in leaves(compiled_losses(model))} == {"class_index"}
 
 
 def _loss_of_each(model: Model, outputs: signature.TensorSpecs, custom_step: bool) -> list[Any]:

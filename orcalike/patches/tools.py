@@ -108,3 +108,17 @@ def _wrap(place: Place) -> Callable[..., Any]:
 
     setattr(*place, dispatch)
     return original
+
+
+class CallingInstead:
+    """Stands for a callable object, since Python looks `__call__` up on the class alone."""
+
+    def __init__(self, original: Any, call: Callable[..., Any]) -> None:
+        self._original = original
+        self._call = call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)

@@ -115,11 +115,12 @@ class Reread:
 
 @dataclass(frozen=True)
 class Evaluate:
-    """The task of scoring the data once."""
+    """The task of scoring the data once, as a whole or in slices that end before these steps."""
 
     data: Feed
     steps: int | None
     callbacks: CallbackSetup
+    slice_ends: list[int] | None = None
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """Compiles a model's own `train_step` or `test_step` into one graph that runs many steps."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from orcalike.collectives.communicator import COLLECTIVE
+from orcalike.data.batches.padder import Padder
 from orcalike.data.batches.steps import StepBlock
-from orcalike.errors import DataError
 from orcalike.model.building.seeding import derive_seed, seeded
 from orcalike.model.inspection import has_own, nodes_of
 from orcalike.model.preprocessing.preprocessor import has_preprocessor, preprocessed
@@ -17,13 +18,14 @@ from orcalike.patches.keras.api import keras_api_of
 from orcalike.patches.tensorflow_random import draws, has_hidden_state
 from orcalike.state.position import Logs
 from orcalike.step import executor, xla
+from orcalike.step.class_weights import with_class_weights
 from orcalike.step.global_batch import GlobalBatch, plain_means
 from orcalike.step.metrics import LoggedMetrics
+from orcalike.step.places import with_masked_labels
 from orcalike.step.row_axes import Sightings
 from orcalike.step.share import Share
 from orcalike.step.whole_layers import on_whole_batch
 from orcalike.utils.lazy_tf import Model, tf
-from orcalike.utils.nests import leaves
 
 _MOST_TRACES = 3
 
@@ -45,9 +47,11 @@ class StepFunction:
     _spec: tuple[Any, ...]
     _class_weight: Mapping[int, float] | None = None
     xla_rows: int | None = None
+    _padder: Padder | None = None
 
     def __post_init__(self) -> None:
         self._model = model = self.steps.model
+        self._data_spec = self._padder.spec if self._padder else self._spec
         self.training = self.steps.training
         self.gathering = self.steps.gathering
         self._traced_for = self._metric_counts()
@@ -92,18 +96,37 @@ class StepFunction:
         """Whether it matters which rows share a batch, and at which places."""
         return self.communicates or self.gathering.draws
 
+    def with_agreed_lengths(self, block: StepBlock) -> StepBlock:
+        """A collective for a block of uneven rows, which the workers must pad alike."""
+        if self._padder is None or block.lengths is None:
+            return block
+        lengths = block.lengths.astype("int32")
+        own = lengths[block.first : block.first + block.count]
+        _, longest = self.steps.group.min_max(own.ravel().tolist(), "pad alike")
+        own[:] = longest.reshape(own.shape)
+        if self._model.jit_compile:
+            own[:] = self._padder.in_few_sizes(own)
+        return replace(block, data=(block.data, tf.constant(lengths.repeat(block.stride, axis=0))))
+
+    def padded(self, data: Any) -> tuple[Any, ...]:
+        """Returns the batch for some rows of a block's data."""
+        return self._padder.padded(data) if self._padder else data
+
     def prepared(self, batch: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Returns what the model's step gets for these rows."""
+        """Returns what `own_step` gets for a batch."""
         inputs = with_known_rows(self._stateful_rows, batch[0])
-        batch = preprocessed(self._model, (inputs, *batch[1:]))
-        return _with_class_weights(batch, self._class_weight) if self._class_weight else batch
+        batch = (*preprocessed(self._model, (inputs, *batch[1:3])), *batch[3:])
+        if self._class_weight:
+            return with_class_weights(self._model, batch, self._class_weight)
+        return batch
 
     def _is_preprocessor_random(self) -> bool:
         """As one that masks tokens is. It draws row by row, so it must see all of them."""
         traced = tf.function(lambda x: self.prepared(x), autograph=False)
         return any(draws(node.op) for node in nodes_of(traced.get_concrete_function(self._spec)))
 
-    def _prepare_and_step(self, step: Callable[..., Logs], batch: Any, share: Share) -> Logs:
+    def _prepare_and_step(self, step: Callable[..., Logs], data: Any, share: Share) -> Logs:
+        batch = self.padded(data)
         if not self._prepares_at_random:
             return step(self.prepared(batch), share)
         steps = replace(self.steps, seed=derive_seed(self.steps.seed), sightings=Sightings())
@@ -121,7 +144,7 @@ class StepFunction:
                 step = tf.function(step, autograph=False, jit_compile=True)
             function = tf.function(lambda *x: self._prepare_and_step(step, *x), autograph=False)
             with seeded(self.steps.seed):  # for code that chooses its operations at random
-                return function.get_concrete_function(self._spec, Share.spec())
+                return function.get_concrete_function(self._data_spec, Share.spec())
 
         def state() -> tuple[Any, ...]:
             # XLA cannot compile collectives on a CPU, and it would draw other random numbers.
@@ -143,7 +166,8 @@ class StepFunction:
         count = tf.TensorSpec((), tf.int32)
         function = tf.function(lambda *arguments: loop(*arguments), autograph=False)
         with executor.running(inline=self._inline):
-            traced = function.get_concrete_function(self._spec, count, count, count, Share.spec())
+            specs = self._data_spec, count, count, count, Share.spec()
+            traced = function.get_concrete_function(*specs)
 
         def run(data: Any, first: int, stop: int, stride: int, share: Share) -> Logs:
             with executor.running(inline=self._inline):
@@ -167,11 +191,19 @@ def own_step(steps: GlobalBatch, batch: tuple[Any, ...], share: Share) -> Logs:
     api = keras_api_of(model)
     name = "train_step" if steps.training else "test_step"
 
+    data = with_masked_labels(batch)
+
     def run() -> Any:
         with api.reading_tables_in_place(model):
-            return api.traceable(getattr(model, name))(batch if len(batch) > 1 else batch[0])
+            return api.traceable(getattr(model, name))(data if len(data) > 1 else data[0])
 
-    with steps.stepping(batch, share):
+    with contextlib.ExitStack() as stack:
+        # A loss is prepared before the workers gather anything for it, and a metric afterwards.
+        if len(batch) > 2:
+            stack.enter_context(steps.places.in_metrics(model))
+        stack.enter_context(steps.stepping(batch, share))
+        if len(batch) > 2:
+            stack.enter_context(steps.places.in_losses(model, is_padded=len(batch) > 3))
         if steps.group.size == 1 or not has_own(model, name):
             return _beyond_metrics(model, run())
         logged = LoggedMetrics(model, steps.group, share.fraction, steps.gathering)
@@ -202,25 +234,3 @@ def _run_steps(step: Any, data: Any, first: Any, stop: Any, stride: Any, share: 
         shape_invariants=(tf.TensorShape(()), dict.fromkeys(logs, tf.TensorShape(None))),
         parallel_iterations=1,
     )[1]
-
-
-def _with_class_weights(batch: tuple[Any, ...], weights: Mapping[int, float]) -> tuple[Any, ...]:
-    labels = leaves(batch[1:2])
-    if len(labels) != 1:
-        raise DataError(
-            f"`class_weight` needs one label for each row, but there are {len(labels)}. Compute "
-            "a weight column and pass it as `sample_weight_col`."
-        )
-    classes = labels[0]
-    if classes.shape.rank > 1:
-        one_hot = classes.shape[-1] != 1
-        classes = tf.argmax(classes, axis=-1) if one_hot else tf.squeeze(classes, axis=-1)
-    classes = tf.round(tf.cast(classes, tf.float64))
-    keys = tf.constant([float(key) for key in weights], tf.float64)
-    # The extra last entry is the weight of a class that is not listed.
-    values = tf.constant([*map(float, weights.values()), 1.0])
-    matches = tf.concat([classes[..., None] == keys, tf.ones_like(classes, tf.bool)[..., None]], -1)
-    weight = tf.gather(values, tf.argmax(matches, axis=-1))
-    if len(batch) == 3:
-        weight *= tf.reshape(tf.cast(batch[2], tf.float32), tf.shape(weight))
-    return batch[0], batch[1], weight

@@ -11,6 +11,7 @@ from orcalike.model.inspection import compiled_losses
 from orcalike.model.statistics import BatchNorm
 from orcalike.patches.keras.api import keras_api_of
 from orcalike.patches.tools import overriding
+from orcalike.step.places import Places
 from orcalike.step.randomness import drawing, new_count
 from orcalike.step.row_axes import RowAxes, Sightings
 from orcalike.step.row_mixing import is_probe
@@ -39,6 +40,7 @@ class GlobalBatch:
     batch_norm: BatchNorm = "global"
     accumulating: bool = True
     gathering: Gathering = field(default_factory=Gathering)
+    places: Places = field(default_factory=Places)
     sightings: Sightings = field(default_factory=Sightings)
     draw_count: Variable = field(default_factory=new_count)
 

@@ -7,7 +7,8 @@ mixes rows shows in the shape of its result.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any, Literal
 
 from orcalike.patches.keras.api import KerasApi
@@ -26,7 +27,6 @@ LossNeeds = Literal["nothing", "values", "outputs"]
 
 _ROWS = 1009
 _OPEN_LENGTH = 7
-_GRAPH = "row_mixing"
 _MEAN_REDUCTIONS = ("auto", "mean", "sum_over_batch_size")
 _READING_SHAPES = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
 _LINEAR = frozenset({"Identity", "Cast", "Neg", "AddV2", "AddN", "Sub"})
@@ -38,6 +38,7 @@ _OPAQUE = frozenset(
     RandomShuffle ReverseV2 Roll StatefulPartitionedCall StatelessIf StatelessWhile While
     """.split()  # noqa: SIM905
 )
+_is_probe = ContextVar("is_probe", default=False)
 
 
 def what_losses_need(api: KerasApi, container: Any, arguments: Any) -> LossNeeds:
@@ -74,8 +75,17 @@ def metrics_mix_rows(api: KerasApi, container: Any, update: Any, arguments: Any)
 
 
 def is_probe() -> bool:
-    """Whether the caller is being traced only for its shapes."""
-    return getattr(tf.compat.v1.get_default_graph(), "name", None) == _GRAPH
+    """Whether the caller runs on no real rows, only to show what it does."""
+    return _is_probe.get()
+
+
+@contextlib.contextmanager
+def probing() -> Iterator[None]:
+    token = _is_probe.set(True)
+    try:
+        yield
+    finally:
+        _is_probe.reset(token)
 
 
 def _traced_calls(
@@ -97,7 +107,7 @@ def _traced_calls(
 
         return watching
 
-    with tf.init_scope(), new_graph(_GRAPH).as_default():
+    with tf.init_scope(), new_graph("row_mixing").as_default(), probing():
         try:
             args, kwargs = map_leaves(_placeholder, arguments)
             if not owners():  # Keras makes them at the first call

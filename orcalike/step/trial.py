@@ -62,7 +62,8 @@ class Trial:
         def take() -> bool:
             block = self._block
             start = block.first * block.stride
-            own = self._function.prepared(slice_rows(block.data, start, start + max(self._own, 1)))
+            data = slice_rows(block.data, start, start + max(self._own, 1))
+            own = self._function.prepared(self._function.padded(data))
             self._rows = gather_rows(own, self._guard, tf.constant(self._own / self._total))
             return True
 

@@ -11,7 +11,7 @@ from orcalike.errors import ArgumentError
 from orcalike.model.inspection import has_own
 from orcalike.patches.keras.api import keras_api_of
 from orcalike.patches.keras.layers import MASK, annotate, mask_of
-from orcalike.patches.tools import overriding
+from orcalike.patches.tools import CallingInstead, overriding
 from orcalike.step.gathering import gather_rows, has_rows
 from orcalike.step.row_axes import RowAxes
 from orcalike.step.row_mixing import LossNeeds, metrics_mix_rows, what_losses_need
@@ -116,7 +116,7 @@ class WholeBatch:
             assert losses is not None
             if self.is_inside or gathering.losses != "values":
                 return losses(*args, **kwargs)
-            reducing = [_CallingInstead(x, self._reducing(x)) for x in api.loss_objects(losses)]
+            reducing = [CallingInstead(x, self._reducing(x)) for x in api.loss_objects(losses)]
             with api.with_loss_objects(losses, reducing):
                 return losses(*args, **kwargs)
 
@@ -130,7 +130,7 @@ class WholeBatch:
                 gathering_with(tf.autograph.experimental.do_not_convert(self._for_the_user))
             )
             if losses is not None:
-                container = _CallingInstead(losses, self._on_whole_batch(call_losses, for_losses))
+                container = CallingInstead(losses, self._on_whole_batch(call_losses, for_losses))
                 stack.enter_context(overriding(model, api.containers[0], container))
             if metrics is not None and update is not None:
                 updating = self._on_whole_batch(update, for_metrics, lambda: metrics.metrics)
@@ -229,17 +229,3 @@ class WholeBatch:
         whole = gather_rows(tensors, self.group, self.share.fraction)
         self.axes.note_whole_batch(whole)
         return whole
-
-
-class _CallingInstead:
-    """Stands for a callable object, since Python looks `__call__` up on the class alone."""
-
-    def __init__(self, original: Any, call: Callable[..., Any]) -> None:
-        self._original = original
-        self._call = call
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)

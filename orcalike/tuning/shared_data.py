@@ -13,6 +13,7 @@ from orcalike.data.sources.base import TableSource
 from orcalike.data.sources.dispatch import as_source
 from orcalike.data.sources.stored import StoredSource
 from orcalike.datasets import FileDataset
+from orcalike.datasets.examples import Derived, Windows
 from orcalike.datasets.lineage import origins_of
 from orcalike.utils.nests import leaves
 
@@ -24,23 +25,32 @@ def named_columns(options: Mapping[str, Any]) -> dict[str, str] | None:
     if options.get("transform") or not all(map(options.get, _REQUIRED)):
         return None
     columns = dict.fromkeys(options.get("fill_nulls") or (), "fill_nulls")
-    arguments = ("sample_weight_col", "validation_col", *_REQUIRED)
+    arguments = ("sample_weight_col", "group_col", "validation_col", *_REQUIRED)
     return columns | {name: one for one in arguments for name in leaves(options.get(one))}
 
 
 def stored(
     given: Mapping[str, Any], columns: Mapping[str, str] | None, store: BlockStore
-) -> dict[str, StoredSource]:
+) -> dict[str, Any]:
     """Creators are left out, and so are FileDatasets, which may be too large to store."""
-    tables = {}
-    for argument, data in given.items():
-        if data is None or isinstance(data, FileDataset):
-            continue
-        if isinstance(source := as_source(data, argument), TableSource):
-            with explaining_task_failures(f"reading `{argument}`"):
-                tables[argument] = StoredSource(source, _needed(source, columns), store, argument)
-            tables[argument].origins = origins_of(data)
-    return tables
+
+    def table_of(data: Any, argument: str, columns: Mapping[str, str] | None) -> Any:
+        if isinstance(data, Windows) and columns is not None:
+            columns = {**{name: key for key, name in data.windowing.keys.items()}, **columns}
+        if isinstance(data, Derived):
+            return data.with_inputs(lambda one: table_of(one, argument, columns) or one)
+        source = (
+            None if data is None or isinstance(data, FileDataset) else as_source(data, argument)
+        )
+        if not isinstance(source, TableSource):
+            return None
+        with explaining_task_failures(f"reading `{argument}`"):
+            table = StoredSource(source, _needed(source, columns), store, argument)
+        table.origins = origins_of(data)
+        return table
+
+    tables = {argument: table_of(data, argument, columns) for argument, data in given.items()}
+    return {argument: table for argument, table in tables.items() if table is not None}
 
 
 def _needed(source: TableSource, columns: Mapping[str, str] | None) -> list[str]:

@@ -39,6 +39,7 @@ from orcalike.state.transport import Commit, transport_for
 from orcalike.step import xla
 from orcalike.step.function import StepFunction
 from orcalike.step.global_batch import GlobalBatch
+from orcalike.step.places import Places
 from orcalike.step.self_check import Verdict, check_step
 from orcalike.step.whole_batch import Gathering
 from orcalike.utils.lazy_tf import Variable, tf
@@ -182,17 +183,19 @@ class Replica:
     ) -> StepFunction:
         model = self.model
         group = self.communicator
+        padder = reader.padder
         self.refuse_shared_state()
-        rows = reader.even_rows if training and group.size == 1 else None
+        rows = reader.even_rows if training and group.size == 1 and not padder else None
         if rows and not xla.is_worth_trying(model, reader.spec, rows, reader.steps or 0):
             rows = None
         numbers = {id(weight): number for number, weight in enumerate(self.api.weights(model))}
         trainable = [numbers.get(id(weight), id(weight)) for weight in model.trainable_variables]
-        key = repr((reader.spec, training, class_weight, trainable, rows))
+        key = repr((reader.spec, padder, training, class_weight, trainable, rows))
         if key not in self._functions:
             steps = self._steps(derive_seed(self.factory.seed, training), training=training)
+            steps = dataclasses.replace(steps, places=Places(padder.stated_fills if padder else ()))
             with self._tracing():
-                self._functions[key] = StepFunction(steps, reader.spec, class_weight, rows)
+                self._functions[key] = StepFunction(steps, reader.spec, class_weight, rows, padder)
         return self._functions[key]
 
     def predicting(self) -> GlobalBatch:

@@ -80,3 +80,15 @@ def test_two_towers_write_item_embeddings(tmp_path, capsys):
 def test_a_pretrained_text_model_on_raw_text():
     main = runpy.run_path(str(TUTORIALS / "pretrained_text.py"))["main"]
     assert main(folder_of(MINILM)) >= 0.9
+
+
+@pytest.mark.slow
+def test_a_listwise_ranker_beats_a_pointwise_one():
+    ndcg = runpy.run_path(str(TUTORIALS / "ranking.py"))["main"]()
+    assert ndcg["listwise"] > ndcg["pointwise"] + 0.01
+
+
+@pytest.mark.slow
+def test_a_forecaster_beats_last_weeks_sales():
+    error, naive_error = runpy.run_path(str(TUTORIALS / "forecasting.py"))["main"]()
+    assert error < 0.9 * naive_error

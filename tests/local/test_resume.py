@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import sequences
 from support import (
     assert_same_weights,
     batches_of,
@@ -168,7 +169,7 @@ def test_every_argument_is_known_to_change_the_result_or_not_to():
     arguments = {name for call in calls for name in inspect.signature(call).parameters} - {"self"}
     assert arguments == CHANGE_THE_RESULT | KEEP_THE_RESULT
     assert not CHANGE_THE_RESULT & KEEP_THE_RESULT
-    assert CHANGES.keys() | {"seed", "epochs"} == CHANGE_THE_RESULT
+    assert CHANGES.keys() | OF_SEQUENCES.keys() | {"seed", "epochs"} == CHANGE_THE_RESULT
 
 
 def scaled_by(factor):
@@ -263,6 +264,26 @@ def test_a_changed_argument_is_noticed(stored, tmp_path, name):
     if name not in GOING_ON_WITH:
         with pytest.raises(orcalike.ModelError, match=f'`{name}.*changed.*resume="force"'):
             run_with(tmp_path / "unfinished", **change)
+
+
+OF_SEQUENCES = {
+    "bucket_by_length": True,
+    "group_col": "row",
+    "padding": {"query": orcalike.Padding(3, keep="first")},
+}
+
+
+@pytest.mark.parametrize("name", OF_SEQUENCES)
+def test_a_changed_argument_for_sequences_is_noticed(tmp_path, name):
+    def run(padding=None, **options):
+        est = estimator(sequences.ranker(), model_dir=tmp_path, padding=padding)
+        columns = {"feature_cols": ["a", "b"], "label_cols": "grade", "group_col": "query"}
+        est.fit(sequences.searches(), 2, resume=True, verbose=0, **columns | options)
+
+    with pytest.raises(KeyboardInterrupt):
+        run(on_epoch=interrupt)
+    with pytest.raises(orcalike.ModelError, match=f"`{name}` has changed"):
+        run(**{name: OF_SEQUENCES[name]})
 
 
 def test_what_leaves_the_result_as_it_is_goes_on(stored, tmp_path):

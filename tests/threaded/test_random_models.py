@@ -164,7 +164,8 @@ def test_texts_are_padded_as_in_the_whole_batch_and_so_get_its_dropout():
         return model
 
     texts = np.array([" ".join("abcabca"[: 1 + n % 7]) for n in range(18)], dtype=object)
-    assert_like_keras(creator, (texts, DATA[1]), 3)
+    with pytest.warns(orcalike.OrcalikeWarning, match="pads to the longest text"):
+        assert_like_keras(creator, (texts, DATA[1]), 3)
 
 
 def augmenting(batch, training, seeds):

@@ -6,8 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orcalike.data.batches.cursors import Cursor, Prefetcher
-from orcalike.data.batches.plans import shuffled
+from orcalike.data.batches.mixing import Draws
+from orcalike.data.batches.plans import bucketed, shuffled
+from orcalike.data.batches.plans.bucketed import Bucketed
 from orcalike.data.batches.plans.in_order import InOrder
+from orcalike.data.batches.plans.in_runs import InRuns
 from orcalike.data.batches.plans.shuffled import Shuffled
 from orcalike.data.batches.steps import StepBlock
 
@@ -179,3 +182,66 @@ def test_a_cursor_hands_out_each_step_once_in_portions(counts, portion, reads_ah
         assert sum(run.count for run in taken) <= portion
         steps += [(run.data, run.first + step) for run in taken for step in range(run.count)]
     assert steps == [(n, step) for n, count in enumerate(counts) for step in range(count)]
+
+
+LENGTHS = np.random.default_rng(0).lognormal(3, 1, 50_000).astype(int) + 1
+
+
+def by_length(rows, batch_size, seed=0):
+    def read_buckets(part):
+        return bucketed.buckets_of(LENGTHS[part.row_numbers(np.arange(part.rows))])
+
+    return Bucketed(rows=rows, batch_size=batch_size, seed=seed, read_buckets=read_buckets)
+
+
+def all_batches(plan, workers, pass_number=0, first_step=0):
+    batches = []
+    for span in plan.spans(first_step):
+        shares = [rows_of(own, span, pass_number) for own in of_workers(plan, workers)]
+        batches += np.hstack([rows.reshape(len(span), -1) for rows in shares]).tolist()
+    return batches
+
+
+@given(st.integers(1, 600), st.integers(1, 40), st.integers(1, 7), st.integers(0, 20))
+def test_buckets_give_every_row_once_on_any_workers_from_any_step(rows, size, workers, step):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(bucketed, "_SORTED_ROWS", 0)
+        patch.setattr(bucketed, "_FEWEST_SORTED_STEPS", 9)
+        plan = by_length(rows, min(size, rows))
+        whole = all_batches(plan, 1, 1)
+        assert sorted(row for batch in whole for row in batch) == list(range(rows))
+        assert all_batches(plan, workers, 1, step) == whole[step:]
+
+
+def test_buckets_pad_little_share_the_work_and_change_with_the_pass():
+    plan = by_length(len(LENGTHS), 32)
+    first, second = (np.array(all_batches(plan, 1, number)[:-1]) for number in (0, 1))
+    lengths = LENGTHS[first]
+    assert lengths.max(axis=1).sum() * 32 < 1.3 * lengths.sum()
+    assert lengths[:, :16].sum() == pytest.approx(lengths[:, 16:].sum(), rel=0.03)
+    assert abs(np.corrcoef(np.arange(len(first)), lengths.mean(axis=1))[0, 1]) < 0.1
+    neighbours = [set(map(tuple, batches[:, :2].tolist())) for batches in (first, second)]
+    assert len(neighbours[0] & neighbours[1]) < 0.05 * len(first)
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=6), st.integers(1, 9), st.integers(1, 5))
+def test_no_batch_holds_rows_of_two_runs(runs, size, workers):
+    plan = InRuns(rows=sum(runs), batch_size=size, runs=np.array(runs))
+    rows = np.split(np.arange(sum(runs)), np.cumsum(runs)[:-1])
+    expected = [run[n : n + size].tolist() for run in rows for n in range(0, len(run), size)]
+    assert all_batches(plan, workers) == expected
+
+
+@given(st.lists(st.tuples(st.integers(1, 40), st.integers(1, 40)), min_size=1, max_size=4))
+def test_a_mixture_draws_evenly_and_gets_round_to_every_row(tables):
+    rows, counts = zip(*tables, strict=True)
+    draws = Draws(stored=None, rows=rows, draws=counts, seed=0)
+    numbers = np.arange(draws.count)
+    starts, stops = draws.spans(numbers)
+    passes = np.array([draws.row_numbers(numbers, number) for number in range(40)])
+    assert ((starts <= passes) & (passes < stops)).all()
+    for first, size, count in zip(np.cumsum([0, *rows]), rows, counts, strict=False):
+        seen = np.array([np.bincount(x, minlength=sum(rows))[first : first + size] for x in passes])
+        assert set(seen.sum(axis=1)) == {count}
+        assert np.ptp(seen, axis=1).max() <= 1
+        assert seen[: -(-size // count)].sum(axis=0).all()

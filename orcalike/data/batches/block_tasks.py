@@ -1,7 +1,9 @@
 """Computes something of each block of a table, in tasks on the nodes that hold them."""
 
+import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,8 +15,10 @@ from orcalike.data.batches.manifest import Entry, Manifest
 from orcalike.data.batches.tensors import to_dense
 from orcalike.data.blocks import BlockStore, OnNode
 from orcalike.data.columns.flat_values import as_one_array
-from orcalike.data.columns.packing import pack
+from orcalike.data.columns.mapping import ColumnMapping, merged_mappings
+from orcalike.data.columns.packing import Packed, pack
 from orcalike.data.columns.row_hashes import mixed, row_hashes
+from orcalike.data.sources.transform import seeds_by_value
 from orcalike.utils.grouping import grouped_by_size
 from orcalike.utils.references import Ref
 
@@ -53,19 +57,50 @@ def _scan(function: Callable[[pa.Table], Any], entries: tuple[Entry, ...]) -> li
     return [function(entry.load()) for entry in entries]
 
 
-def tensor_reader(table: Manifest, number: int) -> Callable[[pa.Table], Iterator[np.ndarray]]:
-    """Returns a function that gives one tensor of a block, in consecutive parts."""
-    mapping, transform = table.binding.mappings[number], table.transform
+def packed_reader(
+    table: Manifest, numbers: Sequence[int], *, training: bool = False
+) -> Callable[[pa.Table], Iterator[Packed]]:
+    """Returns a function that gives some tensors of a block, packed, in consecutive parts."""
+    mappings = [table.binding.mappings[number] for number in numbers]
+    transform = table.transform
+    columns = table.binding.with_mappings(mappings).columns
 
-    def read(block: pa.Table) -> Iterator[np.ndarray]:
+    def read(block: pa.Table) -> Iterator[Packed]:
         if transform is None:
-            yield to_dense(as_one_array(block.column(number)), mapping)
-            return
-        is_made = not transform.makes.isdisjoint(mapping.conversion.roots(mapping.columns))
-        for rows in transform.applied_in_slices(block) if is_made else [block]:
-            yield to_dense(as_one_array(pack(rows, [mapping])[0].column(0)), mapping)
+            yield block.select(numbers), mappings
+        elif transform.makes.isdisjoint(columns):
+            yield pack(block, mappings)
+        else:
+            for rows in transform.slices_of(block):
+                seeds = seeds_by_value(rows) if training else None
+                yield pack(transform.apply(rows, seeds), mappings)
 
     return read
+
+
+def tensor_reader(table: Manifest, number: int) -> Callable[[pa.Table], Iterator[np.ndarray]]:
+    """The same for one tensor, whose rows have one shape."""
+    read = packed_reader(table, [number])
+    mapping = table.binding.mappings[number]
+    return lambda block: (to_dense(as_one_array(x.column(0)), mapping) for x, _ in read(block))
+
+
+def with_lengths_seen(table: Manifest, store: BlockStore, *, training: bool) -> Manifest:
+    """Only a pass over a transform's rows shows how long they are. Images are spared it."""
+    mappings = list(table.binding.mappings)
+    numbers = [n for n, x in enumerate(mappings) if x.varies and None not in x.spec.shape[1:]]
+    if table.transform is None or not numbers:
+        return table
+    read = packed_reader(table, numbers, training=training)
+
+    def seen(block: pa.Table) -> list[ColumnMapping]:
+        return functools.reduce(merged_mappings, (own for _, own in read(block)))
+
+    with explaining_task_failures("measuring the rows that `transform` makes"):
+        found = functools.reduce(merged_mappings, results_of(map_blocks(table, store, seen)))
+    for number, mapping in zip(numbers, found, strict=True):
+        mappings[number] = mapping.aligned()
+    return replace(table, binding=table.binding.with_mappings(mappings))
 
 
 def digest_in_any_order(table: Manifest, store: BlockStore) -> int:

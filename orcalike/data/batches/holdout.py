@@ -12,6 +12,7 @@ from orcalike.data.batches.block_tasks import map_sections, tensor_reader
 from orcalike.data.batches.manifest import Manifest
 from orcalike.data.batches.random_split import drawn_flags
 from orcalike.data.batches.views import divided, sections_of
+from orcalike.data.batches.windows import Windows
 from orcalike.data.blocks import BlockStore
 from orcalike.data.columns.binding import check_exists
 from orcalike.data.columns.conversion import Conversion
@@ -79,11 +80,11 @@ class Holdout:
         """Both parts are views of the table's blocks."""
         with explaining_task_failures(f"applying `{self.argument}`"):
             if self.fraction is None:
-                flags = _flagged(table, store)
-                table = _without_flags(table)
+                parts = divided(_without_flags(table), _flagged(table, store), store)
+            elif isinstance(table.assembly, Windows):
+                parts = table.assembly.split(self.fraction)
             else:
-                flags = drawn_flags(table, store, self.fraction, seed)
-            parts = divided(table, flags, store)
+                parts = divided(table, drawn_flags(table, store, self.fraction, seed), store)
         for part, purpose in zip(parts, ("training", "validation"), strict=True):
             if part.rows == 0:
                 raise DataError(

@@ -4,6 +4,7 @@ import copy
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,9 @@ from orcalike.data.columns.mapping import Binding, ColumnMapping
 from orcalike.data.columns.packing import pack
 from orcalike.data.sources.transform import Transform
 from orcalike.errors import DataError
+
+if TYPE_CHECKING:
+    from orcalike.data.batches.assembly import Assembly
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Manifest:
         checksums: Of its tensors.
         transform: With one, the blocks hold its input and are not packed.
         is_in_files: Whether nothing is stored, and each block is a file of the user's.
+        assembly: What makes its rows from those of another table, as they are read.
     """
 
     binding: Binding
@@ -48,6 +53,7 @@ class Manifest:
     checksums: str = ""
     transform: Transform | None = None
     is_in_files: bool = False
+    assembly: "Assembly | None" = None
     locality: Locality = field(default_factory=Locality)
 
     @functools.cached_property

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
@@ -55,47 +55,65 @@ def materialize(
     packer: Packer = functools.partial(pack, mappings=binding.mappings)
     if source.transform is not None:  # its rows are checked as they are read
         packer = functools.partial(as_it_is, packer(source.head(binding.columns, 1))[1])
-    memory, cores = store.capacity()
     files = source.lazy_blocks(binding.columns)
-    if files is not None and files.size <= memory * _STORE_FRACTION:
-        files = None
-    packed: list[Ref] = []
-    stored: list[StoredBlock] = []
-    with contextlib.ExitStack() as stack:
-        stack.callback(_release, packed, stored)
+    if files is not None and files.size > store.capacity()[0] * _STORE_FRACTION:
         with explaining_task_failures(f"reading `{argument}`"):
-            if files is not None:
-                tasks = _survey_tasks(files, packer, store)
-            else:
-                blocks = stack.enter_context(source.blocks(binding.columns, store))
-                if isinstance(blocks, Generator):  # stops Ray Data when a row is refused
-                    stack.callback(blocks.close)
-                tasks = _pack_tasks(blocks, packer, store, packed, argument)
-            reports = list(_in_turn(tasks, cores))
-        seen = [report.mappings for report in reports if report.mappings is not None]
-        if not seen:
-            raise no_rows(argument)
+            reports = list(_in_turn(_survey_tasks(files, packer, store), store.capacity()[1]))
+        reads = [functools.partial(_reread, read, packer) for read in files.reads]
+        table = _manifest(reads, reports, binding, store, argument)
+        yield replace(table, transform=source.transform, is_in_files=True)
+        return
+    with contextlib.ExitStack() as stack:
+        with explaining_task_failures(f"reading `{argument}`"):
+            blocks = stack.enter_context(source.blocks(binding.columns, store))
+        if isinstance(blocks, Generator):  # stops Ray Data when a row is refused
+            stack.callback(blocks.close)
+        table = stack.enter_context(stored(blocks, packer, binding, store, argument))
+        yield replace(table, transform=source.transform)
+
+
+@contextlib.contextmanager
+def stored(
+    blocks: Iterator[Block], packer: Packer, binding: Binding, store: BlockStore, argument: str
+) -> Iterator[Manifest]:
+    """Packs the blocks into small ones, which it holds while the context lasts."""
+    packed: list[Ref] = []
+    reads: list[StoredBlock] = []
+    try:
+        with explaining_task_failures(f"reading `{argument}`"):
+            tasks = _pack_tasks(blocks, packer, store, packed, argument)
+            reports = list(_in_turn(tasks, store.capacity()[1]))
         digests = [report.digest for report in reports for _ in report.rows]
-        stored += map(StoredBlock, store.for_workers(packed), digests)
-        reads: Sequence[_Read] = stored
-        if files is not None:
-            reads = [functools.partial(_reread, read, packer) for read in files.reads]
-        mappings = map(ColumnMapping.aligned, functools.reduce(merged_mappings, seen))
-        yield Manifest(
-            binding=Binding(tuple(mappings), binding.layout),
-            entries=_entries(reads, reports),
-            size=sum(report.size for report in reports),
-            checksums=as_text(functools.reduce(joined, (report.checksums for report in reports))),
-            transform=source.transform,
-            is_in_files=files is not None,
-            locality=store.locality,
-        )
+        reads += map(StoredBlock, store.for_workers(packed), digests)
+        yield _manifest(reads, reports, binding, store, argument)
+    finally:
+        _release(packed, reads)
 
 
-def _release(packed: list[Ref], stored: list[StoredBlock]) -> None:
+def _manifest(
+    reads: Sequence[_Read],
+    reports: list[PackReport],
+    binding: Binding,
+    store: BlockStore,
+    argument: str,
+) -> Manifest:
+    seen = [report.mappings for report in reports if report.mappings is not None]
+    if not seen:
+        raise no_rows(argument)
+    mappings = map(ColumnMapping.aligned, functools.reduce(merged_mappings, seen))
+    return Manifest(
+        binding=binding.with_mappings(mappings),
+        entries=_entries(reads, reports),
+        size=sum(report.size for report in reports),
+        checksums=as_text(functools.reduce(joined, (report.checksums for report in reports))),
+        locality=store.locality,
+    )
+
+
+def _release(packed: list[Ref], reads: list[StoredBlock]) -> None:
     """A traceback may keep the manifest, which must not keep the data."""
     packed.clear()
-    for block in stored:
+    for block in reads:
         block.reference = None
 
 
@@ -119,6 +137,7 @@ def _pack_tasks(
 ) -> Iterator[Ref]:
     unspilled = store.capacity()[0] * _STORE_FRACTION
     here = store.locality.here
+    first_row = 0
     for block in blocks:
         if block.rows == 0:
             continue
@@ -126,9 +145,11 @@ def _pack_tasks(
         if unspilled < 0:
             store.check_room(block, argument)
         count = min(max(-(-block.size // _PACKED_BYTES), 1), block.rows)
+        arguments = block.ref, packer, count, first_row, here
         report, *packed = store.submit(
-            pack_block, block.ref, packer, count, here, results=count + 1, rebuilds=_REBUILDS
+            pack_block, *arguments, results=count + 1, rebuilds=_REBUILDS
         )
+        first_row += block.rows
         outputs += packed
         yield report
 

@@ -26,7 +26,7 @@ _CACHED_ROWS = 2**16  # whose hashes stay in the processor's cache
 
 def drawn_flags(table: Manifest, store: BlockStore, fraction: float, seed: int) -> list[Ref]:
     """For each section of the table, a bit for each row."""
-    hash_rows = functools.partial(_hashes, _weight_column(table))
+    hash_rows = functools.partial(_hashes, _weight_columns(table))
     buckets = -(-table.rows // _BUCKET_ROWS)
     orders = []
     by_section = []
@@ -44,23 +44,23 @@ def drawn_flags(table: Manifest, store: BlockStore, fraction: float, seed: int) 
     return flags
 
 
-def _weight_column(table: Manifest) -> int | str | None:
-    """The number or the name of the blocks' column that is there only for the weights."""
+def _weight_columns(table: Manifest) -> list[str]:
+    """Those columns of the blocks that are there only for the weights."""
     mappings = table.binding.mappings
-    number = next((n for n, mapping in enumerate(mappings) if mapping.role == "weight"), None)
-    if number is None or table.transform is None:
-        return number
-    (name,) = mappings[number].conversion.roots(mappings[number].columns)
-    others = Binding(mappings[:number], ()).columns
-    return None if name in {*table.transform.reads, *table.transform.makes, *others} else name
+    numbers = [number for number, mapping in enumerate(mappings) if mapping.role == "weight"]
+    if not numbers or table.transform is None:
+        return list(map(str, numbers))
+    names = Binding(mappings[numbers[0] :], ()).columns
+    others = Binding(mappings[: numbers[0]], ()).columns
+    taken = {*table.transform.reads, *table.transform.makes, *others}
+    return [name for name in names if name not in taken]
 
 
-def _hashes(weight: int | str | None, block: pa.Table) -> np.ndarray:
+def _hashes(weights: list[str], block: pa.Table) -> np.ndarray:
     """A row with each row's hash. With weights, a second one has the hashes of those."""
-    if weight is None:
+    if not weights:
         return row_hashes(block)[None]
-    number = weight if isinstance(weight, int) else block.column_names.index(weight)
-    return np.stack([row_hashes(block.remove_column(number)), row_hashes(block.select([number]))])
+    return np.stack([row_hashes(block.drop_columns(weights)), row_hashes(block.select(weights))])
 
 
 def _into_buckets(buckets: int, *of_tasks: list[np.ndarray]) -> list[np.ndarray]:

@@ -5,7 +5,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
+
 from orcalike.data.batches.creators.readings import Reading
+from orcalike.data.batches.padder import Padder
 from orcalike.data.batches.shares import Shares
 from orcalike.model.signature import Signature
 
@@ -29,6 +32,7 @@ class StepBlock:
     size: int  # an estimate in bytes, equal on all workers
     first: int = 0  # steps of `data` that have been used
     number: int = 0  # of the first step of `data`, which no step of another pass has
+    lengths: np.ndarray | None = None  # with a `Padder`: of its longest rows, by step and tensor
     fingerprint: int = 0  # of the whole batches, where every worker reads them for itself
 
     @property
@@ -75,6 +79,10 @@ class Scanner(Protocol):
     @property
     def spec(self) -> tuple[Any, ...]: ...
 
+    @property
+    def scan_spec(self) -> tuple[Any, ...]:
+        """Rows are scanned as they are, without padding."""
+
     def scan(self, max_rows: int | None) -> Iterator[Scanned]:
         """This worker's part of the first so many rows."""
 
@@ -84,6 +92,7 @@ class Scanner(Protocol):
 class BatchReader(Scanner, Protocol):
     """A feed, opened on one worker."""
 
+    padder: Padder | None  # which makes a batch of `spec` from its data, if rows differ in length
     steps: int | None  # in one pass, where known
     even_rows: int | None  # of every batch but the last, where that is certain
     can_read_ahead: bool  # whether a pass may be started and dropped, with no effect on later ones

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from orcalike.data.batches.scanning import scan_spec, scanned
 from orcalike.data.batches.steps import Group, Scanned
-from orcalike.data.batches.table_feed import scanned
 from orcalike.data.batches.tensors import batch_spec, has_plain_values, rows_at_once
 from orcalike.data.blocks import ReadFunction
 from orcalike.data.columns.mapping import Binding
@@ -27,6 +27,10 @@ class StreamFeed:
     def spec(self) -> tuple[Any, ...]:
         return batch_spec(self.binding)
 
+    @property
+    def scan_spec(self) -> tuple[Any, ...]:
+        return scan_spec(self.binding)
+
     def has_plain_values(self, input_number: int) -> bool:
         return has_plain_values(self.binding.mappings[input_number])
 
@@ -36,4 +40,4 @@ class StreamFeed:
         for table in (table for read in self.readers for table in read()):
             for first in range(0, table.num_rows, at_once):
                 packed, mappings = pack(table.slice(first, at_once), known.mappings)
-                yield scanned(packed, known.covering(mappings))
+                yield from scanned(packed, known.covering(mappings))

@@ -13,16 +13,21 @@ from orcalike.data.batches.fetching import pieces_of, take
 from orcalike.data.batches.interleaving import joined
 from orcalike.data.batches.keeping import Keeping
 from orcalike.data.batches.manifest import Manifest
+from orcalike.data.batches.padder import Padder
 from orcalike.data.batches.plans.base import BatchPlan
+from orcalike.data.batches.plans.bucketed import Bucketed, buckets_of
 from orcalike.data.batches.plans.in_order import InOrder
+from orcalike.data.batches.plans.in_runs import InRuns, steps_of_runs
 from orcalike.data.batches.plans.parts import Part
 from orcalike.data.batches.plans.shuffled import Shuffled
+from orcalike.data.batches.row_lengths import sizes_of
+from orcalike.data.batches.scanning import scan_spec, scanned
 from orcalike.data.batches.shares import share_of
 from orcalike.data.batches.steps import Group, Scanned, StepBlock
-from orcalike.data.columns.flat_values import as_one_array
 from orcalike.data.columns.mapping import Binding
 from orcalike.data.columns.packing import STEP_BLOCK_BYTES
 from orcalike.data.sources.transform import training_seeds
+from orcalike.errors import DataError
 from orcalike.model.signature import Signature
 from orcalike.utils.grouping import grouped_by_size
 
@@ -36,6 +41,7 @@ class TableFeed:
 
     Attributes:
         keeping: Where each worker keeps its part. `None` for a table that is read once.
+        runs: The numbers of consecutive rows that may share a batch, if not all may.
         sample: The rows that a scan looks at, if not all.
     """
 
@@ -43,17 +49,21 @@ class TableFeed:
     batch_size: int
     argument: str
     shuffle: bool = False
+    bucket_by_length: bool = False
     trains: bool = False
     keeping: Keeping | None = None
+    runs: np.ndarray | None = None
     sample: Part | None = None
 
     @property
     def steps(self) -> int:
-        return -(-self.table.rows // self.batch_size)
+        runs = np.array([self.table.rows]) if self.runs is None else self.runs
+        return int(steps_of_runs(runs, self.batch_size).sum())
 
     @property
     def fingerprint(self) -> str:
         order = "shuffled" if self.shuffle else "in order"
+        order += " by length" * self.bucket_by_length
         return f"{self.table.rows} rows {order}, batch {self.batch_size}, {self.table.checksums}"
 
     @property
@@ -113,6 +123,10 @@ class TableReader:
         self._seed = seed
         self._plan: BatchPlan | None = None
         self._kept: Manifest | None = None  # the plan's part
+        self._assembly = feed.table.assembly
+        self._neighbours: dict[int, BatchPlan] = {}  # whose rows this worker takes as dummy rows
+        self.padder = Padder.of(feed.table.binding)
+        self.scan_spec = scan_spec(feed.table.binding)
         self.spec = tensors.batch_spec(feed.table.binding)
         self.steps: int | None = feed.steps
         self.even_rows: int | None = feed.batch_size
@@ -129,22 +143,30 @@ class TableReader:
             return
         self.close()
         feed = self._feed
-        if feed.keeping is not None and plan.part.rows:
-            self._kept = feed.keeping.copy_of(self._table, plan.part, feed.argument, now_and_then)
+        keeping = feed.keeping
+        if keeping is not None and plan.part.rows:
+
+            def keep(table: Manifest, part: Part) -> Manifest | None:
+                return keeping.copy_of(table, part, feed.argument, now_and_then)
+
+            if self._assembly is None:
+                self._kept = keep(self._table, plan.part)
+            else:
+                self._assembly = self._assembly.kept(plan.part, keep)
         self._plan = plan
 
     def close(self) -> None:
         self._plan = self._kept = None
+        self._assembly = self._table.assembly
+        self._neighbours = {}
 
     def read(self, pass_number: int, first_step: int) -> Iterator[StepBlock]:
         plan = self._plan
         assert plan is not None, "`get_ready` comes first"
-        last = plan.steps - 1
-        at_once = max(STEP_BLOCK_BYTES // self._step_bytes(plan.batch_size), 1)
-        for start in range(first_step, last, at_once):
-            yield self._block(plan, pass_number, range(start, min(start + at_once, last)))
-        if first_step <= last:
-            yield self._block(plan, pass_number, range(last, plan.steps))
+        at_once = self._steps_at_once
+        for span in plan.spans(first_step):
+            for start in range(0, len(span), at_once):
+                yield self._block(plan, pass_number, span[start : start + at_once])
 
     def scan(self, max_rows: int | None) -> Iterator[Scanned]:
         table = self._table
@@ -155,7 +177,7 @@ class TableReader:
         for group in grouped_by_size(pieces, STEP_BLOCK_BYTES, lambda piece: piece.nbytes):
             rows = joined(group, packed=table.transform is None)
             for first in range(0, rows.num_rows, at_once):
-                yield scanned(*table.packed(rows.slice(first, at_once)))
+                yield from scanned(*table.packed(rows.slice(first, at_once)))
 
     def has_plain_values(self, input_number: int) -> bool:
         return tensors.has_plain_values(self._table.binding.mappings[input_number])
@@ -164,6 +186,11 @@ class TableReader:
         rows = self._table.rows
         batch_size = min(self._feed.batch_size, rows)
         common: dict[str, Any] = {"rank": self._rank, "workers": self._workers}
+        if self._feed.runs is not None:
+            return InRuns(rows=rows, batch_size=batch_size, runs=self._feed.runs, **common)
+        if self._feed.bucket_by_length:
+            common |= {"seed": self._seed, "read_buckets": self._buckets_of}
+            return Bucketed(rows=rows, batch_size=batch_size, **common)
         if self._feed.shuffle:
             return Shuffled(rows=rows, batch_size=batch_size, seed=self._seed, **common)
         rows = min(rows, (steps or rows) * batch_size)
@@ -174,32 +201,59 @@ class TableReader:
         row_bytes = max(table.bytes_of(1), tensors.tensor_bytes(table.binding), _LEAST_ROW_BYTES)
         return -(-batch_rows // self._workers) * row_bytes
 
+    @property
+    def _steps_at_once(self) -> int:
+        batch_rows = min(self._feed.batch_size, self._table.rows)
+        return max(STEP_BLOCK_BYTES // self._step_bytes(batch_rows), 1)
+
+    def _buckets_of(self, part: Part) -> np.ndarray:
+        """A mixture's draws and a transform's rows count as they are in the first pass."""
+        at_once = max(STEP_BLOCK_BYTES // self._step_bytes(1), 1)
+        buckets = []
+        for first in range(0, part.rows, at_once):
+            rows = self._take(part, np.arange(first, min(first + at_once, part.rows)), 0)
+            buckets.append(buckets_of(sizes_of(*self._table.packed(rows))))
+        return np.concatenate(buckets)
+
+    def _take(self, part: Part, positions: np.ndarray, pass_number: int) -> pa.Table:
+        is_own = self._plan is not None and part is self._plan.part
+        assembly = self._assembly if is_own else self._table.assembly
+        if assembly is not None:
+            return assembly.take(part.row_numbers(positions), pass_number)
+        if self._kept is not None and is_own:
+            return take(self._kept, positions)
+        return take(self._table, part.row_numbers(positions))
+
     def _block(self, plan: BatchPlan, pass_number: int, steps: range) -> StepBlock:
         table = self._table
         shares = plan.shares(pass_number, steps.start)
         if shares[self._rank]:
             positions = plan.positions(pass_number, steps)
         else:  # its dummy rows come from the same batches, so that they widen no padding
-            plan = replace(plan, rank=next(rank for rank, rows in enumerate(shares) if rows))
-            positions = plan.positions(pass_number, steps)[:: shares[plan.rank]]
-        if self._kept is not None and plan.rank == self._rank:
-            rows = take(self._kept, positions)
-        else:
-            rows = take(table, plan.part.row_numbers(positions))
+            rank = next(rank for rank, rows in enumerate(shares) if rows)
+            plan = self._neighbours.setdefault(rank, replace(plan, rank=rank))
+            positions = plan.positions(pass_number, steps)[:: shares[rank]]
+        rows = self._take(plan.part, positions, pass_number)
         seeds = None
         if self._feed.trains and table.transform is not None:
             seeds = training_seeds(self._seed, pass_number, plan.part.row_numbers(positions))
+        data, lengths = self._tensors(*table.packed(rows, seeds), len(steps))
         return StepBlock(
-            data=tensors.to_batch(*table.packed(rows, seeds)),
+            data=data,
+            lengths=lengths,
             count=len(steps),
             shares=shares,
             rank=self._rank,
             size=len(steps) * self._step_bytes(sum(shares)),
         )
 
-
-def scanned(packed: pa.Table, binding: Binding) -> Scanned:
-    def tensor(number: int) -> Any:
-        return tensors.to_tensor(as_one_array(packed.column(number)), binding.mappings[number])
-
-    return Scanned(packed.num_rows, tensor, lambda n: as_one_array(packed.column(n)).flatten())
+    def _tensors(self, packed: pa.Table, seen: Binding, steps: int) -> tuple[Any, Any]:
+        for mapping, known in zip(seen.mappings, self._table.binding.mappings, strict=True):
+            if mapping.is_uneven and not known.is_uneven:
+                raise DataError(
+                    f"{mapping.subject} had rows of shape {known.shape} at first, and `transform` "
+                    "has now made others. Pad or resize them to one shape."
+                )
+        if self.padder is None:
+            return tensors.to_batch(packed, seen), None
+        return self.padder.tensors_and_lengths(packed, steps)

@@ -7,9 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orcalike.data.columns.flat_values import as_one_array, positions_within
+from orcalike.data.columns.flat_values import as_one_array, offsets_of, positions_within
 from orcalike.data.columns.mapping import Binding, ColumnMapping
 from orcalike.data.columns.packing import STEP_BLOCK_BYTES, is_sparse
+from orcalike.model.signature import Shape
 from orcalike.utils.lazy_tf import tf
 
 _ALIGNMENT = 64
@@ -21,12 +22,12 @@ def to_batch(packed: pa.Table, binding: Binding) -> tuple[Any, ...]:
 
 
 def batch_spec(binding: Binding) -> tuple[Any, ...]:
-    return binding.arrange([_spec(mapping) for mapping in binding.mappings])
+    return binding.arrange([tensor_spec(mapping) for mapping in binding.mappings])
 
 
 def tensor_bytes(binding: Binding) -> int:
-    """The size of one row once padding and zeros are written out."""
-    dense = [one for one in binding.mappings if not one.sparse and not one.spec.ragged]
+    """The size of one row once its zeros are written out, in the tensors of one length."""
+    dense = [x for x in binding.mappings if not (x.sparse or x.spec.ragged or x.is_uneven)]
     return sum(math.prod(mapping.shape) * _itemsize(mapping.dtype) for mapping in dense)
 
 
@@ -40,12 +41,13 @@ def has_plain_values(mapping: ColumnMapping) -> bool:
 
 
 def to_dense(packed: pa.Array, mapping: ColumnMapping) -> np.ndarray:
-    """Pads short rows with zeros, or with empty strings."""
+    """Pads short rows to the mapping's shape."""
     rows, width = len(packed), math.prod(mapping.shape)
     values, counts, positions = _parts(packed)
     if positions is None and len(values) == rows * width:
         return values.reshape(rows, *mapping.shape)
-    dense = np.full((rows, width), b"" if mapping.dtype == "string" else 0, values.dtype)
+    fill = mapping.fill.encode() if isinstance(mapping.fill, str) else mapping.fill
+    dense = np.full((rows, width), fill, values.dtype)
     columns = positions_within(counts) if positions is None else positions
     dense[np.repeat(np.arange(rows), counts), columns] = values
     return dense.reshape(rows, *mapping.shape)
@@ -60,10 +62,7 @@ def to_tensor(packed: pa.Array, mapping: ColumnMapping) -> Any:
         shape = (len(packed), *mapping.shape)
         return tf.SparseTensor(indices, tf.constant(values, mapping.dtype), shape)
     if mapping.spec.ragged and mapping.varies:
-        values, counts, _ = _parts(packed)
-        lengths = counts // max(math.prod(mapping.shape[1:]), 1)
-        flat = tf.constant(values.reshape(lengths.sum(), *mapping.shape[1:]), mapping.dtype)
-        return tf.RaggedTensor.from_row_lengths(flat, lengths.astype(np.int64), validate=False)
+        return to_ragged(packed, mapping)
     dense = to_dense(packed, mapping)
     if dense.dtype.kind in "fiu" and dense.dtype == mapping.dtype and _is_aligned(dense):
         shared = tf.experimental.dlpack.from_dlpack(pa.array(dense.ravel()).__dlpack__())
@@ -71,15 +70,28 @@ def to_tensor(packed: pa.Array, mapping: ColumnMapping) -> Any:
     return tf.constant(dense, mapping.dtype)
 
 
+def to_ragged(packed: pa.Array, mapping: ColumnMapping) -> Any:
+    values, counts, _ = _parts(packed)
+    splits = offsets_of(counts // max(math.prod(mapping.shape[1:]), 1))
+    flat = tf.constant(values.reshape(splits[-1], *mapping.shape[1:]), mapping.dtype)
+    return tf.RaggedTensor.from_row_splits(flat, splits, validate=False)
+
+
+def ragged_spec(mapping: ColumnMapping) -> Any:
+    return tf.RaggedTensorSpec((None, None, *mapping.shape[1:]), mapping.dtype, ragged_rank=1)
+
+
 def _is_aligned(array: np.ndarray) -> bool:
     """TensorFlow can use such memory without a copy. With any other, it aborts the process."""
     return array.size > 0 and array.ctypes.data % _ALIGNMENT == 0
 
 
-def _spec(mapping: ColumnMapping) -> Any:
+def tensor_spec(mapping: ColumnMapping) -> Any:
     if mapping.spec.ragged and mapping.varies:
-        return tf.RaggedTensorSpec((None, None, *mapping.shape[1:]), mapping.dtype, ragged_rank=1)
-    shape = (None, *mapping.shape[1:]) if mapping.varies and mapping.shape else mapping.shape
+        return ragged_spec(mapping)
+    shape: Shape = mapping.shape
+    if mapping.varies and shape:
+        shape = (mapping.fixed_length, *shape[1:])
     return (tf.SparseTensorSpec if mapping.sparse else tf.TensorSpec)((None, *shape), mapping.dtype)
 
 

@@ -1,13 +1,21 @@
 """Matches a table's columns to a model's inputs and outputs, from the schema alone."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
 from orcalike.data.columns.conversion import Conversion
 from orcalike.data.columns.mapping import Binding, ColumnMapping
-from orcalike.data.columns.types import Kind, column_name, conversion_hint, declared_type, kind_of
+from orcalike.data.columns.types import (
+    Kind,
+    column_name,
+    conversion_hint,
+    declared_type,
+    is_nested,
+    kind_of,
+)
 from orcalike.errors import ArgumentError, DataError
 from orcalike.model.classes import Classes
 from orcalike.model.signature import Signature, TensorSpec, TensorSpecs
@@ -16,6 +24,8 @@ from orcalike.utils.nests import layout_of, leaves
 
 # A name; a list of names, or of lists of names; or either of those by input name.
 ColumnChoice = str | Sequence[str | Sequence[str]] | Mapping[str, str | Sequence[str]]
+# One column for all outputs, or one for each by its name.
+WeightChoice = str | Mapping[str, str]
 Group = tuple[str, ...]
 
 _ROWS_TO_LEARN_SHAPES = 100
@@ -49,7 +59,7 @@ def bind_all(
     signature: Signature,
     feature_cols: ColumnChoice | None,
     label_cols: ColumnChoice | None,
-    weight_col: str | None,
+    weight_col: WeightChoice | None,
     classes: Mapping[str, Classes] | None = None,
 ) -> Binding:
     features = bind_features(schema, signature.inputs, feature_cols)
@@ -72,16 +82,9 @@ def bind_all(
                 mappings.append(_label_mapping(schema, spec, columns, signature.needs_labels))
         layout.append(outputs.arrange([numbers.get(id(spec)) for spec in outputs.items]))
 
-    if (weight_col := column_name(weight_col)) is not None:
-        if not isinstance(weight_col, str):
-            raise ArgumentError(f"`sample_weight_col` must be one name, got {weight_col!r}.")
-        if _kind(schema, weight_col, "sample_weight_col") == "text":
-            raise DataError(f"Column {weight_col!r} in `sample_weight_col` must hold numbers.")
-        layout += [None] * (2 - len(layout)) + [len(mappings)]
-        spec = TensorSpec(name="sample_weight", dtype="float32", shape=())
-        mappings.append(
-            ColumnMapping(role="weight", spec=spec, columns=(weight_col,), dtype="float32")
-        )
+    if weight_col is not None:
+        layout += [None] * (2 - len(layout))
+        layout.append(_add_weights(schema, outputs, labelled, weight_col, mappings))
     return Binding(tuple(mappings), tuple(layout))
 
 
@@ -272,6 +275,70 @@ def _check_fits_input(field: pa.Field, spec: TensorSpec) -> None:
         f"Column {field.name!r} has type {declared_type(field)}, but the model's input "
         f"{spec.name!r} takes {spec.dtype}. {remedy}"
     )
+
+
+def _add_weights(
+    schema: pa.Schema,
+    outputs: TensorSpecs,
+    labelled: list[TensorSpec],
+    choice: Any,
+    mappings: list[ColumnMapping],
+) -> Any:
+    """Returns the arrangement of the mappings that it has added."""
+    names = [spec.name for spec in labelled]
+    if isinstance(choice, list) and len(choice) == len(names) > 1:  # as arrays may come
+        choice = dict(zip(names, leaves(choice), strict=False))
+    if not isinstance(choice, Mapping):
+        mapping = _weight_mapping(schema, choice, labelled[0] if labelled else None)
+        if not mapping.spec.shape or len(labelled) == 1:
+            mappings.append(mapping)
+            return len(mappings) - 1
+        choice = dict.fromkeys(names, choice)
+    if not choice or set(choice) - set(names):
+        raise ArgumentError(
+            f"`sample_weight_col` has the keys {listing(choice)}, but the model's outputs with a "
+            f"loss are {listing(names)}."
+        )
+    numbers = {}
+    for spec in labelled:
+        if spec.name in choice:
+            numbers[spec.name] = len(mappings)
+            mappings.append(_weight_mapping(schema, choice[spec.name], spec))
+    return outputs.arrange([numbers.get(spec.name) for spec in outputs.items])
+
+
+def _weight_mapping(schema: pa.Schema, column: Any, output: TensorSpec | None) -> ColumnMapping:
+    name = column_name(column)
+    if not isinstance(name, str):
+        raise ArgumentError(
+            "`sample_weight_col` must be one name, or a dict with one for each output; got "
+            f"{column!r}."
+        )
+    if _kind(schema, name, "sample_weight_col") == "text":
+        raise DataError(f"Column {name!r} in `sample_weight_col` must hold numbers.")
+    length_of = output.length_of if output else None
+    spec = TensorSpec(name="sample_weight", dtype="float32", shape=(), length_of=length_of)
+    kind = schema.field(name).type
+    if output is not None and is_nested(kind) and getattr(kind, "list_size", None) != 1:
+        is_one_class = output.labels == "class_index" and len(output.shape) == 1
+        shape = () if is_one_class else output.shape
+        spec = replace(spec, shape=shape, ragged=output.ragged)
+    return ColumnMapping(role="weight", spec=spec, columns=(name,), dtype="float32")
+
+
+def key_field(schema: pa.Schema, column: Any, argument: str) -> pa.Field:
+    """Of a column by which rows are grouped or sorted."""
+    name = column_name(column)
+    if not isinstance(name, str):
+        raise ArgumentError(f"`{argument}` must be one name, got {column!r}.")
+    _kind(schema, name, argument)
+    field = schema.field(name)
+    if is_nested(field.type):
+        raise DataError(
+            f"Column {name!r} in `{argument}` has type {declared_type(field)}, but it must hold "
+            "one number, text or time a row."
+        )
+    return field
 
 
 def _label_mapping(

@@ -6,14 +6,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import pyarrow as pa
+
 from orcalike.data.columns.conversion import Conversion
+from orcalike.data.columns.padding import Padding
 from orcalike.errors import DataError
 from orcalike.model.classes import Classes
 from orcalike.model.signature import Shape, TensorSpec
 from orcalike.utils.checks import listing
 from orcalike.utils.nests import map_leaves
 
-Role = Literal["input", "label", "weight"]
+# A key is in no batch. It keeps its own type, and rows are sorted by it.
+Role = Literal["input", "label", "weight", "key"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +28,11 @@ class ColumnMapping:
         spec: The model's input, or the output that a label belongs to.
         shape: The shape of one row as the model gets it, which is known once data has been seen.
             Where rows may differ in length, its first number is the greatest length.
+        padded: Whether some row is shorter than that.
+        least_length: How far every row is padded, whatever rows stand beside it.
+        fixed_length: The one length that the model takes, which `spec` leaves open for `padding`.
+        follows: For labels or weights, the input that has been as long as they in every row.
+        row_spec: Of one of the table's rows, if the first axis counts those of a group or window.
     """
 
     role: Role
@@ -31,11 +40,17 @@ class ColumnMapping:
     columns: tuple[str, ...]
     dtype: str
     shape: tuple[int, ...] = ()
-    padded: bool = False  # whether rows of different lengths have been seen
+    padded: bool = False
+    padding: Padding | None = None
+    least_length: int = 1
+    fixed_length: int | None = None
+    follows: str | None = None
     column_shapes: tuple[Shape, ...] = ()  # of a row of each column, as it was seen
     conversion: Conversion = dataclasses.field(default_factory=Conversion)
     id_places: tuple[int, ...] = ()  # in a flat row, of the floats that the model takes for ids
     classes: Classes | None = None
+    key_type: pa.DataType | None = None
+    row_spec: TensorSpec | None = None
 
     @property
     def varies(self) -> bool:
@@ -47,6 +62,24 @@ class ColumnMapping:
         return self.role == "input" and self.spec.sparse
 
     @property
+    def may_be_padded(self) -> bool:
+        return self.varies and not self.spec.ragged and not self.sparse
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether its length is decided anew for each batch."""
+        return self.padded and self.may_be_padded
+
+    @property
+    def stated_fill(self) -> float | str | None:
+        return self.padding.value if self.padding else None
+
+    @property
+    def fill(self) -> float | str:
+        value = self.stated_fill
+        return ("" if self.dtype == "string" else 0) if value is None else value
+
+    @property
     def subject(self) -> str:
         if len(self.columns) == 1:
             return f"Column {self.columns[0]!r}"
@@ -56,7 +89,9 @@ class ColumnMapping:
         return dataclasses.replace(self, shape=shape)
 
     def aligned(self) -> "ColumnMapping":
-        """Gives labels the shape that their loss needs."""
+        """Gives labels and weights the shape that their loss needs."""
+        if self.role == "weight" and self.spec.shape:
+            return self.shaped(_weight_shape(self))
         if self.role != "label":
             return self
         shape = label_shape(self.subject, self.shape, self.spec, integer=self.dtype == "int64")
@@ -68,7 +103,8 @@ class ColumnMapping:
             if self.shape[1:] == other.shape[1:] or 0 in (self.shape[0], other.shape[0]):
                 longer = max(self, other, key=lambda mapping: mapping.shape[0])
                 padded = self.padded or other.padded or self.shape != other.shape
-                return dataclasses.replace(longer, padded=padded)
+                follows = self.follows if self.follows == other.follows else None
+                return dataclasses.replace(longer, padded=padded, follows=follows)
         elif self.shape == other.shape:
             return self
         raise DataError(
@@ -83,6 +119,7 @@ class Binding:
 
     mappings: tuple[ColumnMapping, ...]
     layout: tuple[Any, ...]
+    ignores_padding: bool = False  # whether the model has been seen to
 
     @property
     def columns(self) -> list[str]:
@@ -108,20 +145,16 @@ class Binding:
 
     def covering(self, mappings: Iterable[ColumnMapping]) -> "Binding":
         """Returns a binding that also covers the rows that these mappings have seen."""
-        return Binding(tuple(merged_mappings(self.mappings, mappings)), self.layout)
+        return self.with_mappings(merged_mappings(self.mappings, mappings))
 
-    def padded_lengths(self) -> dict[str, int]:
-        varying = [mapping for mapping in self.mappings if mapping.padded]
-        return {f"{mapping.role} {mapping.spec.name}": mapping.shape[0] for mapping in varying}
+    def with_mappings(self, mappings: Iterable[ColumnMapping]) -> "Binding":
+        return dataclasses.replace(self, mappings=tuple(mappings))
 
-    def padded_to(self, lengths: Mapping[str, int]) -> "Binding":
-        """Pads as far as training did, so that a row's result does not depend on its neighbours."""
-        mappings = []
-        for mapping in self.mappings:
-            length = lengths.get(f"{mapping.role} {mapping.spec.name}", 0)
-            longer = mapping.varies and mapping.shape and length > mapping.shape[0]
-            mappings.append(mapping.shaped((length, *mapping.shape[1:])) if longer else mapping)
-        return Binding(tuple(mappings), self.layout)
+    def with_keys(self, keys: Iterable[ColumnMapping]) -> "Binding":
+        return self.with_mappings([*self.mappings, *keys])
+
+    def without_keys(self) -> "Binding":
+        return self.with_mappings(one for one in self.mappings if one.role != "key")
 
     def input_column_shapes(self) -> dict[str, Shape]:
         inputs = [mapping for mapping in self.mappings if mapping.role == "input"]
@@ -129,6 +162,18 @@ class Binding:
 
     def columns_by_tensor(self, role: Role) -> dict[str, list[str]]:
         return {one.spec.name: list(one.columns) for one in self.mappings if one.role == role}
+
+
+def key_mapping(field: pa.Field, conversion: Conversion) -> ColumnMapping:
+    kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+    return ColumnMapping(
+        role="key",
+        spec=TensorSpec(name=field.name, dtype="string", shape=()),
+        columns=(field.name,),
+        dtype="string",
+        conversion=conversion.only([field.name]),
+        key_type=kind,
+    )
 
 
 def merged_mappings(
@@ -165,6 +210,24 @@ def are_channels(shapes: Sequence[Shape], spec: TensorSpec) -> bool:
         return all(shape and shape[1:] == wanted[1:-1] for shape in shapes)
     sizes = {math.prod(size or 0 for size in shape) for shape in (*shapes, wanted[:-1])}
     return len(sizes) == 1 and all(shapes)
+
+
+def _weight_shape(mapping: ColumnMapping) -> tuple[int, ...]:
+    """An array of weights has one for each place of its output, which is its `spec`."""
+    seen = mapping.shape
+    wanted = mapping.spec.shape
+    if len(seen) > 1 and seen[-1] == 1:
+        seen = seen[:-1]
+    if seen == (1,) and not mapping.varies:
+        return ()
+    if len(seen) > len(wanted) or any(
+        w not in (s, None) for s, w in zip(seen, wanted, strict=False)
+    ):
+        raise DataError(
+            f"{mapping.subject} has weights of shape {mapping.shape} a row, but the model's output "
+            f"has shape {wanted}. Give a row one weight, or one for each place of the output."
+        )
+    return seen
 
 
 def label_shape(subject: str, seen: Shape, output: TensorSpec, *, integer: bool) -> Shape:

@@ -1,6 +1,7 @@
 """The task that packs one block of a table, and what it reports to the driver."""
 
 import functools
+import itertools
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ import pyarrow as pa
 from orcalike.data.columns.checksum import Checksums, as_text, checksums_of, joined
 from orcalike.data.columns.mapping import ColumnMapping, merged_mappings
 from orcalike.data.columns.packing import Packed
+from orcalike.data.columns.padding import numbering_rows
 from orcalike.data.columns.python_values import table_of
 
 Packer = Callable[[pa.Table], Packed]
@@ -40,7 +42,9 @@ def copied(table: pa.Table) -> pa.Table:
     return table.take(np.arange(table.num_rows))
 
 
-def pack_block(block: Any, packer: Packer, count: int, node: Callable[[], str | None]) -> list[Any]:
+def pack_block(
+    block: Any, packer: Packer, count: int, first_row: int, node: Callable[[], str | None]
+) -> list[Any]:
     """Returns a report, and then so many packed blocks, each after the report's digest.
 
     Ray rebuilds a lost node's blocks by running this task again, with those that fed it. A query
@@ -48,7 +52,10 @@ def pack_block(block: Any, packer: Packer, count: int, node: Callable[[], str | 
     """
     table = as_arrow(block)
     bounds = [table.num_rows * number // count for number in range(count + 1)]
-    packed = [packer(table[bounds[n] : bounds[n + 1]]) for n in range(count)]
+    packed = []
+    for start, stop in itertools.pairwise(bounds):
+        with numbering_rows(first_row + start):
+            packed.append(packer(table[start:stop]))
     report = replace(report_on(packed), node=node())
     return [report, *((report.digest, packed_block) for packed_block, _ in packed)]
 

@@ -16,6 +16,8 @@ from orcalike.data.columns import flat_values
 from orcalike.data.columns.casting import cast_numbers, check_ids
 from orcalike.data.columns.labels import encoded
 from orcalike.data.columns.mapping import ColumnMapping, are_channels, rearranged
+from orcalike.data.columns.missing_values import filled
+from orcalike.data.columns.padding import RowTooLong
 from orcalike.errors import DataError
 from orcalike.utils.checks import counted, listing
 
@@ -32,6 +34,10 @@ def pack(table: pa.Table, mappings: Sequence[ColumnMapping]) -> Packed:
     """Returns the packed rows and the mappings with their shapes. The table must have a row."""
     arrays, shaped, lengths = [], [], dict[str, np.ndarray]()
     for mapping in mappings:
+        if mapping.role == "key":
+            arrays.append(_key_column(table, mapping))
+            shaped.append(mapping)
+            continue
         columns = [mapping.conversion.flat_values(table, name) for name in mapping.columns]
         if mapping.classes is not None:
             columns = [encoded(column, mapping.classes) for column in columns]
@@ -47,12 +53,12 @@ def pack(table: pa.Table, mappings: Sequence[ColumnMapping]) -> Packed:
             padded=None in columns[0].shape,
             column_shapes=column_shapes,
         )
-        arrays.append(_pack_columns(columns, mapping, table.num_rows))
+        packed = _pack_columns(columns, mapping, table.num_rows)
+        if mapping.varies and mapping.shape:
+            mapping = _following(mapping, row_lengths(packed, mapping), lengths)
+            packed, mapping = within_max_length(packed, mapping)
+        arrays.append(packed)
         shaped.append(mapping)
-        if mapping.role == "input" and mapping.varies:
-            lengths[mapping.spec.name] = row_lengths(arrays[-1], mapping)
-        elif mapping.spec.length_of in lengths and mapping.spec.labels != "any" and mapping.shape:
-            _check_lengths(arrays[-1], mapping, lengths[mapping.spec.length_of])
     return pa.table(arrays, names=[str(number) for number in range(len(mappings))]), shaped
 
 
@@ -91,15 +97,75 @@ def _check_ids(
         start += math.prod(size or 0 for size in column.shape)
 
 
-def _check_lengths(labels: pa.Array, mapping: ColumnMapping, wanted: np.ndarray) -> None:
-    """Padding would hide that they differ."""
-    lengths = row_lengths(labels, mapping)
-    for row in np.flatnonzero(lengths != wanted)[:1]:
-        raise DataError(
-            f"{mapping.subject} has a row of {counted(int(lengths[row]), 'label')}, where the "
-            f"input {mapping.spec.length_of!r} has length {wanted[row]}. The loss needs one label "
-            "for each place. Give both the same length in every row."
+def dense_column(packed: pa.Array, mapping: ColumnMapping) -> pa.Array:
+    if mapping.role == "key" or not is_sparse(packed):
+        return packed
+    positions, values = packed.flatten()
+    rows = np.arange(len(packed)).repeat(pc.list_value_length(values).to_numpy())
+    dense = np.zeros((len(packed), math.prod(mapping.shape)), mapping.dtype)
+    dense[rows, positions.flatten().to_numpy()] = values.flatten().to_numpy(zero_copy_only=False)
+    return pa.FixedSizeListArray.from_arrays(dense.ravel(), dense.shape[1])
+
+
+def within_max_length(packed: pa.Array, mapping: ColumnMapping) -> tuple[pa.Array, ColumnMapping]:
+    """Cuts the longer rows of a mapping that `varies`, or refuses them."""
+    padding = mapping.padding
+    limit = padding and padding.max_length
+    if not padding or not limit or mapping.shape[0] <= limit:
+        return packed, mapping
+    lengths = row_lengths(packed, mapping)
+    values = (packed.field("values") if is_sparse(packed) else packed).flatten()
+    width = math.prod(mapping.shape[1:])
+    starts = flat_values.offsets_of(lengths)[:-1]
+    if padding.keep is None:
+        row = np.argmax(lengths > limit)
+        beginning = values.slice(starts[row] * width, 5).to_pylist()
+        raise RowTooLong(
+            f"{mapping.subject} has a row of length {lengths[row]:,}, which begins with "
+            f"{str(beginning)[:100]}, but its `max_length` is {limit:,}. Drop such rows, or cut "
+            f'them with `Padding(max_length={limit}, keep="first")` or `keep="last"`.',
+            bad_rows=lengths > limit,
         )
+    kept = np.minimum(lengths, limit)
+    starts += (lengths - kept) * (padding.keep == "last")
+    positions = flat_values.positions_within(kept * width)
+    values = values.take(np.repeat(starts * width, kept * width) + positions)
+    mapping = replace(mapping, shape=(limit, *mapping.shape[1:]), padded=bool(kept.min() < limit))
+    if is_sparse(packed):
+        return _sparse(kept * width, positions, values), mapping
+    return pa.LargeListArray.from_arrays(flat_values.offsets_of(kept * width), values), mapping
+
+
+def _key_column(table: pa.Table, mapping: ColumnMapping) -> pa.Array:
+    (name,) = mapping.columns
+    values = filled(mapping.conversion.column(table, name), mapping.conversion.fills.get(name))
+    try:
+        return values.cast(mapping.key_type)
+    except pa.ArrowException as error:
+        raise DataError(
+            f"Column {name!r} cannot be read as {mapping.key_type} ({error})."
+        ) from None
+
+
+def _following(
+    mapping: ColumnMapping, lengths: np.ndarray, of_inputs: dict[str, np.ndarray]
+) -> ColumnMapping:
+    """Notes an input's lengths, and compares the others' with them before padding hides them."""
+    if mapping.role == "input":
+        of_inputs[mapping.spec.name] = lengths
+        return mapping
+    leader = mapping.spec.length_of
+    if leader not in of_inputs:
+        return mapping
+    differs = lengths != of_inputs[leader]
+    if differs.any() and mapping.spec.labels != "any":
+        row = np.argmax(differs)
+        raise DataError(
+            f"{mapping.subject} has a row of {counted(int(lengths[row]), mapping.role)}, where the "
+            f"input {leader!r} has length {of_inputs[leader][row]}. The loss needs one "
+            f"{mapping.role} for each place. Give both the same length in every row."
+        )
+    return replace(mapping, follows=None if differs.any() else leader)
 
 
 def _stacked(
@@ -142,13 +208,13 @@ def _row_shape(columns: list[flat_values.FlatValues], mapping: ColumnMapping) ->
         raise DataError(
             f"{mapping.subject} has rows of length {lengths[0]} and of length {lengths[-1]}, but "
             f"{takes if mapping.role == 'input' else 'all must have one shape'}. Pad or cut them "
-            "to one length, or declare `keras.Input(shape=(None,))`."
+            "to one length with `padding`, or declare `keras.Input(shape=(None,))`."
         )
     return [_fitted((int(length), *inner), mapping) for length in lengths][-1]
 
 
 def _fitted(seen: tuple[int, ...], mapping: ColumnMapping) -> tuple[int, ...]:
-    if mapping.role == "label":
+    if mapping.role == "label" or (mapping.role == "weight" and mapping.spec.shape):
         return seen  # its loss decides, once all rows have been seen
     if mapping.varies and seen[:1] == (0,):
         return tuple(size or 0 for size in mapping.spec.shape)

@@ -73,6 +73,11 @@ class RawColumns:
         needed = {*features, *(self.transform.reads if self.transform else ())}
         return replace(self, schema=pa.schema(x for x in self.schema if x.name in needed))
 
+    def with_arrays_for(self, names: Collection[str]) -> "RawColumns":
+        """A caller who has no table gives a window as an array for each of these columns."""
+        fields = (pa.field(x.name, pa.list_(x.type)) if x.name in names else x for x in self.schema)
+        return replace(self, schema=pa.schema(fields))
+
     def to_json(self) -> dict[str, Any]:
         own = self.transform
         transform = own and {

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from orcalike.data.blocks import Block, BlockStore, ReadFunction
+from orcalike.data.columns.series import Windowing
 from orcalike.errors import ArgumentError
 from orcalike.patches.spark import CacheEntry
 
@@ -24,6 +25,18 @@ class NewColumns:
     compute: Callable[[pa.Table], list[pa.Array]]
     # The same values for consecutive tables, as the model's own arrangement of NumPy arrays.
     as_arrays: Callable[[Iterable[pa.Table]], Any]
+    # With these, it needs all rows that agree in them in one table, and in their order.
+    together: tuple[str, ...] | None = None
+    chooses_rows: bool = False  # whether a last array says which rows the result is to have
+
+    @property
+    def all_fields(self) -> list[pa.Field]:
+        return [*self.fields, *[pa.field("is_chosen", pa.bool_())] * self.chooses_rows]
+
+    def added_to(self, table: pa.Table, arrays: Sequence[Any]) -> pa.Table:
+        for field, column in zip(self.fields, arrays, strict=False):
+            table = table.append_column(field, column)
+        return table.filter(arrays[-1]) if self.chooses_rows else table
 
 
 @dataclass(frozen=True)
@@ -50,6 +63,8 @@ class TableSource(abc.ABC):
     has_rows_now = True  # and not later, as a stream has
     time_zone: str | None = None  # in which its engine shows timestamps
     transform: Any = None  # which turns its blocks into the columns of its schema
+    windowing: Windowing | None = None  # if its examples are windows over its rows
+    proportions: Any = None  # in which it draws from its `parts`, if it is a mixture
 
     @property
     def names(self) -> list[str]:
@@ -63,6 +78,9 @@ class TableSource(abc.ABC):
                 "a model whose inputs are known. Use `spark.read`, or call the estimator inside "
                 "`foreachBatch`."
             )
+
+    def parts(self) -> list["TableSource"]:
+        return [self]
 
     def readers(self, columns: Sequence[str]) -> list[ReadFunction] | None:
         """Functions with which any process can read the table's parts, if it has such."""

@@ -24,7 +24,7 @@ Source = TableSource | DataCreator
 _ACCEPTED = (
     "a Spark DataFrame, a Ray Dataset, a pandas DataFrame, an Arrow table, NumPy arrays as "
     "`(x, y)`, a function `data_creator(config, batch_size)`, a converter from "
-    "`make_spark_converter`, a TabularDataset or a FileDataset"
+    "`make_spark_converter`, a TabularDataset, a FileDataset, `windows` or a `mix`"
 )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from orcalike.data.blocks import Block, BlockStore
+from orcalike.data.columns.padding import numbering_rows
 from orcalike.data.columns.python_values import CONVERSION_ERRORS, to_arrow_array
 from orcalike.data.columns.types import DECLARED_TYPE
 from orcalike.data.sources.base import NewColumns, TableSource
@@ -35,10 +36,16 @@ class InMemorySource(TableSource):
         yield (Block(store.put(part), part.num_rows, part.nbytes) for part in parts)
 
     def computed(self, new: NewColumns) -> list[pa.ChunkedArray]:
-        results = [new.compute(part) for part in self._parts(new.inputs)]
+        parts = self._parts(new.inputs) if new.together is None else [self.table(new.inputs)]
+        results = []
+        first_row = 0
+        for part in parts:
+            with numbering_rows(first_row):
+                results.append(new.compute(part))
+            first_row += part.num_rows
         return [
             pa.chunked_array([arrays[number] for arrays in results], field.type)
-            for number, field in enumerate(new.fields)
+            for number, field in enumerate(new.all_fields)
         ]
 
     def _parts(self, columns: Sequence[str]) -> Iterator[pa.Table]:
@@ -61,10 +68,7 @@ class ArrowSource(InMemorySource):
         return self._table.select(list(columns))
 
     def with_columns(self, new: NewColumns) -> pa.Table:
-        table = self._table
-        for field, column in zip(new.fields, self.computed(new), strict=True):
-            table = table.append_column(field, column)
-        return table
+        return new.added_to(self._table, self.computed(new))
 
 
 class PandasSource(InMemorySource):
@@ -85,9 +89,10 @@ class PandasSource(InMemorySource):
 
     def with_columns(self, new: NewColumns) -> "pd.DataFrame":
         frame = self._frame.copy()
-        for field, column in zip(new.fields, self.computed(new), strict=True):
+        columns = self.computed(new)
+        for field, column in zip(new.fields, columns, strict=False):
             frame[field.name] = column.to_numpy(zero_copy_only=False)
-        return frame
+        return frame[columns[-1].to_numpy()] if new.chooses_rows else frame
 
     def _field(self, position: int) -> pa.Field:
         name, series = self._names[position], self._frame.iloc[:, position]

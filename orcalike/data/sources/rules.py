@@ -7,6 +7,7 @@ from typing import Any
 from orcalike.data.columns.binding import check_all_exist
 from orcalike.data.columns.conversion import Conversion
 from orcalike.data.columns.missing_values import Fill, checked_fills
+from orcalike.data.columns.padding import Padding, checked_paddings
 from orcalike.data.columns.raw_columns import RawColumns
 from orcalike.data.sources.base import TableSource
 from orcalike.data.sources.transform import Transform, options_of
@@ -19,18 +20,23 @@ from orcalike.utils.checks import check_function, function_name
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
-    """The `classes`, `fill_nulls` and `transform` of an estimator, checked."""
+    """The `classes`, `fill_nulls`, `padding` and `transform` of an estimator, checked."""
 
     classes: ClassNames | None = None
     fills: dict[str, Fill] = field(default_factory=dict)
+    paddings: dict[str, Padding] = field(default_factory=dict)
     transform: Callable[..., Any] | None = None
 
     @classmethod
-    def checked(cls, classes: Any, fill_nulls: Any, transform: Any) -> "Rules":
+    def checked(cls, classes: Any, fill_nulls: Any, padding: Any, transform: Any) -> "Rules":
         if transform is not None:
             check_function(transform, "transform", "batch", by_name=options_of(transform))
-        fills = checked_fills(fill_nulls)
-        return cls(classes=checked_names(classes), fills=fills, transform=transform)
+        return cls(
+            classes=checked_names(classes),
+            fills=checked_fills(fill_nulls),
+            paddings=checked_paddings(padding),
+            transform=transform,
+        )
 
     @property
     def transform_name(self) -> str | None:

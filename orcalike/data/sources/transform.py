@@ -43,6 +43,10 @@ def training_seeds(seed: int, pass_number: int, row_numbers: np.ndarray) -> np.n
     return _as_seeds(row_numbers.astype(np.uint64) ^ salt)
 
 
+def seeds_by_value(table: pa.Table) -> np.ndarray:
+    return _as_seeds(row_hashes(table))
+
+
 def _as_seeds(numbers: np.ndarray) -> np.ndarray:
     return (mixed(numbers) % 2**_SEED_BITS).astype(np.int64)
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -33,6 +34,8 @@ class TransformedSource(TableSource):
     ) -> None:
         self.raw, self.trial, self.results = raw, trial, results
         self.has_rows_now = raw.has_rows_now
+        self.windowing = raw.windowing
+        self.proportions = raw.proportions
         # Each block gets these types, since a Ray Dataset's blocks need not agree.
         own = {one.name: one.type for one in raw.schema}
         conversion = replace(transform.conversion, forms=own | dict(transform.conversion.forms))
@@ -82,6 +85,12 @@ class TransformedSource(TableSource):
     @property
     def names(self) -> list[str]:
         return self.raw.names
+
+    def parts(self) -> list[TableSource]:
+        parts = [copy.copy(self) for _ in self.raw.parts()]
+        for part, raw in zip(parts, self.raw.parts(), strict=True):
+            part.raw = raw
+        return list(parts)
 
     def head(self, columns: Sequence[str], rows: int) -> pa.Table:
         if self.transform.makes.isdisjoint(columns) and rows > _TRIAL_ROWS:

@@ -2,7 +2,12 @@
 
 import contextlib
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
+from orcalike.data.batches.runs import slices_of
 from orcalike.driver.calls.call import Call
 from orcalike.driver.inputs.callbacks import SerializedCallbacks
 from orcalike.driver.recovery import RecoveryLoop
@@ -18,17 +23,29 @@ class EvaluateCall(Call):
     steps: int | None
     callbacks: SerializedCallbacks
 
-    def run(self) -> Logs:
+    def run(self) -> Any:
         with contextlib.closing(self.inputs):
             self.inputs.bind()
             RecoveryLoop(self).run()
-        logs, states = self.results[0]
+        scores, states = self.results[0]
         restore_states(self.callbacks.originals, states)
-        return logs
+        return scores[0] if self.inputs.by is None else self._as_frame(scores)
 
     def prepare_data(self) -> None:
         self.trace_ahead(training=False)
         super().prepare_data()
 
     def task(self) -> Evaluate:
-        return Evaluate(self.inputs.feeds["data"], self.steps, self.callbacks.setup())
+        ends = None if self.inputs.by is None else self._slices()[2].tolist()
+        return Evaluate(self.inputs.feeds["data"], self.steps, self.callbacks.setup(), ends)
+
+    def _slices(self) -> tuple[pa.Array, np.ndarray, np.ndarray]:
+        assert self.inputs.runs is not None
+        return slices_of(self.inputs.runs, self.inputs.batch_size)
+
+    def _as_frame(self, scores: list[Logs]) -> Any:
+        import pandas as pd
+
+        values, rows, _ = self._slices()
+        column = values.to_pandas(integer_object_nulls=True).rename(self.inputs.by)
+        return pd.concat([column, pd.Series(rows, name="rows"), pd.DataFrame(scores)], axis=1)

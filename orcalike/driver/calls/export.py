@@ -1,9 +1,14 @@
 """Exports an estimator's model for TensorFlow Serving."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
+from orcalike.data.columns.lengths import fixed_lengths, outputs_along
+from orcalike.data.columns.mapping import Binding, ColumnMapping
 from orcalike.driver.calls.adapt import check_adapted
+from orcalike.driver.inputs import padding
+from orcalike.driver.inputs.examples import listed_inputs
 from orcalike.driver.models.store import ModelStore
 from orcalike.errors import ModelError, StorageError, warn
 from orcalike.inference.serving import Serving
@@ -35,13 +40,16 @@ def export_model(store: ModelStore, path: locations.Location) -> None:
     remembered = store.remembered
     check_has_outputs(signature.outputs)
     columns = remembered.features or {spec.name: [spec.name] for spec in signature.inputs.items}
+    binding = _binding_of(store, columns)
+    outputs = outputs_along(signature.outputs, fixed_lengths(binding))
     serving = Serving(
         model=model,
-        signature=signature,
+        signature=replace(signature, outputs=outputs),
         columns=columns,
         column_shapes={name: tuple(shape) for name, shape in remembered.column_shapes.items()},
         other_columns=leaves(remembered.labels),
-        padded_lengths=remembered.padded_lengths,
+        padded={one.spec.name: one for one in binding.mappings if one.varies},
+        listed=listed_inputs(store),
         fills=store.rules.fills,
         classes=classes_by_output(store.rules.classes, signature),
     )
@@ -66,6 +74,27 @@ def export_model(store: ModelStore, path: locations.Location) -> None:
             f"The transform `{name}` is Python, so it is not in the exported model. Callers must "
             f"apply it themselves, and send {taken} as they are after it."
         )
+
+
+def _binding_of(store: ModelStore, columns: dict[str, list[str]]) -> Binding:
+    """How the fit has padded each input."""
+    remembered = store.remembered
+    signature = store.signature()
+    listed = listed_inputs(store)
+    mappings = (
+        ColumnMapping(
+            role="input",
+            spec=spec,
+            columns=tuple(columns[spec.name]),
+            dtype="float32" if spec.dtype == "bfloat16" else spec.dtype,
+            shape=tuple(size or 0 for size in spec.shape),
+            row_spec=spec if spec.name in listed else None,
+        )
+        for spec in signature.inputs.items
+    )
+    binding = Binding(tuple(mappings), (signature.inputs.layout,))
+    binding = padding.with_paddings(binding, store, remembered.group)
+    return padding.padded(binding, store, remembered.padded_lengths, trains=False)[0]
 
 
 def _check_takes_no_raw_name(store: ModelStore) -> None:

@@ -158,6 +158,7 @@ class FitCall(Call):
             "feature_cols": list((chosen.features or {}).values()),
             "label_cols": list((chosen.labels or {}).values()),
             "sample_weight_col": chosen.weight,
+            "group_col": chosen.group,
             "validation_data": rows_of(validation, self.blocks),
         }
 

@@ -6,17 +6,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from orcalike.data.columns.lengths import fixed_lengths, outputs_along
+from orcalike.data.columns.lists import Lists
 from orcalike.data.columns.raw_columns import RawColumns
 from orcalike.data.sources.base import ProvidesSource, TableSource
 from orcalike.data.sources.in_memory import InMemorySource
 from orcalike.data.sources.rules import unknown_transform_columns
 from orcalike.data.sources.spark.arguments import ArgumentsSource
+from orcalike.datasets.examples import Derived
 from orcalike.driver.calls.adapt import check_adapted
 from orcalike.driver.calls.call import Call
+from orcalike.driver.inputs.examples import listed_inputs
+from orcalike.driver.inputs.padding import is_ignored
 from orcalike.driver.models.facts import is_stateful
 from orcalike.driver.models.store import ModelStore
 from orcalike.driver.recovery import RecoveryLoop
-from orcalike.errors import ArgumentError
+from orcalike.errors import ArgumentError, ModelError
+from orcalike.inference.lists import GroupPredictor, WindowPredictor
 from orcalike.inference.predictor import Predictor
 from orcalike.model.building.factory import ModelFactory
 from orcalike.model.classes import classes_by_output
@@ -43,15 +49,38 @@ def columns_to_serve(store: ModelStore) -> tuple[dict[str, list[str]], RawColumn
     has_transform = store.rules.transform is not None
     is_known = has_transform or remembered.features is not None
     if raw is not None and is_known and (raw.transform is not None) == has_transform:
-        return features, raw.for_features(leaves(features))
+        raw = raw.for_features(leaves([features, remembered.group]))
+        if remembered.window is None:
+            return features, raw
+        if has_transform:
+            raise ModelError(
+                "The model takes windows, whose rows its `transform` must get one by one. Call "
+                "`predict` with `orcalike.datasets.windows`."
+            )
+        return features, raw.with_arrays_for(leaves([features[x] for x in listed_inputs(store)]))
     if has_transform:
         raise unknown_transform_columns()
     return features, RawColumns.like_inputs(inputs, features, remembered.column_shapes)
 
 
 def arguments_of_udf(store: ModelStore, raw: RawColumns) -> TableSource:
+    if store.remembered.group is not None:
+        raise ModelError(
+            f"The model scores all rows of one {store.remembered.group!r} together, and a Spark "
+            "function gets each row by itself. Use `predict`."
+        )
     with store.as_rank_0():
         return ArgumentsSource(raw, is_random=is_random(store.model, store.signature().inputs))
+
+
+def _in_memory(data: Any) -> Any:
+    """The result for files would need Ray."""
+    if isinstance(data, Derived):
+        return data.with_inputs(_in_memory)
+    if not isinstance(data, ProvidesSource):
+        return data
+    files = data.as_source()
+    return files.head(files.names, sys.maxsize)
 
 
 def _code_to_send(store: ModelStore) -> SerializedCode[ModelFactory]:
@@ -69,9 +98,8 @@ class PredictCall(Call):
     output_cols: str | Sequence[str] | None
 
     def run(self, data: Any) -> Any:
-        if self.workers.request.is_local and isinstance(data, ProvidesSource):
-            files = data.as_source()
-            data = files.head(files.names, sys.maxsize)  # since their result would need Ray
+        if self.workers.request.is_local:
+            data = _in_memory(data)
         is_several_inputs = isinstance(data, tuple) and self._takes_as_inputs(data)
         source = self.inputs.add((data,) if is_several_inputs else data, "data", may_stream=True)
         is_table = isinstance(source, TableSource) and source.own_columns is None
@@ -98,14 +126,27 @@ class PredictCall(Call):
             refuse_stateful(store.model, "across the partitions of a table", remedy)
         if has_state and self.inputs.on_invalid == "null":
             refuse_stateful(store.model, "with rows left out", "Fill or drop the invalid rows.")
+        keys = self.inputs.keys("data")
+        if keys and self.inputs.on_invalid == "null":
+            raise ArgumentError(
+                "A row's score depends on the others in its group or window, so "
+                '`on_invalid="null"` cannot leave one out. Fill or drop the invalid rows.'
+            )
+        signature = store.signature()
+        of_rows = signature
+        outputs = outputs_along(signature.outputs, fixed_lengths(binding))
+        if keys and source.windowing is None:
+            outputs = Lists().marked(signature).outputs
+            of_rows = Lists().of_rows(signature)
         code = store.code if isinstance(source, InMemorySource) else _code_to_send(store)
         predictor = Predictor(
             version=store.state.version,
             fetch_model=source.handle_of((code, store.state_for_inference())),
             answers=store.answers(store.state),
-            binding=binding,
-            outputs=store.signature().outputs,
-            classes=classes_by_output(store.rules.classes, store.signature()),
+            binding=replace(binding, ignores_padding=is_ignored(binding, store)),
+            outputs=outputs,
+            classes=classes_by_output(store.rules.classes, of_rows),
+            is_stateful=has_state,
             transform=source.transform,
             batch_size=self.inputs.batch_size,
             padded_lengths=store.remembered.padded_lengths,
@@ -114,7 +155,12 @@ class PredictCall(Call):
         )
         store.release_model()
         release_pages()
-        result = source.with_columns(predictor.as_columns(source.names, self.output_cols))
+        maker: Predictor | GroupPredictor | WindowPredictor = predictor
+        if source.windowing is not None:
+            maker = WindowPredictor(predictor, keys, source.windowing)
+        elif keys:
+            maker = GroupPredictor(predictor, keys[0], of_rows.outputs)
+        result = source.with_columns(maker.as_columns(source.names, self.output_cols))
         if has_state:  # as in Keras, the next call goes on from here
             store.state = predictor.carried_on(store.state)
         return result

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from orcalike.data.columns.padding import paddings_from_json
 from orcalike.datasets.reference import Origin
 from orcalike.driver.models.facts import has_empty_layer
 from orcalike.driver.models.portable import ChangedBySaving, plain_file
@@ -69,7 +70,8 @@ def options_from(notes: Mapping[str, Any], given: Mapping[str, Any], name: str) 
             f"Python code. Pass it: `load(path, transform={notes['transform']})`. If your data is "
             "already transformed, pass `transform=None`."
         )
-    return {**{key: notes.get(key) for key in ("seed", "classes", "fill_nulls")}, **given}
+    saved = {key: notes.get(key) for key in ("seed", "classes", "fill_nulls")}
+    return {**saved, "padding": paddings_from_json(notes.get("padding")), **given}
 
 
 def apply_notes(store: ModelStore, notes: Mapping[str, Any], content: bytes) -> None:

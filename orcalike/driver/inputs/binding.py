@@ -11,9 +11,11 @@ from orcalike.data.columns import binding as columns
 from orcalike.data.columns.conversion import Conversion
 from orcalike.data.columns.forms import may_blame_a_row
 from orcalike.data.columns.labels import describe_values
+from orcalike.data.columns.lists import Lists, packed_rows
 from orcalike.data.columns.mapping import Binding
 from orcalike.data.columns.packing import pack
 from orcalike.data.sources.base import TableSource
+from orcalike.driver.inputs.padding import with_paddings
 from orcalike.driver.models.store import ModelStore
 from orcalike.errors import ArgumentError, DataError, ModelError, UserCodeError
 from orcalike.model.building.settings import floatx_of
@@ -40,6 +42,7 @@ class TableBinder:
     labels: Any
     weight: Any
     labelled: bool
+    lists: Lists | None = None  # if several rows make one example
 
     def __post_init__(self) -> None:
         self._schema = self.conversion.schema_of(self.source.schema)
@@ -77,12 +80,13 @@ class TableBinder:
                 return [tokens]
         flat, self.features = self._as_seen(self.features)
         wide = flat.with_scalars_as_columns()
-        return [flat] if wide == flat else [flat, wide]
+        choices = [flat] if wide == flat else [flat, wide]
+        return list(map(self.lists.with_list_axis, reversed(choices))) if self.lists else choices
 
     def _for_these_images(self, known: Signature) -> Signature:
         """A preprocessor resizes images, so each table may have a size of its own."""
         can_look = self.source.has_rows_now and self.store.fact(preprocessor.has_preprocessor)
-        if not can_look or list(map(_rank, known.inputs.items)) != [3]:
+        if not can_look or self.lists or list(map(_rank, known.inputs.items)) != [3]:
             return known
         bound = columns.bind_features(self._schema, known.inputs, self.features)
         (seen,) = self._as_seen(bound.columns_by_tensor("input"))[0].items
@@ -98,6 +102,18 @@ class TableBinder:
         return columns.infer_inputs(source.schema, source.head, *options)
 
     def _bind_to(self, signature: Signature, *, on_trial: bool = False) -> Binding:
+        lists = self.lists
+        if lists is None:
+            binding = self._bind_rows(signature)
+        else:
+            binding = lists.of_examples(self._bind_rows(lists.of_rows(signature)), signature)
+        # Otherwise the real step reports what is wrong, or needs values that a trace lacks.
+        with contextlib.suppress(*() if on_trial else [UserCodeError]):
+            if self.labelled:
+                self._build_by_step(binding, on_trial=on_trial)
+        return binding
+
+    def _bind_rows(self, signature: Signature) -> Binding:
         source = self.source
         rules = self.store.rules
         schema = self._schema
@@ -117,11 +133,7 @@ class TableBinder:
                 raise DataError(str(error)) from None
             seen = f"Its first {counted(len(values), 'row')} hold {describe_values(values)}."
             raise DataError(f"{error} {seen}") from None
-        binding = self._converting(binding, signature)
-        # Otherwise the real step reports what is wrong, or needs values that a trace lacks.
-        with contextlib.suppress(*() if on_trial else [UserCodeError]):
-            self._build_by_step(binding, on_trial=on_trial)
-        return binding
+        return self._converting(binding, signature)
 
     def _converting(self, binding: Binding, signature: Signature) -> Binding:
         """A column of another family than in training is refused now, and not in a lazy job."""
@@ -159,8 +171,12 @@ class TableBinder:
         head = self.source.head(binding.columns, _ROWS_TO_LEARN_LABELS)
         if not head.num_rows:
             return
-        mappings = (mapping.aligned() for mapping in pack(head, binding.mappings)[1])
-        _, *rest = batch_spec(Binding(tuple(mappings), binding.layout))
+        if self.lists is None:
+            padded = with_paddings(binding, store, None)
+            seen = binding.with_mappings(one.aligned() for one in pack(head, padded.mappings)[1])
+        else:
+            seen = self.lists.shaped(binding, packed_rows(head, binding)[1])
+        _, *rest = batch_spec(seen)
         inputs = dataclasses.replace(inputs, rest=specs_of(rest, ["label"]))
         model = store.fresh_copy()
         with store.as_rank_0():

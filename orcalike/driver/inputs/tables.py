@@ -5,30 +5,35 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from orcalike.data.batches.block_tasks import with_lengths_seen
 from orcalike.data.batches.creators.feed import CreatorFeed, creator_feed
 from orcalike.data.batches.holdout import Holdout
 from orcalike.data.batches.keeping import Keeping
-from orcalike.data.batches.kept_tables import kept_tables
 from orcalike.data.batches.manifest import Manifest
-from orcalike.data.batches.materialize import materialize
+from orcalike.data.batches.row_lengths import has_longer_rows
+from orcalike.data.batches.runs import Runs, in_runs
 from orcalike.data.batches.steps import Feed
 from orcalike.data.batches.stream_feed import StreamFeed
 from orcalike.data.batches.table_feed import TableFeed, expected_feed
+from orcalike.data.batches.windows import Windows
 from orcalike.data.blocks import BlockStore
 from orcalike.data.columns import binding as columns
-from orcalike.data.columns.mapping import Binding
+from orcalike.data.columns.mapping import Binding, ColumnMapping
 from orcalike.data.columns.packing import pack
 from orcalike.data.columns.raw_columns import RawColumns
 from orcalike.data.columns.types import column_name
 from orcalike.data.sources.base import TableSource
 from orcalike.data.sources.dispatch import as_source
 from orcalike.data.sources.in_memory import InMemorySource
+from orcalike.driver.inputs import examples, padding
 from orcalike.driver.inputs.binding import TableBinder
+from orcalike.driver.inputs.reading import TableReading
 from orcalike.driver.inputs.table_columns import TableColumns
+from orcalike.driver.models.facts import is_stateful
 from orcalike.driver.models.store import ModelStore, RememberedArguments
 from orcalike.errors import ArgumentError, DataError
 from orcalike.utils.checks import check_mapping
-from orcalike.utils.nests import leaves
+from orcalike.utils.nests import leaves, map_leaves
 
 OnInvalid = Literal["raise", "null"]
 
@@ -39,6 +44,7 @@ class Inputs:
 
     Attributes:
         feeds: What the workers read, by the name of the argument. Empty until `read`.
+        runs: Into which the rows to score have been sorted, if they had to be.
         most_workers: That the call may have. It is set once, before the first `read`.
     """
 
@@ -46,12 +52,15 @@ class Inputs:
     batch_size: int
     feature_cols: columns.ColumnChoice | None = None
     label_cols: columns.ColumnChoice | None = None
-    weight_col: str | None = None
+    weight_col: columns.WeightChoice | None = None
     data_config: Mapping[str, Any] | None = None
     labelled: bool = True
     holdout: Holdout | None = None
     on_invalid: OnInvalid = "raise"
     trains: bool = False
+    group_col: str | None = None
+    bucket_by_length: bool = False
+    by: str | None = None
 
     def __post_init__(self) -> None:
         last = self.store.remembered
@@ -63,12 +72,14 @@ class Inputs:
         self._config = {**self.store.factory.config, **own_config}
         self._shuffle = False
         self._tables = contextlib.ExitStack()
-        self._lengths = last.padded_lengths
+        self._lengths: Mapping[str, int] = last.padded_lengths
         self._sources: dict[str, TableSource | CreatorFeed] = {}
         self._bindings: dict[str, Binding] = {}
+        self._unseen: dict[str, Binding] = {}  # as they were before any row was read
         self._raw_columns: RawColumns | None = None
         self._columns = TableColumns(self.store.rules, last.raw_columns, self.trains)
         self.feeds: dict[str, Feed] = {}
+        self.runs: Runs | None = None
         self.most_workers = 0
 
     def add(
@@ -85,7 +96,8 @@ class Inputs:
         if isinstance(source, TableSource):
             if not may_stream or self.store.state.inputs is None:
                 source.check_has_rows_now(argument)
-            source = source if max_rows is None else source.first(max_rows)
+            if max_rows is not None and not examples.lists_of(source, self._group_in(source)):
+                source = source.first(max_rows)
             nulls = self.on_invalid == "null"
             source = self._columns.add(source, argument, self.labelled, may_be_invalid=nulls)
         is_table = isinstance(source, TableSource)
@@ -94,6 +106,10 @@ class Inputs:
             raise ArgumentError(
                 "`sample_weight_col` is for tables. Give `(x, y, sample_weight)` instead."
             )
+        if argument == "data":
+            self._check_options(source if is_table else None)
+        if is_table and examples.lists_of(source, self._group_in(source)):
+            examples.check_can_make_lists(source, self.group_col, argument)
         holdout = self.holdout
         if holdout and not (has_names if holdout.column else is_table):
             raise ArgumentError(
@@ -106,6 +122,25 @@ class Inputs:
         self._sources[argument] = source
         return source
 
+    def _check_options(self, table: TableSource | None) -> None:
+        named = {"group_col": self.group_col, "by": self.by}
+        for option in (name for name, column in named.items() if column is not None):
+            if table is None or table.own_columns is not None:
+                raise ArgumentError(f"`{option}` needs a table with named columns.")
+        if table is None and self.bucket_by_length:
+            raise ArgumentError(
+                "`bucket_by_length` needs a table or arrays. In a data creator, use "
+                "`bucket_by_sequence_length` of `tf.data`."
+            )
+        windowing = table and table.windowing
+        if windowing and self.holdout and self.holdout.column:
+            raise ArgumentError(
+                "A window spans many rows, so `validation_col` cannot mark it. Pass "
+                "`validation_split`, which takes the end of each series."
+            )
+        if windowing and windowing.only_last and self.labelled:
+            raise ArgumentError("The last windows have no labels, so only `predict` takes them.")
+
     @property
     def comes_from_creator(self) -> bool:
         return isinstance(self._sources["data"], CreatorFeed)
@@ -114,14 +149,15 @@ class Inputs:
         """Checks every table's schema against the model, without reading the rows."""
         for argument, source in self._sources.items():
             if isinstance(source, TableSource):
-                self._bindings[argument] = self._bind(source, argument)
+                self._bindings[argument] = self._unseen[argument] = self._bind(source, argument)
         return self._bindings
 
     def expected_feed(self) -> Feed | None:
         """Returns a guess at the feed of `data`, if reading the real one will take a while."""
         if self.feeds or isinstance(self._sources["data"], InMemorySource | CreatorFeed):
             return None
-        return expected_feed(self._bindings["data"], self.batch_size)
+        binding = self._bindings["data"]
+        return None if self.keys("data") else expected_feed(binding.without_keys(), self.batch_size)
 
     def read(self, blocks: BlockStore) -> dict[str, Feed]:
         """Reads the rows, unless it has done so since `close`."""
@@ -138,7 +174,7 @@ class Inputs:
         binding = self._bindings.get("data")
         if self.labelled or binding is None or not isinstance(source, TableSource):
             return None
-        readers = source.readers(binding.columns)
+        readers = None if self.keys("data") else source.readers(binding.columns)
         head = None if readers is None else source.head(binding.columns, 1)
         if readers is None or not head:
             return None
@@ -156,52 +192,63 @@ class Inputs:
             names = source.names + list(self._columns.conversions["data"].paths)
             columns.check_all_exist(names, self.store.rules.fills, "fill_nulls")
 
+    def keys(self, argument: str) -> list[ColumnMapping]:
+        """Those by which the table's rows are sorted into groups or series."""
+        source = self._sources[argument]
+        assert isinstance(source, TableSource)
+        return examples.keys_of(source, self._columns.conversions[argument], self._group_in(source))
+
     def _feeds_of(self, argument: str, blocks: BlockStore) -> dict[str, Feed]:
         source = self._sources[argument]
         if isinstance(source, CreatorFeed):
             count = source.parts and min(self.most_workers, self.batch_size)
             return {argument: dataclasses.replace(source, parts=count)}
-        tables = {argument: self._materialized(source, argument, blocks)}
+        binding = self._unseen[argument]
         if self.holdout is not None:
-            parts = self.holdout.split(tables[argument], blocks, self.store.factory.seed)
-            tables = dict(zip(("data", "validation_data"), parts, strict=True))
+            conversion = self._columns.conversions[argument]
+            binding = self.holdout.with_flags(binding, source.schema, conversion)
+        reading = TableReading(
+            binding=binding,
+            keys=self.keys(argument),
+            argument=argument,
+            blocks=blocks,
+            stack=self._tables,
+        )
+        tables = reading.tables(source, self.holdout, self.store.factory.seed)
         return {name: self._feed(table, name, blocks) for name, table in tables.items()}
 
     def _feed(self, table: Manifest, argument: str, blocks: BlockStore) -> Feed:
-        self._bindings[argument] = table.binding
-        binding = table.binding.padded_to(self._lengths)
-        if argument == "data":
-            self._lengths = {**self._lengths, **binding.padded_lengths()}
+        trains = self.trains and argument == "data"
+        table = with_lengths_seen(table, blocks, training=trains)
+        binding = self._bindings[argument] = table.binding
+        if self.labelled and not isinstance(table.assembly, Windows):
+            binding, self._lengths = padding.padded(
+                binding, self.store, self._lengths, trains=trains
+            )
         table = dataclasses.replace(table, binding=binding)
+        if trains and self.bucket_by_length:
+            padding.check_can_bucket(binding)
+        by_length = self.labelled and not trains and has_longer_rows(binding)
+        by_length = by_length and not binding.ignores_padding and not self.store.fact(is_stateful)
+        runs = None
+        if by_length or self.by is not None:
+            sorting = in_runs(table, blocks, argument, by_length=by_length)
+            table, runs = self._tables.enter_context(sorting)
+            self.runs = runs
         settings = blocks.settings
         return TableFeed(
             table,
             self.batch_size,
             argument,
             shuffle=self._shuffle and argument == "data",
-            trains=self.trains and argument == "data",
+            bucket_by_length=trains and self.bucket_by_length,
+            trains=trains,
             keeping=Keeping(settings.shuffle_memory, settings.scratch_dir) if self.trains else None,
+            runs=runs.rows if runs else None,
         )
 
-    def _materialized(self, source: TableSource, argument: str, blocks: BlockStore) -> Manifest:
-        binding = self._bindings[argument]
-        kept = kept_tables(blocks)
-        if self.holdout is not None:
-            conversion = self._columns.conversions[argument]
-            binding = self.holdout.with_flags(binding, source.schema, conversion)
-        before = source.cache_entry()
-        table = kept.find(before, binding, source.transform) if before else None
-        if table is not None:
-            return table
-        table = self._tables.enter_context(materialize(source, binding, blocks, argument))
-        # This reading may have filled the cache. It must not have overlapped with a refresh.
-        entry = source.cache_entry()
-        if entry and before in (None, entry):
-            kept.keep(entry, binding, table.lasting())
-        return table
-
     def remembered(self) -> RememberedArguments:
-        remembered = dataclasses.replace(self.store.remembered, padded_lengths=self._lengths)
+        remembered = dataclasses.replace(self.store.remembered, padded_lengths=dict(self._lengths))
         if self.labelled:
             remembered.batch_size = self.batch_size
         for argument, source in self._sources.items():
@@ -212,6 +259,8 @@ class Inputs:
                     argument, source, binding
                 )
                 remembered.raw_columns = self._raw_columns
+                remembered.group = self._group_in(source)
+                remembered.window = source.windowing.length if source.windowing else None
                 remembered.column_shapes = binding.input_column_shapes()
                 if self.labelled:
                     remembered.labels = binding.columns_by_tensor("label")
@@ -227,17 +276,31 @@ class Inputs:
         chosen = set(features)
         features = [name for name in dict.fromkeys([*named, *features]) if name in chosen]
         labels = leaves(binding.columns_by_tensor("label")) if self.labelled else None
+        group = self._group_in(source)
+        features += [group] * (group is not None and group not in features)
         return self._columns.to_remember(source, argument, features, labels)
 
     @property
-    def _weight(self) -> str | None:
-        return self._last_weight if self.weight_col is None else column_name(self.weight_col)
+    def _weight(self) -> Any:
+        if self.weight_col is None:
+            return self._last_weight
+        return map_leaves(column_name, self.weight_col)
 
-    def _weight_in(self, source: TableSource, argument: str) -> str | None:
+    def _group_in(self, source: TableSource) -> Any:
+        if source.own_columns is not None or source.windowing is not None:
+            return None
+        if self.group_col is not None:
+            return column_name(self.group_col)
+        # A fit that names its features starts anew. Rows to score stay grouped if they can be.
+        last = self.store.remembered.group
+        is_kept = self.feature_cols is None or (not self.trains and last in source.names)
+        return last if is_kept else None
+
+    def _weight_in(self, source: TableSource, argument: str) -> Any:
         """Rows to score need not have the weights that training has."""
         is_named = argument == "data" and self.weight_col is not None
         names = [*source.schema.names, *self._columns.conversions[argument].paths]
-        if is_named or self._weight is None or self._weight in names:
+        if is_named or set(leaves(self._weight)) <= set(names):
             return self._weight
         if argument == "data" and self.trains:
             raise DataError(
@@ -253,8 +316,25 @@ class Inputs:
         else:
             choices = self._features, self._labels, self._weight_in(source, argument)
         conversion = self._columns.conversions[argument]
-        binder = TableBinder(self.store, source, conversion, argument, *choices, self.labelled)
+        group = self._group_in(source)
+        self.keys(argument)  # which checks them
+        lists = examples.lists_of(source, group)
+        binder = TableBinder(
+            self.store, source, conversion, argument, *choices, self.labelled, lists
+        )
         binding = binder.bind()
+        window = self.store.remembered.window
+        if window and not lists and not self.trains:
+            examples.refuse_rows_as_windows(source, conversion, binding, window, argument)
+        if self.trains and argument == "data":
+            padding.check_paddings_are_used(binding, self.store, group)
+        if source.windowing is None:
+            binding = padding.with_paddings(binding, self.store, group)
+        elif self.store.rules.paddings:
+            raise ArgumentError("Windows all have one length, so they take no `padding`.")
+        padding.warn_of_padded_texts(binding, self.store)
+        if self.by is not None:
+            binding = binding.with_keys([examples.key_of(source, conversion, self.by, "by")])
         # Validation data uses the columns that the training data got.
         if own is None and self.labelled:
             self._features = binding.columns_by_tensor("input")

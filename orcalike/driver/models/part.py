@@ -5,7 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from orcalike.data.columns.lengths import length_key
 from orcalike.driver.calls.adapt import check_adapted
+from orcalike.driver.inputs.examples import listed_inputs
+from orcalike.driver.inputs.padding import paddings_of
 from orcalike.driver.models.store import ModelStore
 from orcalike.errors import ModelError, blaming_user_code
 from orcalike.model.building.factory import ModelFactory
@@ -114,10 +117,19 @@ def store_of_part(
     if known and (part.state.inputs or takes_fits_columns):
         names = _names_in_the_whole(store, part, creator) or names
     features = {own: known[name] for own, name in names.items() if name in known}
-    own_lengths = {f"input {own}": lengths.get(f"input {name}") for own, name in names.items()}
+    own_lengths = {length_key(own): lengths.get(length_key(name)) for own, name in names.items()}
+    paddings = paddings_of(store)
+    own_paddings = {own: paddings[name] for own, name in names.items() if name in paddings}
+    part.rules = replace(part.rules, paddings=paddings | own_paddings)
+    takes_the_same = bool(names) and len(features) == len(names)
+    takes_lists = takes_the_same and not features.keys().isdisjoint(
+        own for own, name in names.items() if name in listed_inputs(store)
+    )
     part.remembered = replace(
         store.remembered,
-        features=features if names and len(features) == len(names) else None,
+        features=features if takes_the_same else None,
+        group=store.remembered.group if takes_lists else None,
+        window=store.remembered.window if takes_lists else None,
         padded_lengths=lengths | {key: length for key, length in own_lengths.items() if length},
     )
     return part

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
+from orcalike.data.columns.lists import Lists
 from orcalike.driver.calls.adapt import check_adapted
 from orcalike.driver.calls.predict import columns_to_serve
 from orcalike.driver.models.store import ModelStore
@@ -150,9 +151,12 @@ def mlflow_model_of(store: ModelStore) -> MlflowModel:
 def _served_columns(store: ModelStore) -> ServedColumns:
     features, raw = columns_to_serve(store)
     check_adapted(store)
-    outputs = store.signature().outputs
+    signature = store.signature()
+    if store.remembered.group is not None:
+        signature = Lists().of_rows(signature)
+    outputs = signature.outputs
     check_has_outputs(outputs)
-    classes = classes_by_output(store.rules.classes, store.signature())
+    classes = classes_by_output(store.rules.classes, signature)
     names = output_names(outputs, classes, (), None)
     results = pa.schema(zip(names, output_types(outputs, classes), strict=True))
     inputs = store.signature().inputs.items

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from orcalike.cluster.worker_context import acting_as
+from orcalike.data.columns.padding import paddings_to_json
 from orcalike.data.columns.raw_columns import RawColumns
 from orcalike.data.sources.rules import Rules
 from orcalike.driver.models.facts import FACTS, loose_variable_count
@@ -47,13 +48,15 @@ class RememberedArguments:
     batch_size: int = 32
     passes: int = 0  # over the data so far, so that the next fit shuffles differently
     raw_columns: RawColumns | None = None
-    weight: str | None = None  # the column that goes with `labels`
+    weight: str | dict[str, str] | None = None  # the columns that go with `labels`
+    group: str | None = None  # the column by which the rows of `features` form lists
+    window: int | None = None  # or the rows in each of their windows
     is_pretrained: bool = False  # whether weights from elsewhere have been loaded
 
     def to_notes(self) -> dict[str, Any]:
         """What came after `habits` has keys of its own, which a reader may ignore."""
         habits = dict(vars(self))
-        later = {name: habits.pop(name) for name in ("weight", "is_pretrained")}
+        later = {name: habits.pop(name) for name in ("weight", "group", "window", "is_pretrained")}
         raw = habits.pop("raw_columns")
         return {"habits": habits, "raw_columns": raw and raw.to_json(), **later}
 
@@ -64,6 +67,8 @@ class RememberedArguments:
             **notes.get("habits", {}),
             raw_columns=raw and RawColumns.from_json(raw),
             weight=notes.get("weight"),
+            group=notes.get("group"),
+            window=notes.get("window"),
             is_pretrained=notes.get("is_pretrained", False),
         )
 
@@ -95,6 +100,7 @@ class ModelStore:
         self._facts: dict[Callable[[Model], Any], Any] = {}  # of a model that has been released
         self._layer_classes: list[str] | None = None
         self._signature: Signature | None = None
+        self._probed: dict[tuple[Any, str], Any] = {}
         self._changing = threading.Lock()
         self._answering = threading.Lock()
         self._answers: tuple[str, Answers | None] = "", None  # and the version that they are of
@@ -129,6 +135,15 @@ class ModelStore:
             return self._facts[question]
         return question(self.model)
 
+    def probed(self, probe: Callable[..., T], *arguments: Any) -> T:
+        """Returns `probe(model, signature, *arguments)`, which may not depend on the weights."""
+        key = probe, repr(arguments)
+        signature = self.signature()
+        with self._answering, self.as_rank_0():  # since it runs on the same copy
+            if key not in self._probed:
+                self._probed[key] = probe(self.model, signature, *arguments)
+            return self._probed[key]
+
     def notes(self, remembered: RememberedArguments) -> dict[str, Any]:
         """What a file holds beside Keras's own entries, as far as training does not change it."""
         inputs = self.state.inputs
@@ -137,6 +152,7 @@ class ModelStore:
             **remembered.to_notes(),
             "classes": self.rules.classes,
             "fill_nulls": self.rules.fills,
+            "padding": paddings_to_json(self.rules.paddings),
             "transform": self.rules.transform_name,
             "inputs": inputs and inputs.to_json(),
             "keras_settings": self.fact(settings_of),
@@ -270,6 +286,7 @@ class ModelStore:
         self.code = code
         self.state = state
         self._signature = None
+        self._probed = {}
         self.model_id = uuid.uuid4().hex
 
     def rebuild(self, factory: ModelFactory, state: ModelState, changed: Model) -> None:

@@ -24,6 +24,7 @@ from orcalike.utils.redaction import is_secret
 DIGESTED = frozenset(
     {
         "batch_norm",
+        "bucket_by_length",
         "check",
         "class_weight",
         "classes",
@@ -32,9 +33,11 @@ DIGESTED = frozenset(
         "data_config",
         "feature_cols",
         "fill_nulls",
+        "group_col",
         "initial_epoch",
         "label_cols",
         "model_creator",
+        "padding",
         "sample_weight_col",
         "steps_per_epoch",
         "transform",
@@ -45,6 +48,13 @@ DIGESTED = frozenset(
         "validation_steps",
     }
 )
+# No earlier checkpoint names these values.
+_LATER_DEFAULTS: dict[str, tuple[Any, ...]] = {
+    "batch_norm": ("global",),
+    "bucket_by_length": (False,),
+    "group_col": (None,),
+    "padding": (None, {}),
+}
 
 
 def digests_of(arguments: Mapping[str, Any]) -> dict[str, str]:
@@ -57,7 +67,7 @@ def digests_of(arguments: Mapping[str, Any]) -> dict[str, str]:
             digests |= {f"{name}[{key!r}]": digest(x) for key, x in entries.items()}
         elif name == "check":  # which mends some steps if it runs at all
             digests[name] = digest(value == "off")
-        elif name != "batch_norm" or value == "local":  # no earlier checkpoint names the default
+        elif name not in _LATER_DEFAULTS or value not in _LATER_DEFAULTS[name]:
             digests[name] = digest(value)
     return digests
 

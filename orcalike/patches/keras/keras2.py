@@ -19,6 +19,7 @@ class Keras2(Keras3):
     containers = ("compiled_loss", "compiled_metrics")
     model_from_config = "deserialize_keras_object"
     lambda_utilities = "generic_utils"
+    masks_all_metrics = True
     applying = "apply_gradients"
     places_of_weights = "_index_dict"
     settings_of_a_thread = ()

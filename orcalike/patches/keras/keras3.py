@@ -44,6 +44,7 @@ class Keras3:
     autograph = False
     containers = ("_compile_loss", "_compile_metrics")  # a model's attributes for what is compiled
     metric_function = "_fn"
+    masks_all_metrics = False  # with an output's mask, and not only those that wrap a function
     settings_of_a_thread: tuple[str, ...] = ("dtype_policy", "flash_attention")
     model_from_config = "_model_from_config"  # the function by which `load_model` makes the layers
     lambda_utilities = "python_utils"
@@ -157,6 +158,9 @@ class Keras3:
 
     def wraps_function(self, metric: Any) -> bool:
         return isinstance(metric, self.keras.metrics.MeanMetricWrapper)
+
+    def function_of_metric(self, metric: Any) -> Callable[[Any, Any], Any]:
+        return functools.partial(metric._fn, **metric._fn_kwargs)
 
     def draws_random_numbers(self, layer: Any) -> bool:
         return bool(layer._seed_generators)

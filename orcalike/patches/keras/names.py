@@ -32,7 +32,7 @@ PRIVATE_NAMES = {
         ":Model": "_compile_loss _compile_metrics _flatten_layers _seed_generators",
         ".src.trainers.trainer:Trainer": "_resolve_auto_jit_compile",
         ":layers.Layer": "_non_trainable_variables",
-        ":metrics.MeanMetricWrapper": "_fn",
+        ":metrics.MeanMetricWrapper": "_fn _fn_kwargs",
         ".src.trainers.compile_utils:CompileLoss": "_flat_losses _user_loss_weights",
         ".src.trainers.compile_utils:CompileLoss.Loss": "_replace",
         ":activations.sigmoid": "_keras_logits",

@@ -6,16 +6,19 @@ import functools
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import psutil
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from orcalike.cluster.scratch import Scratch
 from orcalike.cluster.settings import MEMORY_FRACTION, Settings, running_context
 from orcalike.data.blocks import Block, BlockStore, Readers
+from orcalike.data.columns.flat_values import offsets_of
 from orcalike.data.sources.spark.staging import is_on_this_machine, staged
 from orcalike.patches.spark import collect
 from orcalike.utils.grouping import grouped_by_size
@@ -81,6 +84,22 @@ class LocalBlocks(BlockStore):
         for group in grouped_by_size(tables, _BLOCK_BYTES, lambda table: table.nbytes):
             table = pa.concat_tables(group)
             yield Block(LocalRef(table), table.num_rows, table.nbytes)
+
+    def sorted(self, blocks: Sequence[Block], keys: Sequence[str]) -> list[Block]:
+        """Only the keys must fit in memory. Arrow's own `take` would first join all blocks."""
+        tables = [block.ref.get() for block in blocks]
+        firsts = offsets_of(np.array([block.rows for block in blocks]))
+        columns = pa.concat_tables(table.select(keys) for table in tables).combine_chunks()
+        order = pc.sort_indices(columns, [(key, "ascending") for key in keys]).to_numpy()
+        count = min(-(-sum(block.size for block in blocks) // _BLOCK_BYTES), len(order))
+        result = []
+        for rows in np.array_split(order.astype(np.int64), max(count, 1)):
+            by_block = np.argsort(rows)
+            own = np.split(rows[by_block], np.searchsorted(rows[by_block], firsts[1:-1]))
+            parts = [x.take(n - first) for x, n, first in zip(tables, own, firsts, strict=False)]
+            table = pa.concat_tables(parts).take(np.argsort(by_block))
+            result.append(Block(self.put(table), table.num_rows, table.nbytes))
+        return result
 
     def readers_of(self, df: "DataFrame") -> contextlib.AbstractContextManager[Readers]:
         """Through files where Spark has a place for them, since it limits what it collects."""

@@ -21,6 +21,7 @@ from orcalike.cluster.scratch import Scratch
 from orcalike.cluster.settings import Settings
 from orcalike.data.blocks import Block, BlockStore, Locality, OnNode, Readers, ReadFunction
 from orcalike.data.sources.ray.reading import blocks_of, dataset_from_readers, object_store_bytes
+from orcalike.data.sources.ray.sorting import sorted_blocks
 from orcalike.data.sources.spark.staging import staged
 from orcalike.patches.ray import pickled_untracked
 from orcalike.patches.spark import is_connect
@@ -59,6 +60,7 @@ class RayBlocks(BlockStore):
     put = staticmethod(tasks.put)
     submit = staticmethod(tasks.submit)  # type: ignore[assignment]
     nodes = staticmethod(live_node_ids)
+    sorted = staticmethod(sorted_blocks)
 
     def __init__(self, context: Context) -> None:
         self._context = context

@@ -29,7 +29,7 @@ def summarize(task: Adapt, replica: Replica, driver: DriverLink) -> AdaptResult:
     if not task.targets or only_trains(replica.model):
         return AdaptResult()
     layers = adaptable_layers(replica.model)
-    probe = Probe(replica.model, reader.spec[0], {n: layers[n] for n in task.targets})
+    probe = Probe(replica.model, reader.scan_spec[0], {n: layers[n] for n in task.targets})
     ready = {number: layers[number] for number in probe.ready}
     summaries = {number: _summary_for(target, driver) for number, target in ready.items()}
     countings = {n: one for n, one in summaries.items() if isinstance(one, TermCounting)}

@@ -53,9 +53,7 @@ class EvalLoop:
 
     def run(self, callbacks: WorkerCallbacks) -> Progress:
         model = self._replica.model
-        self._step_loop = step_loop = self._step_loop or StepLoop(
-            self._replica, self._function, self._driver, callbacks, self._feed.argument
-        )
+        step_loop = self._loop_with(callbacks)
         model.stop_evaluating = False
         callbacks.call("on_test_begin")
         if not (self._may_regroup(callbacks) and self._score(step_loop, apart=True)):
@@ -64,6 +62,28 @@ class EvalLoop:
             raise no_rows(self._feed.argument)
         callbacks.call("on_test_end", dict(step_loop.logs))
         return step_loop.progress(step_loop.logs, finished=True)
+
+    def run_slices(self, callbacks: WorkerCallbacks, ends: list[int]) -> list[Logs]:
+        """Scores each slice as if it were all of the data."""
+        step_loop = self._loop_with(callbacks)
+        self._replica.model.stop_evaluating = False
+        step_loop.begin(None, self.steps)
+        step_loop.get_ready(self.reader)
+        scores = []
+        with contextlib.closing(cursor_at(self.reader, 0, 0)) as data:
+            for end in ends:
+                step_loop.reset_metrics()
+                while step_loop.step != end and step_loop.advance(data, end):
+                    step_loop.after_steps()
+                scores.append(step_loop.logs)
+        self._driver.report(step_loop.progress({}, finished=True))
+        return scores
+
+    def _loop_with(self, callbacks: WorkerCallbacks) -> StepLoop:
+        self._step_loop = self._step_loop or StepLoop(
+            self._replica, self._function, self._driver, callbacks, self._feed.argument
+        )
+        return self._step_loop
 
     def _may_regroup(self, callbacks: WorkerCallbacks) -> bool:
         """Whether nothing can tell which rows share a batch, as far as the model's step shows."""
@@ -90,17 +110,21 @@ class EvalLoop:
 
 def evaluate(
     task: Evaluate, replica: Replica, driver: DriverLink
-) -> tuple[Logs, list[dict[str, Any]]] | None:
-    """Returns the scores and the callbacks' states, on rank 0."""
+) -> tuple[list[Logs], list[dict[str, Any]]] | None:
+    """Returns the scores of each slice, and the callbacks' states, on rank 0."""
     loop = EvalLoop(task.data, task.steps, "steps", replica, driver)
     streams = replica.random_streams()
     callbacks = WorkerCallbacks(task, replica, driver, loop.steps)
     with callbacks:
-        result = loop.run(callbacks)
+        if task.slice_ends is None:
+            result = loop.run(callbacks)
+            driver.report(result)
+            scores = [result.logs]
+        else:
+            scores = loop.run_slices(callbacks, task.slice_ends)
         callbacks.files.flush()
     _keep_changed_state(replica, driver, streams)
-    driver.report(result)
-    return (result.logs, callbacks.states()) if replica.communicator.rank == 0 else None
+    return (scores, callbacks.states()) if replica.communicator.rank == 0 else None
 
 
 def predict(task: Predict, replica: Replica, driver: DriverLink) -> list[Any]:

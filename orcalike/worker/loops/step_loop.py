@@ -68,6 +68,10 @@ class StepLoop:
         self.stopwatch = Stopwatch(self._group)
         self._reported = time.monotonic()
 
+    def reset_metrics(self) -> None:
+        self._replica.model.reset_metrics()
+        self._merge = None
+
     def get_ready(
         self, reader: BatchReader, steps: int | None = None, *, regroup: bool = False
     ) -> None:
@@ -91,6 +95,7 @@ class StepLoop:
             self._end_hook()
             return 0
 
+        blocks = list(map(self.function.with_agreed_lengths, blocks))
         if not self._is_checked and np.count_nonzero(blocks[0].shares) > 1:
             self.function = self._replica.checked(self.function, blocks[0])
             self._is_checked = True

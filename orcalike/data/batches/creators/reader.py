@@ -14,6 +14,7 @@ from orcalike.data.batches.creators.readings import (
     fingerprints_of,
     new_reading,
 )
+from orcalike.data.batches.padder import Padder
 from orcalike.data.batches.shares import Shares
 from orcalike.data.batches.steps import Group, Scanned, StepBlock
 from orcalike.data.columns.packing import STEP_BLOCK_BYTES
@@ -49,6 +50,7 @@ class Step(NamedTuple):
 class CreatorReader(abc.ABC):
     """A data creator's batches on one worker."""
 
+    padder: Padder | None = None
     even_rows: int | None = None
     can_read_ahead = False
     reads_together: bool
@@ -67,6 +69,10 @@ class CreatorReader(abc.ABC):
     @property
     def spec(self) -> tuple[Any, ...]:
         return self._pipelines[0].spec
+
+    @property
+    def scan_spec(self) -> tuple[Any, ...]:
+        return self.spec
 
     def fit_labels(self, signature: Signature) -> None:
         for pipeline in self._pipelines:

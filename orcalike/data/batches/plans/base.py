@@ -1,6 +1,7 @@
 """What every batch plan gives a worker."""
 
 import abc
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,13 +33,17 @@ class BatchPlan(abc.ABC):
     @abc.abstractmethod
     def part(self) -> Part: ...
 
+    def spans(self, first_step: int) -> Iterator[range]:
+        """The steps from this one on, in stretches that have the same shares."""
+        last = self.steps - 1
+        yield from filter(None, (range(first_step, last), range(max(first_step, last), last + 1)))
+
     def shares(self, pass_number: int, step: int) -> Shares:
-        """They are the same in every step but the last."""
         return even_shares(min(self.batch_size, self.rows - step * self.batch_size), self.workers)
 
     @abc.abstractmethod
     def positions(self, pass_number: int, steps: range) -> np.ndarray:
-        """Of this worker's rows in `part`, step after step. The last step must come alone."""
+        """Of this worker's rows in `part`, step after step. The steps must be of one span."""
 
     def _places(self, batch_rows: int) -> range:
         return range(*share_of(batch_rows, self.rank, self.workers))

@@ -101,7 +101,7 @@ class Shuffled(BatchPlan):
         batch_size = self.batch_size
         lanes = -(-batch_size // _LANE_PLACES)
         # Or a table of files that are each sorted would give a worker the same end of each.
-        turns = _shuffled(np.arange(_STRATA), self.seed, _Choice.STRIPS)
+        turns = permuted(np.arange(_STRATA), self.seed, _Choice.STRIPS)
         rotation = turns * lanes // _STRATA * _LANE_PLACES
         column = places % _LANE_PLACES
         lane = places - column
@@ -122,7 +122,7 @@ class Shuffled(BatchPlan):
 
     def _offset(self, pass_number: int) -> int:
         key = self.seed, _Choice.TRADING_PLACES, pass_number
-        return int(_drawn(np.arange(1), self.batch_size, *key)[0])
+        return int(drawn(np.arange(1), self.batch_size, *key)[0])
 
     @functools.cached_property
     def _pass(self) -> Callable[[int], "_Pass"]:
@@ -133,7 +133,7 @@ class Shuffled(BatchPlan):
         own = self._places(self.batch_size)
         extras = np.arange(*self._extras_before(np.array([own.start, own.stop]), pass_number))
         places = (extras * self.batch_size + self._offset(pass_number)) // max(self._extra_rows, 1)
-        partners = _drawn(extras, self.rows, self.seed, _Choice.TRADED_LINES, pass_number)
+        partners = drawn(extras, self.rows, self.seed, _Choice.TRADED_LINES, pass_number)
         lines = partners // self.batch_size
         trades = lines < self._lines  # an extra row that has drawn another one stays where it is
         columns = places[trades] - own.start
@@ -182,7 +182,7 @@ class _Pools:
         of_a_pool = max(min(pool_lines, lines) // (_STRATA * _WINDOW_LINES), 1)
         windows = np.arange(_STRATA * count * of_a_pool).reshape(_STRATA, -1)
         self._first_lines = np.arange(windows.size + 1) * lines // windows.size
-        dealt = _shuffled(windows, seed, _Choice.WINDOWS, pass_number)
+        dealt = permuted(windows, seed, _Choice.WINDOWS, pass_number)
         self._windows = dealt.reshape(_STRATA, count, -1).swapaxes(0, 1).reshape(count, -1)
         self._sizes = np.diff(self._first_lines)[self._windows]
         self.first_steps = offsets_of(self._sizes.sum(axis=1))
@@ -193,9 +193,9 @@ class _Pools:
         which = self._pass_number, pool
         sizes = self._sizes[pool]
         lines = self._first_lines[self._windows[pool]].repeat(sizes) + positions_within(sizes)
-        lines = _shuffled(lines, seed, _Choice.LINES, *which)
-        turns = _shuffled(np.arange(len(lines)), seed, _Choice.TURNS, *which)
-        shifts = _drawn(places, len(lines), seed, _Choice.SHIFTS, *which)
+        lines = permuted(lines, seed, _Choice.LINES, *which)
+        turns = permuted(np.arange(len(lines)), seed, _Choice.TURNS, *which)
+        shifts = drawn(places, len(lines), seed, _Choice.SHIFTS, *which)
         return np.tile(lines, 2), turns, shifts
 
 
@@ -242,10 +242,10 @@ def _random_bits(numbers: np.ndarray, *key: int) -> np.ndarray:
     return mixed(numbers.ravel().astype(np.uint64) + salt).reshape(numbers.shape)
 
 
-def _drawn(numbers: np.ndarray, below: int, *key: int) -> np.ndarray:
+def drawn(numbers: np.ndarray, below: int, *key: int) -> np.ndarray:
     return (_random_bits(numbers, *key) % np.uint64(below)).astype(np.int64)
 
 
-def _shuffled(numbers: np.ndarray, *key: int) -> np.ndarray:
+def permuted(numbers: np.ndarray, *key: int) -> np.ndarray:
     """Along the last axis. The numbers must differ from each other."""
     return np.take_along_axis(numbers, np.argsort(_random_bits(numbers, *key)), axis=-1)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,10 +17,13 @@ from orcalike.data.blocks import Block, BlockStore, fetch
 from orcalike.data.columns.binding import no_rows
 from orcalike.data.columns.pack_task import as_arrow
 from orcalike.data.columns.python_values import table_of
+from orcalike.data.sources import sorting
 from orcalike.data.sources.base import NewColumns, T, TableSource
-from orcalike.data.sources.ray.reading import blocks_of, in_order
+from orcalike.data.sources.ray.reading import blocks_of, dataset_of_blocks, in_order
+from orcalike.data.sources.ray.sorting import sorted_blocks
 
 _ROWS_TO_LEARN_TYPES = 100
+_ONE_KEY = "__orcalike_all"
 _RAYS_OWN = ("ray.data.arrow_pickled_object", "ray.data.arrow_variable_shaped_tensor")
 
 
@@ -106,11 +110,38 @@ def with_columns(dataset: "ray.data.Dataset", new: NewColumns) -> "ray.data.Data
         if not table.num_columns:
             return table
         inputs = block if is_arrow else as_arrow(block.rename(columns=str)[list(new.inputs)])
-        for field, column in zip(new.fields, new.compute(inputs), strict=True):
-            table = table.append_column(field, column)
-        return table
+        return new.added_to(table, new.compute(inputs))
 
+    if new.together is not None:
+        dataset = _with_whole_keys(dataset, new.together)
     return dataset.map_batches(orcalike_predict, batch_format=None, batch_size=None)
+
+
+def _with_whole_keys(dataset: "ray.data.Dataset", keys: tuple[str, ...]) -> "ray.data.Dataset":
+    """It computes the Dataset, since a lazy one has no numbers that would keep its rows' order."""
+    with explaining_task_failures("bringing the rows of each group or series together"):
+        blocks = [block for block in blocks_of(dataset) if block.rows]
+        if not blocks:
+            return dataset
+        firsts = itertools.accumulate((block.rows for block in blocks), initial=0)
+        blocks = sorting.as_blocks(
+            sorting.computed(tasks.submit, _numbered, block.ref, first)
+            for block, first in zip(blocks, firsts, strict=False)
+        )
+        key = keys[0] if keys else _ONE_KEY
+        blocks = sorted_blocks(blocks, [key, sorting.ROW_NUMBER])
+        blocks = sorting.with_whole_keys(blocks, key, tasks.submit)
+    whole = dataset_of_blocks([block.ref for block in blocks])
+    return whole.map_batches(_unnumbered, batch_format="pyarrow", batch_size=None)
+
+
+def _numbered(block: Any, first_row: int) -> pa.Table:
+    table = block if isinstance(block, pa.Table) else _as_ray_would(block)
+    return sorting.numbered(table.append_column(_ONE_KEY, pa.repeat(False, len(table))), first_row)
+
+
+def _unnumbered(table: pa.Table) -> pa.Table:
+    return table.drop_columns([_ONE_KEY, sorting.ROW_NUMBER])
 
 
 def _as_ray_would(frame: Any) -> pa.Table:

@@ -12,6 +12,7 @@ from orcalike.cluster.spark.sessions import check_spark, is_on_ray, time_zone_of
 from orcalike.data.blocks import Block, BlockStore, Readers
 from orcalike.data.sources.base import NewColumns, T, TableSource
 from orcalike.data.sources.spark.files import arrow_schema
+from orcalike.data.sources.spark.together import with_columns_of_keys
 from orcalike.data.sources.spark.udf import allow_vectors, udf_of_struct
 from orcalike.patches.spark import (
     CacheEntry,
@@ -73,6 +74,10 @@ class SparkSource(TableSource):
         plain = with_plain_names(self._df)
         aliases = plain.columns
         names = self._df.columns + [field.name for field in new.fields]
+        if new.together is not None:
+            keys = [aliases[number] for number in self._positions(new.together)]
+            needed = [aliases[number] for number in self._positions(new.inputs)]
+            return with_columns_of_keys(plain, keys, needed, new).toDF(*names)
         # As one text, since a call into Java for each column takes seconds on a wide table.
         inputs = functions.expr(
             f"struct({', '.join(aliases[n] for n in self._positions(new.inputs))})"

@@ -30,7 +30,7 @@ def udf_of_struct(new: NewColumns) -> Callable[["Column"], "Column"]:
         return pa.StructArray.from_arrays(new.compute(inputs), fields=fields)
 
     # Or Spark could run it twice, for a filter and for the column, and dropout would differ.
-    return _udf(compute, pa.struct(fields), "").asNondeterministic()
+    return arrow_function(compute, pa.struct(fields), "").asNondeterministic()
 
 
 def udf_of_columns(new: NewColumns, description: str) -> Any:
@@ -41,7 +41,7 @@ def udf_of_columns(new: NewColumns, description: str) -> Any:
         return pa.StructArray.from_arrays(arrays, fields=new.fields) if others else first
 
     result = pa.struct(new.fields) if len(new.fields) > 1 else new.fields[0].type
-    return _udf(compute, result, description)
+    return arrow_function(compute, result, description)
 
 
 def allow_vectors(session: "SparkSession | None", schema: pa.Schema) -> None:
@@ -52,7 +52,9 @@ def allow_vectors(session: "SparkSession | None", schema: pa.Schema) -> None:
                 session.conf.set(_COLUMNAR_INPUT, "false")
 
 
-def _udf(compute: Callable[[pa.Table], pa.Array], result: pa.DataType, description: str) -> Any:
+def arrow_function(
+    compute: Callable[[pa.Table], pa.Array], result: pa.DataType, description: str
+) -> Any:
     from pyspark.sql import functions
     from pyspark.sql.pandas.types import from_arrow_type
 

@@ -1,0 +1,71 @@
+"""Reads the table of one argument, in the way that its examples need."""
+
+import contextlib
+from dataclasses import dataclass
+
+from orcalike.data.batches.holdout import Holdout
+from orcalike.data.batches.kept_tables import kept_tables
+from orcalike.data.batches.manifest import Manifest
+from orcalike.data.batches.materialize import materialize
+from orcalike.data.batches.mixing import mixed
+from orcalike.data.batches.sorted_rows import materialize_groups
+from orcalike.data.batches.windows import materialize_windows
+from orcalike.data.blocks import BlockStore
+from orcalike.data.columns.mapping import Binding, ColumnMapping
+from orcalike.data.sources.base import TableSource
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableReading:
+    """Its tables last until `stack` is closed.
+
+    Attributes:
+        keys: By which the rows are sorted into groups or series.
+    """
+
+    binding: Binding
+    keys: list[ColumnMapping]
+    argument: str
+    blocks: BlockStore
+    stack: contextlib.ExitStack
+
+    def tables(
+        self, source: TableSource, holdout: Holdout | None, seed: int
+    ) -> dict[str, Manifest]:
+        """A mixture is drawn after the split, so that no repeated row is on both sides of it."""
+        parts = list(map(self._read, source.parts()))
+        sides = {self.argument: parts}
+        if holdout is not None:
+            pairs = [holdout.split(part, self.blocks, seed) for part in parts]
+            sides = {"data": [x for x, _ in pairs], "validation_data": [x for _, x in pairs]}
+        if source.proportions is None:
+            return {name: table for name, (table,) in sides.items()}
+        proportions = [source.proportions, source.proportions.of_all_rows()]
+        return {
+            name: mixed(tables, own, seed)
+            for (name, tables), own in zip(sides.items(), proportions, strict=False)
+        }
+
+    def _read(self, source: TableSource) -> Manifest:
+        common = self.blocks, self.argument
+        if source.windowing is not None:
+            reading = materialize_windows(source, self.binding, self.keys, *common)
+        elif self.keys:
+            reading = materialize_groups(source, self.binding, self.keys[0], *common)
+        else:
+            return self._rows_of(source)
+        return self.stack.enter_context(reading)
+
+    def _rows_of(self, source: TableSource) -> Manifest:
+        kept = kept_tables(self.blocks)
+        before = source.cache_entry()
+        table = kept.find(before, self.binding, source.transform) if before else None
+        if table is not None:
+            return table
+        reading = materialize(source, self.binding, self.blocks, self.argument)
+        table = self.stack.enter_context(reading)
+        # This reading may have filled the cache. It must not have overlapped with a refresh.
+        entry = source.cache_entry()
+        if entry and before in (None, entry):
+            kept.keep(entry, self.binding, table.lasting())
+        return table
