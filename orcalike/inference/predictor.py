@@ -175,8 +175,10 @@ class Predictor:
                 order.append(numbers)
                 results.append(functions[repr(spec)](x, len(numbers)))
         joined = join_predictions(results)
-        back = np.argsort(np.concatenate(order), kind="stable")
-        arrays = [array[back] for array in leaves(joined)]
+        arrays = leaves(joined)
+        scored = np.concatenate(order)
+        if (np.diff(scored) < 0).any():
+            arrays = [array[np.argsort(scored)] for array in arrays]
         for number, output in enumerate(self.outputs.items):
             for mapping, column in zip(binding.mappings, packed.columns, strict=True):
                 if output.length_of == mapping.spec.name:

@@ -68,8 +68,7 @@ class Display:
         if not self._silent:
             tell_user(text)
 
-    def state_plan(self, rows: int | None, workers: int, steps: int | None, batch: int) -> None:
-        data = "a creator's data" if rows is None else counted(rows, "row")
+    def state_plan(self, data: str, workers: int, steps: int | None, batch: int) -> None:
         unknown = "steps an epoch unknown until one ends"
         pace = unknown if steps is None else f"{counted(steps, 'step')} an epoch"
         self.say(f"Training on {data} with {counted(workers, 'worker')}: batch {batch:,}, {pace}")

@@ -17,7 +17,7 @@ from orcalike.utils.lazy_tf import Tensor, tf
 
 Scorer = Callable[[Tensor, Tensor], Tensor]
 
-_ROWS = 2
+_ROWS = 8
 _LENGTH = 3
 _ADDED = 4
 
@@ -53,7 +53,7 @@ def habit_of(
     with tf.init_scope(), probing(), warnings.catch_warnings(), contextlib.suppress(Exception):
         warnings.simplefilter("ignore")
         generator = np.random.RandomState(0)
-        length = _LENGTH if fills else None
+        length = _LENGTH if fills or output.shape.rank > 2 else None
         y = generator.randint(2, size=_shape(labels, length))
         p = generator.uniform(0.1, 0.9, size=_shape(output, length))
 
@@ -64,10 +64,11 @@ def habit_of(
         if has_places and _is_mean_of_places(score, y, p, values):
             return Habit(rank=2, axes=2, needs_axis=True, fill=0)
         axes = next(n for n in range(values.ndim, -1, -1) if values.shape[:n] == p.shape[:n])
-        longer = np.concatenate([p, generator.uniform(size=(_ROWS, _ADDED, *p.shape[2:]))], axis=1)
 
         def is_skipped(fill: float) -> bool:
             with contextlib.suppress(Exception):
+                extremes = generator.choice([0.01, 0.99], (_ROWS, _ADDED, *p.shape[2:]))
+                longer = np.concatenate([p, extremes], axis=1)
                 added = np.full((_ROWS, _ADDED, *y.shape[2:]), fill)
                 padded = score(np.concatenate([y, added], axis=1), longer)
                 own = padded[:, :_LENGTH] if axes > 1 else padded
@@ -80,7 +81,7 @@ def habit_of(
 
 def _shape(tensor: Tensor, length: int | None) -> list[int]:
     shape = [_ROWS, *(size or _LENGTH for size in tensor.shape[1:])]
-    return [_ROWS, length, *shape[2:]] if length else shape
+    return [_ROWS, length, *shape[2:]] if length and len(shape) > 1 else shape
 
 
 def _is_mean_of_places(score: Any, y: np.ndarray, p: np.ndarray, values: np.ndarray) -> bool:

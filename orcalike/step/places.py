@@ -6,6 +6,7 @@ also broadcasts a row's weight along the last axis, which for a sequence is that
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -95,7 +96,7 @@ class Places:
             given = _by_output(*arguments)
             if any(_needs_care(*one) for one in given):
                 masked.extend(one for one in given if mask_of(one[0]) is not None)
-                numbers = iter(range(len(given)))
+                numbers = itertools.count()  # of the labels, which some outputs lack
                 prepared = [
                     self._prepared(n, scorer, one, next(numbers)) if one[0] is not None else one
                     for n, (scorer, one) in enumerate(zip(scorers(y_pred), given, strict=True))
@@ -120,6 +121,7 @@ class Places:
         if api.wraps_function(metric):
             scored = self._prepared(metric.name, api.function_of_metric(metric), scored, None)
         elif _needs_care(*scored):
+            scored = _as_long_as_the_output(scored)
             scored = _for_a_metric_with_state(scored, is_of_keras(type(metric).update_state))
         return update(scored[0], scored[1], sample_weight=scored[2])
 
@@ -129,6 +131,7 @@ class Places:
         """`owner` is a loss's number, or a metric's name."""
         if not _needs_care(*scored):
             return scored
+        scored = _as_long_as_the_output(scored)
         labels, output, weights = scored
         mask = mask_of(labels)
         habit = self._habit(owner, scorer, scored, self._stated(label))
@@ -229,7 +232,23 @@ def _needs_care(labels: Any, output: Any, weights: Any) -> bool:
     if mask_of(labels) is not None:
         return True
     is_weighted = isinstance(weights, tf.Tensor) and bool(weights.shape.rank)
-    return is_weighted and any(size != 1 for size in output.shape[1:])
+    if not is_weighted or 1 < weights.shape.rank == output.shape.rank - 1:  # one for each place
+        return False
+    return any(size != 1 for size in output.shape[1:])
+
+
+def _as_long_as_the_output(scored: _Scored) -> _Scored:
+    """A model that pads a ragged input by itself goes only as far as this worker's rows."""
+    labels, output, weights = scored
+    mask = mask_of(labels)
+    if mask is None or output.shape.rank < 2 or labels.shape[1] is not None:
+        return scored
+    needed = tf.reduce_max(tf.reduce_sum(tf.cast(mask, tf.int32), axis=1))
+    length = tf.maximum(tf.shape(output)[1], needed)
+    labels = labels[:, :length]
+    annotate(labels, {MASK: mask[:, :length]})
+    has_places = weights is not None and weights.shape.rank > 1 and weights.shape[1] is None
+    return labels, output, weights[:, :length] if has_places else weights
 
 
 def _aligned(weights: Any, output: Tensor, habit: Habit, mask: Tensor | None) -> Any:

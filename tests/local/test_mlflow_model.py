@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import raw_model
+import sequences
 from mlflow_servers import tracking_server
 from raw_model import NEW, assert_scored, by_plain_keras
 from support import (
@@ -27,7 +28,16 @@ from support import (
     table,
 )
 
-from orcalike import DataError, Estimator, ModelError, OrcalikeWarning, TrackingError, tracking
+from orcalike import (
+    DataError,
+    Estimator,
+    ModelError,
+    OrcalikeWarning,
+    Padding,
+    TrackingError,
+    tracking,
+)
+from orcalike.datasets import windows
 from orcalike.datasets.lineage import marked
 from orcalike.datasets.reference import Origin
 from orcalike.tracking import mlflow_model, store
@@ -88,6 +98,29 @@ def test_a_model_of_arrays_gives_an_array():
     (est := estimator(classifier)).fit((X, Y), verbose=0)
     model = mlflow.pyfunc.load_model(est.register("arrays").uri)
     np.testing.assert_allclose(model.predict(table(features=X)), est.get_model()(X), atol=1e-6)
+
+
+def test_padding_groups_and_windows_are_served_as_they_are_predicted():
+    def served(est):
+        return mlflow.pyfunc.load_model(est.register("sequences").uri).predict
+
+    reader = estimator(sequences.unmasked, padding={"features": Padding(5, keep="last")})
+    reader.fit(texts := sequences.texts(), verbose=0)
+    alone = [
+        served_row.prediction.item() for served_row in map(served(reader), (texts[:1], texts[1:2]))
+    ]
+    np.testing.assert_allclose(alone, reader.predict(texts).prediction[:2], atol=1e-6)
+
+    ranker, rows = estimator(sequences.ranker()), sequences.searches()
+    ranker.fit(rows, feature_cols=["a", "b"], label_cols="grade", group_col="query", verbose=0)
+    np.testing.assert_allclose(served(ranker)(rows).prediction, ranker.predict(rows).prediction)
+
+    forecaster, days = estimator(sequences.forecaster()), sequences.sales((9,)).sort_values("day")
+    examples = windows(days, 4, 2, time_col="day")
+    forecaster.fit(examples, feature_cols=["sold", "price"], label_cols="sold", verbose=0)
+    last = pd.DataFrame({name: [days[name][-4:].to_numpy()] for name in ("sold", "price")})
+    expected = list(forecaster.predict(examples.last()).prediction)
+    np.testing.assert_allclose(served(forecaster)(last), expected, atol=1e-6)
 
 
 def test_it_meets_the_rules_of_unity_catalog(raw):

@@ -171,3 +171,39 @@ def test_a_model_without_an_input_and_a_transform_of_single_rows():
 def test_mistakes(data, options, message):
     with pytest.raises(orcalike.OrcalikeError, match=message):
         estimator(ranker()).fit(data, **COLUMNS | options)
+
+
+def test_a_split_takes_the_same_groups_in_any_order_of_the_rows():
+    def held_out(table):
+        history = estimator(ranker(), 1).fit(table, 1, 99, validation_split=0.3, **COLUMNS)
+        return history["val_loss"]
+
+    table = searches(40)
+    assert held_out(table[::-1]) == pytest.approx(held_out(table))
+
+
+def test_a_ragged_input_with_classes_and_a_class_weight():
+    class Scores(keras.layers.Layer):
+        def call(self, items):
+            return items.to_tensor()
+
+        def compute_output_spec(self, items):
+            return keras.KerasTensor(items.shape)
+
+    def creator(config, ragged=False):
+        items = keras.Input((None, 2), ragged=ragged)
+        model = keras.Model(items, layers.Dense(3, "softmax")(Scores()(items) if ragged else items))
+        model.compile("sgd", "sparse_categorical_crossentropy")
+        return model
+
+    table = ROWS.assign(grade=np.array(["bad", "fair", "good"])[ROWS.grade])
+    options = {"classes": ["bad", "fair", "good"]}
+    dense_lists, ragged = (
+        estimator(lambda c, r=r: creator(c, r), **options) for r in (False, True)
+    )
+    for est in (dense_lists, ragged):
+        est.fit(table, 1, 4, class_weight={"good": 3}, **COLUMNS)
+    assert_same_weights(ragged, dense_lists)
+    ours, theirs = ragged.predict(table), dense_lists.predict(table)
+    best = np.stack(theirs.prediction).argmax(axis=1)
+    assert list(ours.predicted_label) == [options["classes"][number] for number in best]

@@ -293,3 +293,51 @@ def test_buckets_give_one_workers_result_also_after_a_failure(tmp_path, workers)
     assert_same_logs(several.fit(table, callbacks=[strike], **options), expected)
     assert_same_weights(several, one)
     assert (tmp_path / "mark").exists()
+
+
+def test_empty_rows_named_tags_and_outputs_in_a_dict():
+    def creator(config):
+        tokens = keras.Input((None,), dtype="string", name="words")
+        numbers = layers.StringLookup(mask_token="")(tokens)
+        values = layers.Embedding(9, 3, mask_zero=True)(numbers)
+        model = keras.Model(tokens, {"tags": layers.Dense(2, "softmax")(values)})
+        model.compile("sgd", {"tags": "categorical_crossentropy"})
+        return model
+
+    words = [[], ["a", "b"], ["b"], [], ["c", "a", "a"]]
+    tags = [["y" if word == "a" else "n" for word in row] for row in words]
+    table = pd.DataFrame({"words": words, "tags": tags, "weight": 2.0})
+    est = estimator(creator, 3, classes=["n", "y"])
+    est.fit(table, sample_weight_col={"tags": "weight"}, verbose=0)
+    scored = est.predict(table)
+    assert list(map(len, scored.predicted_label)) == list(map(len, words))
+    chances = np.stack(np.concatenate(list(scored.prediction)))
+    losses = -np.log(chances[range(6), (np.concatenate(tags) == "y") * 1])
+    assert est.evaluate(table, verbose=0)["loss"] == pytest.approx(2 * losses.mean())
+
+
+def test_a_metric_that_picks_among_the_places_is_refused():
+    parts = embedding(), dense(1, "sigmoid"), sequences.flat_scores
+    est = estimator(stack(*parts, metrics=lambda: ["categorical_accuracy"]))
+    with pytest.raises(orcalike.ModelError, match="metric 'categorical_accuracy' would count"):
+        est.evaluate(TEXTS, label_cols="flags", verbose=0)
+
+
+@pytest.mark.slow
+def test_a_transformer_with_a_mask_input_is_bucketed():
+    def creator(config):
+        import keras_hub
+
+        backbone = keras_hub.models.DistilBertBackbone(20, 2, 2, 8, 8, 0.1, max_sequence_length=16)
+        model = keras_hub.models.DistilBertTextClassifier(backbone, 2, None)
+        model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        return model
+
+    masks = [np.ones(len(row), int) for row in TEXTS.features]
+    table = pd.DataFrame({"token_ids": TEXTS.features, "padding_mask": masks, "label": 1})
+    one, two = estimator(creator, 1), estimator(creator, 2)
+    options = {"batch_size": 4, "bucket_by_length": True, "verbose": 0}
+    assert_same_logs(two.fit(table, **options), one.fit(table, **options))
+    np.testing.assert_allclose(
+        two.predict(table).prediction[3], two.predict(table[3:4]).prediction[3], atol=1e-5
+    )

@@ -32,7 +32,10 @@ run_tests() {
   fi
   SPARK_LOCAL_IP=127.0.0.1 timeout 1800 "$@"
 }
-unit_tests() { run_tests -n 2 --dist worksteal -m "not slow" tests/unit tests/local tests/threaded "$@"; }
+unit_tests() {
+  install keras-rs
+  run_tests -n 2 --dist worksteal -m "not slow" tests/unit tests/local tests/threaded "$@"
+}
 engine_tests() { run_tests tests/versions/test_engines.py "$@"; }
 readmes_example() { engine_tests -k "readme and classic"; }
 

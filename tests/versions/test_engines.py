@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import raw_model
+import sequences
 import tenacity
 from pages import blocks
 from quick_spark import QUICK_JVM, QUICK_SPARK
@@ -39,7 +40,7 @@ from support import (
 
 import orcalike
 from orcalike.cluster.spark.sessions import installed_version
-from orcalike.datasets import Catalog, TabularDataset
+from orcalike.datasets import Catalog, TabularDataset, windows
 from orcalike.datasets.lineage import origins_of
 from orcalike.patches.spark import is_connect
 
@@ -125,6 +126,21 @@ def test_a_saved_model_goes_on_through_a_killed_worker(spark, tmp_path, capsys):
 def test_predict_sends_only_its_features_and_changes_no_value(spark):
     assert_only_features_cross(spark)
     assert_values_cross_unchanged(spark)
+
+
+def test_groups_and_windows_are_predicted_in_spark_as_in_pandas(spark):
+    ranker, rows = estimator(sequences.ranker(), 0), sequences.searches()
+    ranker.fit(rows, feature_cols=["a", "b"], label_cols="grade", group_col="query", verbose=0)
+    scored = ranker.predict(spark.createDataFrame(rows)).orderBy("row")
+    np.testing.assert_allclose(predictions(scored), ranker.predict(rows).prediction, atol=1e-6)
+
+    def last_of(table):
+        examples = windows(table, 4, 2, time_col="day", series_col="shop").last()
+        return forecaster.predict(examples, feature_cols=["sold", "price"])
+
+    forecaster, days = estimator(sequences.forecaster(), 0), sequences.sales()
+    ours = predictions(last_of(spark.createDataFrame(days)).orderBy("shop"))
+    np.testing.assert_allclose(ours, list(last_of(days).sort_values("shop").prediction), atol=1e-6)
 
 
 def test_a_pipeline_is_tuned_saved_and_loaded(spark, tmp_path):

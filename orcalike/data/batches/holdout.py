@@ -80,11 +80,13 @@ class Holdout:
         """Both parts are views of the table's blocks."""
         with explaining_task_failures(f"applying `{self.argument}`"):
             if self.fraction is None:
-                parts = divided(_without_flags(table), _flagged(table, store), store)
+                parts = divided(_without_last(table), _flagged(table, store), store)
             elif isinstance(table.assembly, Windows):
                 parts = table.assembly.split(self.fraction)
             else:
-                parts = divided(table, drawn_flags(table, store, self.fraction, seed), store)
+                flags = drawn_flags(table, store, self.fraction, seed)
+                has_key = table.binding.mappings[-1].role == "key"
+                parts = divided(_without_last(table) if has_key else table, flags, store)
         for part, purpose in zip(parts, ("training", "validation"), strict=True):
             if part.rows == 0:
                 raise DataError(
@@ -104,7 +106,7 @@ def _as_bits(*of_tasks: list[np.ndarray]) -> np.ndarray:
     return np.packbits(np.hstack([flags for task in of_tasks for flags in task]))
 
 
-def _without_flags(table: Manifest) -> Manifest:
+def _without_last(table: Manifest) -> Manifest:
     *mappings, _ = table.binding.mappings
     if table.transform is None:
         reads = (functools.partial(_without_last_column, one.read) for one in table.entries)

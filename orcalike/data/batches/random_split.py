@@ -27,6 +27,8 @@ _CACHED_ROWS = 2**16  # whose hashes stay in the processor's cache
 def drawn_flags(table: Manifest, store: BlockStore, fraction: float, seed: int) -> list[Ref]:
     """For each section of the table, a bit for each row."""
     hash_rows = functools.partial(_hashes, _weight_columns(table))
+    if table.binding.mappings[-1].role == "key":  # of a group, whose rows may come in any order
+        hash_rows = functools.partial(_hashes, [], only_last=True)
     buckets = -(-table.rows // _BUCKET_ROWS)
     orders = []
     by_section = []
@@ -56,10 +58,10 @@ def _weight_columns(table: Manifest) -> list[str]:
     return [name for name in names if name not in taken]
 
 
-def _hashes(weights: list[str], block: pa.Table) -> np.ndarray:
+def _hashes(weights: list[str], block: pa.Table, *, only_last: bool = False) -> np.ndarray:
     """A row with each row's hash. With weights, a second one has the hashes of those."""
     if not weights:
-        return row_hashes(block)[None]
+        return row_hashes(block.select(block.column_names[-1:]) if only_last else block)[None]
     return np.stack([row_hashes(block.drop_columns(weights)), row_hashes(block.select(weights))])
 
 

@@ -104,7 +104,9 @@ class FitCall(Call):
         if isinstance(train, TableFeed):
             rows = train.table.rows
             epochs = options.epochs - options.initial_epoch
-            self._state_plan(rows, options.steps_per_epoch or train.steps)
+            self._state_plan(
+                counted(rows, self.inputs.example_noun), options.steps_per_epoch or train.steps
+            )
             if options.steps_per_epoch is None:
                 warn_of_batch_size(rows, train.batch_size, train.steps, epochs)
         self._resumed: Resumption | None = None
@@ -195,7 +197,7 @@ class FitCall(Call):
     def on_event(self, event: Event) -> None:
         super().on_event(event)
         if isinstance(event, Started):
-            self._state_plan(None, event.steps)
+            self._state_plan("a creator's data", event.steps)
         elif isinstance(event, Progress) and event.epoch is not None:
             if event.split is not None:
                 node = self.nodes[event.split.slowest_rank]
@@ -219,10 +221,10 @@ class FitCall(Call):
             took.place if took and (took.snapshot or self.lease.has_survivor()) else self.committed
         )
 
-    def _state_plan(self, rows: int | None, steps: int | None) -> None:
+    def _state_plan(self, data: str, steps: int | None) -> None:
         if not self._has_stated_plan:
             self._has_stated_plan = True
-            self.display.state_plan(rows, self.workers.count, steps, self.inputs.batch_size)
+            self.display.state_plan(data, self.workers.count, steps, self.inputs.batch_size)
 
     def _keep(self, at: TrainingPosition) -> None:
         self._remember(at)

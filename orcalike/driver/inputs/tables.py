@@ -145,6 +145,12 @@ class Inputs:
     def comes_from_creator(self) -> bool:
         return isinstance(self._sources["data"], CreatorFeed)
 
+    @property
+    def example_noun(self) -> str:
+        if getattr(self._sources["data"], "windowing", None):
+            return "window"
+        return "group" if self.keys("data") else "row"
+
     def bind(self) -> dict[str, Binding]:
         """Checks every table's schema against the model, without reading the rows."""
         for argument, source in self._sources.items():
@@ -204,12 +210,15 @@ class Inputs:
             count = source.parts and min(self.most_workers, self.batch_size)
             return {argument: dataclasses.replace(source, parts=count)}
         binding = self._unseen[argument]
+        keys = self.keys(argument)
         if self.holdout is not None:
             conversion = self._columns.conversions[argument]
             binding = self.holdout.with_flags(binding, source.schema, conversion)
+            if self.holdout.fraction and source.windowing is None:
+                binding = binding.with_keys(keys)  # by which a group is drawn
         reading = TableReading(
             binding=binding,
-            keys=self.keys(argument),
+            keys=keys,
             argument=argument,
             blocks=blocks,
             stack=self._tables,
@@ -221,7 +230,9 @@ class Inputs:
         trains = self.trains and argument == "data"
         table = with_lengths_seen(table, blocks, training=trains)
         binding = self._bindings[argument] = table.binding
-        if self.labelled and not isinstance(table.assembly, Windows):
+        if isinstance(table.assembly, Windows):
+            self._lengths = {} if trains else self._lengths
+        elif self.labelled:
             binding, self._lengths = padding.padded(
                 binding, self.store, self._lengths, trains=trains
             )

@@ -89,11 +89,10 @@ class LocalBlocks(BlockStore):
         """Only the keys must fit in memory. Arrow's own `take` would first join all blocks."""
         tables = [block.ref.get() for block in blocks]
         firsts = offsets_of(np.array([block.rows for block in blocks]))
-        columns = pa.concat_tables(table.select(keys) for table in tables).combine_chunks()
-        order = pc.sort_indices(columns, [(key, "ascending") for key in keys]).to_numpy()
+        order = _order_of(tables, keys)
         count = min(-(-sum(block.size for block in blocks) // _BLOCK_BYTES), len(order))
         result = []
-        for rows in np.array_split(order.astype(np.int64), max(count, 1)):
+        for rows in np.array_split(order, max(count, 1)):
             by_block = np.argsort(rows)
             own = np.split(rows[by_block], np.searchsorted(rows[by_block], firsts[1:-1]))
             parts = [x.take(n - first) for x, n, first in zip(tables, own, firsts, strict=False)]
@@ -115,6 +114,11 @@ class LocalBlocks(BlockStore):
                 writer.write_table(table)
             with pa.memory_map(file.name) as content:
                 return pa.ipc.open_stream(content).read_all()
+
+
+def _order_of(tables: list[pa.Table], keys: Sequence[str]) -> np.ndarray:
+    columns = pa.concat_tables(table.select(keys) for table in tables).combine_chunks()
+    return pc.sort_indices(columns, [(key, "ascending") for key in keys]).to_numpy().view(np.int64)
 
 
 @functools.cache
