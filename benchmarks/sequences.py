@@ -1,7 +1,7 @@
 """What uneven rows and windows cost, in one process.
 
 The texts have log-normal lengths. Each side trains one epoch to trace its step, and the sides then
-take turns for three epochs. Memory is measured in a process of its own.
+take turns for five epochs. Memory is measured in a process of its own.
 """
 
 import ctypes
@@ -20,7 +20,7 @@ from reporting import epoch_timer, print_table, run_script, save, spread
 
 import orcalike
 
-TEXTS, WORDS, LONGEST, BATCH, ROUNDS = 20_000, 2000, 400, 32, 3
+TEXTS, WORDS, LONGEST, BATCH, ROUNDS = 20_000, 2000, 400, 32, 5
 BOUNDARIES = sorted({round(4 * 1.25**n) for n in range(21)})
 SERIES, DAYS, FEATURES, LENGTH = 1000, 10_000, 4, 100
 MODELS = {

@@ -244,8 +244,7 @@ class Estimator:
                 token. A dict gives each output its own column. Validation uses it too, if the
                 validation data has it. Without `label_cols`, the default is that of the last fit.
             group_col: A column, such as a query's id. The rows that agree in it reach the model as
-                one list, and `batch_size` counts those. Without `feature_cols`, the default is that
-                of the last fit.
+                one list, and `batch_size` counts those. The default is that of the last fit.
             class_weight: A dict from each class's number or name to its weight in the training
                 loss. With `"balanced"`, each class of the training rows has the same total weight.
             validation_data: Data to score after each epoch, of any kind that `data` can be.

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pandas as pd
+import tensorflow as tf
 from keras import layers
 
 WORDS = 12
@@ -121,12 +122,12 @@ def in_batches(batch_size, *columns):
 
 def fit_plainly(model, batches):
     """One epoch of Keras's own `fit`, on batches of any shapes."""
-    batches = list(batches)
+    batches = list(map(tuple, batches))
 
-    class Batches(keras.utils.PyDataset):
-        num_batches = len(batches)
+    def open_spec(array):
+        return tf.TensorSpec([None, None, *array.shape[2:]][: array.ndim], array.dtype)
 
-        def __getitem__(self, number):
-            return tuple(batches[number])
-
-    return model.fit(Batches(), shuffle=False, verbose=0).history
+    specs = tf.nest.map_structure(open_spec, batches[0])
+    data = tf.data.Dataset.from_generator(lambda: batches, output_signature=specs)
+    data = data.apply(tf.data.experimental.assert_cardinality(len(batches)))
+    return model.fit(data, shuffle=False, verbose=0).history

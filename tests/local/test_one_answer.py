@@ -211,3 +211,10 @@ def test_an_export_takes_a_group_or_a_window_as_an_array_for_each_column(tmp_pat
         answer = served.serve({name: tf.constant([sent[name].to_numpy()]) for name in sent})
         expected = np.hstack(list(est.predict(data).prediction))
         np.testing.assert_allclose(answer["prediction"][0], expected, atol=1e-6)
+
+
+def test_a_row_that_pads_all_others_far_is_named():
+    table = texts(200)
+    table.at[3, "features"] = np.ones(500, int)
+    with pytest.warns(orcalike.OrcalikeWarning, match="'features' has a row of length 500, far"):
+        estimator(sequences.unmasked).fit(table, verbose=0)

@@ -54,6 +54,22 @@ def test_ranking_losses_and_ndcg_are_those_of_plain_keras(monkeypatch, workers, 
     assert_same_weights(est, plain)
 
 
+@pytest.mark.parametrize("loss", [keras_rs.losses.ListMLELoss, keras_rs.losses.PairwiseHingeLoss])
+def test_a_querys_weight_counts_for_its_list(loss):
+    def loss_of(table, **options):
+        return estimator(ranker(loss), 3).evaluate(table, 99, **options, **COLUMNS)["loss"]
+
+    weighted = loss_of(ROWS.assign(weight=3.0), sample_weight_col="weight")
+    assert weighted == pytest.approx(3 * loss_of(ROWS))
+
+
+def test_ndcg_breaks_ties_alike_on_any_workers():
+    zeros = lambda: layers.Dense(1, kernel_initializer="zeros")  # noqa: E731
+    creator = stack(zeros, sequences.flat_scores, shape=(None, 2), dtype="float32", metrics=ndcg)
+    one, three = (estimator(creator, count).evaluate(ROWS, 4, **COLUMNS) for count in (1, 3))
+    assert_same_logs(three, one)
+
+
 def scores_by_hand(est, table):
     model = est.get_model()
     scores = pd.Series(np.nan, table.index)

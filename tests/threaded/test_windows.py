@@ -1,5 +1,8 @@
 """`datasets.windows` gives the examples that a loop over each series would."""
 
+import functools
+import itertools
+
 import keras
 import numpy as np
 import pandas as pd
@@ -50,6 +53,21 @@ def test_shuffled_they_train_as_stored_ones_also_after_a_failure(tmp_path):
     history = cut.fit(windows(table, 4, 2, **KEYS), 2, 40, callbacks=[strike], **COLUMNS)
     assert_same_logs(history, expected)
     assert_same_weights(cut, stored)
+
+
+def test_lost_rows_are_read_and_sorted_again(monkeypatch, tmp_path, capsys):
+    def fetch(reference, what):
+        digest, block = reference.get()
+        return digest + ((tmp_path / "mark").exists() and next(readings_since_loss) < 1), block
+
+    examples = windows(SALES, 4, 2, **KEYS)
+    expected = estimator(forecaster()).fit(examples, 3, 5, **COLUMNS)
+    readings_since_loss = itertools.count()
+    monkeypatch.setattr(materialize, "fetch", fetch)
+    strike = fault("on_train_batch_begin", 6, tmp_path / "mark")
+    history = estimator(forecaster()).fit(examples, 3, 5, callbacks=[strike], **COLUMNS)
+    assert_same_logs(history, expected)
+    assert "their source now gives others; resuming" in capsys.readouterr().out
 
 
 def test_validation_takes_the_end_of_each_series_and_shares_no_label_with_training():
@@ -103,8 +121,10 @@ def test_one_step_ahead_with_a_static_input_weights_and_adapting():
     est = estimator(creator)
     columns = COLUMNS | {"feature_cols": ["sold", "shop"], "sample_weight_col": "weight"}
     assert_same_logs(est.fit(windows(table, 3, **KEYS), 2, 6, **columns), expected)
-    with pytest.raises(orcalike.ArgumentError, match="trained on windows of 3 rows"):
-        est.predict(table)
+    validating = functools.partial(estimator(creator).fit, windows(table, 3, **KEYS), **columns)
+    for call in (est.predict, est.fit, lambda rows: validating(validation_data=rows)):
+        with pytest.raises(orcalike.ArgumentError, match="takes windows of 3 rows"):
+            call(table)
 
 
 def test_each_series_is_scored_by_itself():

@@ -85,7 +85,9 @@ def expected_feed(binding: Binding, batch_size: int) -> TableFeed | None:
     A wrong guess is not harmless: Keras builds its loss and metrics for the first shapes it sees.
     """
     if any(
-        None in mapping.spec.shape or (mapping.role == "label" and mapping.spec.labels == "any")
+        None in mapping.spec.shape
+        or (mapping.role == "label" and mapping.spec.labels == "any")
+        or (mapping.role == "weight" and mapping.spec.shape)
         for mapping in binding.mappings
     ):
         return None

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from orcalike.data.batches.holdout import Holdout
 from orcalike.data.columns.binding import key_field
 from orcalike.data.columns.conversion import Conversion
 from orcalike.data.columns.lists import Lists
@@ -26,6 +27,26 @@ def listed_inputs(store: ModelStore) -> list[str]:
         return []
     marked = Lists(remembered.window, remembered.window and 1).marked(store.signature())
     return [spec.name for spec in marked.inputs.items if spec.length_of]
+
+
+def check_has_columns(table: TableSource | None, **named: Any) -> None:
+    for option in (name for name, column in named.items() if column is not None):
+        if table is None or table.own_columns is not None:
+            raise ArgumentError(f"`{option}` needs a table with named columns.")
+
+
+def check_use_of_windows(
+    table: TableSource | None, holdout: Holdout | None, *, labelled: bool
+) -> None:
+    if table is None or table.windowing is None:
+        return
+    if holdout is not None and holdout.column is not None:
+        raise ArgumentError(
+            "A window spans many rows, so `validation_col` cannot mark it. Pass "
+            "`validation_split`, which takes the end of each series."
+        )
+    if table.windowing.only_last and labelled:
+        raise ArgumentError("The last windows have no labels, so only `predict` takes them.")
 
 
 def check_can_make_lists(source: TableSource, group_col: Any, argument: str) -> None:
@@ -67,6 +88,6 @@ def refuse_rows_as_windows(
         has_axis = mapping.role == "input" and mapping.spec.shape[:1] in ((None,), (length,))
         if has_axis and length > 1 and not is_nested(schema.field(mapping.columns[0]).type):
             raise ArgumentError(
-                f"The model was trained on windows of {length} rows, and `{argument}` has single "
+                f"The model takes windows of {length} rows, and `{argument}` has single "
                 f"rows. Pass `orcalike.datasets.windows({argument}, {length}, ...)`, or arrays."
             )

@@ -1,7 +1,9 @@
 """How far the tables of one call are padded, and what a fit remembers of that."""
 
+import math
 from collections.abc import Mapping
 
+from orcalike.data.batches.manifest import Manifest
 from orcalike.data.batches.row_lengths import has_sizes
 from orcalike.data.columns import lengths
 from orcalike.data.columns.lists import paddings_of_groups
@@ -12,6 +14,7 @@ from orcalike.errors import ArgumentError, ModelError, warn
 from orcalike.model.running.masking import ignores_padding, reads_padding_of_texts
 from orcalike.utils.checks import listing, suggestion
 
+_MUCH_PADDING = 20  # times a row's own values, at 4 bytes each
 _HOW_TO_MASK = "Use `Embedding(mask_zero=True)` or `Masking`, before layers that support masks."
 
 
@@ -61,6 +64,21 @@ def padded(
         longest = lengths.longest_rows(binding)
         remembered = {**remembered, **{k: max(n, remembered.get(k, 0)) for k, n in longest.items()}}
     return lengths.padded_to(binding, remembered, ignores_padding=ignores), remembered
+
+
+def warn_of_much_padding(table: Manifest) -> None:
+    """One long row then decides the speed of every step, and what the model learns."""
+    inputs = [x for x in table.binding.mappings if x.role == "input" and x.is_uneven]
+    if not inputs or table.binding.ignores_padding or table.transform is not None:
+        return
+    longest = max(inputs, key=lambda mapping: math.prod(mapping.shape))
+    is_stated = longest.padding is not None and longest.padding.max_length is not None
+    if not is_stated and math.prod(longest.shape) > _MUCH_PADDING * table.bytes_of(1) / 4:
+        warn(
+            f"{longest.subject} has a row of length {longest.shape[0]:,}, far longer than most. "
+            "The model reads its padding, so every row is padded that far. Cut the long rows with "
+            f"`padding`, or mask the padding. {_HOW_TO_MASK}"
+        )
 
 
 def check_can_bucket(binding: Binding) -> None:

@@ -107,7 +107,14 @@ class Inputs:
                 "`sample_weight_col` is for tables. Give `(x, y, sample_weight)` instead."
             )
         if argument == "data":
-            self._check_options(source if is_table else None)
+            table = source if is_table else None
+            examples.check_has_columns(table, group_col=self.group_col, by=self.by)
+            examples.check_use_of_windows(table, self.holdout, labelled=self.labelled)
+            if self.bucket_by_length and not is_table:
+                raise ArgumentError(
+                    "`bucket_by_length` needs a table or arrays. In a data creator, use "
+                    "`bucket_by_sequence_length` of `tf.data`."
+                )
         if is_table and examples.lists_of(source, self._group_in(source)):
             examples.check_can_make_lists(source, self.group_col, argument)
         holdout = self.holdout
@@ -121,25 +128,6 @@ class Inputs:
             source = creator_feed(source, self._config, self.batch_size, argument)
         self._sources[argument] = source
         return source
-
-    def _check_options(self, table: TableSource | None) -> None:
-        named = {"group_col": self.group_col, "by": self.by}
-        for option in (name for name, column in named.items() if column is not None):
-            if table is None or table.own_columns is not None:
-                raise ArgumentError(f"`{option}` needs a table with named columns.")
-        if table is None and self.bucket_by_length:
-            raise ArgumentError(
-                "`bucket_by_length` needs a table or arrays. In a data creator, use "
-                "`bucket_by_sequence_length` of `tf.data`."
-            )
-        windowing = table and table.windowing
-        if windowing and self.holdout and self.holdout.column:
-            raise ArgumentError(
-                "A window spans many rows, so `validation_col` cannot mark it. Pass "
-                "`validation_split`, which takes the end of each series."
-            )
-        if windowing and windowing.only_last and self.labelled:
-            raise ArgumentError("The last windows have no labels, so only `predict` takes them.")
 
     @property
     def comes_from_creator(self) -> bool:
@@ -237,6 +225,8 @@ class Inputs:
                 binding, self.store, self._lengths, trains=trains
             )
         table = dataclasses.replace(table, binding=binding)
+        if trains:
+            padding.warn_of_much_padding(table)
         if trains and self.bucket_by_length:
             padding.check_can_bucket(binding)
         by_length = self.labelled and not trains and has_longer_rows(binding)
@@ -302,10 +292,8 @@ class Inputs:
             return None
         if self.group_col is not None:
             return column_name(self.group_col)
-        # A fit that names its features starts anew. Rows to score stay grouped if they can be.
         last = self.store.remembered.group
-        is_kept = self.feature_cols is None or (not self.trains and last in source.names)
-        return last if is_kept else None
+        return last if self.feature_cols is None or last in source.names else None
 
     def _weight_in(self, source: TableSource, argument: str) -> Any:
         """Rows to score need not have the weights that training has."""
@@ -334,8 +322,9 @@ class Inputs:
             self.store, source, conversion, argument, *choices, self.labelled, lists
         )
         binding = binder.bind()
-        window = self.store.remembered.window
-        if window and not lists and not self.trains:
+        windowing = getattr(self._sources.get("data"), "windowing", None)
+        window = windowing.length if windowing else self.store.remembered.window
+        if window and not lists:
             examples.refuse_rows_as_windows(source, conversion, binding, window, argument)
         if self.trains and argument == "data":
             padding.check_paddings_are_used(binding, self.store, group)
