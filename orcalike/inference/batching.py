@@ -13,7 +13,7 @@ from orcalike.model.running.rows import slice_rows
 
 
 def batches_of(
-    packed: pa.Table, binding: Binding, batch_size: int, *, in_order: bool
+    packed: pa.Table, binding: Binding, batch_size: int, *, in_order: bool, with_xla: bool
 ) -> Iterator[tuple[np.ndarray, Any]]:
     """The numbers of each batch's rows, and its inputs.
 
@@ -27,6 +27,8 @@ def batches_of(
         runs = [np.arange(packed.num_rows)]
     elif binding.ignores_padding:
         runs = [row_lengths.by_length(lengths)]
+        if with_xla:
+            lengths = row_lengths.in_few_sizes(lengths, lengths.max(axis=0))
     else:
         runs = row_lengths.of_equal_lengths(lengths)
     for run in runs:

@@ -167,11 +167,10 @@ class Predictor:
             functions[repr(spec)] = prediction_function(model, spec, self.outputs)
         order = []
         results = []
+        options = {"in_order": self.is_stateful, "with_xla": bool(model.jit_compile)}
         # On a GPU, an index that is out of range would give zeros and no error.
         with tf.device(None if self.has_gpu() else CPU):
-            for numbers, x in batches_of(
-                packed, binding, self.batch_size, in_order=self.is_stateful
-            ):
+            for numbers, x in batches_of(packed, binding, self.batch_size, **options):
                 order.append(numbers)
                 results.append(functions[repr(spec)](x, len(numbers)))
         joined = join_predictions(results)

@@ -10,7 +10,7 @@ from orcalike.utils.nests import leaves
 
 
 def with_class_weights(
-    model: Model, batch: tuple[Any, ...], weights: Mapping[int, float]
+    model: Model, batch: tuple[Any, ...], weights: Mapping[int, float], *, are_listed: bool
 ) -> tuple[Any, ...]:
     labels = leaves(batch[1:2])
     if len(labels) != 1:
@@ -21,7 +21,7 @@ def with_class_weights(
     classes = labels[0]
     rank = classes.shape.rank
     # Keras would take any last axis for one-hot, also that of a sequence of class numbers.
-    is_sequence = classes.shape[-1] is None or (rank == 2 and len(batch) > 3)
+    is_sequence = classes.shape[-1] is None or (rank == 2 and (are_listed or len(batch) > 3))
     if rank > 1 and classes.shape[-1] == 1:
         classes = tf.squeeze(classes, axis=-1)
     elif rank > 1 and not (is_sequence or takes_class_numbers(model)):

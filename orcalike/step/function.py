@@ -117,7 +117,8 @@ class StepFunction:
         inputs = with_known_rows(self._stateful_rows, batch[0])
         batch = (*preprocessed(self._model, (inputs, *batch[1:3])), *batch[3:])
         if self._class_weight:
-            return with_class_weights(self._model, batch, self._class_weight)
+            are_listed = self.steps.places.are_listed
+            return with_class_weights(self._model, batch, self._class_weight, are_listed=are_listed)
         return batch
 
     def _is_preprocessor_random(self) -> bool:

@@ -33,9 +33,11 @@ class Places:
 
     Attributes:
         stated_fills: For each label, the value that the user has said is skipped, or `None`.
+        are_listed: Whether the places are the rows of a group or a window, each with its weight.
     """
 
     stated_fills: tuple[Any, ...] = ()
+    are_listed: bool = False
     _habits: dict[Any, Habit | None] = field(default_factory=dict)
 
     @contextlib.contextmanager
@@ -137,7 +139,7 @@ class Places:
         habit = self._habit(owner, scorer, scored, self._stated(label))
         if habit is None:
             return scored
-        weights = _aligned(weights, output, habit, mask)
+        weights = _aligned(weights, output, habit, mask, may_average=self.are_listed)
         if mask is None and not habit.needs_axis:
             return scored if weights is scored[2] else (labels, output, weights)
         notes = annotations_of(output)
@@ -251,7 +253,9 @@ def _as_long_as_the_output(scored: _Scored) -> _Scored:
     return labels, output, weights[:, :length] if has_places else weights
 
 
-def _aligned(weights: Any, output: Tensor, habit: Habit, mask: Tensor | None) -> Any:
+def _aligned(
+    weights: Any, output: Tensor, habit: Habit, mask: Tensor | None, *, may_average: bool
+) -> Any:
     """Gives them the shape of the function's values."""
     if weights is None or not habit.axes:
         return weights
@@ -259,13 +263,13 @@ def _aligned(weights: Any, output: Tensor, habit: Habit, mask: Tensor | None) ->
     while weights.shape.rank > 1 and weights.shape[-1] == 1:
         weights = weights[..., 0]
     if weights.shape.rank > habit.rank:
-        if mask is None:
+        if mask is None and not may_average:
             raise DataError(
                 f"The weights have the shape {tuple(given.shape[1:])} a row, but a loss or metric "
                 "has one value for each row. Give it one weight a row, with a dict in "
                 "`sample_weight_col` if the model has several outputs."
             )
-        counted = tf.cast(mask, weights.dtype)
+        counted = tf.ones_like(weights) if mask is None else tf.cast(mask, weights.dtype)
         return tf.math.divide_no_nan(tf.reduce_sum(weights * counted, 1), tf.reduce_sum(counted, 1))
     if weights.shape.rank == habit.rank:
         return given if given.shape.rank <= habit.rank + 1 else weights

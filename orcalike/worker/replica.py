@@ -190,10 +190,11 @@ class Replica:
             rows = None
         numbers = {id(weight): number for number, weight in enumerate(self.api.weights(model))}
         trainable = [numbers.get(id(weight), id(weight)) for weight in model.trainable_variables]
-        key = repr((reader.spec, padder, training, class_weight, trainable, rows))
+        places = Places(padder.stated_fills if padder else (), reader.has_listed_labels)
+        key = repr((reader.spec, padder, places, training, class_weight, trainable, rows))
         if key not in self._functions:
             steps = self._steps(derive_seed(self.factory.seed, training), training=training)
-            steps = dataclasses.replace(steps, places=Places(padder.stated_fills if padder else ()))
+            steps = dataclasses.replace(steps, places=places)
             with self._tracing():
                 self._functions[key] = StepFunction(steps, reader.spec, class_weight, rows, padder)
         return self._functions[key]

@@ -237,7 +237,8 @@ def typed(spark):
     fields.update({name: (kind, [value, None]) for name, (kind, value) in PASSENGERS.items()})
     schema = T.StructType([T.StructField(name, field[0]) for name, field in fields.items()])
     df = spark.createDataFrame(list(zip(*(f[1] for f in fields.values()), strict=True)), schema)
-    est, features = estimator(creator), ["number", *TYPES]
+    est = estimator(creator, padding={"padded": orcalike.Padding(max_length=2)})
+    features = ["number", *TYPES]
     scores = est.evaluate(df, feature_cols=features, label_cols=["one"] * len(TYPES), verbose=0)
     return df, est, scores, est.predict(df.coalesce(1), feature_cols=features)
 

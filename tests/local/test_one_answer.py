@@ -19,6 +19,7 @@ from support import estimator
 import orcalike
 from orcalike import Estimator, Padding
 from orcalike.data.sources import in_memory
+from orcalike.inference import batching
 from orcalike.model.running.masking import ignores_padding
 
 pytestmark = pytest.mark.low_priority
@@ -218,3 +219,28 @@ def test_a_row_that_pads_all_others_far_is_named():
     table.at[3, "features"] = np.ones(500, int)
     with pytest.warns(orcalike.OrcalikeWarning, match="'features' has a row of length 500, far"):
         estimator(sequences.unmasked).fit(table, verbose=0)
+
+
+def test_xla_predicts_in_few_lengths(monkeypatch):
+    lengths = set()
+    to_batch = batching.to_batch
+
+    def noting(rows, binding):
+        lengths.add(binding.mappings[0].shape[0])
+        return to_batch(rows, binding)
+
+    table = texts(40, 13)
+    parts = embedding(mask_zero=True), MEAN, dense()
+    expected = estimator(stack(*parts)).predict(table).prediction
+    monkeypatch.setattr(batching, "to_batch", noting)
+    scored = estimator(stack(*parts, jit_compile=True)).predict(table, 4)
+    np.testing.assert_allclose(scored.prediction, expected, atol=1e-6)
+    assert lengths <= {1, 2, 4, 8, 13}
+
+
+def test_arrays_are_cut_like_the_columns_of_the_last_table():
+    est = estimator(sequences.unmasked, padding={"words": Padding(2, keep="first")})
+    est.fit(texts().rename(columns={"features": "words"}), feature_cols="words", verbose=0)
+    x = np.arange(8).reshape(2, 4)
+    est.fit((x, x[:, 0]), verbose=0)
+    np.testing.assert_allclose(est.predict(x), est.get_model()(x[:, :2]), atol=1e-6)

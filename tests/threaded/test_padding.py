@@ -8,10 +8,11 @@ import sequences
 import tensorflow as tf
 from keras import layers
 from sequences import MEAN, dense, embedding, fit_plainly, in_batches, padded, stack, texts
-from support import assert_same_logs, assert_same_weights, estimator, plain_twin
+from support import SEED, assert_same_logs, assert_same_weights, estimator, plain_twin
 
 import orcalike
 from orcalike import Padding
+from orcalike.data.batches.plans.bucketed import Bucketed, buckets_of
 from orcalike.step.function import StepFunction
 from threaded.faults import fault
 
@@ -341,3 +342,21 @@ def test_a_transformer_with_a_mask_input_is_bucketed():
     np.testing.assert_allclose(
         two.predict(table).prediction[3], two.predict(table[3:4]).prediction[3], atol=1e-5
     )
+
+
+def test_buckets_train_as_keras_does_on_the_same_batches():
+    table = texts(60, 30)
+    buckets = buckets_of(table.features.map(len).to_numpy())
+    plan = Bucketed(
+        rows=60,
+        batch_size=6,
+        seed=SEED,
+        read_buckets=lambda part: buckets[part.row_numbers(np.arange(part.rows))],
+    )
+    ordered = table.iloc[plan.part.row_numbers(plan.positions(0, range(10)))]
+    est = estimator(sequences.masked, 3)
+    plain = plain_twin(est, sequences.masked)
+    batches = in_batches(6, ordered.features, ordered.label)
+    expected = fit_plainly(plain, [(padded(x), np.array(y)) for x, y in batches])
+    assert_same_logs(est.fit(table, 1, 6, bucket_by_length=True, verbose=0), expected)
+    assert_same_weights(est, plain)

@@ -199,6 +199,25 @@ def test_a_group_has_outputs_for_its_rows_and_for_itself():
     assert scores["grade_loss"] == pytest.approx(by_row.mean(), rel=1e-5)
 
 
+@pytest.mark.parametrize("size", [None, 3])
+@pytest.mark.parametrize("loss", ["categorical_crossentropy", "binary_crossentropy"])
+def test_groups_of_one_size_need_no_padding_and_weigh_each_row(size, loss):
+    parts = dense(1, "sigmoid"), sequences.flat_scores
+    creator = stack(*parts, shape=(size, 1), dtype="float32", loss=lambda: loss)
+    x, y = np.sin(np.arange(18.0)), np.arange(18) % 5 % 2
+    est = estimator(creator)
+    plain = plain_twin(est, creator)
+    table = pd.DataFrame({"features": x, "label": y, "query": np.arange(18) // 3})
+    est.fit(table, group_col="query", class_weight={1: 4}, verbose=0)
+    x, y, weights = x.reshape(6, 3, 1), y.reshape(6, 3), np.where(y, 4, 1).reshape(6, 3)
+    if loss == "binary_crossentropy":
+        plain.compile(keras.optimizers.SGD(0.1), lambda y, p: keras.ops.binary_crossentropy(y, p))
+    else:
+        weights = weights.mean(axis=1)
+    plain.fit(x, y, sample_weight=weights, verbose=0)
+    assert_same_weights(est, plain)
+
+
 SALES = sequences.sales().assign(trend=lambda rows: np.where(rows.sold > 0.5, "up", "down"))
 WINDOW = {"shape": (4, 2), "dtype": "float32"}
 

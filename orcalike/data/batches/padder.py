@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from orcalike.data.batches.row_lengths import in_few_sizes
 from orcalike.data.batches.tensors import ragged_spec, tensor_spec, to_ragged, to_tensor
 from orcalike.data.columns.flat_values import as_one_array
 from orcalike.data.columns.mapping import Binding, ColumnMapping
@@ -65,11 +66,9 @@ class Padder:
         return tensors, np.stack(longest, axis=1)
 
     def in_few_sizes(self, lengths: np.ndarray) -> np.ndarray:
-        """For XLA, which compiles the step anew for each shape."""
         if not self.binding.ignores_padding:
             return lengths
-        longest = np.maximum(lengths, [one.shape[0] for one in self._uneven])
-        return np.minimum(2 ** np.ceil(np.log2(lengths)), longest)
+        return in_few_sizes(lengths, [one.shape[0] for one in self._uneven])
 
     def padded(self, data: tuple[list[Any], Any]) -> tuple[Any, ...]:
         """Returns `(x, y, sample_weight)`, and masks like `y` as a fourth if labels are padded."""

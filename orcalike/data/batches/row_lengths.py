@@ -3,6 +3,7 @@
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import ArrayLike
 
 from orcalike.data.columns.flat_values import as_one_array
 from orcalike.data.columns.mapping import Binding, ColumnMapping
@@ -45,6 +46,12 @@ def _sized_inputs(binding: Binding) -> dict[int, ColumnMapping]:
 def has_longer_rows(binding: Binding) -> bool:
     """Whether some row would be padded further than alone, if it met another in a batch."""
     return any(x.is_uneven and x.shape[0] > x.least_length for x in _inputs(binding).values())
+
+
+def in_few_sizes(lengths: np.ndarray, longest: ArrayLike) -> np.ndarray:
+    """For XLA, which compiles anew for each shape. A model may take nothing above `longest`."""
+    powers = 2 ** np.ceil(np.log2(lengths)).astype(lengths.dtype)
+    return np.minimum(powers, np.maximum(lengths, longest))
 
 
 def by_length(lengths: np.ndarray) -> np.ndarray:

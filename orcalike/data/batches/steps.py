@@ -93,6 +93,7 @@ class BatchReader(Scanner, Protocol):
     """A feed, opened on one worker."""
 
     padder: Padder | None  # which makes a batch of `spec` from its data, if rows differ in length
+    has_listed_labels: bool  # whether their first axis counts the rows of a group or a window
     steps: int | None  # in one pass, where known
     even_rows: int | None  # of every batch but the last, where that is certain
     can_read_ahead: bool  # whether a pass may be started and dropped, with no effect on later ones

@@ -128,6 +128,8 @@ class TableReader:
         self._assembly = feed.table.assembly
         self._neighbours: dict[int, BatchPlan] = {}  # whose rows this worker takes as dummy rows
         self.padder = Padder.of(feed.table.binding)
+        mappings = feed.table.binding.mappings
+        self.has_listed_labels = any(one.row_spec for one in mappings if one.role == "label")
         self.scan_spec = scan_spec(feed.table.binding)
         self.spec = tensors.batch_spec(feed.table.binding)
         self.steps: int | None = feed.steps

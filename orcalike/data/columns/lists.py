@@ -162,8 +162,7 @@ def packed_groups(rows: Packed, binding: Binding, sizes: np.ndarray, keys: pa.Ar
         else:
             offsets = offsets_of(sizes * math.prod(row.shape))
             lists = pa.LargeListArray.from_arrays(offsets, values.flatten())
-            # A list of one size is marked too, or `class_weight` would take its labels for one-hot.
-            is_uneven = bool(sizes.min() < sizes.max() or mapping.fixed_length)
+            is_uneven = bool(sizes.min() < sizes.max())
             mapping = replace(mapping, padded=is_uneven, follows=mapping.spec.length_of)
             values, mapping = _within_max_size(lists, mapping, sizes, keys)
         arrays.append(values)

@@ -13,6 +13,7 @@ from orcalike.driver.models.store import ModelStore
 from orcalike.errors import ArgumentError, ModelError, warn
 from orcalike.model.running.masking import ignores_padding, reads_padding_of_texts
 from orcalike.utils.checks import listing, suggestion
+from orcalike.utils.nests import leaves
 
 _MUCH_PADDING = 20  # times a row's own values, at 4 bytes each
 _HOW_TO_MASK = "Use `Embedding(mask_zero=True)` or `Masking`, before layers that support masks."
@@ -37,8 +38,12 @@ def paddings_of(store: ModelStore) -> dict[str, Padding]:
     return by_tensor | given
 
 
-def check_paddings_are_used(binding: Binding, store: ModelStore, group_col: str | None) -> None:
+def check_paddings_are_used(
+    binding: Binding, store: ModelStore, group_col: str | None, *, is_of_arrays: bool
+) -> None:
+    """Arrays are padded like the columns of the last table."""
     names = [name for one in binding.mappings for name in (*one.columns, one.spec.name)]
+    names += leaves([store.remembered.features, store.remembered.labels]) * is_of_arrays
     for name in store.rules.paddings.keys() - {*names, group_col}:
         columns = [name for one in binding.mappings for name in one.columns]
         raise ArgumentError(

@@ -327,7 +327,9 @@ class Inputs:
         if window and not lists:
             examples.refuse_rows_as_windows(source, conversion, binding, window, argument)
         if self.trains and argument == "data":
-            padding.check_paddings_are_used(binding, self.store, group)
+            padding.check_paddings_are_used(
+                binding, self.store, group, is_of_arrays=own is not None
+            )
         if source.windowing is None:
             binding = padding.with_paddings(binding, self.store, group)
         elif self.store.rules.paddings:

@@ -51,6 +51,7 @@ class CreatorReader(abc.ABC):
     """A data creator's batches on one worker."""
 
     padder: Padder | None = None
+    has_listed_labels = False
     even_rows: int | None = None
     can_read_ahead = False
     reads_together: bool
