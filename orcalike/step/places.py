@@ -151,6 +151,8 @@ class Places:
         output = tf.identity(output)
         if habit.axes > 1 and (mask is not None or own_mask is not None):
             notes[MASK] = _both(mask, own_mask, output, habit)
+        elif own_mask is not None and not habit.axes:  # a loss of one number may read it itself
+            notes[MASK] = own_mask
         annotate(output, notes)
         return labels, output, weights
 

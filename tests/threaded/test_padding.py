@@ -180,6 +180,18 @@ def test_a_loss_that_averages_the_tokens_itself_must_skip_the_padding():
             loss_with(loss)
 
 
+def test_a_loss_may_read_the_outputs_mask_itself():
+    def by_mask(y, p):
+        counted = keras.ops.cast(p._keras_mask, "float32")
+        each = keras.losses.sparse_categorical_crossentropy(y, p)
+        return keras.ops.sum(each * counted) / keras.ops.sum(counted)
+
+    ours = estimator(tagger(True, loss=lambda: by_mask), padding={"tags": Padding(value=0)})
+    options = {"batch_size": 7, "label_cols": "tags", "verbose": 0}
+    expected = estimator(tagger(True)).evaluate(TEXTS, **options)
+    assert_same_logs(ours.evaluate(TEXTS, **options), expected)
+
+
 def test_a_step_of_ones_own_gets_the_label_that_it_names():
     class Own(keras.Sequential):
         def test_step(self, data):

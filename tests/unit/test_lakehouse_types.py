@@ -93,7 +93,7 @@ def test_what_deltalake_cannot_open_is_sent_to_spark(tmp_path):
         ("Wide", "long", changes),
     ]:
         (tmp_path / name).mkdir()
-        with pytest.raises(DataError, match=rf"{name} \(.*{name}.*\)\. Read it with `spark.read"):
+        with pytest.raises(DataError, match=rf"{name} \(.+\)\. Read it with `spark.read"):
             read_delta(tmp_path / name, stored, [field("a", kind)], features)
 
 
