@@ -100,7 +100,8 @@ def test_parts_in_files_give_the_same_result_and_end_with_the_fit(
         return sum(one.path.startswith(str(tmp_path)) for one in psutil.Process().memory_maps())
 
     def on_epoch_end(epoch, logs):
-        (tmp_path / "seen").write_text(str(open_files()))
+        if not epoch:  # later, a worker that has failed may have closed its own
+            (tmp_path / "seen").write_text(str(open_files()))
         assert not (fails and epoch)
 
     data, options = classified_rows(500), {"validation_split": 0.3, "verbose": 0}

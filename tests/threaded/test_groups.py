@@ -15,10 +15,7 @@ from orcalike import Padding
 from orcalike.data.sources import in_memory
 from threaded.faults import fault
 
-pytestmark = [
-    pytest.mark.low_priority,
-    pytest.mark.filterwarnings("error::orcalike.OrcalikeWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("error::orcalike.OrcalikeWarning")
 
 ROWS = searches()
 COLUMNS = {"feature_cols": ["a", "b"], "label_cols": "grade", "group_col": "query", "verbose": 0}

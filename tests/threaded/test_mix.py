@@ -11,8 +11,6 @@ import orcalike
 from orcalike.datasets import mix
 from threaded.faults import fault
 
-pytestmark = pytest.mark.low_priority
-
 MANY = pd.DataFrame({"id": np.arange(60), "label": 0.0, "note": "only here"})
 FEW = pa.table({"id": pa.array(np.arange(60, 67), pa.int32()), "label": np.zeros(7)})
 

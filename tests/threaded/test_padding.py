@@ -14,7 +14,6 @@ import orcalike
 from orcalike import Padding
 from orcalike.data.batches.plans.bucketed import Bucketed, buckets_of
 from orcalike.step.function import StepFunction
-from threaded.faults import fault
 
 pytestmark = [
     pytest.mark.low_priority,
@@ -294,18 +293,6 @@ def test_a_text_vectorization_that_pads_for_an_unmasked_model_is_named():
         loss = est.evaluate(table, verbose=0)["loss"]
     x = tf.constant(table[["features"]].to_numpy())
     assert loss == pytest.approx(np.square(est.get_model()(x)).mean())
-
-
-@pytest.mark.parametrize("workers", [3, 9])
-def test_buckets_give_one_workers_result_also_after_a_failure(tmp_path, workers):
-    table = texts(61, 30)
-    options = {"epochs": 2, "batch_size": 6, "bucket_by_length": True, "verbose": 0}
-    one, several = estimator(sequences.masked, 1), estimator(sequences.masked, workers)
-    expected = one.fit(table, **options)
-    strike = fault("on_train_batch_begin", 15, tmp_path / "mark")
-    assert_same_logs(several.fit(table, callbacks=[strike], **options), expected)
-    assert_same_weights(several, one)
-    assert (tmp_path / "mark").exists()
 
 
 def test_empty_rows_named_tags_and_outputs_in_a_dict():

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+import sequences
 import tensorflow as tf
 from local.test_resume_creators import Job, shuffled
 from support import (
@@ -154,3 +155,15 @@ def test_a_finished_fit_is_known_again_by_other_workers_though_one_dies_while_it
     monkeypatch.setattr(eval_loop, "reread", dying_once)
     assert Job(tmp_path).start(workers=3).fit(shuffled) == history
     assert "retrying (failure 1 of 3)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("workers", [3, 9])
+def test_buckets_give_one_workers_result_also_after_a_failure(tmp_path, workers):
+    table = sequences.texts(61, 30)
+    options = {"epochs": 2, "batch_size": 6, "bucket_by_length": True, "verbose": 0}
+    one, several = estimator(sequences.masked, 1), estimator(sequences.masked, workers)
+    expected = one.fit(table, **options)
+    strike = fault("on_train_batch_begin", 15, tmp_path / "mark")
+    assert_same_logs(several.fit(table, callbacks=[strike], **options), expected)
+    assert_same_weights(several, one)
+    assert (tmp_path / "mark").exists()

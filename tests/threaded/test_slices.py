@@ -13,8 +13,6 @@ from orcalike.data.batches import runs
 from orcalike.data.sources import in_memory
 from threaded.faults import die, once
 
-pytestmark = pytest.mark.low_priority
-
 X, Y = classified_rows(90, classes=2)
 COUNTRIES = np.random.default_rng(0).choice(np.array(["se", "de", "fr", None]), 90)
 COUNTRIES[17] = "li"

@@ -16,10 +16,7 @@ from orcalike.data.batches import materialize
 from orcalike.datasets import windows
 from threaded.faults import fault
 
-pytestmark = [
-    pytest.mark.low_priority,
-    pytest.mark.filterwarnings("error::orcalike.OrcalikeWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("error::orcalike.OrcalikeWarning")
 
 SALES = sales()
 KEYS = {"time_col": "day", "series_col": "shop"}
