@@ -8,14 +8,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from orcalike.data.batches.sorted_rows import packed_with_keys
 from orcalike.data.batches.tensors import rows_at_once
-from orcalike.data.columns.flat_values import as_one_array, offsets_of, positions_within
-from orcalike.data.columns.lists import check_has_no_null, packed_groups, packed_rows
+from orcalike.data.columns.flat_values import as_one_array, positions_within
+from orcalike.data.columns.lists import packed_groups
 from orcalike.data.columns.mapping import ColumnMapping
 from orcalike.data.columns.packing import Packed
 from orcalike.data.columns.series import Windowing, check_steps, steps_of
 from orcalike.data.sources.base import NewColumns
-from orcalike.data.sources.sorting import run_lengths
+from orcalike.data.sources.sorting import equal_runs
 from orcalike.errors import DataError, ModelError
 from orcalike.inference.output_columns import output_types
 from orcalike.inference.predictor import Predictor
@@ -43,10 +44,8 @@ class GroupPredictor:
         if not table.num_rows:
             return of_rows.columns(table)
         rows, order = _sorted(table, predictor, [self.key])
-        keys = as_one_array(rows[0].columns[-1])
-        sizes = run_lengths(keys)
-        firsts = offsets_of(sizes)[:-1]
-        groups = packed_groups(rows, predictor.binding, sizes, keys.take(firsts))
+        keys, firsts, sizes = equal_runs(rows[0].columns[-1])
+        groups = packed_groups(rows, predictor.binding, sizes, keys)
         padding = next(one.padding for one in groups[1] if one.row_spec)
         assert padding is not None
         kept = np.minimum(sizes, padding.max_length or sizes.max())
@@ -103,8 +102,7 @@ class WindowPredictor:
         sizes = np.array([rows.num_rows])
         names = None
         if len(self.keys) > 1:
-            sizes = run_lengths(rows.columns[-2])
-            names = as_one_array(rows.columns[-2]).take(offsets_of(sizes)[:-1])
+            names, _, sizes = equal_runs(rows.columns[-2])
         check_steps(steps_of(as_one_array(rows.columns[-1]), sizes), names, self.windowing)
         return sizes
 
@@ -130,13 +128,9 @@ def _sorted(
     table: pa.Table, predictor: Predictor, keys: list[ColumnMapping]
 ) -> tuple[Packed, np.ndarray]:
     """The packed rows in the order of their keys, which are the last columns, and that order."""
-    if predictor.transform is not None:
-        parts = predictor.transform.applied_in_slices(table)
-        table = pa.concat_tables(parts, promote_options="permissive")
-    rows, mappings = packed_rows(table, predictor.binding.with_keys(keys))
+    binding = predictor.binding.with_keys(keys)
+    rows, mappings = packed_with_keys(table, predictor.transform, binding, len(keys))
     names = rows.column_names[-len(keys) :]
-    for name, key in zip(names, keys, strict=True):
-        check_has_no_null(rows[name], key.spec.name)
     order = pc.sort_indices(rows, [(name, "ascending") for name in names]).to_numpy()
     return (rows.take(order), mappings), order.astype(np.int64)
 

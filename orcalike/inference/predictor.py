@@ -163,8 +163,9 @@ class Predictor:
         binding = self._padded(rows[1])
         model, functions = _model(self)
         (spec,) = batch_spec(binding)
-        if repr(spec) not in functions:
-            functions[repr(spec)] = prediction_function(model, spec, self.outputs)
+        key = repr(spec)
+        if key not in functions:
+            functions[key] = prediction_function(model, spec, self.outputs)
         order = []
         results = []
         options = {"in_order": self.is_stateful, "with_xla": bool(model.jit_compile)}
@@ -172,7 +173,7 @@ class Predictor:
         with tf.device(None if self.has_gpu() else CPU):
             for numbers, x in batches_of(packed, binding, self.batch_size, **options):
                 order.append(numbers)
-                results.append(functions[repr(spec)](x, len(numbers)))
+                results.append(functions[key](x, len(numbers)))
         joined = join_predictions(results)
         arrays = leaves(joined)
         scored = np.concatenate(order)

@@ -63,13 +63,23 @@ def materialize(
         table = _manifest(reads, reports, binding, store, argument)
         yield replace(table, transform=source.transform, is_in_files=True)
         return
+    with (
+        open_blocks(source, binding, store, argument) as blocks,
+        stored(blocks, packer, binding, store, argument) as table,
+    ):
+        yield replace(table, transform=source.transform)
+
+
+@contextlib.contextmanager
+def open_blocks(
+    source: TableSource, binding: Binding, store: BlockStore, argument: str
+) -> Iterator[Iterator[Block]]:
     with contextlib.ExitStack() as stack:
         with explaining_task_failures(f"reading `{argument}`"):
             blocks = stack.enter_context(source.blocks(binding.columns, store))
         if isinstance(blocks, Generator):  # stops Ray Data when a row is refused
             stack.callback(blocks.close)
-        table = stack.enter_context(stored(blocks, packer, binding, store, argument))
-        yield replace(table, transform=source.transform)
+        yield blocks
 
 
 @contextlib.contextmanager

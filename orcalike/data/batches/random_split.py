@@ -6,6 +6,7 @@ bucket's task alone, and its flag comes back the same way.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,9 +27,9 @@ _CACHED_ROWS = 2**16  # whose hashes stay in the processor's cache
 
 def drawn_flags(table: Manifest, store: BlockStore, fraction: float, seed: int) -> list[Ref]:
     """For each section of the table, a bit for each row."""
-    hash_rows = functools.partial(_hashes, _weight_columns(table))
+    hash_rows: Callable[[pa.Table], np.ndarray] = functools.partial(_hashes, _weight_columns(table))
     if table.binding.mappings[-1].role == "key":  # of a group, whose rows may come in any order
-        hash_rows = functools.partial(_hashes, [], only_last=True)
+        hash_rows = _key_hashes
     buckets = -(-table.rows // _BUCKET_ROWS)
     orders = []
     by_section = []
@@ -58,11 +59,15 @@ def _weight_columns(table: Manifest) -> list[str]:
     return [name for name in names if name not in taken]
 
 
-def _hashes(weights: list[str], block: pa.Table, *, only_last: bool = False) -> np.ndarray:
+def _hashes(weights: list[str], block: pa.Table) -> np.ndarray:
     """A row with each row's hash. With weights, a second one has the hashes of those."""
     if not weights:
-        return row_hashes(block.select(block.column_names[-1:]) if only_last else block)[None]
+        return row_hashes(block)[None]
     return np.stack([row_hashes(block.drop_columns(weights)), row_hashes(block.select(weights))])
+
+
+def _key_hashes(block: pa.Table) -> np.ndarray:
+    return _hashes([], block.select(block.column_names[-1:]))
 
 
 def _into_buckets(buckets: int, *of_tasks: list[np.ndarray]) -> list[np.ndarray]:

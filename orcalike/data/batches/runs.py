@@ -22,10 +22,8 @@ from orcalike.data.batches.plans.in_runs import steps_of_runs
 from orcalike.data.batches.row_lengths import padded_lengths_of
 from orcalike.data.batches.windows import Windows
 from orcalike.data.blocks import Block, BlockStore
-from orcalike.data.columns.flat_values import as_one_array, offsets_of
-from orcalike.data.columns.mapping import ColumnMapping
-from orcalike.data.columns.pack_task import as_it_is, copied
-from orcalike.data.columns.packing import Packed
+from orcalike.data.columns.flat_values import as_one_array
+from orcalike.data.columns.pack_task import copied, first_columns
 from orcalike.data.sources import sorting
 from orcalike.errors import DataError
 
@@ -78,7 +76,7 @@ def in_runs(
         blocks = store.sorted(blocks, [_RUN, sorting.ROW_NUMBER])
     binding = table.binding.without_keys()
     columns = len(binding.mappings) if table.transform is None else like.num_columns
-    packer = functools.partial(_first_columns, list(binding.mappings), columns)
+    packer = functools.partial(first_columns, list(binding.mappings), columns)
     with stored(iter(blocks), packer, binding, store, argument) as result:
         blocks.clear()
         result = replace(result, binding=binding, transform=table.transform)
@@ -88,9 +86,9 @@ def in_runs(
 def slices_of(runs: Runs, batch_size: int) -> tuple[pa.Array, np.ndarray, np.ndarray]:
     """Each slice's value, its rows, and the step after its last."""
     assert runs.slices is not None
-    firsts = offsets_of(sorting.run_lengths(runs.slices))[:-1]
+    values, firsts, _ = sorting.equal_runs(runs.slices)
     ends = np.add.reduceat(steps_of_runs(runs.rows, batch_size), firsts).cumsum()
-    return runs.slices.take(firsts), np.add.reduceat(runs.rows, firsts), ends
+    return values, np.add.reduceat(runs.rows, firsts), ends
 
 
 def _check_count(slices: int) -> None:
@@ -151,7 +149,3 @@ def _keyed(settings: tuple[_Keys, pa.Table, pa.Table, bool], entry: Entry, first
         codes = pc.dictionary_encode(pa.array(codes)).indices.to_numpy().astype(np.int64)
     block = joined([like, block], packed=is_packed).slice(len(like))
     return sorting.numbered(block.append_column(_RUN, pa.array(codes[len(runs) :])), first)
-
-
-def _first_columns(mappings: list[ColumnMapping], count: int, rows: pa.Table) -> Packed:
-    return as_it_is(mappings, rows.select(range(count)))

@@ -1,11 +1,15 @@
 """How the places of a batch are divided among the workers."""
 
+from typing import TypeVar
+
 import numpy as np
 
 Shares = tuple[int, ...]  # each worker's rows of one batch, by rank
 
+_Rows = TypeVar("_Rows", int, np.ndarray)
 
-def share_of(batch_rows: int, rank: int, workers: int) -> tuple[int, int]:
+
+def share_of(batch_rows: _Rows, rank: int, workers: int) -> tuple[_Rows, _Rows]:
     """The places of a batch that a worker serves. Shares differ by one row at most."""
     return -(-rank * batch_rows // workers), -(-(rank + 1) * batch_rows // workers)
 

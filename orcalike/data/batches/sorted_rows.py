@@ -2,20 +2,20 @@
 
 import contextlib
 import functools
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from orcalike.cluster.failures import explaining_task_failures
 from orcalike.data.batches.manifest import Manifest
-from orcalike.data.batches.materialize import stored
+from orcalike.data.batches.materialize import open_blocks, stored
 from orcalike.data.blocks import Block, BlockStore
 from orcalike.data.columns.binding import no_rows
-from orcalike.data.columns.flat_values import as_one_array, offsets_of
 from orcalike.data.columns.lists import check_has_no_null, packed_groups, packed_rows
 from orcalike.data.columns.mapping import Binding, ColumnMapping, merged_mappings
 from orcalike.data.columns.pack_task import as_arrow, as_it_is
+from orcalike.data.columns.packing import Packed
 from orcalike.data.sources import sorting
 from orcalike.data.sources.base import TableSource
 from orcalike.data.sources.transform import Transform
@@ -27,11 +27,8 @@ def sorted_rows(
     source: TableSource, binding: Binding, keys: int, store: BlockStore, argument: str
 ) -> Iterator[tuple[list[Block], list[ColumnMapping]]]:
     """The last so many mappings are the keys. A transform is applied once, on the way."""
-    with contextlib.ExitStack() as stack:
+    with open_blocks(source, binding, store, argument) as blocks:
         with explaining_task_failures(f"reading `{argument}`"):
-            blocks = stack.enter_context(source.blocks(binding.columns, store))
-            if isinstance(blocks, Generator):  # stops Ray Data when a row is refused
-                stack.callback(blocks.close)
             packed, mappings = _packed_blocks(blocks, source.transform, binding, keys, store)
         if not packed:
             raise no_rows(argument)
@@ -62,14 +59,21 @@ def _packed_blocks(
 def _pack(
     block: Any, transform: Transform | None, binding: Binding, keys: int, first_row: int
 ) -> list[Any]:
-    table = as_arrow(block)
+    packed, mappings = packed_with_keys(as_arrow(block), transform, binding, keys)
+    packed = sorting.numbered(packed, first_row)
+    return [packed, (packed.num_rows, packed.nbytes, mappings)]
+
+
+def packed_with_keys(
+    table: pa.Table, transform: Transform | None, binding: Binding, keys: int
+) -> Packed:
+    """Single rows after the transform. The last so many columns are keys, which have no null."""
     if transform is not None:
         table = pa.concat_tables(transform.applied_in_slices(table), promote_options="permissive")
     packed, mappings = packed_rows(table, binding)
     for column, mapping in zip(packed.columns[-keys:], mappings[-keys:], strict=True):
         check_has_no_null(column, mapping.spec.name)
-    packed = sorting.numbered(packed, first_row)
-    return [packed, (packed.num_rows, packed.nbytes, mappings)]
+    return packed, mappings
 
 
 @contextlib.contextmanager
@@ -108,7 +112,6 @@ def _results_of(tasks: list[list[Ref]]) -> tuple[list[Block], list[ColumnMapping
 def _as_groups(
     rows: pa.Table, key: str, mappings: Sequence[ColumnMapping], binding: Binding
 ) -> list[Any]:
-    sizes = sorting.run_lengths(rows[key])
-    keys = as_one_array(rows[key]).take(offsets_of(sizes)[:-1])
+    keys, _, sizes = sorting.equal_runs(rows[key])
     groups, seen = packed_groups((rows, list(mappings)), binding, sizes, keys)
     return [groups, (groups.num_rows, groups.nbytes, seen)]

@@ -167,7 +167,8 @@ class TableReader:
     def read(self, pass_number: int, first_step: int) -> Iterator[StepBlock]:
         plan = self._plan
         assert plan is not None, "`get_ready` comes first"
-        at_once = self._steps_at_once
+        batch_rows = min(self._feed.batch_size, self._table.rows)
+        at_once = max(STEP_BLOCK_BYTES // self._step_bytes(batch_rows), 1)
         for span in plan.spans(first_step):
             for start in range(0, len(span), at_once):
                 yield self._block(plan, pass_number, span[start : start + at_once])
@@ -204,11 +205,6 @@ class TableReader:
         table = self._table
         row_bytes = max(table.bytes_of(1), tensors.tensor_bytes(table.binding), _LEAST_ROW_BYTES)
         return -(-batch_rows // self._workers) * row_bytes
-
-    @property
-    def _steps_at_once(self) -> int:
-        batch_rows = min(self._feed.batch_size, self._table.rows)
-        return max(STEP_BLOCK_BYTES // self._step_bytes(batch_rows), 1)
 
     def _buckets_of(self, part: Part) -> np.ndarray:
         """A mixture's draws and a transform's rows count as they are in the first pass."""

@@ -19,11 +19,10 @@ from orcalike.data.blocks import Block, BlockStore
 from orcalike.data.columns.flat_values import as_one_array, offsets_of
 from orcalike.data.columns.lists import check_constant
 from orcalike.data.columns.mapping import Binding, ColumnMapping
-from orcalike.data.columns.pack_task import as_it_is
-from orcalike.data.columns.packing import Packed
+from orcalike.data.columns.pack_task import first_columns
 from orcalike.data.columns.series import Windowing, check_steps, steps_of
 from orcalike.data.sources.base import TableSource
-from orcalike.data.sources.sorting import run_lengths
+from orcalike.data.sources.sorting import equal_runs
 from orcalike.errors import DataError, warn
 from orcalike.utils.checks import counted
 
@@ -84,10 +83,9 @@ class Windows(Assembly):
         assert self.slices is not None
         order = pa.table({"value": self.slices, "series": np.arange(len(self.counts))})
         series = order.filter(self.counts > 0).sort_by("value")["series"].to_numpy()
-        values = self.slices.take(series)
-        firsts = offsets_of(run_lengths(values))[:-1]
+        values, firsts, _ = equal_runs(self.slices.take(series))
         windows = replace(self, first_rows=self.first_rows[series], counts=self.counts[series])
-        return windows.table(), values.take(firsts), np.add.reduceat(windows.counts, firsts)
+        return windows.table(), values, np.add.reduceat(windows.counts, firsts)
 
     @functools.cached_property
     def _first_numbers(self) -> np.ndarray:
@@ -112,7 +110,7 @@ def materialize_windows(
             sizes, slices = _series_in(blocks, mappings, len(keys), windowing, store)
         binding = binding.without_keys()
         mappings = mappings[: len(binding.mappings)]
-        packer = functools.partial(_without_keys, mappings)
+        packer = functools.partial(first_columns, mappings, len(mappings))
         table = stack.enter_context(stored(iter(blocks), packer, binding, store, argument))
         blocks.clear()
         yield Windows(
@@ -123,10 +121,6 @@ def materialize_windows(
             counts=_counts(sizes, windowing, argument),
             slices=slices,
         ).table()
-
-
-def _without_keys(mappings: list[ColumnMapping], rows: pa.Table) -> Packed:
-    return as_it_is(mappings, rows.select(range(len(mappings))))
 
 
 def _counts(sizes: np.ndarray, windowing: Windowing, argument: str) -> np.ndarray:
@@ -160,14 +154,13 @@ def _series_in(
     ]
     runs, steps = zip(*(task.get() for task in tasks), strict=True)
     all_runs = pa.concat_tables(runs)
-    each = run_lengths(all_runs["series"])
-    firsts = offsets_of(each)[:-1]
+    values, firsts, each = equal_runs(all_runs["series"])
     first_runs = offsets_of(np.array([len(table) for table in runs]))
     numbers = np.concatenate(
         [x["run"].to_numpy() + n for x, n in zip(steps, first_runs, strict=False)]
     )
     series = np.arange(len(each)).repeat(each)[numbers]
-    names = as_one_array(all_runs["series"]).take(firsts) if windowing.series_col else None
+    names = values if windowing.series_col else None
     check_steps(pa.concat_tables(steps).set_column(0, "run", pa.array(series)), names, windowing)
     slices = None
     if "slice" in all_runs.column_names:
@@ -182,14 +175,13 @@ def _survey(
     rows = block if before is None else pa.concat_tables([before[-1:], block])
     time = len(mappings) - 1
     series = as_one_array(rows.column(time - 1)) if keys > 1 else pa.repeat(0, len(rows))
-    sizes = run_lengths(series)
-    firsts = offsets_of(sizes)[:-1]
+    names, firsts, sizes = equal_runs(series)
     own_sizes = sizes.copy()
     own_sizes[0] -= before is not None
-    runs = {"series": series.take(firsts), "rows": own_sizes}
+    runs = {"series": names, "rows": own_sizes}
     by = len(mappings) - keys - 1
     if mappings[by].role == "key":
         values = as_one_array(rows.column(by))
-        check_constant(values, mappings[by], sizes, runs["series"], "series")
+        check_constant(values, mappings[by], sizes, names, "series")
         runs["slice"] = values.take(firsts)
     return pa.table(runs), steps_of(as_one_array(rows.column(time)), sizes)

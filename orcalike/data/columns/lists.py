@@ -176,14 +176,11 @@ def check_constant(
     hashes = row_hashes(pa.table({"values": values}))
     for row in np.flatnonzero(hashes != hashes[offsets_of(sizes)[:-1]].repeat(sizes))[:1]:
         key = keys[int(np.searchsorted(np.cumsum(sizes), row, side="right"))].as_py()
-        raise not_constant(mapping, f"{noun} {key!r}")
-
-
-def not_constant(mapping: ColumnMapping, where: str) -> DataError:
-    return DataError(
-        f"{mapping.subject} has different values within the {where}, but {mapping.spec.name!r} "
-        "takes one for all of its rows. Give them the same value, or use another column."
-    )
+        raise DataError(
+            f"{mapping.subject} has different values within the {noun} {key!r}, but "
+            f"{mapping.spec.name!r} takes one for all of its rows. Give them the same value, or "
+            "use another column."
+        )
 
 
 def _shaped(mapping: ColumnMapping, row: ColumnMapping, length: int) -> ColumnMapping:

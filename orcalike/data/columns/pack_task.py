@@ -38,6 +38,11 @@ def as_it_is(mappings: list[ColumnMapping], table: pa.Table) -> Packed:
     return copied(table), mappings  # a slice would be stored with its whole
 
 
+def first_columns(mappings: list[ColumnMapping], count: int, table: pa.Table) -> Packed:
+    """Leaves out the columns by which the rows were sorted."""
+    return as_it_is(mappings, table.select(range(count)))
+
+
 def copied(table: pa.Table) -> pa.Table:
     return table.take(np.arange(table.num_rows))
 

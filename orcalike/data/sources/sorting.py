@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orcalike.data.blocks import Block
-from orcalike.data.columns.flat_values import as_one_array
+from orcalike.data.columns.flat_values import as_one_array, offsets_of
 from orcalike.utils.references import Ref
 
 # Rows of equal keys stay in the table's order, so that the result is the same on every engine.
@@ -36,8 +36,16 @@ def _with_measures(function: Callable[..., pa.Table], *arguments: Any) -> list[A
     return [table, (table.num_rows, table.nbytes)]
 
 
-def run_lengths(keys: pa.Array | pa.ChunkedArray) -> np.ndarray:
-    """Of the runs of equal values. A null is equal to a null."""
+def equal_runs(keys: pa.Array | pa.ChunkedArray) -> tuple[pa.Array, np.ndarray, np.ndarray]:
+    """The value, the first row and the number of rows of each run of equal keys."""
+    values = as_one_array(keys)
+    sizes = _run_lengths(values)
+    firsts = offsets_of(sizes)[:-1]
+    return values.take(firsts), firsts, sizes
+
+
+def _run_lengths(keys: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """A null is equal to a null."""
     codes = pc.dictionary_encode(as_one_array(keys), null_encoding="encode").indices.to_numpy()
     return np.diff(np.flatnonzero(np.diff(codes, prepend=-1)), append=len(codes))
 
@@ -64,6 +72,6 @@ def _first_and_last(table: pa.Table, key: str) -> tuple[Any, Any]:
 
 
 def _own_keys(key: str, goes_on: bool, table: pa.Table, *following: pa.Table) -> pa.Table:
-    own = table.slice(run_lengths(table[key])[0]) if goes_on else table
-    rests = [other.slice(0, run_lengths(other[key])[0]) for other in following]
+    own = table.slice(_run_lengths(table[key])[0]) if goes_on else table
+    rests = [other.slice(0, _run_lengths(other[key])[0]) for other in following]
     return pa.concat_tables([own, *rests], promote_options="permissive")

@@ -87,10 +87,12 @@ class TransformedSource(TableSource):
         return self.raw.names
 
     def parts(self) -> list[TableSource]:
-        parts = [copy.copy(self) for _ in self.raw.parts()]
-        for part, raw in zip(parts, self.raw.parts(), strict=True):
+        parts: list[TableSource] = []
+        for raw in self.raw.parts():
+            part = copy.copy(self)
             part.raw = raw
-        return list(parts)
+            parts.append(part)
+        return parts
 
     def head(self, columns: Sequence[str], rows: int) -> pa.Table:
         if self.transform.makes.isdisjoint(columns) and rows > _TRIAL_ROWS:

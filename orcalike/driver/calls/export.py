@@ -40,7 +40,8 @@ def export_model(store: ModelStore, path: locations.Location) -> None:
     remembered = store.remembered
     check_has_outputs(signature.outputs)
     columns = remembered.features or {spec.name: [spec.name] for spec in signature.inputs.items}
-    binding = _binding_of(store, columns)
+    listed = listed_inputs(store)
+    binding = _binding_of(store, columns, listed)
     outputs = outputs_along(signature.outputs, fixed_lengths(binding))
     serving = Serving(
         model=model,
@@ -49,7 +50,7 @@ def export_model(store: ModelStore, path: locations.Location) -> None:
         column_shapes={name: tuple(shape) for name, shape in remembered.column_shapes.items()},
         other_columns=leaves(remembered.labels),
         padded={one.spec.name: one for one in binding.mappings if one.varies},
-        listed=listed_inputs(store),
+        listed=listed,
         fills=store.rules.fills,
         classes=classes_by_output(store.rules.classes, signature),
     )
@@ -76,11 +77,10 @@ def export_model(store: ModelStore, path: locations.Location) -> None:
         )
 
 
-def _binding_of(store: ModelStore, columns: dict[str, list[str]]) -> Binding:
+def _binding_of(store: ModelStore, columns: dict[str, list[str]], listed: list[str]) -> Binding:
     """How the fit has padded each input."""
     remembered = store.remembered
     signature = store.signature()
-    listed = listed_inputs(store)
     mappings = (
         ColumnMapping(
             role="input",

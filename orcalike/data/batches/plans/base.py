@@ -35,8 +35,7 @@ class BatchPlan(abc.ABC):
 
     def spans(self, first_step: int) -> Iterator[range]:
         """The steps from this one on, in stretches that have the same shares."""
-        last = self.steps - 1
-        yield from filter(None, (range(first_step, last), range(max(first_step, last), last + 1)))
+        return spans_between(first_step, self.steps)
 
     def shares(self, pass_number: int, step: int) -> Shares:
         return even_shares(min(self.batch_size, self.rows - step * self.batch_size), self.workers)
@@ -47,3 +46,8 @@ class BatchPlan(abc.ABC):
 
     def _places(self, batch_rows: int) -> range:
         return range(*share_of(batch_rows, self.rank, self.workers))
+
+
+def spans_between(start: int, stop: int) -> Iterator[range]:
+    """The last step stands alone, because its batch may be short."""
+    return filter(None, (range(start, stop - 1), range(max(start, stop - 1), stop)))

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from orcalike.data.batches.plans.base import BatchPlan
+from orcalike.data.batches.plans.base import BatchPlan, spans_between
 from orcalike.data.batches.plans.parts import Part
-from orcalike.data.batches.shares import Shares, even_shares
+from orcalike.data.batches.shares import Shares, even_shares, share_of
 from orcalike.data.columns.flat_values import offsets_of
 
 
@@ -28,11 +28,7 @@ class InRuns(BatchPlan):
 
     def spans(self, first_step: int) -> Iterator[range]:
         for start, stop in zip(self._first_steps.tolist(), self._first_steps[1:], strict=False):
-            spans = (
-                range(max(start, first_step), stop - 1),
-                range(max(stop - 1, first_step), stop),
-            )
-            yield from filter(None, spans)
+            yield from spans_between(max(start, first_step), stop)
 
     def shares(self, pass_number: int, step: int) -> Shares:
         return even_shares(self._rows_of(step)[1], self.workers)
@@ -48,7 +44,7 @@ class InRuns(BatchPlan):
         full_steps = np.diff(self._first_steps) - 1
         last_rows = self.runs - full_steps * size
         rows = np.concatenate([np.full_like(last_rows, size), last_rows])
-        start, stop = (-(-rank * rows // self.workers) for rank in (self.rank, self.rank + 1))
+        start, stop = share_of(rows, self.rank, self.workers)
         first_rows = self._first_rows[:-1]
         return Part(
             first_row=np.concatenate([first_rows, first_rows + full_steps * size]) + start,
