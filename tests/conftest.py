@@ -1,7 +1,9 @@
 import gc
 import os
+import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import settings
 
@@ -23,6 +25,16 @@ def pytest_configure():
 
 def pytest_collection_finish():
     gc.freeze()  # so that collections need not go through all of TensorFlow
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Keras and an estimator without a `seed` draw theirs from here. No test may pass by luck."""
+    random.seed(item.nodeid)
+    np.random.seed(random.getrandbits(32))
+
+
+pytest_runtest_call = pytest_runtest_setup  # or it would matter which fixtures were already there
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-_FEWER_COLLECTIONS = "import gc; gc.set_threshold(100_000)\n"  # as in conftest.py
+_AS_IN_CONFTEST = "import gc, random; gc.set_threshold(100_000); random.seed({})\n"
 
 # A command prefix that gives a program a network, mounts and processes of its own.
 NAMESPACES = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
@@ -47,7 +48,7 @@ def run_program(tmp_path):
 
     def run(source, timeout=280, wrapper=(), **environment):
         script = tmp_path / "program.py"
-        script.write_text(_FEWER_COLLECTIONS + textwrap.dedent(source))
+        script.write_text(_AS_IN_CONFTEST.format(random.getrandbits(32)) + textwrap.dedent(source))
         environment = {
             **os.environ,
             "ORCALIKE_TEST_MARK": mark,

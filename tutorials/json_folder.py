@@ -55,7 +55,9 @@ def main(folder="outputs/traces"):
     write_traces(Path(folder))
     paths = FileDataset.from_files(f"{folder}/*.json").paths
     train, test = (FileDataset.from_files(part, decode) for part in (paths[:-4], paths[-4:]))
-    est = orcalike.Estimator.from_keras(model_creator, num_workers=2, classes=["sound", "faulty"])
+    est = orcalike.Estimator.from_keras(
+        model_creator, num_workers=2, classes=["sound", "faulty"], seed=0
+    )
     est.fit(train, epochs=5, batch_size=64)
     return est.evaluate(test)["accuracy"]
 
