@@ -82,8 +82,11 @@ class BlockStore(abc.ABC):
         """Has Spark compute the DataFrame once."""
 
     @abc.abstractmethod
-    def sorted(self, blocks: Sequence[Block], keys: Sequence[str]) -> list[Block]:
-        """The rows of these Arrow tables in the order of the keys, which no two rows share."""
+    def sorted(self, blocks: Sequence[Block], keys: Sequence[str]) -> Iterator[Block]:
+        """The rows of these `numbered` tables in the order of the keys, and then of the numbers.
+
+        The result need not have the numbers.
+        """
 
     def submit_on(self, function: Callable[..., Any], calls: list[OnNode]) -> list[Ref]:
         """Starts a task for each call, which gets its node's blocks for itself."""

@@ -19,6 +19,8 @@ from support import (
 
 import orcalike
 from orcalike.cluster.failures import explaining_task_failures
+from orcalike.data.blocks import Block
+from orcalike.data.sources.sorting import numbered
 
 X, Y = classified_rows(30)
 OPTIONS = {"batch_size": 10, "verbose": 0}
@@ -44,6 +46,14 @@ class RuntimeContract:
         found = [block.ref.get() for block in blocks if block.rows]
         assert [len(table) for table in found] == [block.rows for block in blocks if block.rows]
         assert pa.concat_tables(found) == pa.concat_tables(tables)
+
+    def test_sorting_keeps_the_order_of_rows_with_equal_keys(self, store):
+        number, letter = np.random.default_rng(0).integers(3, size=(2, 900))
+        table = pa.table({"a": number, "b": np.array(list("xyz"))[letter], "row": np.arange(900)})
+        parts = [numbered(table[first : first + 300], first) for first in (0, 300, 600)]
+        blocks = [Block(store.put(part), len(part), part.nbytes) for part in parts]
+        found = pa.concat_tables(block.ref.get() for block in store.sorted(blocks, ["a", "b"]))
+        assert found.select(table.column_names) == table.take(np.lexsort([letter, number]))
 
     def test_it_trains_as_keras_does_and_goes_on_after_a_shutdown(self, workers):
         est, plain = assert_like_keras(classifier, (X, Y), workers)

@@ -50,7 +50,11 @@ class Assembly(abc.ABC):
         """The examples for these `row_numbers`. `read` gives any rows within their spans."""
 
     def take(self, numbers: np.ndarray | range, pass_number: int = 0) -> pa.Table:
-        return self.assembled(self._read, self.row_numbers(np.asarray(numbers), pass_number))
+        rows = self.row_numbers(np.asarray(numbers), pass_number)
+        if self.held is None:
+            return self.assembled(self._read, rows)
+        # The copy has whole spans, so an example's other rows are as far from these as they were.
+        return self.assembled(functools.partial(take, self.stored), self.held.positions(rows))
 
     def kept(self, part: Part, keep: Callable[[Manifest, Part], Manifest | None]) -> Self:
         """An assembly of these examples alone, from a copy of their rows."""
@@ -77,8 +81,6 @@ class Assembly(abc.ABC):
         )
 
     def _read(self, rows: np.ndarray) -> pa.Table:
-        if self.held is not None:
-            return take(self.stored, self.held.positions(rows))
         first = rows.min()
         stop = rows.max() + 1
         if stop - first < len(rows):  # so that a row that many examples share is fetched once

@@ -27,7 +27,7 @@ _Wanted = tuple[Entry, np.ndarray]  # a block, and some rows by their number in 
 
 
 def take(table: Manifest, row_numbers: np.ndarray) -> pa.Table:
-    """Copies these rows out, in this order."""
+    """These rows, in this order."""
     if len(table.entries) == 1:
         return next(_fetched(table, [(table.entries[0], row_numbers)]))
     homes = np.searchsorted(table.offsets, row_numbers, side="right") - 1
@@ -86,4 +86,11 @@ def _from_node(locality: Locality, node: str, request: list[_Wanted]) -> list[pa
 
 
 def _rows_of(request: list[_Wanted]) -> list[pa.Table]:
-    return [entry.load().take(rows) for entry, rows in request]
+    return [_from_block(entry, rows) for entry, rows in request]
+
+
+def _from_block(entry: Entry, rows: np.ndarray) -> pa.Table:
+    """A whole block needs no copy, unless a node's store has lent it."""
+    if entry.node is None and len(rows) == entry.rows and (np.diff(rows) == 1).all():
+        return entry.load()
+    return entry.load().take(rows)

@@ -73,12 +73,12 @@ def in_runs(
             Block(task, entry.rows, table.bytes_of(entry.rows))
             for task, entry in zip(store.submit_on(_keyed, calls), table.entries, strict=True)
         ]
-        blocks = store.sorted(blocks, [_RUN, sorting.ROW_NUMBER])
+        in_order = store.sorted(blocks, [_RUN])
+        del blocks
     binding = table.binding.without_keys()
     columns = len(binding.mappings) if table.transform is None else like.num_columns
     packer = functools.partial(first_columns, list(binding.mappings), columns)
-    with stored(iter(blocks), packer, binding, store, argument) as result:
-        blocks.clear()
+    with stored(in_order, packer, binding, store, argument) as result:
         result = replace(result, binding=binding, transform=table.transform)
         yield result, Runs(runs[_ROWS].to_numpy(), slices)
 

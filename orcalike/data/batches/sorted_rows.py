@@ -25,7 +25,7 @@ from orcalike.utils.references import Ref
 @contextlib.contextmanager
 def sorted_rows(
     source: TableSource, binding: Binding, keys: int, store: BlockStore, argument: str
-) -> Iterator[tuple[list[Block], list[ColumnMapping]]]:
+) -> Iterator[tuple[Iterator[Block], list[ColumnMapping]]]:
     """The last so many mappings are the keys. A transform is applied once, on the way."""
     with open_blocks(source, binding, store, argument) as blocks:
         with explaining_task_failures(f"reading `{argument}`"):
@@ -34,8 +34,9 @@ def sorted_rows(
             raise no_rows(argument)
         names = [str(number) for number in range(len(mappings))[-keys:]]
         with explaining_task_failures(f"sorting `{argument}`"):
-            packed = store.sorted(packed, [*names, sorting.ROW_NUMBER])
-        yield packed, mappings
+            in_order = store.sorted(packed, names)
+        del packed
+        yield in_order, mappings
 
 
 def _packed_blocks(
@@ -83,8 +84,7 @@ def materialize_groups(
     """A table with a row for each group, in the order of their keys."""
     with sorted_rows(source, binding.with_keys([key]), 1, store, argument) as (blocks, mappings):
         with explaining_task_failures(f"grouping `{argument}`"):
-            groups, mappings = _grouped(blocks, mappings, binding, store)
-        blocks.clear()
+            groups, mappings = _grouped(list(blocks), mappings, binding, store)
         packer = functools.partial(as_it_is, mappings)
         with stored(iter(groups), packer, binding, store, argument) as table:
             groups.clear()

@@ -25,6 +25,7 @@ from orcalike.data.sources.base import TableSource
 from orcalike.data.sources.sorting import equal_runs
 from orcalike.errors import DataError, warn
 from orcalike.utils.checks import counted
+from orcalike.utils.references import Ref
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -106,13 +107,15 @@ def materialize_windows(
     with contextlib.ExitStack() as stack:
         rows = sorted_rows(source, binding.with_keys(keys), len(keys), store, argument)
         blocks, mappings = stack.enter_context(rows)
-        with explaining_task_failures(f"checking the times of `{argument}`"):
-            sizes, slices = _series_in(blocks, mappings, len(keys), windowing, store)
+        surveys: list[Ref] = []
+        blocks = _surveyed(blocks, mappings, len(keys), store, surveys)
         binding = binding.without_keys()
         mappings = mappings[: len(binding.mappings)]
         packer = functools.partial(first_columns, mappings, len(mappings))
-        table = stack.enter_context(stored(iter(blocks), packer, binding, store, argument))
-        blocks.clear()
+        table = stack.enter_context(stored(blocks, packer, binding, store, argument))
+        with explaining_task_failures(f"checking the times of `{argument}`"):
+            sizes, slices = _series_in(surveys, windowing)
+        surveys.clear()
         yield Windows(
             stored=table,
             windowing=windowing,
@@ -139,20 +142,24 @@ def _counts(sizes: np.ndarray, windowing: Windowing, argument: str) -> np.ndarra
     return np.maximum((sizes - needed) // windowing.stride + 1, 0)
 
 
-def _series_in(
-    blocks: list[Block],
+def _surveyed(
+    blocks: Iterator[Block],
     mappings: list[ColumnMapping],
     keys: int,
-    windowing: Windowing,
     store: BlockStore,
-) -> tuple[np.ndarray, pa.Array | None]:
+    surveys: list[Ref],
+) -> Iterator[Block]:
+    """Starts each block's survey as it passes, so that the keys need not be kept."""
+    before = None
+    for block in blocks:
+        surveys += store.submit(_survey, block.ref, before, mappings, keys)
+        before = block.ref
+        yield block
+
+
+def _series_in(surveys: list[Ref], windowing: Windowing) -> tuple[np.ndarray, pa.Array | None]:
     """The rows of each series, and its value in the column of `by`."""
-    earlier = [None, *(block.ref for block in blocks)]
-    tasks = [
-        store.submit(_survey, block.ref, before, mappings, keys)[0]
-        for block, before in zip(blocks, earlier, strict=False)
-    ]
-    runs, steps = zip(*(task.get() for task in tasks), strict=True)
+    runs, steps = zip(*(survey.get() for survey in surveys), strict=True)
     all_runs = pa.concat_tables(runs)
     values, firsts, each = equal_runs(all_runs["series"])
     first_runs = offsets_of(np.array([len(table) for table in runs]))

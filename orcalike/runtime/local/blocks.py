@@ -19,6 +19,7 @@ from orcalike.cluster.scratch import Scratch
 from orcalike.cluster.settings import MEMORY_FRACTION, Settings, running_context
 from orcalike.data.blocks import Block, BlockStore, Readers
 from orcalike.data.columns.flat_values import offsets_of
+from orcalike.data.sources.sorting import ROW_NUMBER
 from orcalike.data.sources.spark.staging import is_on_this_machine, staged
 from orcalike.patches.spark import collect
 from orcalike.utils.grouping import grouped_by_size
@@ -85,20 +86,24 @@ class LocalBlocks(BlockStore):
             table = pa.concat_tables(group)
             yield Block(LocalRef(table), table.num_rows, table.nbytes)
 
-    def sorted(self, blocks: Sequence[Block], keys: Sequence[str]) -> list[Block]:
-        """Only the keys must fit in memory. Arrow's own `take` would first join all blocks."""
-        tables = [block.ref.get() for block in blocks]
-        firsts = offsets_of(np.array([block.rows for block in blocks]))
+    def sorted(self, blocks: Sequence[Block], keys: Sequence[str]) -> Iterator[Block]:
+        """Only the keys must fit in memory. Arrow's own `take` would first join all blocks.
+
+        Each block is made when it is asked for, so the sorted table need never be whole.
+        """
+        # Arrow's sort is stable, so the row numbers can make room.
+        tables = [block.ref.get().drop_columns(ROW_NUMBER) for block in blocks]
+        del blocks
+        firsts = offsets_of(np.array([len(table) for table in tables])).tolist()
         order = _order_of(tables, keys)
-        count = min(-(-sum(block.size for block in blocks) // _BLOCK_BYTES), len(order))
-        result = []
+        pa.default_memory_pool().release_unused()  # the joined keys
+        count = min(-(-sum(table.nbytes for table in tables) // _BLOCK_BYTES), len(order))
         for rows in np.array_split(order, max(count, 1)):
             by_block = np.argsort(rows)
             own = np.split(rows[by_block], np.searchsorted(rows[by_block], firsts[1:-1]))
             parts = [x.take(n - first) for x, n, first in zip(tables, own, firsts, strict=False)]
             table = pa.concat_tables(parts).take(np.argsort(by_block))
-            result.append(Block(self.put(table), table.num_rows, table.nbytes))
-        return result
+            yield Block(self.put(table), table.num_rows, table.nbytes)
 
     def readers_of(self, df: "DataFrame") -> contextlib.AbstractContextManager[Readers]:
         """Through files where Spark has a place for them, since it limits what it collects."""
@@ -118,7 +123,9 @@ class LocalBlocks(BlockStore):
 
 def _order_of(tables: list[pa.Table], keys: Sequence[str]) -> np.ndarray:
     columns = pa.concat_tables(table.select(keys) for table in tables).combine_chunks()
-    return pc.sort_indices(columns, [(key, "ascending") for key in keys]).to_numpy().view(np.int64)
+    order = pc.sort_indices(columns, [(key, "ascending") for key in keys])
+    del columns
+    return order.cast(pa.from_numpy_dtype(np.min_scalar_type(len(order)))).to_numpy()
 
 
 @functools.cache

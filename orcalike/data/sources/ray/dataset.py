@@ -129,7 +129,7 @@ def _with_whole_keys(dataset: "ray.data.Dataset", keys: tuple[str, ...]) -> "ray
             for block, first in zip(blocks, firsts, strict=False)
         )
         key = keys[0] if keys else _ONE_KEY
-        blocks = sorted_blocks(blocks, [key, sorting.ROW_NUMBER])
+        blocks = list(sorted_blocks(blocks, [key]))
         blocks = sorting.with_whole_keys(blocks, key, tasks.submit)
     whole = dataset_of_blocks([block.ref for block in blocks])
     return whole.map_batches(_unnumbered, batch_format="pyarrow", batch_size=None)
