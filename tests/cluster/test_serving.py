@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 import raw_model
 import requests
+import sequences
 from mlflow_servers import mlflow_server
+from pyspark.errors import PythonException
 from raw_model import ARGUMENTS, NEW, assert_scored
 from spark_ml_checks import (
     X,
@@ -58,6 +60,16 @@ def test_pyfunc_and_mlflows_spark_function(spark, est, expected, registry):
     rows = numbers(spark).selectExpr("id", "array(a, b, c, d) features").coalesce(1)
     scored = in_order(rows.select("id", function().alias("y")))
     np.testing.assert_allclose(list(scored["y"]), of_arrays.get_model()(X), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_mlflows_spark_function_refuses_to_part_groups(spark, registry):
+    ranker, rows = estimator(sequences.ranker(), 0), sequences.searches()
+    ranker.fit(rows, feature_cols=["a", "b"], label_cols="grade", group_col="query", verbose=0)
+    function = mlflow.pyfunc.spark_udf(spark, ranker.register("ranker").uri)
+    df = spark.createDataFrame(rows[["a", "b", "query"]]).coalesce(1)
+    with pytest.raises(PythonException, match="all rows of one 'query' together"):
+        df.select(function()).collect()
 
 
 @pytest.mark.slow
