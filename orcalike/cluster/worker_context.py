@@ -1,10 +1,12 @@
 """Tells user code which worker it runs on."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
+
+from orcalike.utils.context_variables import holding
 
 
 @dataclass(frozen=True)
@@ -54,21 +56,11 @@ def set_process_context(rank: int, size: int) -> None:
     _of_process[0] = WorkerContext(rank, size)
 
 
-@contextlib.contextmanager
-def acting_as(rank: int, size: int) -> Iterator[None]:
+def acting_as(rank: int, size: int) -> contextlib.AbstractContextManager[None]:
     """Changes what `worker_context` returns in this thread alone."""
-    token = _of_thread.set(WorkerContext(rank, size))
-    try:
-        yield
-    finally:
-        _of_thread.reset(token)
+    return holding(_of_thread, WorkerContext(rank, size))
 
 
-@contextlib.contextmanager
-def gathering_with(gather: Callable[[Any], Any]) -> Iterator[None]:
+def gathering_with(gather: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
     """Connects `all_gather` to the other workers, while this thread traces or runs a step."""
-    token = _gather.set(gather)
-    try:
-        yield
-    finally:
-        _gather.reset(token)
+    return holding(_gather, gather)

@@ -178,7 +178,8 @@ class Predictor:
         arrays = leaves(joined)
         scored = np.concatenate(order)
         if (np.diff(scored) < 0).any():
-            arrays = [array[np.argsort(scored)] for array in arrays]
+            back = np.argsort(scored)
+            arrays = [array[back] for array in arrays]
         for number, output in enumerate(self.outputs.items):
             for mapping, column in zip(binding.mappings, packed.columns, strict=True):
                 if output.length_of == mapping.spec.name:

@@ -33,6 +33,11 @@ class TensorSpec:
     length_of: str | None = None
     stacks_channels: bool = True
 
+    @property
+    def column_dtype(self) -> str:
+        """NumPy and Arrow have no bfloat16; the model casts its input."""
+        return "float32" if self.dtype == "bfloat16" else self.dtype
+
 
 @dataclass(frozen=True)
 class TensorSpecs:

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from orcalike.errors import OrcalikeError
+from orcalike.utils.context_variables import holding
 
 # Maps a module, or a class or function written as `module:name`, to its names, parted by spaces.
 PrivateNames = Mapping[str, str]
@@ -90,11 +91,8 @@ def intercepting(handlers: Handlers | None) -> Iterator[None]:
     with _wrapping_lock:
         for place, handler in (handlers or {}).items():
             calls[place] = handler and functools.partial(handler, calls.get(place) or _wrap(place))
-    token = _calls.set(calls)
-    try:
+    with holding(_calls, calls):
         yield
-    finally:
-        _calls.reset(token)
 
 
 @functools.cache

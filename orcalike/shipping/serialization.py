@@ -23,6 +23,7 @@ from orcalike.patches.cloudpickle import Pickler, loading_classes_into
 from orcalike.patches.keras.names import REGISTRIES, registries
 from orcalike.shipping.captures import describe_unserializable, find_path
 from orcalike.utils.checks import global_names, type_name
+from orcalike.utils.context_variables import holding
 
 _INSTALLED = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
@@ -78,14 +79,11 @@ class SerializedCode(Generic[T]):
         return value
 
 
-@contextlib.contextmanager
-def loading_as_a_worker(classes: MutableMapping[str, type]) -> Iterator[None]:
+def loading_as_a_worker(
+    classes: MutableMapping[str, type],
+) -> contextlib.AbstractContextManager[None]:
     """For a worker in the user's process, whose model and callbacks must know the same classes."""
-    token = _copied_classes.set(classes)
-    try:
-        yield
-    finally:
-        _copied_classes.reset(token)
+    return holding(_copied_classes, classes)
 
 
 def serialize(value: T, names: dict[str, Any]) -> SerializedCode[T]:

@@ -7,7 +7,7 @@ mixes rows shows in the shape of its result.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, Literal
 
@@ -16,6 +16,7 @@ from orcalike.patches.keras.keras3 import is_of_keras
 from orcalike.patches.keras.layers import mask_of
 from orcalike.patches.tensorflow import new_graph
 from orcalike.patches.tools import overriding
+from orcalike.utils.context_variables import holding
 from orcalike.utils.lazy_tf import Tensor, tf
 from orcalike.utils.nests import leaves, map_leaves
 
@@ -79,13 +80,8 @@ def is_probe() -> bool:
     return _is_probe.get()
 
 
-@contextlib.contextmanager
-def probing() -> Iterator[None]:
-    token = _is_probe.set(True)
-    try:
-        yield
-    finally:
-        _is_probe.reset(token)
+def probing() -> contextlib.AbstractContextManager[None]:
+    return holding(_is_probe, True)
 
 
 def _traced_calls(

@@ -6,11 +6,12 @@ process would compute for those rows, and gradients simply add up.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from orcalike.collectives.communicator import Communicator
+from orcalike.utils.context_variables import holding
 from orcalike.utils.lazy_tf import Tensor, tf
 
 _is_weighted = ContextVar("is_weighted", default=False)
@@ -50,13 +51,8 @@ class Share(NamedTuple):
         return self._replace(step=self.step + tf.cast(steps, tf.int64))
 
 
-@contextlib.contextmanager
-def in_weighted_backward_pass() -> Iterator[None]:
-    token = _is_weighted.set(True)
-    try:
-        yield
-    finally:
-        _is_weighted.reset(token)
+def in_weighted_backward_pass() -> contextlib.AbstractContextManager[None]:
+    return holding(_is_weighted, True)
 
 
 def is_in_weighted_backward_pass() -> bool:

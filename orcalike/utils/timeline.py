@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from orcalike.utils.context_variables import holding
+
 TraceEvent = dict[str, Any]
 
 MAX_EVENTS = 500_000  # of all workers together
@@ -57,13 +59,8 @@ def current() -> Timeline | None:
     return _current.get()
 
 
-@contextlib.contextmanager
-def recording(timeline: Timeline) -> Iterator[None]:
-    token = _current.set(timeline)
-    try:
-        yield
-    finally:
-        _current.reset(token)
+def recording(timeline: Timeline) -> contextlib.AbstractContextManager[None]:
+    return holding(_current, timeline)
 
 
 @contextlib.contextmanager

@@ -48,8 +48,7 @@ def bind_features(
     for spec, columns in zip(inputs.items, groups, strict=True):
         for name in columns:
             _check_fits_input(schema.field(name), spec)
-        # NumPy and Arrow have no bfloat16; the model casts its input.
-        dtype = "float32" if spec.dtype == "bfloat16" else spec.dtype
+        dtype = spec.column_dtype
         mappings.append(ColumnMapping(role="input", spec=spec, columns=columns, dtype=dtype))
     return Binding(tuple(mappings), (inputs.layout,))
 

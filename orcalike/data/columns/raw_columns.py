@@ -50,10 +50,9 @@ class RawColumns:
         """For a model that has seen no table, or that was saved without its columns' types."""
         types = {}
         for spec in inputs.items:
-            element = "float32" if spec.dtype == "bfloat16" else spec.dtype
             is_whole = len(columns[spec.name]) == 1 and any(size != 1 for size in spec.shape)
             for name in columns[spec.name]:
-                types[name] = pa.type_for_alias(element)
+                types[name] = pa.type_for_alias(spec.column_dtype)
                 for _ in shapes.get(name, spec.shape if is_whole else ()):
                     types[name] = pa.list_(types[name])
         return cls(pa.schema(types))

@@ -86,7 +86,7 @@ def _binding_of(store: ModelStore, columns: dict[str, list[str]], listed: list[s
             role="input",
             spec=spec,
             columns=tuple(columns[spec.name]),
-            dtype="float32" if spec.dtype == "bfloat16" else spec.dtype,
+            dtype=spec.column_dtype,
             shape=tuple(size or 0 for size in spec.shape),
             row_spec=spec if spec.name in listed else None,
         )

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 import numpy as np
 
 from orcalike.patches.keras.api import keras_apis_in_use
+from orcalike.utils.context_variables import holding
 from orcalike.utils.lazy_tf import tf
 
 # Seeds and Keras's settings are global, so only one thread at a time may draw under them.
@@ -45,10 +46,9 @@ def seeded(seed: int, *, lasting: bool = False) -> Iterator[None]:
 def ending_lasting_seeds() -> Iterator[None]:
     """For a worker in the user's process, whose streams must come back in the end."""
     undo = contextlib.ExitStack()
-    token = _later_undoing.set(undo)
     try:
-        yield
+        with holding(_later_undoing, undo):
+            yield
     finally:
-        _later_undoing.reset(token)
         with global_state_lock:
             undo.close()

@@ -13,7 +13,7 @@ from orcalike.model.building.devices import CPU
 from orcalike.model.building.settings import with_settings_of
 from orcalike.model.inspection import is_random, only_trains
 from orcalike.model.preprocessing.preprocessor import forward
-from orcalike.model.running.prediction import as_plain_tensor
+from orcalike.model.running.prediction import as_input, as_plain_tensor
 from orcalike.model.running.stateful import stateful_rows
 from orcalike.model.signature import TensorSpec, TensorSpecs
 from orcalike.model.variables import restoring, untrained_variables
@@ -104,12 +104,8 @@ def _made_up(spec: TensorSpec, rows: int, bounds: tuple[int, int], generator: An
     unknown = _IMAGE_SIDE if spec.shape.count(None) > 1 else _LENGTH
     shape = rows, *(unknown if size is None else size for size in spec.shape)
     if spec.dtype == "string":
-        tensor = tf.constant(generator.choice(_WORDS, shape))
-    else:
-        tensor = tf.cast(generator.uniform(*bounds, shape), spec.dtype)
-    if spec.ragged:
-        return tf.RaggedTensor.from_tensor(tensor)
-    return tf.sparse.from_dense(tensor) if spec.sparse else tensor
+        return as_input(spec, generator.choice(_WORDS, shape))
+    return as_input(spec, generator.uniform(*bounds, shape))
 
 
 def _difference(ours: list[np.ndarray], theirs: list[np.ndarray], tolerance: float) -> str | None:

@@ -8,7 +8,6 @@ trained weights can hide what a later step would show.
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from orcalike.model.building.devices import CPU
 from orcalike.model.building.settings import with_settings_of
 from orcalike.model.preprocessing.layers import with_dummy_state
 from orcalike.model.preprocessing.preprocessor import forward
-from orcalike.model.running.prediction import as_plain_tensor
+from orcalike.model.running.prediction import as_input, as_plain_tensor
 from orcalike.model.running.stateful import stateful_layers
 from orcalike.model.signature import Signature, TensorSpec
 from orcalike.model.variables import restoring
@@ -88,7 +87,7 @@ def _at_random(
     def run(inputs: list[np.ndarray]) -> list[np.ndarray]:
         if stateful_layers(model):
             raise ValueError("padding would change the state that the next batch starts from")
-        tensors = list(map(_as_tensor, signature.inputs.items, inputs))
+        tensors = list(map(as_input, signature.inputs.items, inputs))
         outputs = leaves(forward(model, signature.inputs.arrange(tensors)))
         return [np.asarray(as_plain_tensor(output)) for output in outputs]
 
@@ -120,13 +119,6 @@ def _padded(rows: np.ndarray, fill: float | str | None) -> np.ndarray:
     if fill is None:
         return rows
     return np.concatenate([rows, np.full((_ROWS, _ADDED, *rows.shape[2:]), fill)], axis=1)
-
-
-def _as_tensor(spec: TensorSpec, rows: np.ndarray) -> Any:
-    tensor = tf.constant(rows) if spec.dtype == "string" else tf.cast(rows, spec.dtype)
-    if spec.ragged:
-        return tf.RaggedTensor.from_tensor(tensor)
-    return tf.sparse.from_dense(tensor) if spec.sparse else tensor
 
 
 def _are_same(pair: _Pair) -> bool:

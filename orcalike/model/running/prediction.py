@@ -11,7 +11,7 @@ from orcalike.model.building.settings import settings_of, using_settings, with_s
 from orcalike.model.inspection import check_row_per_row
 from orcalike.model.preprocessing.preprocessor import preprocessed
 from orcalike.model.running.stateful import check_stateful_rows, stateful_rows, with_known_rows
-from orcalike.model.signature import TensorSpecs
+from orcalike.model.signature import TensorSpec, TensorSpecs
 from orcalike.patches.keras.api import keras_api_of
 from orcalike.utils.lazy_tf import Model, tf
 from orcalike.utils.nests import map_leaves, named_leaves
@@ -78,6 +78,14 @@ def join_predictions(batches: list[Any]) -> Any:
         return np.fromiter((row for array in arrays for row in array), object)  # of unequal lengths
 
     return map_leaves(join, *batches)
+
+
+def as_input(spec: TensorSpec, rows: np.ndarray) -> Any:
+    """Dense rows as the kind of tensor that this input takes."""
+    tensor = tf.constant(rows) if spec.dtype == "string" else tf.cast(rows, spec.dtype)
+    if spec.ragged:
+        return tf.RaggedTensor.from_tensor(tensor)
+    return tf.sparse.from_dense(tensor) if spec.sparse else tensor
 
 
 def as_plain_tensor(tensor: Any) -> Any:

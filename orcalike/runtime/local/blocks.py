@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 
 from orcalike.cluster.scratch import Scratch
 from orcalike.cluster.settings import MEMORY_FRACTION, Settings, running_context
+from orcalike.data.batches.interleaving import interleave
 from orcalike.data.blocks import Block, BlockStore, Readers
 from orcalike.data.columns.flat_values import offsets_of
 from orcalike.data.sources.sorting import ROW_NUMBER
@@ -100,9 +101,10 @@ class LocalBlocks(BlockStore):
         count = min(-(-sum(table.nbytes for table in tables) // _BLOCK_BYTES), len(order))
         for rows in np.array_split(order, max(count, 1)):
             by_block = np.argsort(rows)
-            own = np.split(rows[by_block], np.searchsorted(rows[by_block], firsts[1:-1]))
-            parts = [x.take(n - first) for x, n, first in zip(tables, own, firsts, strict=False)]
-            table = pa.concat_tables(parts).take(np.argsort(by_block))
+            places = np.split(by_block, np.searchsorted(rows[by_block], firsts[1:-1]))
+            sources = zip(tables, places, firsts, strict=False)
+            parts = (source.take(rows[own] - first) for source, own, first in sources)
+            table = interleave(parts, places, packed=False)
             yield Block(self.put(table), table.num_rows, table.nbytes)
 
     def readers_of(self, df: "DataFrame") -> contextlib.AbstractContextManager[Readers]:
