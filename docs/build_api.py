@@ -5,9 +5,10 @@ import re
 import textwrap
 
 import orcalike
+import orcalike.layers
 import orcalike.ml
 
-MODULES = (orcalike, orcalike.ml, orcalike.datasets, orcalike.tracking)
+MODULES = (orcalike, orcalike.ml, orcalike.layers, orcalike.datasets, orcalike.tracking)
 FIRST = ("init", "shutdown", "Context", "Estimator", "History", "AutoEstimator")
 INTERNAL = ("on_shutdown", "check_open")
 SECTION = re.compile(

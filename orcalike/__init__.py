@@ -21,7 +21,7 @@ from orcalike.errors import (
 )
 
 if TYPE_CHECKING:
-    from orcalike import datasets, tracking
+    from orcalike import datasets, layers, tracking
     from orcalike.cluster.context import Context, init, shutdown
     from orcalike.cluster.worker_context import WorkerContext, worker_context
     from orcalike.data.columns.padding import Padding
@@ -60,6 +60,7 @@ __all__ = [
     "WorkerContext",
     "datasets",
     "init",
+    "layers",
     "make_spark_converter",
     "shutdown",
     "tracking",

@@ -17,8 +17,10 @@ from orcalike.data.sources.arrays import refuse_labels_as
 from orcalike.data.sources.dispatch import is_named_table
 from orcalike.data.sources.rules import Rules
 from orcalike.datasets.lineage import origins_of
+from orcalike.datasets.tabular import TabularDataset
 from orcalike.driver.calls import saving
 from orcalike.driver.calls.adapt import adapt, check_adapted
+from orcalike.driver.calls.embeddings import embeddings_of
 from orcalike.driver.calls.evaluate import EvaluateCall
 from orcalike.driver.calls.export import export_model
 from orcalike.driver.calls.fit import FitCall
@@ -101,6 +103,7 @@ class Estimator:
         transform: Callable[..., Mapping[str, Any]] | None = None,
         experiment: str | None = None,
         batch_norm: BatchNorm = "global",
+        lazy_embeddings: bool = False,
         check: CheckMode = "raise",
         communication: Communication = "auto",
         compression: Compression = None,
@@ -140,6 +143,9 @@ class Estimator:
             batch_norm: With `"global"`, BatchNormalization uses the whole batch, as in one process.
                 With `"local"`, each worker normalizes with its own rows. That is faster between
                 nodes, and the result then depends on the number of workers.
+            lazy_embeddings: Whether momentum and weight decay touch only the rows of an embedding
+                that a batch uses. A step of Adam then costs what its batch costs, and its result
+                is no longer that of plain Keras.
             check: What to do if a few rows give another result on several workers than in one
                 process: `"raise"` a `ModelError`, or `"warn"` once. `"off"` skips this self-check.
             communication: With `"auto"`, the workers of a node exchange gradients through shared
@@ -183,7 +189,12 @@ class Estimator:
         rules = Rules.checked(classes, fill_nulls, padding, transform)
         max_failures = checks.check_int("max_failures", max_failures, minimum=0)
         workers = Workers(request, max_failures, checkpoint_seconds, check, batch_norm)
-        factory = ModelFactory(model_creator, copy.copy(config) or {}, own_seed, use_gpu=use_gpu)
+        if not isinstance(lazy_embeddings, bool):
+            raise ArgumentError(
+                f"`lazy_embeddings` must be True or False, got {lazy_embeddings!r}."
+            )
+        choices: Any = {"use_gpu": use_gpu, "lazy_embeddings": lazy_embeddings}
+        factory = ModelFactory(model_creator, copy.copy(config) or {}, own_seed, **choices)
         run = None
         if model_dir is not None:
             run = Run(absolute(model_dir, "model_dir"), seed and own_seed, digests_of(arguments))
@@ -552,6 +563,25 @@ class Estimator:
         with self._store.changed_by("recompile"):
             recompile(self._store, fn)
         self._checkpointing = self._new_checkpointing()
+
+    def embeddings(self, layer_name: str) -> TabularDataset:
+        """Gives the rows that an embedding has now, for a vector index or a join in Spark.
+
+        Args:
+            layer_name: The name of a DynamicEmbedding or an Embedding, anywhere in the model.
+
+        Returns:
+            A table with the columns `id` and `vector`, in no particular order. The ids of a plain
+            Embedding are its row numbers.
+
+        Raises:
+            ArgumentError: The model has no embedding of that name, or several.
+            ModelError: The layer has no rows yet.
+
+        Example:
+            >>> est.embeddings("items").to_spark().write.parquet("item_vectors")
+        """
+        return embeddings_of(self._store, layer_name)
 
     def export(self, path: Location) -> None:
         """Writes a SavedModel for TensorFlow Serving.

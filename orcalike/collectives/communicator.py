@@ -79,6 +79,11 @@ class Communicator(abc.ABC):
     def abort(self) -> None:
         """Makes the running collective fail, and every later one. Any thread may call it."""
 
+    def all_to_all(self, matrix: Tensor) -> Tensor:
+        """Sends row `n` to rank `n`, and returns a row from each. Its own row may hold anything."""
+        everything = self.all_gather(tf.reshape(matrix, [-1]))
+        return tf.reshape(everything, [self.size, self.size, -1])[:, self.rank]
+
     def sum_gradients(self, vector: Tensor) -> Tensor:
         """Like `all_reduce`, but the values may be compressed on their way."""
         return self.all_reduce(vector)

@@ -70,3 +70,19 @@ def gather_by_doubling(vector: Tensor, links: Links) -> Tensor:
         links.send(part, (rank - distance) % size)
         rows = tf.concat([rows, links.receive(part, (rank + distance) % size)], 0)
     return tf.concat([rows[size - rank :], rows[: size - rank]], 0) if rank else rows
+
+
+def all_to_all_by_doubling(matrix: Tensor, links: Links) -> Tensor:
+    """Bruck's algorithm. It uses only the links of `gather_by_doubling`, which are open already.
+
+    Row `n` goes to rank `n`. Each round moves the rows whose distance has that round's bit.
+    """
+    rank = links.rank
+    size = links.size
+    rows = tf.gather(matrix, [(rank - distance) % size for distance in range(size)])
+    for bit in (2**number for number in range((size - 1).bit_length())):
+        moving = [[distance] for distance in range(size) if distance & bit]
+        part = tf.gather_nd(rows, moving)
+        links.send(part, (rank - bit) % size)
+        rows = tf.tensor_scatter_nd_update(rows, moving, links.receive(part, (rank + bit) % size))
+    return tf.gather(rows, [(sender - rank) % size for sender in range(size)])

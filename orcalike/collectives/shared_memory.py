@@ -13,6 +13,7 @@ import tempfile
 import time
 import weakref
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
@@ -136,6 +137,30 @@ class SharedMemory:
         call.end()
         return rows
 
+    def pass_on(
+        self, sent: list[list[np.ndarray]], targets: list[list[np.ndarray]], longest: int
+    ) -> None:
+        """Fills each other member's `targets` with the bytes that it has `sent` for this one.
+
+        There is a list of arrays for each member, or one for all. None has over `longest` bytes.
+        """
+        call = _Call(self, "pass on", np.empty(len(sent), np.uint8))
+        others = [rank for rank in range(self.size) if rank != self.rank]
+        sources = [_Stream(sent[0])] if len(sent) == 1 else [_Stream(sent[n]) for n in others]
+        sinks = {rank: _Stream(targets[rank]) for rank in others}
+        width = SLOT_BYTES // len(sources)
+        for _ in range(0, longest, width):
+            slots = self._next_slots(len(sources) * width).reshape(self.size, len(sources), width)
+            for source, slot in zip(sources, slots[self.rank], strict=True):
+                for own, shared in source.beside(slot):
+                    shared[:] = own
+            self._meet(call)
+            for rank, sink in sinks.items():
+                number = (self.rank - (self.rank > rank)) % len(sources)
+                for own, shared in sink.beside(slots[rank, number]):
+                    own[:] = shared
+        call.end()
+
     def broadcast(self, array: np.ndarray) -> np.ndarray:
         """Returns rank 0's array. Its wait is for rank 0's exchange with other nodes."""
         call = _Call(self, "broadcast", array)
@@ -158,18 +183,25 @@ class SharedMemory:
         return file
 
     def _exchange(self, own: np.ndarray, call: "_Call", *, gives: bool = True) -> np.ndarray:
-        """Returns a row for each member, which lasts until the exchange after the next.
+        """Returns a row for each member."""
+        rows = self._next_slots(own.nbytes).view(own.dtype)
+        if gives:
+            rows[self.rank] = own
+        self._meet(call)
+        return rows
+
+    def _next_slots(self, nbytes: int) -> np.ndarray:
+        """Returns so many for each member, which last until the exchange after the next.
 
         Two sets of slots take turns, so that nobody writes where another may still be reading.
         """
         self._turn ^= 1
-        rows = self._slots[self._turn, :, : own.nbytes].view(own.dtype)
-        if gives:
-            rows[self.rank] = own
+        return self._slots[self._turn, :, :nbytes]
+
+    def _meet(self, call: "_Call") -> None:
         arrived = time.perf_counter()
         self._barrier(call.tag)
         call.note_wait(arrived)
-        return rows
 
     def _barrier(self, tag: bytes) -> None:
         """A dissemination barrier. Whoever passes it knows that all have come with the same tag."""
@@ -219,6 +251,23 @@ class _Call:
         if member.timeline is not None:
             member.timeline.add_span("waiting for the slowest", "shared memory", self._start, met)
             member.timeline.add_span(self._kind, "shared memory", met, end)
+
+
+class _Stream:
+    """The bytes of some arrays, which are taken piece by piece."""
+
+    def __init__(self, arrays: list[np.ndarray]) -> None:
+        self._rest = [array.reshape(-1).view(np.uint8) for array in reversed(arrays)]
+
+    def beside(self, slot: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The next pieces that fit into the slot, each with its place there."""
+        while self._rest and len(slot):
+            piece = self._rest.pop()
+            if len(piece) > len(slot):
+                self._rest.append(piece[len(slot) :])
+                piece = piece[: len(slot)]
+            yield piece, slot[: len(piece)]
+            slot = slot[len(piece) :]
 
 
 def bytes_needed(members: int) -> int:

@@ -91,6 +91,11 @@ class StrategyCommunicator(Communicator):
             rows = self._on_cpu(self._gathered, vector)
         return tf.ensure_shape(rows, [self.size, vector.shape[0]])
 
+    def all_to_all(self, matrix: Tensor) -> Tensor:
+        """Always on the CPU, where the rows of a DynamicEmbedding are."""
+        rows = self._on_cpu(self._swapped, tf.reshape(matrix, [-1]))
+        return tf.ensure_shape(rows, matrix.shape)
+
     def sum_gradients(self, vector: Tensor) -> Tensor:
         if self._compression is None:
             return self.all_reduce(vector)
@@ -135,6 +140,9 @@ class StrategyCommunicator(Communicator):
 
     def _gathered(self, vector: Tensor, links: rounds.Links) -> Tensor:
         return rounds.gather_by_doubling(vector, links)
+
+    def _swapped(self, vector: Tensor, links: rounds.Links) -> Tensor:
+        return rounds.all_to_all_by_doubling(tf.reshape(vector, [self.size, -1]), links)
 
     def _of_all(self, kind: str, device: str, vector: Tensor) -> Tensor:
         """TensorFlow ties an instance key to the first shape that it sees, so it is the length."""

@@ -148,7 +148,7 @@ class Predictor:
     def carried_on(self, state: ModelState) -> ModelState:
         """Returns `state` with what this process's predictions have changed in the model."""
         model = _model(self)[0]
-        now = capture(model, has_optimizers=False)
+        now = capture(model, has_optimizers=False, has_rows=False)
         return state.changed(arrays={**(state.arrays or {}), **(now.arrays or {})})
 
     def has_gpu(self) -> bool:

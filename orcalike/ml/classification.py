@@ -66,10 +66,10 @@ class KerasClassifier(KerasStage, ClassifierParams):
         on_invalid: As in `predict`.
         **others: From `from_keras` they are `config`, `num_workers`, `cores_per_worker`,
             `memory_per_worker`, `use_gpu`, `seed`, `max_failures`, `fill_nulls`, `padding`,
-            `experiment`, `batch_norm`, `check`, `communication`, `compression` and `spare_workers`.
-            From `fit` they are `epochs`, `batch_size`, `class_weight`, `validation_split`,
-            `validation_freq`, `steps_per_epoch`, `shuffle`, `bucket_by_length`, `callbacks` and
-            `verbose`, which is 0 by default.
+            `experiment`, `batch_norm`, `lazy_embeddings`, `check`, `communication`, `compression`
+            and `spare_workers`. From `fit` they are `epochs`, `batch_size`, `class_weight`,
+            `validation_split`, `validation_freq`, `steps_per_epoch`, `shuffle`, `bucket_by_length`,
+            `callbacks` and `verbose`, which is 0 by default.
 
     Example:
         >>> classifier = KerasClassifier(model_creator=model_creator, epochs=3, num_workers=2)

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from orcalike.embeddings.dynamic import dynamic_table_of
 from orcalike.model.variables import loose_in
 from orcalike.patches.keras.api import keras_api_of
 from orcalike.patches.keras.keras3 import is_of_keras
@@ -39,7 +40,8 @@ def kept_by(layer: Any, model: Model) -> list[Variable]:
     api = keras_api_of(model)
     held = [*api.own_untrained_weights(layer), *loose_in(layer, api)]
     numbers = (one for one in held if tf.as_dtype(one.dtype) != tf.string)
-    return [one for one in numbers if layer.trainable and not one.trainable]
+    is_keeping = layer.trainable and dynamic_table_of(layer) is None
+    return [one for one in numbers if is_keeping and not one.trainable]
 
 
 def _normalizations(model: Model) -> list[Any]:

@@ -4,7 +4,9 @@ import contextlib
 import functools
 import importlib
 import os
+import re
 import socket
+from collections.abc import Callable
 from typing import Any
 
 from orcalike.patches.tools import Handlers, Place, intercepting
@@ -131,3 +133,18 @@ def has_chosen_keras(module: Any) -> bool:
     """`tf.keras` is fixed at its first use."""
     lazy = vars(module)["keras"]
     return type(lazy).__name__ != "KerasLazyLoader" or lazy._tfll_initialized
+
+
+def is_tape_recording() -> bool:
+    return importlib.import_module("tensorflow.python.eager.record").could_possibly_record()
+
+
+def before_each_write(variable: Any, note: Callable[[], None]) -> None:
+    """TensorFlow keeps no count of a variable's changes. Its methods are shadowed for good."""
+
+    def noting(write: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        note()
+        return write(*args, **kwargs)
+
+    for name in filter(re.compile("assign|scatter").search, dir(type(variable))):
+        vars(variable)[name] = functools.partial(noting, getattr(variable, name))

@@ -18,7 +18,7 @@ class Placement(enum.StrEnum):
 
     REPLICATED = "replicated"  # every worker has the same
     PER_RANK = "per rank"  # each has a value of its own, such as a mean over its rows
-    SHARDED = "sharded"  # each has some of the rows
+    SHARDED = "sharded"  # each has some rows of an embedding table; see `segments.py`
 
 
 class Key(NamedTuple):
@@ -27,6 +27,7 @@ class Key(NamedTuple):
     name: str
     placement: Placement = Placement.REPLICATED
     rank: int = 0
+    generation: int = 0
 
 
 Arrays = dict[Key, np.ndarray]
@@ -43,23 +44,20 @@ def divided(arrays: Arrays) -> tuple[Arrays, Arrays]:
 
 
 def of_rank(whole: Arrays, rank: int, size: int) -> dict[str, np.ndarray]:
-    """One worker's arrays, by their names.
+    """One worker's arrays that are not sharded, by their names.
 
-    For another number of workers than before, shards are cut anew, and each worker gets the mean
-    of the earlier ones' own values.
+    For another number of workers than before, each gets the mean of the earlier ones' own values.
     """
     common, others = divided(whole)
     own = {key.name: array for key, array in common.items()}
     parts = collections.defaultdict(list)
-    for key in sorted(others):
-        parts[key.name, key.placement].append(others[key])
-    for (name, placement), by_rank in parts.items():
+    for key in sorted(key for key in others if key.placement is Placement.PER_RANK):
+        parts[key.name].append(others[key])
+    for name, by_rank in parts.items():
         if len(by_rank) == size:
             own[name] = by_rank[rank]
-        elif placement is Placement.SHARDED:
-            own[name] = np.array_split(np.concatenate(by_rank), size)[rank]
         elif name != ROWS:
-            own[name] = _mean(by_rank, parts.get((ROWS, Placement.PER_RANK)))
+            own[name] = _mean(by_rank, parts.get(ROWS))
     return own
 
 

@@ -1,17 +1,20 @@
 """A checkpoint as a file: a NumPy `.npz` archive of arrays and one JSON entry, with no pickle.
 
-ZIP keeps a CRC-32 of every entry, which is the checksum.
+ZIP keeps a CRC-32 of every entry, which is the checksum. The arrays of an embedding table that an
+earlier checkpoint holds already are not written again: the index names that file and its entry.
 """
 
 import collections
+import contextlib
 import datetime
 import io
+import itertools
 import json
 import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -21,11 +24,13 @@ from orcalike.model.signature import TensorSpecs
 from orcalike.shipping.user_objects import FACTORIES, MAPPINGS
 from orcalike.state.arrays import Arrays, Key, Placement
 from orcalike.state.model_state import ModelState, keyed
+from orcalike.state.parcels import in_scratch_file
 from orcalike.state.position import TrainingPosition
+from orcalike.state.segments import table_of
 from orcalike.utils.checks import too_new
 from orcalike.utils.mapped_files import release_pages
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 _INDEX = "index.json"
 _FACTORIES = {factory.__name__: factory for factory in FACTORIES}
 # What each tag's content is turned into.
@@ -87,6 +92,16 @@ class Checkpoint:
     lineage: Lineage | None = None  # versions 1 and 2 have none
 
 
+class Entry(NamedTuple):
+    """Where an array is stored. `file` is a name in the same directory, or `None` for this file."""
+
+    file: str | None
+    number: int
+
+
+Opener = Callable[[str], contextlib.AbstractContextManager[IO[bytes]]]
+
+
 def to_bytes(checkpoint: Checkpoint) -> bytes:
     output = io.BytesIO()
     write(checkpoint, output)
@@ -97,10 +112,13 @@ def from_bytes(content: bytes, name: str) -> Checkpoint:
     return read(io.BytesIO(content), name)
 
 
-def write(checkpoint: Checkpoint, output: IO[bytes]) -> None:
-    """NumPy writes each array in pieces, so the file is never in memory."""
+def write(
+    checkpoint: Checkpoint, output: IO[bytes], earlier: Mapping[Key, Entry] | None = None
+) -> dict[Key, Entry]:
+    """Returns where the tables' arrays are. NumPy writes in pieces, so no file is in memory."""
     fields = dict(vars(checkpoint))
     state = fields.pop("state")
+    of_tables = {key: x for key, x in state.arrays.items() if table_of(key) in state.tables}
     position = fields.pop("position")
     fields["lineage"] = checkpoint.lineage and vars(checkpoint.lineage)
     fields["bookmark"] = vars(position)
@@ -108,19 +126,26 @@ def write(checkpoint: Checkpoint, output: IO[bytes]) -> None:
         "inputs": state.inputs.to_json(),
         "vocabularies": state.vocabularies,
         "boundaries": state.boundaries,
-        "arrays": state.arrays,
+        "arrays": {key: x for key, x in state.arrays.items() if key not in of_tables},
+        "tables": state.tables,
     }
     arrays: list[np.ndarray] = []
     index = {"format_version": FORMAT_VERSION, "checkpoint": _encoded(fields, arrays)}
+    entries = dict(earlier or {})
+    for key in (key for key in of_tables if key not in entries):
+        entries[key] = Entry(None, len(arrays))
+        arrays.append(of_tables[key])
+    index["tables"] = list(entries.items())
     with zipfile.ZipFile(output, "w") as archive:
         archive.writestr(_INDEX, json.dumps(index))
         for number, array in enumerate(arrays):
             with archive.open(f"{number}.npy", "w", force_zip64=True) as entry:
                 np.lib.format.write_array(entry, array, allow_pickle=False)
             release_pages()
+    return entries
 
 
-def read(file: IO[bytes], name: str) -> Checkpoint:
+def read(file: IO[bytes], name: str, open_earlier: Opener | None = None) -> Checkpoint:
     with reported_as(DamagedCheckpoint, f"{name} is damaged", Exception):
         with zipfile.ZipFile(file) as archive:
             index = json.loads(archive.read(_INDEX))
@@ -128,12 +153,15 @@ def read(file: IO[bytes], name: str) -> Checkpoint:
                 refusal = too_new(name, index["format_version"], FORMAT_VERSION)
                 raise ModelError(f"{refusal} Or use another `model_dir`.")
             fields = _decoded(index["checkpoint"], archive)
+            entries = {_key(key): Entry(*entry) for key, entry in index.get("tables", ())}
+            of_tables = _read_tables(entries, archive, open_earlier)
         learned = fields.pop("learned")
         state = ModelState(
             inputs=TensorSpecs.from_json(learned["inputs"]),
             vocabularies=learned["vocabularies"] or [],
             boundaries=learned.get("boundaries") or [],  # version 1 has none
-            arrays=_arrays_in(learned),
+            arrays=_arrays_in(learned) | of_tables,
+            tables=learned.get("tables", frozenset()),  # before version 6 there are none
             is_built=True,
         )
         position = TrainingPosition(**fields.pop("bookmark"))
@@ -151,6 +179,35 @@ def read(file: IO[bytes], name: str) -> Checkpoint:
         return Checkpoint(state=state, position=position, **fields)
 
 
+def _key(stored: Sequence[Any]) -> Key:
+    name, placement, *numbers = stored
+    return Key(name, Placement(placement), *numbers)
+
+
+def _read_tables(
+    entries: dict[Key, Entry], archive: zipfile.ZipFile, open_earlier: Opener | None
+) -> Arrays:
+    """They go to the scratch disk one by one."""
+    keys = sorted(entries, key=lambda key: entries[key].file or "")
+
+    def arrays() -> Iterator[np.ndarray]:
+        for name, own in itertools.groupby(keys, lambda key: entries[key].file):
+            with contextlib.ExitStack() as stack:
+                holder = archive
+                if name is not None:
+                    if open_earlier is None:
+                        raise FileNotFoundError(f"some of its rows are in {name}")
+                    holder = zipfile.ZipFile(stack.enter_context(open_earlier(name)))
+                yield from (_array(holder, entries[key].number) for key in own)
+
+    return dict(zip(keys, in_scratch_file(arrays()), strict=True)) if keys else {}
+
+
+def _array(archive: zipfile.ZipFile, number: int) -> np.ndarray:
+    """Read whole, because only then is the checksum compared."""
+    return np.load(io.BytesIO(archive.read(f"{number}.npy")), allow_pickle=False)
+
+
 def _without_memory(fingerprint: str) -> str:
     """Row orders 1 and 2 depended on `shuffle_memory`, which a table's fingerprint then named."""
     return re.sub(r"shuffled in \d+ bytes", "shuffled", fingerprint)
@@ -159,8 +216,7 @@ def _without_memory(fingerprint: str) -> str:
 def _arrays_in(learned: dict[str, Any]) -> Arrays:
     """Before version 5, a checkpoint has a list for each role."""
     if "arrays" in learned:
-        named = learned["arrays"].items()
-        return {Key(name, Placement(kind), rank): x for (name, kind, rank), x in named}
+        return {_key(key): array for key, array in learned["arrays"].items()}
     roles = learned["state"].items()
     return {key: x for role, values in roles for key, x in keyed(role, values).items()}
 
@@ -200,8 +256,8 @@ def _decoded(value: Any, archive: zipfile.ZipFile) -> Any:
     if not isinstance(value, dict):
         return value
     ((tag, content),) = value.items()
-    if tag == "array":  # read whole, because only then is the checksum compared
-        return np.load(io.BytesIO(archive.read(f"{content}.npy")), allow_pickle=False)
+    if tag == "array":
+        return _array(archive, content)
     if tag == "objects":
         return np.array(_decoded(content, archive), dtype=object)
     return _MAKERS[tag](_decoded(content, archive))

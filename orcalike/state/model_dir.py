@@ -1,16 +1,20 @@
 """The checkpoints in a `model_dir`. Each is named after its run, which deletes only its own."""
 
 import collections
+import contextlib
 import re
 import uuid
+import weakref
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
+import numpy as np
 import tenacity
 
 from orcalike.errors import StorageError, warn
 from orcalike.io import locations, storage
-from orcalike.state.checkpoint import Checkpoint, DamagedCheckpoint, read, write
+from orcalike.state.arrays import Key
+from orcalike.state.checkpoint import Checkpoint, DamagedCheckpoint, Entry, read, write
 from orcalike.utils.phases import logger
 from orcalike.utils.redaction import redacted
 
@@ -52,6 +56,8 @@ class CheckpointManager:
         self._writer = ThreadPoolExecutor(1, "orcalike-checkpoints")
         self._waiting: collections.deque[tuple[Checkpoint, str]] = collections.deque(maxlen=1)
         self._failures: list[str] = []  # since the last checkpoint that was written
+        self._stored: dict[Key, tuple[weakref.ref[np.ndarray], Entry]] = {}  # the tables' arrays
+        self._needs: dict[str, set[str]] = {}  # of each file that it has written, the files read
 
     def files(self) -> list[Listed]:
         """Oldest first."""
@@ -68,7 +74,8 @@ class CheckpointManager:
             location = locations.join(self.directory, file.name)
             try:
                 with storage.local_copy(location) as content:
-                    return Found(read(content, redacted(location)), file.run, redacted(location))
+                    checkpoint = read(content, redacted(location), self._open_earlier)
+                return Found(checkpoint, file.run, redacted(location))
             except DamagedCheckpoint as error:
                 warn(f"Skipped a checkpoint: {error}")
         if files:
@@ -77,6 +84,15 @@ class CheckpointManager:
                 "afresh, leave out `resume=True`."
             )
         return None
+
+    def _open_earlier(self, name: str) -> contextlib.AbstractContextManager[IO[bytes]]:
+        if name not in {file.name for file in self.files()}:
+            raise FileNotFoundError(f"some of its rows are in {name}, which is missing")
+        return storage.local_copy(locations.join(self.directory, name))
+
+    def newest_files(self) -> list[str]:
+        """The names of all files that the checkpoint needs which it has written last."""
+        return sorted(self._needs[max(self._needs)])
 
     def add(self, checkpoint: Checkpoint, run: str) -> None:
         self._waiting.append((checkpoint, run))
@@ -116,20 +132,38 @@ class CheckpointManager:
             return
         self._failures = []
         try:
-            self._prune(run)
+            self._prune(run, has_tables=bool(checkpoint.state.tables))
         except StorageError as error:
             logger.warning("An old checkpoint was not deleted. %s", error)
 
     def _write(self, checkpoint: Checkpoint, run: str) -> None:
-        number = 1 + max((file.number for file in self.files()), default=0)
-        location = locations.join(self.directory, f"checkpoint-{number:06d}-{run}.npz")
+        files = self.files()
+        name = f"checkpoint-{1 + max((file.number for file in files), default=0):06d}-{run}.npz"
+        own = {file.name for file in files if file.run == run}
+        arrays = checkpoint.state.arrays or {}
+        # A state's arrays never change, so one that has been written is known by its identity.
+        earlier = {
+            key: entry
+            for key, (array, entry) in self._stored.items()
+            if key in arrays and arrays[key] is array() and entry.file in own
+        }
         # A callback may have put anything into its state.
-        with storage.replacing(location, private=True) as file:
-            write(checkpoint, file)
+        with storage.replacing(locations.join(self.directory, name), private=True) as file:
+            entries = write(checkpoint, file, earlier)
+        self._stored = {
+            key: (weakref.ref(arrays[key]), Entry(entry.file or name, entry.number))
+            for key, entry in entries.items()
+        }
+        self._needs = {file: needs for file, needs in self._needs.items() if file in own}
+        self._needs[name] = {name, *(entry.file for entry in entries.values() if entry.file)}
 
-    def _prune(self, run: str) -> None:
+    def _prune(self, run: str, *, has_tables: bool) -> None:
+        """A checkpoint from before a restart may need any file before it."""
         own = [file.name for file in self.files() if file.name.endswith(f"-{run}.npz")]
+        unknown = set(own) if has_tables else set[str]()
+        needed = {file for name in own[-KEPT:] for file in self._needs.get(name, unknown)}
+        unused = [name for name in own[:-KEPT] if name not in needed]
         # A driver that was killed leaves a draft behind.
         draft = re.compile(rf"\.checkpoint-\d+-{run}\.npz\.\w+\.tmp")
-        for name in [*own[:-KEPT], *filter(draft.fullmatch, storage.names_in(self.directory))]:
+        for name in [*unused, *filter(draft.fullmatch, storage.names_in(self.directory))]:
             storage.delete_file(locations.join(self.directory, name))

@@ -6,12 +6,15 @@ are not unique, and change when a model is saved and loaded.
 
 import math
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
 import numpy as np
 
+from orcalike.embeddings.dynamic import dynamic_tables
+from orcalike.embeddings.keyed import KeyedRows
+from orcalike.embeddings.rows import VECTORS, Rows
 from orcalike.errors import ModelError
 from orcalike.model.building.factory import ModelFactory
 from orcalike.model.preprocessing.layers import Vocabulary, capture_boundaries, capture_vocabularies
@@ -24,6 +27,8 @@ from orcalike.model.variables import (
     view,
 )
 from orcalike.patches.keras.api import keras_api_of
+from orcalike.shipping.digests import digest
+from orcalike.state import segments
 from orcalike.state.arrays import ROWS, Arrays, Key, nbytes, of_rank
 from orcalike.utils.lazy_tf import Model, Variable, tf
 
@@ -38,7 +43,9 @@ class ModelState:
 
     Attributes:
         inputs: What the model takes, or `None` until it has seen data.
-        arrays: Its variables.
+        arrays: Its variables, and the segments of its embedding tables.
+        tables: The names of those tables.
+        continued: The tables of which it has only the changes since the state before.
         is_built: Whether the model has its weights. `arrays` may have been left out all the same.
         has_optimizers: Whether it has their variables. If not, they stay as the creator made them.
         version: A name for this state, by which a process knows that it already holds it.
@@ -48,6 +55,8 @@ class ModelState:
     vocabularies: list[Vocabulary] = field(default_factory=list)
     boundaries: list[list[float]] = field(default_factory=list)
     arrays: Arrays | None = None
+    tables: frozenset[str] = frozenset()
+    continued: frozenset[str] = frozenset()
     is_built: bool = False
     has_optimizers: bool = True
     version: str = field(default_factory=lambda: uuid.uuid4().hex, repr=False)
@@ -59,11 +68,39 @@ class ModelState:
     def values(self, role: Role) -> list[np.ndarray]:
         own = of_rank(self.arrays or {}, 0, 1)
         count = sum(name.startswith(f"{role}/") for name in own)
-        return [own[f"{role}/{number}"] for number in range(count)]
+        changed = self.segments_by_table
+        names = (f"{role}/{number}" for number in range(count))
+        return [segments.patched(own[name], changed.get(name, [])) for name in names]
+
+    @property
+    def segments_by_table(self) -> dict[str, list[segments.Segment]]:
+        return segments.by_table(self.arrays or {})
 
     def with_values(self, role: Role, values: Iterable[np.ndarray]) -> "ModelState":
         """Returns a new version, in which these replace the first arrays of the role."""
-        return self.changed(arrays={**(self.arrays or {}), **keyed(role, values)})
+        new = keyed(role, values)
+        old = (self.arrays or {}).items()
+        kept = {key: x for key, x in old if Key(segments.table_of(key)) not in new}
+        return self.changed(arrays=kept | new)
+
+    def current_vectors(self, table: str) -> Iterator[Rows]:
+        """Those of a DynamicEmbedding, with each id once."""
+        own = self.segments_by_table.get(table, [])
+        return (rows.no_slots().where(mask) for rows, mask in segments.with_current_rows(own))
+
+    def dynamic_tables(self) -> list[str]:
+        """The names of their vectors."""
+        return sorted(table for table in self.tables if table.startswith(VECTORS))
+
+    def weights_digest(self) -> str:
+        """It does not depend on the order of a DynamicEmbedding's rows."""
+        if not self.is_built:
+            return digest(None)
+        sums = [
+            sum(int(x.columns[VECTORS].view(np.uint32).sum()) for x in self.current_vectors(table))
+            for table in self.dynamic_tables()
+        ]
+        return digest([*self.values("weights"), *sums])
 
     def without_arrays(self) -> "ModelState":
         """The same version, from which a model gets its creator's variables."""
@@ -73,6 +110,10 @@ class ModelState:
         """The same version without the optimizers. The model has so many loose variables."""
         kept = keyed("weights", self.values("weights")) | keyed("random", self.values("random"))
         kept |= keyed("others", self.values("others")[:loose])
+        for table in self.dynamic_tables():
+            pieces = list(self.current_vectors(table))
+            for number, rows in enumerate(pieces):
+                kept |= segments.as_arrays(table, rows, 0, number, len(pieces))
         return replace(self, arrays=self.arrays and kept, has_optimizers=False)
 
     def changed(self, **changes: Any) -> "ModelState":
@@ -80,16 +121,23 @@ class ModelState:
         return replace(self, **changes, version=uuid.uuid4().hex)
 
     def with_variables(self, other: "ModelState") -> "ModelState":
-        """Returns `other` with this state's vocabularies and boundaries."""
+        """Returns `other` with this state's vocabularies and boundaries, and its earlier rows."""
         learned = replace(other, vocabularies=self.vocabularies, boundaries=self.boundaries)
+        if other.continued:
+            old = (self.arrays or {}).items()
+            earlier = {key: x for key, x in old if segments.table_of(key) in other.continued}
+            learned = replace(learned, arrays=earlier | (other.arrays or {}), continued=frozenset())
         return replace(learned, inputs=other.inputs or self.inputs)
 
     def with_preprocessing_of(self, model: Model) -> "ModelState":
         terms = capture_vocabularies(model)
         return self.changed(vocabularies=terms, boundaries=capture_boundaries(model))
 
-    def model_from(self, factory: ModelFactory) -> Model:
+    def model_from(self, factory: ModelFactory, *, is_hollow: bool = False) -> Model:
+        """A hollow model does without the rows of its DynamicEmbeddings."""
         model = factory.recreate(self.inputs, self.vocabularies, self.boundaries)
+        if is_hollow and self.is_built:
+            hollow_out(model)
         if self.arrays is not None:
             restore(model, self)
         return model
@@ -108,15 +156,49 @@ def variables_of(model: Model, *, has_optimizers: bool = True) -> dict[Key, Vari
     return variables | keyed("random", api.random_states(model))
 
 
-def variable_bytes(model: Model) -> int:
-    return sum(math.prod(v.shape) * tf.as_dtype(v.dtype).size for v in variables_of(model).values())
+def variable_bytes(variables: Iterable[Variable]) -> int:
+    return sum(math.prod(v.shape) * tf.as_dtype(v.dtype).size for v in variables)
 
 
-def capture(model: Model, *, has_optimizers: bool = True) -> ModelState:
-    """Its arrays are views. While they live, TensorFlow copies a variable before it changes it."""
+def dynamic_stores(model: Model) -> dict[str, KeyedRows]:
+    return {
+        segments.dynamic_name(number, part): store
+        for number, table in enumerate(dynamic_tables(model))
+        for part, store in table.stores.items()
+    }
+
+
+def hollow_out(model: Model) -> None:
+    for table in dynamic_tables(model):
+        table.hollow_out()
+
+
+def capture(model: Model, *, has_optimizers: bool = True, has_rows: bool = True) -> ModelState:
+    """Its arrays are views. While they live, TensorFlow copies a variable before it changes it.
+
+    Without `has_rows`, it leaves the rows of DynamicEmbeddings as they are, like a hollow model's.
+    """
     variables = variables_of(model, has_optimizers=has_optimizers)
     arrays = {key: view(one) for key, one in variables.items()}
-    return ModelState(arrays=arrays, is_built=True, has_optimizers=has_optimizers)
+    api = keras_api_of(model)
+    # A new optimizer must not inherit the slots of an earlier one.
+    has_slots = any(int(api.steps_taken(one).numpy()) for one in api.built_optimizers(model))
+    hollow = set[str]()
+    for number, table in enumerate(dynamic_tables(model)):
+        for part, store in table.stores.items():
+            name = segments.dynamic_name(number, part)
+            if table.is_hollow or not has_rows:
+                hollow.add(name)
+                continue
+            for rows in store.all_rows():
+                arrays |= segments.as_arrays(name, rows if has_slots else rows.no_slots())
+    return ModelState(
+        arrays=arrays,
+        tables=frozenset(dynamic_stores(model)),
+        continued=frozenset(hollow),
+        is_built=True,
+        has_optimizers=has_optimizers,
+    )
 
 
 def restore(model: Model, state: ModelState, rank: int = 0, size: int = 1) -> bool:
@@ -132,7 +214,14 @@ def restore(model: Model, state: ModelState, rank: int = 0, size: int = 1) -> bo
             "weights or of its optimizer differ. It must build the same model each time and on "
             "every worker; pass what varies in `config`."
         )
-    assign(list(variables.values()), [values[key] for key in variables])
+    stored = state.segments_by_table
+    for key, variable in variables.items():
+        assign([variable], [segments.patched(values[key], stored.get(key.name, []))])
+    for number, table in enumerate(dynamic_tables(model)):
+        names = {part: segments.dynamic_name(number, part) for part in table.stores}
+        if not (table.is_hollow or names[VECTORS] in state.continued):
+            table.divide(rank, size)
+            table.fill({part: [x for _, x in stored.get(n, [])] for part, n in names.items()})
     return keras_api_of(model).refresh_after_restore(model)
 
 

@@ -57,25 +57,39 @@ def taken_apart(value: Any) -> tuple[Outline, list[Chunk]]:
     return outline, list(grouped_by_size(pieces, CHUNK_BYTES, lambda piece: len(piece[1])))
 
 
-def in_scratch_file(value: T) -> T:
-    outline, chunks = taken_apart(value)
-    return ScratchFile().filled(chunks).opened(outline)
+def in_scratch_file(values: Iterable[T]) -> list[T]:
+    """Only one of them need be in memory at a time."""
+    file = ScratchFile()
+    places = []
+    for value in values:
+        outline, chunks = taken_apart(value)
+        start = file.reserved(outline)
+        file.fill(start, chunks)
+        places.append((start, outline))
+    return file.opened(places)
 
 
 class ScratchFile:
-    """Takes a value's chunks in any order, and then gives the value."""
+    """Takes the chunks of some values in any order, and then gives the values."""
 
     def __init__(self) -> None:
         context = running_context()
         self._folder = context.scratch.path if context else tempfile.gettempdir()
         self._file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
         self._close = weakref.finalize(self, self._file.close)
+        self._length = 0
 
-    def filled(self, chunks: Iterable[Chunk]) -> "ScratchFile":
+    def reserved(self, outline: Outline) -> int:
+        """Returns where that value starts."""
+        start = self._length
+        self._length += outline.offsets[-1]
+        return start
+
+    def fill(self, start: int, chunks: Iterable[Chunk]) -> None:
         for offset, content in itertools.chain.from_iterable(chunks):
             try:
                 while len(content):
-                    written = os.pwrite(self._file.fileno(), content.data, offset)
+                    written = os.pwrite(self._file.fileno(), content.data, start + offset)
                     offset += written
                     content = content[written:]
             except OSError as error:
@@ -84,14 +98,17 @@ class ScratchFile:
                     "room for three copies. Free some space, or choose a larger disk with "
                     "`orcalike.init(scratch_dir=...)`."
                 ) from None
-        return self
 
-    def opened(self, outline: Outline) -> Any:
-        self._file.truncate(max(outline.offsets[-1], 1))
+    def opened(self, places: Iterable[tuple[int, Outline]]) -> list[Any]:
+        self._file.truncate(max(self._length, 1))
         whole = map_file(self._file)
         self._close()
-        places = zip(outline.offsets, outline.sizes, strict=False)
-        return pickle.loads(outline.pickled, buffers=[whole[at : at + n] for at, n in places])
+        return [_put_together(outline, whole[start:]) for start, outline in places]
+
+
+def _put_together(outline: Outline, content: memoryview) -> Any:
+    places = zip(outline.offsets, outline.sizes, strict=False)
+    return pickle.loads(outline.pickled, buffers=[content[at : at + n] for at, n in places])
 
 
 class _Pickler(pickle.Pickler):

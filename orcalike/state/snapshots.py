@@ -21,7 +21,8 @@ class Snapshot:
 
     Attributes:
         fit: The id of its task.
-        state: The variables, under the version of the last commit.
+        state: The variables, under the version of the last commit. Of an embedding table it has
+            only the rows that have changed since.
         position: `None` for that of the last commit.
         logs: Those of the last step, which may turn out to be the epoch's last.
     """
@@ -37,9 +38,12 @@ class Snapshot:
         return None if is_large(self.state.nbytes) else self
 
 
-def is_worth_taking(nbytes: int, workers: int) -> bool:
-    """A single worker's snapshot is of use only if the driver gets it."""
-    return nbytes < MAX_BYTES if workers > 1 else not is_large(nbytes)
+def is_worth_taking(common_bytes: int, sharded_bytes: int, workers: int) -> bool:
+    """A single worker's is of use only if the driver gets it. Each of several gets all shards."""
+    nbytes = common_bytes + sharded_bytes
+    if workers == 1:
+        return not is_large(nbytes)
+    return nbytes < MAX_BYTES and not is_large(sharded_bytes)
 
 
 class Snapshots:

@@ -1,9 +1,10 @@
 """Moves a state between the driver and the workers. `transport_for` chooses the way."""
 
 import abc
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from orcalike.collectives.communicator import Communicator
 from orcalike.data.blocks import fetch
@@ -13,6 +14,7 @@ from orcalike.state.arrays import Arrays, divided
 from orcalike.state.model_state import ModelState
 from orcalike.state.parcels import Outline, ScratchFile, taken_apart
 from orcalike.state.position import TrainingPosition
+from orcalike.state.segments import by_owner, is_dynamic, table_of
 from orcalike.utils.grouping import grouped_by_size
 from orcalike.utils.mapped_files import release_pages
 from orcalike.utils.references import Ref
@@ -37,6 +39,13 @@ class CommitPart:
     own: tuple[Outline, list[Ref]]
 
 
+class Supplied(NamedTuple):
+    """Some arrays in the block store, for one rank or for all."""
+
+    rank: int | None
+    arrays: Ref
+
+
 class Link(abc.ABC):
     """What a transport needs of a worker's link to the driver."""
 
@@ -56,7 +65,7 @@ class Link(abc.ABC):
         """Returns once the driver has stored all parts of the last commit."""
 
     @abc.abstractmethod
-    def ask_for_arrays(self) -> list[Ref]:
+    def ask_for_arrays(self) -> list[Supplied]:
         """Returns what `stored_arrays` gives on the driver, for the command's state."""
 
     def release_arrays(self) -> None:  # noqa: B027
@@ -71,8 +80,8 @@ class Transport(abc.ABC):
         """What the driver sends with each command, though a worker may hold it already."""
 
     @abc.abstractmethod
-    def completed(self, state: ModelState, link: Link) -> ModelState:
-        """The whole state, on a worker that has got it with a command."""
+    def completed(self, state: ModelState, link: Link, rank: int) -> ModelState:
+        """With all arrays that this worker needs, which has got it with a command."""
 
     @abc.abstractmethod
     def release(self, group: Communicator, link: Link) -> None:
@@ -89,7 +98,7 @@ class InMessages(Transport):
     def for_command(self, state: ModelState) -> ModelState:
         return state
 
-    def completed(self, state: ModelState, link: Link) -> ModelState:
+    def completed(self, state: ModelState, link: Link, rank: int) -> ModelState:
         return state
 
     def release(self, group: Communicator, link: Link) -> None:
@@ -109,10 +118,11 @@ class ThroughStore(Transport):
     def for_command(self, state: ModelState) -> ModelState:
         return state.without_arrays()
 
-    def completed(self, state: ModelState, link: Link) -> ModelState:
+    def completed(self, state: ModelState, link: Link, rank: int) -> ModelState:
         arrays: Arrays = {}
-        for reference in link.ask_for_arrays():
-            arrays |= fetch(reference, "the model")
+        for supplied in link.ask_for_arrays():
+            if supplied.rank in (None, rank):
+                arrays |= fetch(supplied.arrays, "the model")
         return replace(state, arrays=arrays)
 
     def release(self, group: Communicator, link: Link) -> None:
@@ -155,14 +165,18 @@ def gathered(state: ModelState, group: Communicator) -> ModelState:
     return replace(state, arrays=whole)
 
 
-def stored_arrays(state: ModelState, put: Callable[[Arrays], Ref]) -> list[Ref]:
-    """The workers of a node then share one copy."""
-    named = (state.arrays or {}).items()
-    references = []
-    for some in grouped_by_size(named, parcels.CHUNK_BYTES, lambda item: item[1].nbytes):
-        references.append(put(dict(some)))
+def stored_arrays(state: ModelState, put: Callable[[Arrays], Ref], workers: int) -> list[Supplied]:
+    """The workers of a node share one copy of what all need, and each gets only its own shards."""
+    arrays = state.arrays or {}
+    named = [(key, x) for key, x in arrays.items() if not is_dynamic(table_of(key))]
+    chunks = grouped_by_size(named, parcels.CHUNK_BYTES, lambda item: item[1].nbytes)
+    dynamic = (item for item in state.segments_by_table.items() if is_dynamic(item[0]))
+    shards = (shard for table, own in dynamic for shard in by_owner(table, own, workers))
+    supplied = []
+    for rank, some in itertools.chain(((None, dict(chunk)) for chunk in chunks), shards):
+        supplied.append(Supplied(rank, put(some)))
         release_pages()
-    return references
+    return supplied
 
 
 class CommitReceiver:
@@ -175,7 +189,7 @@ class CommitReceiver:
     def __init__(self) -> None:
         self.has_lost_one = False
         self._file: ScratchFile | None = None
-        self._own: list[tuple[Arrays, Commit | None]] = []
+        self._places: list[tuple[int, Outline]] = []  # of the common arrays, then of each worker's
 
     def take(self, event: Any) -> Any:
         """Returns a commit once it is whole, `None` before, and any other event as it is."""
@@ -183,20 +197,23 @@ class CommitReceiver:
             return None
         if not isinstance(event, CommitPart):
             return event
+        if self._file is None:
+            self._file = ScratchFile()
+            self._places = [(self._file.reserved(event.common[0]), event.common[0])]
+        self._places.append((self._file.reserved(event.own[0]), event.own[0]))
         try:
-            self._file = (self._file or ScratchFile()).filled(_fetched(event.common[1]))
-            self._own.append(ScratchFile().filled(_fetched(event.own[1])).opened(event.own[0]))
+            self._file.fill(self._places[0][0], _fetched(event.common[1]))
+            self._file.fill(self._places[-1][0], _fetched(event.own[1]))
         except DataLost:
             self.has_lost_one = True
             return None
-        if len(self._own) < event.workers:
+        if len(self._places) <= event.workers:
             return None
-        arrays = self._file.opened(event.common[0])
-        for own, _ in self._own:
-            arrays |= own
-        (commit,) = (rest for _, rest in self._own if rest is not None)
+        arrays, *parts = self._file.opened(self._places)
         self._file = None
-        self._own = []
+        for own, _ in parts:
+            arrays |= own
+        (commit,) = (rest for _, rest in parts if rest is not None)
         assert commit.state is not None
         return replace(commit, state=replace(commit.state, arrays=arrays))
 

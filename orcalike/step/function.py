@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from orcalike.collectives.communicator import COLLECTIVE
 from orcalike.data.batches.padder import Padder
 from orcalike.data.batches.steps import StepBlock
+from orcalike.embeddings.updates import is_by_rows
 from orcalike.model.building.seeding import derive_seed, seeded
 from orcalike.model.inspection import has_own, nodes_of
 from orcalike.model.preprocessing.preprocessor import has_preprocessor, preprocessed
@@ -19,6 +21,7 @@ from orcalike.patches.tensorflow_random import draws, has_hidden_state
 from orcalike.state.position import Logs
 from orcalike.step import executor, xla
 from orcalike.step.class_weights import with_class_weights
+from orcalike.step.embeddings import EarlyLookups
 from orcalike.step.global_batch import GlobalBatch, plain_means
 from orcalike.step.metrics import LoggedMetrics
 from orcalike.step.places import with_masked_labels
@@ -131,6 +134,7 @@ class StepFunction:
         if not self._prepares_at_random:
             return step(self.prepared(batch), share)
         steps = replace(self.steps, seed=derive_seed(self.steps.seed), sightings=Sightings())
+        steps = replace(steps, early_lookups=EarlyLookups())
         prepare = self.prepared
         with steps.computing(batch, share) as whole:
             if steps.group.size > 1:
@@ -150,15 +154,27 @@ class StepFunction:
         def state() -> tuple[Any, ...]:
             # XLA cannot compile collectives on a CPU, and it would draw other random numbers.
             may_compile = self.steps.group.size == 1 and not self.gathering.draws
+            may_compile &= not (self.training and self._has_rows_to_update())
             return self._metric_counts(), bool(self._model.jit_compile) and may_compile
 
+        early = self.steps.early_lookups
         # A trace may make metrics, or show that it logs one, too late to treat them rightly.
         for _ in range(_MOST_TRACES):
             _, jit = state()
             step = trace(jit=jit)
-            if (self._traced_for, jit) == state():
+            if (self._traced_for, jit) == state() and early.is_settled:
                 break
+        if not early.is_settled:  # it may have fetched ids that it does not use
+            early.planned = []
+            step = trace(jit=jit)
         return step
+
+    def _has_rows_to_update(self) -> bool:
+        """Their number differs from step to step, and XLA needs fixed shapes."""
+        api = keras_api_of(self._model)
+        tables = self.steps.tables
+        pairs = itertools.product(api.optimizers(self._model), tables.all())
+        return any(is_by_rows(tables, api.unwrapped(x), table.weight) for x, table in pairs)
 
     def _metric_counts(self) -> tuple[int, int]:
         return len(plain_means(self._model)), len(self.gathering.logged_metrics)

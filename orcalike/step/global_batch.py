@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orcalike.collectives.communicator import Communicator
+from orcalike.embeddings.access import Access, FirstVectors
+from orcalike.embeddings.plain import PlainTables
 from orcalike.errors import ModelError
 from orcalike.model.inspection import compiled_losses
 from orcalike.model.statistics import BatchNorm
 from orcalike.patches.keras.api import keras_api_of
 from orcalike.patches.tools import overriding
+from orcalike.step.embeddings import DividedAccess, EarlyLookups
 from orcalike.step.places import Places
 from orcalike.step.randomness import drawing, new_count
 from orcalike.step.row_axes import RowAxes, Sightings
@@ -30,7 +33,7 @@ class GlobalBatch:
 
     Attributes:
         seed: For the draws that have no generator in the model.
-        accumulating: Whether gradients may wait in an optimizer's accumulators, not yet summed.
+        is_trial: Whether they update nothing. No gradient may then be left to be summed later.
     """
 
     model: Model
@@ -38,7 +41,9 @@ class GlobalBatch:
     training: bool
     seed: int = 0
     batch_norm: BatchNorm = "global"
-    accumulating: bool = True
+    is_trial: bool = False
+    tables: PlainTables = field(default_factory=PlainTables)
+    early_lookups: EarlyLookups = field(default_factory=EarlyLookups)
     gathering: Gathering = field(default_factory=Gathering)
     places: Places = field(default_factory=Places)
     sightings: Sightings = field(default_factory=Sightings)
@@ -55,7 +60,19 @@ class GlobalBatch:
             if self.group.size > 1:
                 stack.enter_context(with_whole_layers(model, whole, training=self.training))
                 stack.enter_context(normalizing_globally(model, whole, self.batch_norm))
+            stack.enter_context(self._reaching_tables(batch, whole))
             yield whole
+
+    @contextlib.contextmanager
+    def _reaching_tables(self, batch: Any, whole: WholeBatch) -> Iterator[None]:
+        if self.is_trial or self.group.size == 1:
+            kind = FirstVectors if self.is_trial else Access
+            with kind(self.tables, may_learn=self.training).in_use():
+                yield
+            return
+        access = DividedAccess(self.tables, whole, may_learn=self.training)
+        with access.in_use(), access.fetching_early(self.early_lookups, batch):
+            yield
 
     @contextlib.contextmanager
     def stepping(self, batch: Any, share: Share) -> Iterator[None]:
@@ -76,7 +93,7 @@ class GlobalBatch:
             for loss in losses.values():
                 if getattr(loss, "reduction", None) == "sum":
                     stack.enter_context(_scaled_to_whole_batch(loss, fraction, whole))
-            gradients = WholeGradients(model, whole, accumulating=self.accumulating)
+            gradients = WholeGradients(model, whole, accumulating=not self.is_trial)
             stack.enter_context(gradients.installed())
             yield
         if self.training and model.trainable_variables and not gradients.has_applied:

@@ -1,12 +1,16 @@
 """Turns one worker's gradients into those of the whole batch, with the least communication."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from orcalike.collectives.communicator import Communicator
+from orcalike.embeddings.access import current_access
+from orcalike.embeddings.dynamic import dynamic_table_of
 from orcalike.patches.keras.api import KerasApi, keras_api_of
+from orcalike.patches.tensorflow import is_tape_recording
 from orcalike.step.share import summed
 from orcalike.utils.grouping import grouped_by_size
 from orcalike.utils.lazy_tf import Model, Tensor, Variable, tf
@@ -49,10 +53,24 @@ class GradientReducer:
         """For gradients that already count by the share."""
         pairs = list(zip(gradients, weights, strict=True))
         maxima = [gradient for gradient, weight in pairs if _is_maximum(weight)]
-        added = [(gradient, weight) for gradient, weight in pairs if not _is_maximum(weight)]
+        is_left = [self._is_left_to_owners(*pair) for pair in pairs]
+        others = itertools.compress(pairs, [not left for left in is_left])
+        added = [(gradient, weight) for gradient, weight in others if not _is_maximum(weight)]
         sums = iter(self._sum(*zip(*added, strict=True)) if added else ())
         largest = iter(_in_one_vector(maxima, self._maximum) if maxima else ())
-        return [next(largest if _is_maximum(weight) else sums) for weight in weights]
+        return [
+            gradient if left else next(largest if _is_maximum(weight) else sums)
+            for (gradient, weight), left in zip(pairs, is_left, strict=True)
+        ]
+
+    def _is_left_to_owners(self, gradient: Tensor, weight: Variable) -> bool:
+        """For a table's slices, if the optimizer does nothing with them before the update."""
+        optimizer = self.optimizer
+        is_direct = optimizer is not None and self.api.applies_as_given(optimizer)
+        is_last = not is_tape_recording()  # or the loss has asked for it
+        return (
+            is_direct and is_last and current_access().takes_unsummed(optimizer, weight, gradient)
+        )
 
     def average(self, gradients: list[Tensor], weights: list[Variable]) -> list[Tensor]:
         pairs = zip(gradients, weights, strict=True)
@@ -65,7 +83,9 @@ class GradientReducer:
     def _sum(self, gradients: Sequence[Tensor], weights: Sequence[Variable]) -> list[Tensor]:
         optimizer = self.optimizer
         accumulators = self.api.accumulators(optimizer) if optimizer else {}
-        if self.accumulating and all(id(weight) in accumulators for weight in weights):
+        is_dynamic = [dynamic_table_of(weight) is not None for weight in weights]
+        waits = self.accumulating and not any(is_dynamic)
+        if waits and all(id(weight) in accumulators for weight in weights):
             dense = list(map(_dense, gradients, weights))
             return self._once_an_update(dense, [accumulators[id(weight)] for weight in weights])
         is_linear = optimizer and self.api.updates_linearly(optimizer)
@@ -73,11 +93,12 @@ class GradientReducer:
         def prepared(gradient: Tensor, weight: Variable) -> Tensor:
             if isinstance(gradient, tf.IndexedSlices):
                 is_small = math.prod(weight.shape) <= _SMALL_TABLE
-                if not (is_small and is_linear):
+                if not (is_small and is_linear) or current_access().has_table(weight):
                     return gradient
-            return _dense(gradient, weight)
+            return gradient if dynamic_table_of(weight) else _dense(gradient, weight)
 
-        return sum_gradients(list(map(prepared, gradients, weights)), self.share, self.communicator)
+        sums = sum_gradients(list(map(prepared, gradients, weights)), self.share, self.communicator)
+        return [_enclosing(x) if is_so else x for x, is_so in zip(sums, is_dynamic, strict=True)]
 
     def _once_an_update(
         self, gradients: list[Tensor], accumulators: list[Variable]
@@ -150,7 +171,7 @@ def _in_one_vector(gradients: Sequence[Tensor], reduce: Callable[[Tensor], Tenso
 def _gather_slices(gradients: list[Tensor], share: Tensor, group: Communicator) -> list[Tensor]:
     """Keeps repeated indices apart, since Keras clips and squares them one by one."""
     dtype = _wide(gradients)
-    index_dtype = tf.int64 if dtype == tf.float64 else tf.int32
+    words = tf.int64.size // dtype.size  # in an index
     own_counts = tf.stack([tf.size(g.indices) for g in gradients]) * tf.cast(share > 0, tf.int32)
     counts = tf.cast(group.all_gather(tf.cast(own_counts, tf.int64)), tf.int32)  # as a GPU needs
     longest = tf.reduce_max(counts, axis=0)
@@ -158,10 +179,10 @@ def _gather_slices(gradients: list[Tensor], share: Tensor, group: Communicator) 
     for number, gradient in enumerate(gradients):
         own = own_counts[number]
         padding = [[0, longest[number] - own]]
-        indices = tf.bitcast(tf.cast(gradient.indices[:own], index_dtype), dtype)
+        indices = tf.bitcast(tf.pad(tf.cast(gradient.indices[:own], tf.int64), padding), dtype)
         values = tf.cast(gradient.values[:own], dtype)
         inner = [[0, 0]] * (gradient.values.shape.rank - 1)
-        parts += [tf.pad(indices, padding), tf.reshape(tf.pad(values, padding + inner), [-1])]
+        parts += [tf.reshape(indices, [-1]), tf.reshape(tf.pad(values, padding + inner), [-1])]
     received = group.all_gather(tf.concat([*parts, _padding(parts)], 0))
     *parts, _ = tf.split(received, [*map(tf.size, parts), -1], axis=1)
 
@@ -170,7 +191,8 @@ def _gather_slices(gradients: list[Tensor], share: Tensor, group: Communicator) 
         used = tf.where(tf.reshape(tf.sequence_mask(counts[:, number], longest[number]), [-1]))[
             :, 0
         ]
-        indices = tf.gather(tf.bitcast(tf.reshape(parts[2 * number], [-1]), index_dtype), used)
+        indices = tf.reshape(parts[2 * number], [-1, words] if words > 1 else [-1])
+        indices = tf.gather(tf.bitcast(indices, tf.int64), used)
         rows = tf.concat([[group.size * longest[number]], tf.shape(gradient.values)[1:]], 0)
         values = tf.cast(tf.gather(tf.reshape(parts[2 * number + 1], rows), used), gradient.dtype)
         values = tf.ensure_shape(values, [None, *gradient.values.shape[1:]])
@@ -185,6 +207,15 @@ def _padding(parts: list[Tensor]) -> Tensor:
     magnitude = tf.math.log(tf.cast(tf.maximum(length, 1), tf.float64)) / math.log(2)
     unit = tf.bitwise.left_shift(1, tf.maximum(tf.cast(magnitude, tf.int32) - 3, 6))
     return tf.zeros([unit - length % unit], parts[0].dtype)
+
+
+def _enclosing(gradient: Tensor) -> Tensor:
+    """One worker does not know how far the others' addresses go, which a dense form would need."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    rows = tf.maximum(tf.reduce_max(gradient.indices), 0) + 1
+    shape = tf.stack([rows, *gradient.values.shape[1:]])
+    return tf.IndexedSlices(gradient.values, gradient.indices, shape)
 
 
 def _dense(gradient: Tensor, weight: Variable) -> Tensor:

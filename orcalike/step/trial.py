@@ -114,9 +114,15 @@ class Trial:
         size = mismatch.rounding_of(self._model)
         results = []
         for change in (size, -size):
-            with _perturbing(self._model.trainable_variables, change):
+            with _perturbing(self._without_tables(self._model.trainable_variables), change):
                 results.append(mismatch.differences(self._whole, self._step_alone()))
         return results
+
+    def _without_tables(self, variables: list[Variable]) -> list[Variable]:
+        """Only the optimizer changes those, as far as a traced step has shown."""
+        if self._model.run_eagerly:
+            return variables
+        return self._steps.tables.without_sparse(variables)
 
     def _step_alone(self) -> StepResult:
         share = Share.of(self._total, 0, self._total)
@@ -127,7 +133,7 @@ class Trial:
     ) -> StepResult:
         model = self._model
         api = self._api
-        steps = replace(self._steps, group=group, gathering=gathering, accumulating=False)
+        steps = replace(self._steps, group=group, gathering=gathering, is_trial=True)
         if group.size == 1:
             steps = replace(steps, sightings=Sightings())
         gradients: list[tuple[Variable, Tensor]] = []
@@ -137,7 +143,7 @@ class Trial:
 
         with contextlib.ExitStack() as stack:
             changing = api.weights(model) + loose_variables(model) + api.random_states(model)
-            stack.enter_context(restoring(changing))
+            stack.enter_context(restoring(self._without_tables(changing)))
             model.reset_metrics()
             merge = MetricMerge(model, group, gathering)
             for optimizer in api.optimizers(model) + api.inner_optimizers(model):

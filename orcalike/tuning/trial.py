@@ -116,6 +116,7 @@ def _run(spec: TrialSpec, config: dict[str, Any]) -> None:
 def _keep(estimator: Estimator, model_dir: str, target: str) -> None:
     assert estimator._checkpointing is not None
     estimator._checkpointing.check_written()
-    shutil.copy(max(Path(model_dir).glob("checkpoint-*.npz")), target)
+    for name in estimator._checkpointing.newest_files():
+        shutil.copy(Path(model_dir, name), target)
     notes = {"format_version": _REMEMBERED_VERSION, **estimator._store.remembered.to_notes()}
     Path(target, _REMEMBERED_FILE).write_text(json.dumps(notes))

@@ -91,14 +91,16 @@ class Worker:
             return replica
         with phase("building the model"):
             factory, state = fetch(command.model, "the model")
+            if driver is not None and (snapshot is None or snapshot.state.continued):
+                state = command.transport.completed(state, driver, group.rank)
             if snapshot is not None:
                 state = state.with_variables(snapshot.state)
-            elif driver is not None:
-                state = command.transport.completed(state, driver)
             if replica is None or not replica.catch_up(state):
                 replica = None  # so that two models are never in memory together
                 verdicts = self._verdicts.setdefault(command.model_id, {})
                 replica = Replica(factory.load(), state, group, verdicts, command.batch_norm)
+            if snapshot is not None:  # whose rows the driver lacks
+                replica.changes.rewrite_all()
             is_comparable = replica.version == command.version and not snapshot
             if command.answers and is_comparable and not replica.is_like_the_drivers:
                 command.answers.check_rebuilt(replica.model)

@@ -11,6 +11,7 @@ import numpy as np
 
 from orcalike.collectives.communicator import Communicator
 from orcalike.data.batches.steps import BatchReader, Feed, Scanner, StepBlock
+from orcalike.embeddings.plain import PlainTables
 from orcalike.errors import DataError, ModelError, NonFiniteLossError, UserCodeError, warn
 from orcalike.model.building.factory import ModelFactory
 from orcalike.model.building.seeding import derive_seed, global_state_lock
@@ -32,7 +33,8 @@ from orcalike.model.variables import (
 from orcalike.patches.keras.api import keras_api_of
 from orcalike.protocol.commands import CheckMode
 from orcalike.protocol.events import DriverLink, plain_value
-from orcalike.state.arrays import ROWS, Key, Placement, of_rank
+from orcalike.state.arrays import ROWS, Key, Placement, divided, nbytes, of_rank
+from orcalike.state.changes import Changes
 from orcalike.state.model_state import ModelState, capture, restore, variables_of
 from orcalike.state.position import Logs, TrainingPosition
 from orcalike.state.transport import Commit, transport_for
@@ -76,12 +78,14 @@ class Replica:
         self.api = keras_api_of(self.model)
         self._has_run = False
         self._note_creators_choices()
-        if state.arrays is not None:
-            restore(self.model, state, communicator.rank, communicator.size)
+        self._tables = PlainTables(is_lazy=factory.lazy_embeddings)
+        self.changes = Changes(self.model, communicator, self._tables)
         if is_outline or not state.has_optimizers:
             optimizer_variables(self.model)  # which builds them
+        if state.arrays is not None:
+            self._restore(state)
         self.version: str | None = None if is_outline else state.version
-        self.sync = WeightSync(self.model, communicator, batch_norm)
+        self.sync = WeightSync(self.model, communicator, batch_norm, self.changes)
         self._has_weights = state.is_built
         self._inputs = state.inputs
         self._trainable_layers = [(x, x.trainable) for x in self.api.layers(self.model)]
@@ -111,13 +115,18 @@ class Replica:
             return True
         if self._has_run and not state.has_optimizers:
             return False
-        if restore(self.model, state, self.communicator.rank, self.communicator.size):
+        if self._restore(state):
             self._functions.clear()
         self.version = state.version
         self._inputs = state.inputs
-        self.sync = WeightSync(self.model, self.communicator, self._batch_norm)
+        self.sync = WeightSync(self.model, self.communicator, self._batch_norm, self.changes)
         self._committed = None
         return True
+
+    def _restore(self, state: ModelState) -> bool:
+        is_outdated = restore(self.model, state, self.communicator.rank, self.communicator.size)
+        self.changes.start_from(state)
+        return is_outdated
 
     @contextlib.contextmanager
     def running(self, command_id: str) -> Iterator[None]:
@@ -159,6 +168,7 @@ class Replica:
                 )
                 self.factory.build_by_step(self.model, inputs)
                 self._inputs = inputs
+        self.changes.find_tables()
         return self._signatures[key]
 
     def build(self, reader: Scanner, driver: DriverLink) -> Signature:
@@ -166,8 +176,10 @@ class Replica:
         signature = self.signature_for(reader)
         if not self._has_weights:
             self._note_creators_choices()
-            first = self.communicator.broadcast(capture(self.model), "share the weights")
-            restore(self.model, first, self.communicator.rank)
+            own = capture(self.model, has_rows=False)
+            first = self.communicator.broadcast(own, "share the weights")
+            self._restore(first)
+            self.changes.rewrite_all()
             self._has_weights = True
             self.commit(driver, None)
         return signature
@@ -211,6 +223,7 @@ class Replica:
             training=training,
             seed=seed,
             batch_norm=self._batch_norm,
+            tables=self._tables,
         )
 
     def random_streams(self) -> list[Any]:
@@ -264,23 +277,30 @@ class Replica:
         return {name: plain_value(value) for name, value in compute().items()}
 
     def check_finite(self, where: str) -> None:
-        for variable in self.sync.non_finite():
-            if id(variable) not in self._may_be_infinite:
-                name = name_of(variable)
-                raise NonFiniteLossError(f"The variable {name!r} became NaN or infinite {where}.")
+        variables = (x for x in self.sync.non_finite() if id(x) not in self._may_be_infinite)
+        for name in itertools.chain(map(name_of, variables), self.changes.not_finite()):
+            raise NonFiniteLossError(f"The variable {name!r} became NaN or infinite {where}.")
 
     def commit(self, driver: DriverLink, position: TrainingPosition | None) -> None:
         """A collective, which hands the variables to the driver. They must be equal everywhere."""
+        group = self.communicator
+        self.changes.agree()
         if not self._has_changed():
             driver.report(Commit(None, position))
             return
         self.version = next(self._versions)
-        state = self.committed_state()
-        transport_for(state.nbytes).commit(Commit(state, position), self.communicator, driver)
+        state = self._named(self.changes.commit())
+        self._committed = self.sync.checksums()
+        common, own = map(nbytes, divided(state.arrays or {}))
+        (in_shards,) = group.sum([own], "measure a commit") if state.tables else [0]
+        transport_for(common + int(in_shards)).commit(Commit(state, position), group, driver)
 
     def committed_state(self) -> ModelState:
+        """With only what a commit would hold now."""
+        return self._named(self.changes.capture())
+
+    def _named(self, state: ModelState) -> ModelState:
         assert self.version is not None
-        state = capture(self.model)
         return dataclasses.replace(state, inputs=self._inputs, version=self.version)
 
     def state_between_commits(self) -> ModelState:
@@ -305,7 +325,6 @@ class Replica:
         return {key: one for key, one in variables_of(self.model).items() if id(one) in wanted}
 
     def _has_changed(self) -> bool:
-        before = self._committed
-        self._committed = self.sync.checksums()
-        _, (changed,) = self.communicator.min_max([before != self._committed], "commit")
+        differs = self._committed != self.sync.checksums() or self.changes.any_row()
+        _, (changed,) = self.communicator.min_max([differs], "commit")
         return bool(changed)

@@ -18,6 +18,7 @@ from orcalike.model.variables import (
     restoring,
 )
 from orcalike.patches.keras.api import keras_api_of
+from orcalike.state.changes import Changes
 from orcalike.step.gradients import accumulators_of
 from orcalike.utils.lazy_tf import Model, Variable, tf
 from orcalike.worker.scans import Scans, checksum
@@ -34,7 +35,10 @@ class WeightSync:
         is_strict: Whether it is an error if any other variable is filled from a worker's own rows.
     """
 
-    def __init__(self, model: Model, communicator: Communicator, batch_norm: BatchNorm) -> None:
+    def __init__(
+        self, model: Model, communicator: Communicator, batch_norm: BatchNorm, changes: Changes
+    ) -> None:
+        self._changes = changes
         self._batch_norm = batch_norm
         self.is_strict = True
         self._model = model
@@ -62,7 +66,9 @@ class WeightSync:
     def watching_batch_hook(self) -> Iterator[None]:
         """Notes what the block does to the smallest variables, which include the learning rate."""
         if not self._watched and self._group.size > 1:
-            by_size = sorted(self.variables(), key=lambda v: math.prod(v.shape))
+            by_size = sorted(
+                self._changes.plain.without_all(self.variables()), key=lambda v: math.prod(v.shape)
+            )
             totals = itertools.accumulate(math.prod(v.shape) for v in by_size)
             self._watched = by_size[: sum(total <= _WATCHED_VALUES for total in totals)]
         before = list(map(checksum, self._watched))
@@ -79,7 +85,8 @@ class WeightSync:
         watched = self._watched
         if group.size == 1:
             return
-        variables = self.variables()
+        self._changes.agree()
+        variables = self._read_whole()
         checksums = [self._hook_changes, *self._checksums(variables)]
         self.rows = 0
         self._hook_changes = 0
@@ -102,11 +109,15 @@ class WeightSync:
                 variable.assign(value)
 
     def checksums(self) -> list[int]:
-        """Of all that a commit holds."""
-        return self._checksums(self.variables())
+        """Of all that a commit holds whole."""
+        return self._checksums(self._read_whole())
 
     def non_finite(self) -> Iterator[Variable]:
-        return (v for v in self.variables() if not self._scans.of(v).is_finite)
+        return (v for v in self._read_whole() if not self._scans.of(v).is_finite)
+
+    def _read_whole(self) -> list[Variable]:
+        """A table that changes by rows cannot differ, since one worker computes each for all."""
+        return self._changes.plain.without_followed(self.variables())
 
     def forget_scans(self) -> None:
         """Call it before steps, which would have to copy each variable that a scan still holds."""

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import mlflow
 import pytest
 import support
 from quick_spark import QUICK_SPARK
@@ -38,3 +39,10 @@ def spark(context):
 @pytest.fixture
 def store(context):
     return RayBlocks(context)
+
+
+@pytest.fixture
+def registry():
+    mlflow.set_tracking_uri(uri := orcalike.tracking.tracking_uri())
+    yield uri
+    mlflow.set_tracking_uri(None)

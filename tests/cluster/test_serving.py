@@ -20,7 +20,7 @@ from spark_ml_checks import (
 )
 from support import classifier, estimator
 
-from orcalike import ArgumentError, Estimator, ModelError, make_spark_converter, tracking
+from orcalike import ArgumentError, Estimator, ModelError, make_spark_converter
 
 
 @pytest.fixture(scope="module")
@@ -31,13 +31,6 @@ def est():
 @pytest.fixture(scope="module")
 def expected(est):
     return raw_model.by_plain_keras(est)
-
-
-@pytest.fixture
-def registry():
-    mlflow.set_tracking_uri(uri := tracking.tracking_uri())
-    yield uri
-    mlflow.set_tracking_uri(None)
 
 
 def test_predict_and_the_sql_function(spark, est, expected):

@@ -77,6 +77,12 @@ def test_two_towers_write_item_embeddings(tmp_path, capsys):
 
 
 @pytest.mark.slow
+def test_the_daily_job_recommends_to_yesterdays_and_todays_users(tmp_path, capsys):
+    assert runpy.run_path(str(TUTORIALS / "daily_recommender.py"))["main"](str(tmp_path)) >= 0.9
+    assert "Wrote ten items for 600 users." in capsys.readouterr().out
+
+
+@pytest.mark.slow
 def test_a_pretrained_text_model_on_raw_text():
     main = runpy.run_path(str(TUTORIALS / "pretrained_text.py"))["main"]
     assert main(folder_of(MINILM)) >= 0.9

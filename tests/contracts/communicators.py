@@ -6,12 +6,13 @@ import tensorflow as tf
 
 import orcalike
 from orcalike.collectives.communicator import Cancelled
+from orcalike.collectives.routing import Routed, rows_of_others, send_rows
 
 LENGTHS = (1, 7, 300_001)  # the last goes round a ring, and through shared memory in pieces
 
 
 def check_communicator(group):
-    for check in (_tensors, _values, _mistakes):
+    for check in (_tensors, _routed_rows, _values, _mistakes):
         check(group)
     return group.rank
 
@@ -29,6 +30,32 @@ def _tensors(group):
                 function(tf.constant(rows[group.rank])), expected, strict=True
             ):
                 np.testing.assert_array_equal(found, wanted)
+
+
+def _routed_rows(group):
+    def of_rank(rank):
+        generator = np.random.default_rng(rank)
+        rows = (90_001, 0, 5)[rank % 3]  # the first goes through shared memory in pieces
+        words = np.array([b"", b"a\0", "é".encode() * rank], object)
+        texts = generator.integers(group.size, size=3), words
+        return generator.integers(-1, group.size, rows), generator.random((rows, 7), "f4"), *texts
+
+    def route(ranks, values, ranks_of_texts, texts):
+        sent = send_rows(group, [Routed(ranks, [values]), Routed(ranks_of_texts, [texts])])
+        return tf.nest.flatten([sent, rows_of_others(group, [values, texts])])
+
+    parts = list(zip(*map(of_rank, range(group.size)), strict=True))
+    expected = []
+    for ranks, rows in (parts[:2], parts[2:]):
+        senders = np.repeat(np.arange(group.size), list(map(len, ranks)))
+        is_own = np.concatenate(ranks) == group.rank
+        expected += [senders[is_own], np.concatenate(rows)[is_own]]
+    others = [[x[: len(x) * (n != group.rank)] for n, x in enumerate(own)] for own in parts[1::2]]
+    expected += map(np.concatenate, others)
+    for function in (route, tf.function(route, autograph=False)) * (group.size > 1):
+        results = function(*map(tf.constant, of_rank(group.rank)))
+        for found, wanted in zip(results, expected, strict=True):
+            np.testing.assert_array_equal(found.numpy(), wanted)
 
 
 def _values(group):

@@ -5,9 +5,12 @@ import pickle
 import ml_dtypes
 import numpy as np
 import pytest
+import tensorflow as tf
 from support import on_every_rank
 
-from orcalike.state import parcels
+from orcalike.embeddings.hashing import buckets_of
+from orcalike.embeddings.rows import Rows
+from orcalike.state import parcels, segments
 from orcalike.state.arrays import Key, Placement, of_rank
 from orcalike.state.model_state import ModelState
 from orcalike.state.position import TrainingPosition
@@ -33,15 +36,17 @@ COMMON = {
 def state_of(rank, size):
     own = {
         Key("mean", Placement.PER_RANK, rank): np.full(3, float(rank)),
-        Key("table", Placement.SHARDED, rank): np.array_split(TABLE, size)[rank],
     }
+    ids = np.array_split(np.arange(len(TABLE)), size)[rank]
+    own |= segments.as_arrays("vectors/0", Rows.of(ids, {"vectors": TABLE[ids]}), 0, rank, size)
     return ModelState(arrays=COMMON | own, is_built=True, version="one")
 
 
 class Recorder(Link):
     """Keeps the events in the order in which a driver would get them."""
 
-    def __init__(self, store, events, rank=0, state=None):
+    def __init__(self, store, events, rank=0, state=None, size=1):
+        self._size = size
         self._store, self._events, self._rank, self._state = store, events, rank, state
 
     def put(self, value):
@@ -55,7 +60,7 @@ class Recorder(Link):
             self.post(event)
 
     def ask_for_arrays(self):
-        return stored_arrays(self._state, self.put)
+        return stored_arrays(self._state, self.put, self._size)
 
 
 def assert_same_arrays(actual, expected):
@@ -102,14 +107,20 @@ class TransportContract:
         sent = pickle.dumps(transport.for_command(state))
 
         def receive(group):
-            link = Recorder(store, [], group.rank, state)
-            received = transport.completed(pickle.loads(sent), link)
+            link = Recorder(store, [], group.rank, state, size)
+            received = transport.completed(pickle.loads(sent), link, group.rank)
             transport.release(group, link)
             assert received.version == state.version
-            return of_rank(received.arrays, group.rank, size)
+            return received
 
-        for rank, own in enumerate(on_every_rank(size, receive)):
+        for rank, received in enumerate(on_every_rank(size, receive)):
             expected = {key.name: array for key, array in COMMON.items()}
             expected["mean"] = np.full(3, float(rank) if size == 2 else 0.5)
-            expected["table"] = np.array_split(TABLE, size)[rank]
-            assert_same_arrays(own, expected)
+            assert_same_arrays(of_rank(received.arrays, rank, size), expected)
+            pieces = [rows for _, rows in received.segments_by_table["vectors/0"]]
+            ids = np.concatenate([rows.ids for rows in pieces])
+            vectors = np.concatenate([rows.columns["vectors"] for rows in pieces])
+            np.testing.assert_array_equal(vectors, TABLE[ids])
+            is_its_own = buckets_of(tf.range(len(TABLE), dtype=tf.int64), size).numpy() == rank
+            is_needed = is_its_own | isinstance(transport, InMessages)
+            assert sorted(ids) == np.flatnonzero(is_needed).tolist()

@@ -216,6 +216,7 @@ CHANGES = {
     "fill_nulls": {"a": 0},
     "initial_epoch": 1,
     "label_cols": "flipped",
+    "lazy_embeddings": True,
     "model_creator": with_accuracy,
     "sample_weight_col": "weight",
     "shuffle": False,

@@ -157,12 +157,12 @@ def failing_writes(monkeypatch):
     """How many attempts fail, by the epoch of their checkpoint."""
     failures = {}
 
-    def write_or_fail(checkpoint, file):
+    def write_or_fail(checkpoint, *arguments):
         epoch = checkpoint.position.epoch
         if failures.get(epoch):
             failures[epoch] -= 1
             raise OSError("No space left on device")
-        write(checkpoint, file)
+        return write(checkpoint, *arguments)
 
     monkeypatch.setattr(model_dir, "write", write_or_fail)
     monkeypatch.setattr(model_dir, "_RETRY_S", 0)

@@ -66,5 +66,19 @@ def test_a_gather(size):
     assert count == math.ceil(math.log2(size))
 
 
+@pytest.mark.parametrize("size", [2, 3, 5, 8, 13])
+def test_all_to_all_takes_the_rounds_and_the_links_of_a_gather(size):
+    def swap(links):
+        all_links.append(links)
+        return rounds.all_to_all_by_doubling(tf.constant(whole[links.rank]), links)
+
+    whole, all_links = np.arange(2 * size**2).reshape(size, size, 2), []
+    results, count = simulate(size, swap)
+    np.testing.assert_array_equal(results, whole.transpose(1, 0, 2))
+    assert count == math.ceil(math.log2(size))
+    distances = {(sender - to) % size for sender, to in all_links[0].messages}
+    assert distances == {2**number for number in range(count)}
+
+
 def test_a_large_tensor_goes_round_the_ring():
     assert not rounds.doubling_beats_ring(2**22, 8)

@@ -13,6 +13,7 @@ from orcalike.driver.models.store import ModelStore
 from orcalike.errors import ModelError, StorageError, warn
 from orcalike.inference.serving import Serving
 from orcalike.inference.signature_names import as_keyword
+from orcalike.inference.table_limit import check_tables_fit
 from orcalike.io import locations, storage
 from orcalike.model.building.devices import avoid_gpu_kernels
 from orcalike.model.classes import classes_by_output
@@ -33,6 +34,7 @@ def export_model(store: ModelStore, path: locations.Location) -> None:
             "Give it a directory of its own, such as 'models/clicks/1'."
         )
     _check_takes_no_raw_name(store)
+    check_tables_fit(store.state)
     model = store.built_copy()
     avoid_gpu_kernels(model)
     check_adapted(store)

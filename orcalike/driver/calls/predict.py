@@ -24,6 +24,7 @@ from orcalike.driver.recovery import RecoveryLoop
 from orcalike.errors import ArgumentError, ModelError
 from orcalike.inference.lists import GroupPredictor, WindowPredictor
 from orcalike.inference.predictor import Predictor
+from orcalike.inference.table_limit import check_tables_fit
 from orcalike.model.building.factory import ModelFactory
 from orcalike.model.classes import classes_by_output
 from orcalike.model.files.archive import ArchiveCreator
@@ -119,6 +120,7 @@ class PredictCall(Call):
 
     def _predict_table(self, source: TableSource) -> Any:
         store = self.store
+        check_tables_fit(store.state)
         binding = self.inputs.bind()["data"]
         has_state = store.fact(is_stateful)
         if has_state and not isinstance(source, InMemorySource):

@@ -71,6 +71,7 @@ def options_from(notes: Mapping[str, Any], given: Mapping[str, Any], name: str) 
             "already transformed, pass `transform=None`."
         )
     saved = {key: notes.get(key) for key in ("seed", "classes", "fill_nulls")}
+    saved["lazy_embeddings"] = notes.get("lazy_embeddings", False)
     return {**saved, "padding": paddings_from_json(notes.get("padding")), **given}
 
 
@@ -100,6 +101,10 @@ def apply_notes(store: ModelStore, notes: Mapping[str, Any], content: bytes) -> 
     if saved and len(saved) == len(fresh):
         streams = [np.array(new, old.dtype) for new, old in zip(saved, fresh, strict=True)]
         store.state = store.state.with_values("random", streams)
+    creator = store.factory.creator
+    if store.state.is_built and store.state.dynamic_tables():  # or every worker would load them all
+        assert isinstance(creator, archive.ArchiveCreator)
+        store.use_creator(creator.without_rows())
     # A file of ours tells its passes. Another holds a trained model, unless a layer is still empty.
     store.note_loaded_weights(are_trained=not notes and not store.fact(has_empty_layer))
 

@@ -11,6 +11,7 @@ from orcalike.driver.inputs.examples import listed_inputs
 from orcalike.driver.inputs.padding import paddings_of
 from orcalike.driver.models.store import ModelStore
 from orcalike.errors import ModelError, blaming_user_code
+from orcalike.inference.table_limit import check_tables_fit
 from orcalike.model.building.factory import ModelFactory
 from orcalike.model.building.settings import settings_of, with_settings_of
 from orcalike.model.inspection import tf_spec
@@ -104,6 +105,7 @@ def store_of_part(
 ) -> ModelStore:
     check_function(using, "using", "model")
     check_adapted(store)
+    check_tables_fit(store.state)
     if not store.state.is_built:
         store.built_copy()  # which says that there are none yet
     creator = PartCreator(store.factory, store.state_for_inference(), using)

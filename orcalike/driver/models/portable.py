@@ -15,6 +15,7 @@ from orcalike.driver.calls.predict import columns_to_serve
 from orcalike.driver.models.store import ModelStore
 from orcalike.errors import ModelError, OrcalikeError, ShippingError
 from orcalike.inference.output_columns import output_names, output_types
+from orcalike.inference.table_limit import check_tables_fit
 from orcalike.model.building.settings import with_settings_of
 from orcalike.model.classes import classes_by_output
 from orcalike.model.files import archive
@@ -151,6 +152,7 @@ def mlflow_model_of(store: ModelStore) -> MlflowModel:
 def _served_columns(store: ModelStore) -> ServedColumns:
     features, raw = columns_to_serve(store)
     check_adapted(store)
+    check_tables_fit(store.state)
     signature = store.signature()
     if store.remembered.group is not None:
         signature = Lists().of_rows(signature)

@@ -15,6 +15,7 @@ from orcalike.data.columns.padding import paddings_to_json
 from orcalike.data.columns.raw_columns import RawColumns
 from orcalike.data.sources.rules import Rules
 from orcalike.driver.models.facts import FACTS, loose_variable_count
+from orcalike.embeddings.dynamic import dynamic_tables
 from orcalike.errors import ArgumentError, ModelError
 from orcalike.model.building.devices import CPU
 from orcalike.model.building.factory import ModelFactory
@@ -25,10 +26,10 @@ from orcalike.model.running.answers import Answers
 from orcalike.model.signature import Shape, Signature, TensorSpecs
 from orcalike.model.variables import optimizer_variables
 from orcalike.patches.keras.api import keras_api_of
-from orcalike.shipping.digests import digest
 from orcalike.shipping.serialization import SerializedCode, as_it_is_now, serialize
+from orcalike.state.arrays import nbytes
 from orcalike.state.checkpoint import Checkpoint
-from orcalike.state.model_state import ROLES, ModelState, capture, restore
+from orcalike.state.model_state import ROLES, ModelState, capture, hollow_out, restore
 from orcalike.state.parcels import in_scratch_file
 from orcalike.state.transport import is_large
 from orcalike.utils.lazy_tf import Model, tf
@@ -107,11 +108,11 @@ class ModelStore:
 
     @property
     def model(self) -> Model:
-        """The driver's own copy. Its weights may be old; `fresh_copy` has the latest."""
+        """The driver's own copy, which is hollow. `fresh_copy` has the latest weights."""
         self._ensure_created()
         model = self._model
         if model is None:
-            model = self._model = self.fresh_copy()
+            model = self._model = self.fresh_copy(is_hollow=True)
         return model
 
     @property
@@ -150,6 +151,7 @@ class ModelStore:
         return {
             "seed": self.factory.seed,
             **remembered.to_notes(),
+            "lazy_embeddings": self.factory.lazy_embeddings,
             "classes": self.rules.classes,
             "fill_nulls": self.rules.fills,
             "padding": paddings_to_json(self.rules.paddings),
@@ -206,10 +208,10 @@ class ModelStore:
         with acting_as(0, self._workers), tf.device(device):
             yield
 
-    def fresh_copy(self, device: str | None = CPU) -> Model:
+    def fresh_copy(self, device: str | None = CPU, *, is_hollow: bool = False) -> Model:
         state = self.state
         with self.as_rank_0(device):
-            model = state.model_from(self.factory)
+            model = state.model_from(self.factory, is_hollow=is_hollow)
             if not state.has_optimizers:
                 optimizer_variables(model)
         release_pages()
@@ -240,10 +242,11 @@ class ModelStore:
                     self._signature = with_lengths(self.model, signature)
             except BaseException:
                 if self.state.inputs is None:  # it may be half built, for the wrong columns
-                    self._model = self.fresh_copy()
+                    self._model = self.fresh_copy(is_hollow=True)
                 raise
             if not self.state.is_built:
                 self.state = self.state.with_variables(_first_variables_of(self.model))
+                hollow_out(self.model)
             if self.state.inputs is None:
                 self.state = self.state.changed(inputs=inputs)
         return self._signature
@@ -269,9 +272,15 @@ class ModelStore:
             self.model_id = uuid.uuid4().hex  # graphs that were traced from it hold the old tables
         self._model = model
         self.state = new.with_variables(_variables_of(model))
+        hollow_out(model)
+
+    def use_creator(self, creator: Callable[[Any], Any]) -> None:
+        """It must build the same model, apart from what the state holds."""
+        self.factory = dataclasses.replace(self.factory, creator=creator)
+        self.code = _serialized(self.factory)
 
     def note_loaded_weights(self, *, are_trained: bool = True) -> None:
-        self.loaded_digest = digest(self.state.values("weights") if self.state.is_built else None)
+        self.loaded_digest = self.state.weights_digest()
         release_pages()
         if are_trained:
             self.remembered = dataclasses.replace(self.remembered, is_pretrained=True)
@@ -281,7 +290,7 @@ class ModelStore:
         code = _serialized(factory)
         state = _on_disk_if_large(state)
         with self.as_rank_0():
-            self._model = state.model_from(factory) if model is None else model
+            self._model = state.model_from(factory, is_hollow=True) if model is None else model
         self.factory = factory
         self.code = code
         self.state = state
@@ -307,11 +316,16 @@ class ModelStore:
             if [value.shape for value in earlier] == [value.shape for value in fresh]:
                 variables = variables.with_values(role, earlier)
         restore(model, variables)
-        self.replace(factory, state.with_variables(variables), model)
+        for table, earlier_table in zip(*map(dynamic_tables, (model, changed)), strict=True):
+            table.take_over(earlier_table)
+        state = state.with_variables(capture(model))
+        hollow_out(model)
+        self.replace(factory, state, model)
 
     def checkpoint(self, **of_the_fit: Any) -> Checkpoint:
         if not self.state.has_optimizers:
-            self.state = self.state.with_variables(_variables_of(self.fresh_copy()))
+            built = _variables_of(self.fresh_copy(is_hollow=True))
+            self.state = self.state.with_variables(built)
         seed = self.factory.seed
         layers = self.layer_classes
         return Checkpoint(state=self.state, seed=seed, layers=layers, **of_the_fit)
@@ -339,6 +353,8 @@ class ModelStore:
         state = ModelState(inputs=None if has_preprocessor(model) else declared)
         state = state.with_preprocessing_of(model)
         self.state = state.with_variables(_first_variables_of(model)) if declared else state
+        if declared:
+            hollow_out(model)
         self._model = model
         self._layer_classes = [type(layer).__name__ for layer in keras_api_of(model).layers(model)]
 
@@ -357,8 +373,11 @@ def _variables_of(model: Model) -> ModelState:
 
 
 def _on_disk_if_large(state: ModelState) -> ModelState:
-    in_memory = sum(x.nbytes for x in (state.arrays or {}).values() if not is_mapped(x))
-    return in_scratch_file(state) if is_large(in_memory) else state
+    arrays = state.arrays or {}
+    in_memory = {key: array for key, array in arrays.items() if not is_mapped(array)}
+    if not is_large(nbytes(in_memory)):
+        return state
+    return dataclasses.replace(state, arrays=arrays | in_scratch_file([in_memory])[0])
 
 
 def _serialized(factory: ModelFactory) -> SerializedCode[ModelFactory]:

@@ -187,6 +187,10 @@ class Checkpointing:
         self._manager.add(checkpoint, self._run.name)
         self._manager.check(tolerated=MOST_FAILURES - 1)
 
+    def newest_files(self) -> list[str]:
+        """Those of the checkpoint that was written last, once `check_written` has returned."""
+        return self._manager.newest_files()
+
     def wait(self) -> None:
         self._manager.wait()
 
@@ -246,7 +250,7 @@ class Checkpointing:
         lineage = found.lineage
         if loaded is None or lineage is None or lineage.epochs is None or self._resume == "force":
             return False
-        return loaded != lineage.loaded and loaded != digest(found.state.values("weights"))
+        return loaded != lineage.loaded and loaded != found.state.weights_digest()
 
     def _changed_hyperparameters(self, found: Checkpoint, name: str) -> list[str]:
         then = {**(found.lineage.hyperparameters if found.lineage else {}), "seed": found.seed}

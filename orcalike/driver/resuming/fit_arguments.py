@@ -36,6 +36,7 @@ DIGESTED = frozenset(
         "group_col",
         "initial_epoch",
         "label_cols",
+        "lazy_embeddings",
         "model_creator",
         "padding",
         "sample_weight_col",
@@ -53,6 +54,7 @@ _LATER_DEFAULTS: dict[str, tuple[Any, ...]] = {
     "batch_norm": ("global",),
     "bucket_by_length": (False,),
     "group_col": (None,),
+    "lazy_embeddings": (False,),
     "padding": (None, {}),
 }
 

@@ -35,6 +35,7 @@ class ModelFactory:
     seed: int
     settings: Settings | None = None  # `None` until the driver has first created the model
     use_gpu: bool = False
+    lazy_embeddings: bool = False
     changes: tuple[Callable[[Any, Any], Any], ...] = ()  # from `recompile`, in their order
 
     def create(self, feature_terms: FeatureTerms | None = None) -> Model:

@@ -11,7 +11,7 @@ from orcalike.model.preprocessing.layers import with_dummy_state
 from orcalike.model.preprocessing.preprocessor import preprocessed
 from orcalike.model.signature import TensorSpecs
 from orcalike.model.variables import loose_variables
-from orcalike.patches.keras.api import keras_api_of
+from orcalike.patches.keras.api import KerasApi, keras_api_of
 from orcalike.utils.lazy_tf import Model, Variable, tf
 
 _BUILT: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -67,9 +67,10 @@ def build_by_step(model: Model, inputs: TensorSpecs) -> None:
     model.built = True
     for optimizer in own + [one for one in inner if id(one) in trained]:
         weights = trained.get(id(optimizer), {})
+        loose = [variable for variable in loose_variables(model) if id(variable) in weights]
         if any(optimizer is one for one in inner):
             api.build_optimizer(optimizer, list(weights.values()))
-        elif loose := [variable for variable in loose_variables(model) if id(variable) in weights]:
+        elif loose or _lacks_some(api, optimizer, list(weights.values())):
             optimizer = _unbuilt(model, optimizer)
             api.build_optimizer(optimizer, [*model.trainable_variables, *loose])
         if api.averages_weights(optimizer):
@@ -78,8 +79,12 @@ def build_by_step(model: Model, inputs: TensorSpecs) -> None:
     _BUILT.add(model)
 
 
+def _lacks_some(api: KerasApi, optimizer: Any, weights: list[Variable]) -> bool:
+    return api.is_built(optimizer) and len(api.built_for(optimizer, weights)) < len(weights)
+
+
 def _unbuilt(model: Model, optimizer: Any) -> Any:
-    """One that Keras has loaded is built for the weights alone, and refuses other variables."""
+    """One that Keras has loaded is built for the weights of `call` alone, and refuses others."""
     if not optimizer.built or model in _BUILT:
         return optimizer
     fresh = type(optimizer).from_config(optimizer.get_config())

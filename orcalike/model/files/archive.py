@@ -8,13 +8,14 @@ import json
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from orcalike.embeddings.rows import STORED_PREFIX
 from orcalike.errors import ModelError, reported_as
 from orcalike.model.building.step_building import build_by_step, has_parts_to_build
 from orcalike.model.files import fine_tuning
@@ -151,6 +152,8 @@ class ArchiveCreator:
         notes = read_notes(self.content, self.name)
         options = {name: getattr(self, name) for name in ("custom_objects", "safe_mode", "compile")}
         options["compile"] |= bool(_saved_rest(notes))  # since its step has to build it
+        if self.api() is KERAS_3:
+            importlib.import_module("orcalike.layers")  # which registers them with Keras
         try:
             content = self.content if self._is_h5 else for_installed_keras(self.content)
             used = {} if self.safe_mode else restored_globals(notes.get(_LAMBDA_GLOBALS, {}))
@@ -206,26 +209,16 @@ class ArchiveCreator:
     @functools.cached_property
     def for_inference(self) -> "ArchiveCreator":
         """Leaves out the optimizer's state, which only Keras 3 can load a model without."""
-        import h5py
-
         if self._is_h5 or self.api() is not KERAS_3:
             return self
-        with (
-            zipfile.ZipFile(io.BytesIO(self.content)) as old,
-            zipfile.ZipFile(rewritten := io.BytesIO(), "w") as new,
-        ):
-            for name in old.namelist():
-                content = old.read(name)
-                if name == _WEIGHTS_ENTRY:
-                    with (
-                        h5py.File(io.BytesIO(content)) as source,
-                        h5py.File(smaller := io.BytesIO(), "w") as target,
-                    ):
-                        for group in source.keys() - {"optimizer"}:
-                            source.copy(group, target)
-                    content = smaller.getvalue()
-                new.writestr(name, content)
-        return replace(self, content=rewritten.getvalue(), has_optimizer_state=False)
+        content = _without_weights(self.content, lambda path: path.split("/")[0] == "optimizer")
+        return replace(self, content=content, has_optimizer_state=False)
+
+    def without_rows(self) -> "ArchiveCreator":
+        """Its DynamicEmbeddings are empty."""
+        if self._is_h5:
+            return self
+        return replace(self, content=_without_weights(self.content, lambda x: STORED_PREFIX in x))
 
     def api(self) -> KerasApi:
         if not self._is_h5:
@@ -252,6 +245,35 @@ class ArchiveCreator:
         ):
             value = file.attrs[name] if default is None else file.attrs.get(name, default)
         return value.decode() if isinstance(value, bytes) else value
+
+
+def _without_weights(content: bytes, is_left_out: Callable[[str], bool]) -> bytes:
+    """It is asked with the paths in the archive's HDF5 file, which cannot shrink in place."""
+    import h5py
+
+    def copy(path: str, entry: Any) -> None:
+        if is_left_out(path):
+            return
+        if isinstance(entry, h5py.Group):
+            target.create_group(path).attrs.update(entry.attrs)
+        else:
+            source.copy(entry, target, path)
+
+    with (
+        zipfile.ZipFile(io.BytesIO(content)) as old,
+        zipfile.ZipFile(rewritten := io.BytesIO(), "w") as new,
+    ):
+        for name in old.namelist():
+            own = old.read(name)
+            if name == _WEIGHTS_ENTRY:
+                with (
+                    h5py.File(io.BytesIO(own)) as source,
+                    h5py.File(smaller := io.BytesIO(), "w") as target,
+                ):
+                    source.visititems(copy)
+                own = smaller.getvalue()
+            new.writestr(name, own)
+    return rewritten.getvalue()
 
 
 def _saved_rest(notes: Mapping[str, Any]) -> object:

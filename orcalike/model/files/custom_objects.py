@@ -73,7 +73,7 @@ def _definitions_of(model: Model) -> dict[str, list[Any]]:
         elif inspect.isfunction(value) or inspect.isclass(value):
             package = (value.__module__ or "").partition(".")[0]
             is_tensorflows_class = package == "tensorflow" and inspect.isclass(value)
-            if package not in _KNOWN_TO_KERAS and not is_tensorflows_class:
+            if package not in (*_KNOWN_TO_KERAS, "orcalike") and not is_tensorflows_class:
                 found[name_of(value)].append(value)
         elif hasattr(type(value), "get_config"):
             pending += [type(value), *getattr(value, "__dict__", {}).values()]

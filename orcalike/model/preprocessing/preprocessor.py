@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from orcalike.embeddings.access import without_learning
 from orcalike.model.running.stateful import stateful_rows, with_known_rows
 from orcalike.utils.lazy_tf import Model, tf
 from orcalike.utils.nests import leaves
@@ -43,4 +44,5 @@ def makes_labels(model: Model, x: Any) -> bool:
 def forward(model: Model, x: Any) -> Any:
     """Computes what the model's own `predict` would."""
     x = with_known_rows(stateful_rows(model), x)
-    return model.predict_step(preprocessed(model, (x,))[:1])
+    with without_learning():
+        return model.predict_step(preprocessed(model, (x,))[:1])

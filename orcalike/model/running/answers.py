@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from orcalike.embeddings.access import FirstVectors
 from orcalike.errors import ModelError
 from orcalike.model.building.devices import CPU
 from orcalike.model.building.settings import with_settings_of
@@ -94,7 +95,8 @@ def _outputs(
     generator = np.random.RandomState(0)
     rows = stateful_rows(model) or _ROWS
     changing = untrained_variables(model) + keras_api_of(model).random_states(model)
-    with with_settings_of(model), tf.device(CPU), restoring(changing):
+    tables = FirstVectors().in_use() if run is forward else contextlib.nullcontext()
+    with with_settings_of(model), tf.device(CPU), restoring(changing), tables:
         x = inputs.arrange([_made_up(spec, rows, bounds, generator) for spec in inputs.items])
         results = map(as_plain_tensor, tf.nest.flatten(run(model, x)))
         return [np.asarray(getattr(result, "flat_values", result)) for result in results]

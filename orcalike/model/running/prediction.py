@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from orcalike.embeddings.access import without_learning
 from orcalike.errors import ModelError
 from orcalike.model.building.settings import settings_of, using_settings, with_settings_of
 from orcalike.model.inspection import check_row_per_row
@@ -37,6 +38,8 @@ def prediction_function(
     opening, *more_specs = around or [contextlib.nullcontext]
     opening = tf.autograph.experimental.do_not_convert(opening)
 
+    learning_nothing = tf.autograph.experimental.do_not_convert(without_learning)
+
     def step(x: Any) -> Any:
         return model.predict_step((x,))
 
@@ -48,7 +51,7 @@ def prediction_function(
         inner = tf.function(step, autograph=autograph, jit_compile=True)
 
     def whole(x: Any, *more: Any) -> Any:
-        with opening(x, *more):
+        with opening(x, *more), learning_nothing():
             return inner(preprocessed(model, (with_known_rows(wanted_rows, x),))[0])
 
     def eagerly(x: Any, *more: Any) -> Any:

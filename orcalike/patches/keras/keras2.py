@@ -89,6 +89,9 @@ class Keras2(Keras3):
     def updates_linearly(self, optimizer: Any) -> bool:
         return False
 
+    def applies_as_given(self, optimizer: Any) -> bool:
+        return False
+
     def build_optimizer(self, optimizer: Any, variables: list[Variable]) -> None:
         if isinstance(optimizer, self.keras.optimizers.legacy.Optimizer):
             optimizer._create_all_weights(variables)

@@ -37,6 +37,10 @@ def is_of_keras(definition: object) -> bool:
     return (getattr(definition, "__module__", None) or "").partition(".")[0] in KERAS_PACKAGES
 
 
+def _clips(optimizer: Any) -> bool:
+    return bool(optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue)
+
+
 class Keras3:
     """What orcalike needs from Keras beyond its public interface, for Keras 3."""
 
@@ -73,7 +77,7 @@ class Keras3:
     def refuse_lost_masks(self, model: Model) -> None:
         """The package's requirements exclude that version, but a later upgrade may bring it."""
         if self.keras.__version__ == _DROPS_MASKS and any(
-            getattr(layer, "mask_zero", False) or isinstance(layer, self.keras.layers.Masking)
+            getattr(layer, "mask_zero", False) or getattr(layer, "mask_value", None) is not None
             for layer in self.layers(model)
         ):
             raise ModelError(
@@ -241,8 +245,12 @@ class Keras3:
 
     def updates_linearly(self, optimizer: Any) -> bool:
         """Whether a sparse gradient has the effect of its dense sum. Adam squares each slice."""
-        clips = optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue
-        return type(optimizer) is self.keras.optimizers.SGD and not clips
+        return type(optimizer) is self.keras.optimizers.SGD and not _clips(optimizer)
+
+    def applies_as_given(self, optimizer: Any) -> bool:
+        """Whether a gradient reaches `update_step` unseen, and unchanged."""
+        is_stock = is_of_keras(type(optimizer)) and self.unwrapped(optimizer) is optimizer
+        return is_stock and not (_clips(optimizer) or optimizer.loss_scale_factor)
 
     def finish_training(self, model: Model) -> None:
         optimizer = model.optimizer

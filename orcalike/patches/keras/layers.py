@@ -82,6 +82,12 @@ def gathering(layer: Any) -> Callable[[Any], Any]:
     return gather
 
 
+def embedding_weight(layer: Any, keras: Any) -> Any:
+    """The table of a stock Embedding, or `None`. One of a subclass may be read in any way."""
+    is_plain = type(layer) is keras.layers.Embedding and layer.built
+    return layer._embeddings if is_plain and layer.quantization_mode is None else None
+
+
 def forget_given_vocabulary(layer: Any) -> None:
     """Makes a lookup layer that was given its terms count as one that has learned them."""
     vars(layer).update(input_vocabulary=None, input_idf_weights=None, _has_input_vocabulary=False)

@@ -28,7 +28,7 @@ _IN_BOTH = {
 PRIVATE_NAMES = {
     "keras": {
         **_IN_BOTH,
-        ":Variable": "_value",
+        ":Variable": "_shape _value",
         ":Model": "_compile_loss _compile_metrics _flatten_layers _seed_generators",
         ".src.trainers.trainer:Trainer": "_resolve_auto_jit_compile",
         ":layers.Layer": "_non_trainable_variables",
@@ -37,10 +37,12 @@ PRIVATE_NAMES = {
         ".src.trainers.compile_utils:CompileLoss.Loss": "_replace",
         ":activations.sigmoid": "_keras_logits",
         ":layers.BatchNormalization": "_moments _reduction_axes",
-        ":layers.Embedding": "lora_enabled quantization_mode",
+        ":layers.Embedding": "_embeddings lora_enabled quantization_mode",
         ":optimizers.Optimizer": (
             "_accumulated_gradients _iterations _learning_rate _model_variables_moving_average "
-            "_trainable_variables _trainable_variables_indices _var_key apply"
+            "_trainable_variables _trainable_variables_indices _var_key apply _variables "
+            "_apply_weight_decay _backend_apply_gradients _backend_update_step "
+            "_get_variable_index _use_weight_decay"
         ),
         ".src.backend.common.global_state": "get_global_attribute set_global_attribute",
         ".src.saving.saving_lib": "_model_from_config",
@@ -73,6 +75,7 @@ PRIVATE_NAMES = {
 }
 _TENSORFLOW_NAMES = {
     "tensorflow.python.eager.context": "_reset_context",
+    "tensorflow.python.eager.record": "could_possibly_record",
     "tensorflow.python.eager.context:Context": "_initialized abort_collective_ops",
     "tensorflow:__internal__.function.Function": "_autograph _jit_compile",
     "tensorflow:random.Generator": "_prepare_key_counter",

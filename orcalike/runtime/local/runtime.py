@@ -14,7 +14,7 @@ from orcalike.runtime.base import Dispatch, Lease, Runtime
 from orcalike.runtime.local.blocks import LocalBlocks
 from orcalike.runtime.turns import Turns
 from orcalike.shipping.serialization import loading_as_a_worker
-from orcalike.state.transport import CommitReceiver
+from orcalike.state.transport import CommitReceiver, Supplied
 from orcalike.utils.lazy_tf import tf
 from orcalike.utils.references import Ref
 from orcalike.worker.commands import Worker
@@ -87,5 +87,5 @@ class _DirectLink(DriverLink):
 
     report = post
 
-    def ask_for_arrays(self) -> list[Ref]:
-        return [self.put(self._dispatch.state.arrays)]
+    def ask_for_arrays(self) -> list[Supplied]:
+        return [Supplied(None, self.put(self._dispatch.state.arrays))]

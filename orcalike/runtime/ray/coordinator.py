@@ -21,7 +21,7 @@ from orcalike.errors import OrcalikeError
 from orcalike.protocol.events import TookSnapshot, Wish
 from orcalike.runtime.ray.members import seconds_between_checks
 from orcalike.runtime.ray.messages import Message, RunEnded
-from orcalike.state.transport import Commit, CommitPart
+from orcalike.state.transport import Commit, CommitPart, Supplied
 from orcalike.utils.references import Ref
 
 _ABORT_S = 3  # a controller does not answer while it waits for a place for a worker
@@ -48,7 +48,7 @@ class OrcalikeCoordinator:
         self._wish = Wish.CANCEL
         self._workers: set[str] = set()
         self._command: list[Ref] = []
-        self._arrays: list[Ref] = []
+        self._arrays: list[Supplied] = []
         self._events: list[tuple[int | None, Message]] = []
         self._driver_has_part = False
         self._controllers: dict[str, ray.actor.ActorHandle | None] = {}  # by the name of the run
@@ -124,13 +124,13 @@ class OrcalikeCoordinator:
         is_there = await self._until("command", has_come)
         return (self._number, self._command) if is_there else (seen, [])
 
-    async def supply(self, number: int, arrays: list[Ref]) -> None:
+    async def supply(self, number: int, arrays: list[Supplied]) -> None:
         """Offers the command's arrays to the workers. An empty list takes them back."""
         if self.wish(number) is not Wish.CANCEL:
             self._arrays = arrays
             self._announce("driver")
 
-    async def arrays(self, number: int) -> list[Ref]:
+    async def arrays(self, number: int) -> list[Supplied]:
         """Waits for `supply`. The list is empty if the command is cancelled first."""
         await self._hold(number, lambda: not self._arrays)
         return self._arrays if number == self._number else []

@@ -10,9 +10,8 @@ from orcalike.collectives.communicator import Cancelled
 from orcalike.protocol.events import DriverLink, Event, Wish
 from orcalike.runtime.ray.members import seconds_between_checks
 from orcalike.runtime.ray.messages import ArraysWanted, Message
-from orcalike.state.transport import Commit
+from orcalike.state.transport import Commit, Supplied
 from orcalike.utils.phases import phase
-from orcalike.utils.references import Ref
 
 _LISTEN_EVERY_S = 0.3
 _LONG_STEP_S = 1.0
@@ -64,7 +63,7 @@ class CoordinatorClient(DriverLink):
         self._unanswered.append(self.coordinator.await_room.remote(self.number))
         self._listen_or_leave()
 
-    def ask_for_arrays(self) -> list[Ref]:
+    def ask_for_arrays(self) -> list[Supplied]:
         self.post(ArraysWanted())
         with phase("waiting for the driver to send the model's variables"):
             references = ray.get(self.coordinator.arrays.remote(self.number))

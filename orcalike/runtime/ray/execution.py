@@ -80,7 +80,8 @@ class Execution:
                 self._outcomes[message.rank] = message
             elif isinstance(message, ArraysWanted):
                 if self._unsent is not None:
-                    group.coordinator.supply.remote(group.number, stored_arrays(self._unsent, put))
+                    supplied = stored_arrays(self._unsent, put, group.size)
+                    group.coordinator.supply.remote(group.number, supplied)
                 self._unsent = None
             elif (whole := self._commits.take(message)) is not None:
                 yield whole

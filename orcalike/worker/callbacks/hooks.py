@@ -21,6 +21,7 @@ from orcalike.worker.callbacks.files import (
     saving_by_rename,
     saving_with_notes,
 )
+from orcalike.worker.callbacks.tables import WholeTables
 from orcalike.worker.callbacks.watching import StateWatcher
 from orcalike.worker.replica import Replica
 
@@ -62,6 +63,7 @@ class WorkerCallbacks:
         )
         self._boards = [one for one in self.all if _logs_batches(one)]
         self._shared = SharedObjects(shared)
+        self._tables = WholeTables(self.all, replica)
         self._steps_before = 0
         variables = replica.sync.variables() if self.all else []
         self._watchers = [StateWatcher(one, model, variables) for one in self.all]
@@ -86,7 +88,7 @@ class WorkerCallbacks:
     def call(self, hook: str, *arguments: object) -> None:
         is_watched = self._has_batch_hook and hook.startswith("on_train_batch")
         watching = self._watching() if is_watched else contextlib.nullcontext()
-        with phase(f"running the callbacks' `{hook}`"), watching:
+        with phase(f"running the callbacks' `{hook}`"), watching, self._tables.around(hook):
             try:
                 getattr(self._hooks, hook)(*arguments)
             except OSError as error:

@@ -5,11 +5,13 @@ import contextlib
 import dataclasses
 import math
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from orcalike.data.batches.creators.readings import Reading
 from orcalike.data.batches.cursors import Cursor, cursor_at
 from orcalike.data.columns.binding import no_rows
+from orcalike.embeddings.dynamic import keeping_rows
 from orcalike.errors import NonFiniteLossError
 from orcalike.model import variables
 from orcalike.model.building.seeding import global_state_lock
@@ -17,7 +19,6 @@ from orcalike.model.optimizers import follow_first_weights
 from orcalike.protocol.commands import Fit, Paused
 from orcalike.protocol.events import DriverLink, Started, TookSnapshot
 from orcalike.state import snapshots
-from orcalike.state.model_state import variable_bytes
 from orcalike.state.position import Logs, TrainingPosition
 from orcalike.state.snapshots import Snapshot
 from orcalike.step.gradients import steps_until_update
@@ -63,8 +64,6 @@ class FitLoop:
         replica.prepare(reader, driver)
         driver.report(Started(self._steps))
         function = replica.step_function(reader, training=True, class_weight=options.class_weight)
-        size = variable_bytes(self._model)
-        self._takes_snapshots = snapshots.is_worth_taking(size, replica.communicator.size)
         self._snapshot_due = math.inf
         self._snapshot_costs: collections.deque[float] = collections.deque([0], maxlen=3)
         self._callbacks = WorkerCallbacks(task, replica, driver, self._steps)
@@ -93,11 +92,14 @@ class FitLoop:
             self._snapshots.clear()
         return None
 
-    def _undoing_hook(self, has_run: bool) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def _undoing_hook(self, has_run: bool) -> Iterator[None]:
         """A fit that goes on repeats a hook, which must not halve the learning rate twice."""
         if not (has_run and self._callbacks.all):
-            return contextlib.nullcontext()
-        return variables.restoring(self._replica.sync.variables())
+            yield
+            return
+        with variables.restoring(self._replica.sync.variables()), keeping_rows(self._model):
+            yield
 
     def _stop_reading(self) -> None:
         for cursor in filter(None, (self._this_pass, self._next_pass)):
@@ -247,6 +249,8 @@ class FitLoop:
             self._commit_due = max(self._commit_due, step_loop.clock + self._affordable(start))
         elif would_forget:
             self._plan_snapshot()
+        elif not self._is_worth_a_snapshot():
+            self._snapshot_due = math.inf  # since it only grows until the next commit
         else:
             self._callbacks.files.flush()
             at = dataclasses.replace(self._at, callbacks=self._callbacks.states())
@@ -263,9 +267,16 @@ class FitLoop:
         return cost / _KEEPING_COST
 
     def _plan_snapshot(self) -> None:
-        if self._takes_snapshots:  # by the least of the last costs, since one may have been a stall
-            pause = max(min(self._snapshot_costs), _SNAPSHOT_EVERY_S)
-            self._snapshot_due = self._step_loop.clock + pause
+        """By the least of the last costs, since one may have been a stall."""
+        pause = max(min(self._snapshot_costs), _SNAPSHOT_EVERY_S)
+        self._snapshot_due = self._step_loop.clock + pause
+
+    def _is_worth_a_snapshot(self) -> bool:
+        group = self._replica.communicator
+        self._replica.changes.agree()
+        common, own = self._replica.changes.sizes()
+        (in_shards,) = group.sum([own], "measure a snapshot")
+        return snapshots.is_worth_taking(common, int(in_shards), group.size)
 
     def _commit(self) -> None:
         start = time.monotonic()
@@ -278,7 +289,9 @@ class FitLoop:
         self._move(callbacks=self._callbacks.states(), readings=self._readings())
         self._replica.commit(self._driver, self._at)
         self._snapshots.clear()
-        if self._takes_snapshots and self._replica.communicator.size > 1:
+        # With tables, it would hold none of their rows.
+        is_whole = self._replica.communicator.size > 1 and not self._replica.changes.tables()
+        if is_whole and self._is_worth_a_snapshot():
             self._snapshots.keep(Snapshot(self._task.id, self._replica.committed_state()))
         self._plan_snapshot()
         self._commit_due = self._step_loop.clock + self._options.commit_seconds

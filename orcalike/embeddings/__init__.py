@@ -1,0 +1,1 @@
+"""Embedding tables that are read, updated and saved by their rows."""
