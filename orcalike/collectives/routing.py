@@ -72,12 +72,14 @@ def send_rows(group: Communicator, outgoing: Sequence[Routed]) -> list[Routed]:
     return [Routed(*parts) for parts in zip(results, received, strict=False)]
 
 
-def rows_of_others(group: Communicator, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Joins the other workers' rows of each tensor, in the order of the ranks."""
+def rows_of_all(
+    group: Communicator, tensors: Sequence[Tensor], *, with_own: bool = True
+) -> list[Tensor]:
+    """Joins the workers' rows of each tensor, in the order of the ranks."""
 
     def post(arrays: Sequence[np.ndarray]) -> _Post:
         message = list(map(Part, arrays))
-        return _Post([message], _without_rows(message))
+        return _Post([message], message if with_own else _without_rows(message))
 
     def rows(received: list[_Received]) -> list[np.ndarray]:
         return [part.rows for part in received]

@@ -27,7 +27,7 @@ class Slices(NamedTuple):
 class Access:
     """The way of one process, which is that of plain Keras too."""
 
-    is_alone = True
+    workers = 1
 
     def __init__(self, plain: PlainTables | None = None, *, may_learn: bool = True) -> None:
         self.plain = plain or PlainTables()
@@ -56,6 +56,10 @@ class Access:
                     f"Only the steps of `fit` can train the DynamicEmbedding {table.name!r}, "
                     "since its rows are divided among the workers."
                 )
+        return gradients
+
+    def at_all(self, gradients: list[Slices]) -> list[Slices]:
+        """Returns all slices of the whole batch, in one order on every worker."""
         return gradients
 
     def from_others(self, updates: list[list[Tensor]]) -> list[list[Tensor]]:

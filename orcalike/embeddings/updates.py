@@ -12,6 +12,9 @@ from orcalike.patches.keras import row_updates
 from orcalike.patches.keras.layers import tf_variable_of
 from orcalike.utils.lazy_tf import Tensor, Variable, tf
 
+# With so few, sending each other the new rows takes longer than a fused update of them all.
+_MOST_WORKERS_TO_REPEAT = 4
+
 
 def install() -> None:
     """From now on, Keras's optimizers hand over the gradients of tables. Others stay theirs."""
@@ -62,28 +65,33 @@ def _check_can_train(table: DynamicTable, optimizer: Any, *, is_sparse: bool) ->
 
 def _update(optimizer: Any, weights: list[Variable], gradients: list[Tensor], rate: Tensor) -> None:
     access = current_access()
-    slices = []
+    repeated: list[Slices] = []
+    divided: list[Slices] = []
     for weight, gradient in zip(weights, gradients, strict=True):
         table = table_for(access, optimizer, weight, gradient)
         assert table is not None
-        slices.append(Slices(table, tf.cast(gradient.indices, tf.int64), gradient.values))
+        slices = Slices(table, tf.cast(gradient.indices, tf.int64), gradient.values)
+        is_fused = row_updates.leaves_unused_rows(optimizer, weight)
+        is_cheap = access.workers <= (_MOST_WORKERS_TO_REPEAT if is_fused else 1)
+        (repeated if isinstance(table, PlainTable) and is_cheap else divided).append(slices)
 
+    for table, indices, values in access.at_all(repeated):
+        assert isinstance(table, PlainTable)
+        _of_plain(optimizer, table, rate).apply(table, indices, values)
     shared: list[tuple[PlainTable, list[Variable]]] = []
     updates = []
-    for table, indices, values in access.at_owners(slices):
+    for table, indices, values in access.at_owners(divided):
         if isinstance(table, DynamicTable):
             slots = table.slots_for(optimizer, row_updates.slots_of(optimizer, table.anchor))
             shard = _Update(optimizer, table.anchor, [table.rows.values, *slots.values()], rate)
             every = None if access.plain.is_lazy else table.rows.index.size()
             shard.apply(table.rows, indices // table.size, values, every)
             continue
-        slots = row_updates.slots_of(optimizer, table.weight)
-        variables = list(map(tf_variable_of, [table.weight, *slots.values()]))
-        _Update(optimizer, table.weight, variables, rate).apply(table, indices, values)
-        if not access.is_alone:
-            places, _ = tf.unique(indices)
-            shared.append((table, variables))
-            updates.append([places, *(tf.gather(variable, places) for variable in variables)])
+        update = _of_plain(optimizer, table, rate)
+        update.apply(table, indices, values)
+        places, _ = tf.unique(indices)
+        shared.append((table, update.variables))
+        updates.append([places, *(tf.gather(variable, places) for variable in update.variables)])
     for number, (places, *rows) in enumerate(access.from_others(updates) if updates else ()):
         table, variables = shared[number]
         table.write(places, variables, rows, is_checked=True)
@@ -109,3 +117,9 @@ class _Update(NamedTuple):
         rows = [tf.gather(variable, places) for variable in variables]
         rows = row_updates.updated(optimizer, weight, rows, numbers, values, rate)
         store.write(places, variables, rows)
+
+
+def _of_plain(optimizer: Any, table: PlainTable, rate: Tensor) -> _Update:
+    slots = row_updates.slots_of(optimizer, table.weight)
+    variables = list(map(tf_variable_of, [table.weight, *slots.values()]))
+    return _Update(optimizer, table.weight, variables, rate)

@@ -1,7 +1,7 @@
 """Takes a step's ids and gradients to the workers that own their rows.
 
-A DynamicEmbedding's row is with its owner alone. Every worker has a plain table's row, but only its
-owner computes the update, and the others get the result.
+A DynamicEmbedding's row is with its owner alone. Every worker has a plain table's row. Its owner
+computes the update and sends the others the result, unless it is faster that all compute it.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from orcalike.collectives.routing import NOBODY, Routed, rows_of_others, send_rows
+from orcalike.collectives.routing import NOBODY, Routed, rows_of_all, send_rows
 from orcalike.embeddings.access import Access, Slices
 from orcalike.embeddings.dynamic import DynamicTable
 from orcalike.embeddings.hashing import buckets_of
@@ -52,12 +52,11 @@ class EarlyLookups:
 class DividedAccess(Access):
     """For one run or one trace of a step on several workers."""
 
-    is_alone = False
-
     def __init__(self, plain: PlainTables, whole: WholeBatch, *, may_learn: bool) -> None:
         super().__init__(plain, may_learn=may_learn)
         self._whole = whole
         self._group = whole.group
+        self.workers = whole.group.size
         self._unsummed: set[int] = set()  # the ids of tables
         self._batch: list[Tensor] = []
         self._graph: Any = None
@@ -145,6 +144,16 @@ class DividedAccess(Access):
             results.append(Slices(table, *own))
         return results
 
+    def at_all(self, gradients: list[Slices]) -> list[Slices]:
+        has_rows = tf.cast(self._whole.share.fraction > 0, tf.int32)
+        unsummed = [one for one in gradients if id(one.table) in self._unsummed]
+        own = [x[: tf.size(one.indices) * has_rows] for one in unsummed for x in one[1:]]
+        whole = iter(rows_of_all(self._group, own) if own else ())
+        return [
+            Slices(one.table, next(whole), next(whole)) if id(one.table) in self._unsummed else one
+            for one in gradients
+        ]
+
     def from_others(self, updates: list[list[Tensor]]) -> list[list[Tensor]]:
-        joined = iter(rows_of_others(self._group, list(itertools.chain(*updates))))
+        joined = iter(rows_of_all(self._group, list(itertools.chain(*updates)), with_own=False))
         return [[next(joined) for _ in update] for update in updates]

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import orcalike
 from orcalike.collectives.communicator import Cancelled
-from orcalike.collectives.routing import Routed, rows_of_others, send_rows
+from orcalike.collectives.routing import Routed, rows_of_all, send_rows
 
 LENGTHS = (1, 7, 300_001)  # the last goes round a ring, and through shared memory in pieces
 
@@ -42,7 +42,8 @@ def _routed_rows(group):
 
     def route(ranks, values, ranks_of_texts, texts):
         sent = send_rows(group, [Routed(ranks, [values]), Routed(ranks_of_texts, [texts])])
-        return tf.nest.flatten([sent, rows_of_others(group, [values, texts])])
+        joined = (rows_of_all(group, [values, texts], with_own=x) for x in (True, False))
+        return tf.nest.flatten([sent, *joined])
 
     parts = list(zip(*map(of_rank, range(group.size)), strict=True))
     expected = []
@@ -51,7 +52,7 @@ def _routed_rows(group):
         is_own = np.concatenate(ranks) == group.rank
         expected += [senders[is_own], np.concatenate(rows)[is_own]]
     others = [[x[: len(x) * (n != group.rank)] for n, x in enumerate(own)] for own in parts[1::2]]
-    expected += map(np.concatenate, others)
+    expected += map(np.concatenate, [*parts[1::2], *others])
     for function in (route, tf.function(route, autograph=False)) * (group.size > 1):
         results = function(*map(tf.constant, of_rank(group.rank)))
         for found, wanted in zip(results, expected, strict=True):

@@ -55,7 +55,7 @@ def test_training_equals_keras_for_any_rows_batch_optimizer_and_number_of_worker
     batch_size = chance.randint(6, 24)
     data = clicks(batch_size * chance.randint(2, 4) + chance.randint(1, 2), seed)
     creator = Recommender(is_dynamic, *OPTIMIZERS[seed % len(OPTIMIZERS)])
-    est, plain = assert_trains_like_keras(creator, RANKS[(seed + 2) % 4], data, batch_size)
+    est, plain = assert_trains_like_keras(creator, RANKS[(seed + 3) % 4], data, batch_size)
     expected = plain.evaluate(*data, batch_size=batch_size, verbose=0, return_dict=True)
     assert_same_logs(est.evaluate(raw(data) if is_dynamic else data, verbose=0), expected)
 
