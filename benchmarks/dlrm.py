@@ -3,8 +3,7 @@
 import numpy as np
 
 NUMBERS, COLUMNS, WIDTH, BATCH = 13, 26, 32, 4096
-# The hidden layers below and above the interaction. The large ones are those of DLRM's paper.
-LAYERS = {"small": ((64,), (128, 64)), "large": ((512, 256, 64), (512, 256))}
+BELOW, ABOVE = (64,), (128, 64)  # the hidden layers on each side of the interaction
 _SCATTERING = 1_000_003  # a prime, so that frequent ids are no neighbours in a table
 
 
@@ -20,7 +19,7 @@ def clicks(steps, table_rows, seed=0):
     return x, (generator.logistic(size=rows) < odds).astype("float32")[:, None]
 
 
-def model(keras, table_rows, *, is_dynamic=False, layers="small", optimizer=None, **compiling):
+def model(keras, table_rows, *, is_dynamic=False, optimizer=None, **compiling):
     import tensorflow as tf
 
     def table(column):
@@ -43,13 +42,12 @@ def model(keras, table_rows, *, is_dynamic=False, layers="small", optimizer=None
             products = tf.matmul(stacked, stacked, transpose_b=True)
             return tf.reshape(products, [-1, len(vectors) ** 2])
 
-    below, above = LAYERS[layers]
     inputs = {"numbers": keras.Input((NUMBERS,), name="numbers")}
-    vectors = [dense(inputs["numbers"], [*below, WIDTH])]
+    vectors = [dense(inputs["numbers"], [*BELOW, WIDTH])]
     for column in range(COLUMNS):
         ids = inputs[f"id_{column}"] = keras.Input((), dtype="int64", name=f"id_{column}")
         vectors.append(table(column)(ids))
     joined = keras.layers.Concatenate()([vectors[0], Interaction()(vectors)])
-    result = keras.Model(inputs, keras.layers.Dense(1, "sigmoid")(dense(joined, above)))
+    result = keras.Model(inputs, keras.layers.Dense(1, "sigmoid")(dense(joined, ABOVE)))
     result.compile(optimizer or keras.optimizers.Adagrad(0.05), "binary_crossentropy", **compiling)
     return result

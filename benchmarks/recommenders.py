@@ -1,8 +1,7 @@
 """What embedding tables cost, in a model of DLRM's shape at batch 4,096 with Adagrad.
 
 Each side runs in a process of its own, and the sides take turns for three rounds. An epoch's time
-includes its commit. Pass the names of some parts to run only those: speed, large_layers, memory,
-checkpoints.
+includes its commit. Pass the names of some parts to run only those: speed, memory, checkpoints.
 """
 
 import importlib
@@ -45,32 +44,31 @@ RATIOS = [
 
 
 def step_seconds(
-    rows=MIDDLE, keras=None, workers=0, steps=STEPS, is_legacy=False, is_dynamic=False, **shape
+    rows=MIDDLE, keras=None, workers=0, steps=STEPS, is_legacy=False, is_dynamic=False
 ):
     """The median over all epochs but the first."""
     data = dlrm.clicks(steps, rows)
     library = importlib.import_module(keras or "keras")
     if keras:
         optimizer = library.optimizers.legacy.Adagrad(0.05) if is_legacy else None
-        model = dlrm.model(library, rows, optimizer=optimizer, steps_per_execution=10, **shape)
+        model = dlrm.model(library, rows, optimizer=optimizer, steps_per_execution=10)
         timer = epoch_timer(library)
         model.fit(*data, dlrm.BATCH, EPOCHS, verbose=0, callbacks=[timer])
         return np.median(np.diff(timer.ends[1:])) / steps
     import orcalike
 
     def creator(config):
-        if workers == 1 and orcalike.worker_context().size == 1 and os.getpid() != driver:
+        if workers == 1 and os.getpid() != driver:
             for thread in psutil.Process().threads():
                 os.sched_setaffinity(thread.id, [max(os.sched_getaffinity(0))])
-        return dlrm.model(importlib.import_module("keras"), rows, is_dynamic=is_dynamic, **shape)
+        return dlrm.model(importlib.import_module("keras"), rows, is_dynamic=is_dynamic)
 
     driver, ends = os.getpid(), []
     options = {"num_workers": workers, "cores_per_worker": 1 if workers else None}
     est = orcalike.Estimator.from_keras(creator, **options)
-    history = est.fit(
+    est.fit(
         data, EPOCHS, dlrm.BATCH, verbose=0, on_epoch=lambda *_: ends.append(time.perf_counter())
     )
-    print(history.time_split[-1], np.diff(ends), file=sys.stderr)
     return np.median(np.diff(ends)) / steps
 
 
@@ -141,23 +139,16 @@ def in_process(function, **arguments):
     return run_script(Path(__file__).resolve(), function.__name__, json.dumps(arguments))
 
 
-def speed(sides=SIDES, **shape):
-    seconds = {name: [] for name in sides}
+def speed():
+    seconds = {name: [] for name in SIDES}
     for number in range(ROUNDS):
-        for name in list(sides)[:: -1 if number % 2 else 1]:
-            seconds[name].append(1e3 * in_process(step_seconds, **SIDES[name], **shape))
+        for name in list(SIDES)[:: -1 if number % 2 else 1]:
+            seconds[name].append(1e3 * in_process(step_seconds, **SIDES[name]))
     print_table(["Side", "Step, ms"], [(name, spread(own, 1)) for name, own in seconds.items()])
-    for slow, fast in (pair for pair in RATIOS if set(pair) <= set(sides)):
+    for slow, fast in RATIOS:
         ratio = statistics.median(seconds[slow]) / statistics.median(seconds[fast])
         print(f"{slow}, over {fast}: {ratio:.2f}")
     return seconds
-
-
-def large_layers():
-    """With those of DLRM's paper, whose products take most of a step."""
-    return speed(
-        ["orcalike", "tf_keras", "1 worker on 1 core", "2 workers"], layers="large", steps=40
-    )
 
 
 def memory():
@@ -186,5 +177,5 @@ if __name__ == "__main__":
     if sys.argv[2:] and sys.argv[2].startswith("{"):
         print("RESULT", json.dumps(globals()[sys.argv[1]](**json.loads(sys.argv[2]))))
     else:
-        for part in sys.argv[1:] or ["speed", "large_layers", "memory", "checkpoints"]:
+        for part in sys.argv[1:] or ["speed", "memory", "checkpoints"]:
             save(f"recommenders_{part}", globals()[part]())

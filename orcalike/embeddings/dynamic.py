@@ -53,6 +53,8 @@ class DynamicTable:
         self.has_learned = False
         self.replacements = 0
         self._optimizer: Callable[[], Any] = lambda: None
+        self._replaced = weakref.WeakSet[Any]()
+        self._step: Callable[[], Any] = lambda: None  # the graph of the last update
         self.stores = self._new_stores()
         self.rows = self.stores[VECTORS]
         self._whole = self.stores  # or a copy of all shards, while a callback runs
@@ -114,13 +116,28 @@ class DynamicTable:
 
     def slots_for(self, optimizer: Any, slots: Mapping[str, Variable]) -> dict[str, Variable]:
         """The anchor's slots never change, so they show what those of a new row must hold."""
-        with tf.init_scope():
-            is_new = self._optimizer() is not optimizer
-            if is_new and not int(KERAS_3.steps_taken(optimizer).numpy()):
-                self.rows.forget_slots()
-        self._optimizer = weakref.ref(optimizer)
+        if self._optimizer() is not optimizer:
+            self._change_to(optimizer)
+        if not tf.executing_eagerly():
+            self._step = weakref.ref(tf.compat.v1.get_default_graph())
         with tf.device(_CPU):
             return {name: self.rows.slot(name, slot) for name, slot in slots.items()}
+
+    def _change_to(self, optimizer: Any) -> None:
+        """A new optimizer has no state yet, and one from a file has that of the rows."""
+        earlier = self._optimizer()
+        if earlier is not None and self.rows.slots:
+            is_same_step = self._step() is tf.compat.v1.get_default_graph()
+            if is_same_step or optimizer in self._replaced:
+                raise ModelError(
+                    f"Two optimizers take turns at the DynamicEmbedding {self.name!r}, which keeps "
+                    "the state of only one. Leave it out of the other's weights."
+                )
+            self._replaced.add(earlier)
+        with tf.init_scope():
+            if not int(KERAS_3.steps_taken(optimizer).numpy()):
+                self.rows.forget_slots()
+        self._optimizer = weakref.ref(optimizer)
 
     def divide(self, rank: int, size: int) -> None:
         """Makes it one worker's shard, for good."""

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from orcalike.embeddings.marked import scatter_add, total_of
+from orcalike.patches import tensorflow as tf_runtime
 from orcalike.utils.lazy_tf import Tensor, Variable, tf
 
 _SHORTEST_STEP = 256
@@ -31,11 +32,13 @@ def update_in_place(
     indices = tf.pad(indices, [[0, added]], constant_values=tf.reduce_max(indices))
     values = tf.pad(tf.cast(values, dtype), [[0, added], [0, 0]])
     epsilon = getattr(optimizer, "epsilon", 0.0)
-    return _compiled()(variables, indices, values, tf.cast(rate, dtype), epsilon)
+    update = _compiled(tf_runtime.current())
+    return update(variables, indices, values, tf.cast(rate, dtype), epsilon)
 
 
-@functools.cache
-def _compiled() -> Callable[..., Tensor]:
+@functools.lru_cache(1)
+def _compiled(runtime: object) -> Callable[..., Tensor]:
+    """Its traces do not outlive TensorFlow's runtime."""
     return tf.function(_update, autograph=False, jit_compile=True)
 
 

@@ -1,6 +1,5 @@
 """Rows that are found by a raw id, and that are added as ids appear."""
 
-import contextlib
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -11,6 +10,7 @@ from orcalike.embeddings.fused import usual_length
 from orcalike.embeddings.marked import MarkedRows, bytes_in_row, length_of, scatter
 from orcalike.embeddings.rows import Rows
 from orcalike.errors import ModelError
+from orcalike.patches import tensorflow as tf_runtime
 from orcalike.utils.lazy_tf import Tensor, Variable, tf
 
 _ID_BYTES = 8
@@ -55,7 +55,8 @@ class KeyedRows(MarkedRows):
                 self.index = tf.lookup.experimental.MutableHashTable(dtype, tf.int64, 0)
                 self._ids = _growing(tf.zeros([1], dtype))
             # TensorFlow frees only an anonymous table, and TensorFlow Serving cannot use one.
-            weakref.finalize(self.index, _destroy, self.index.resource_handle).atexit = False
+            arguments = self.index.resource_handle, tf_runtime.current()
+            weakref.finalize(self.index, _destroy, *arguments).atexit = False
         elif dtype != self.index.key_dtype:
             raise ModelError(
                 f"The DynamicEmbedding {self.name!r} has {self.index.key_dtype.name} ids, and now "
@@ -166,7 +167,8 @@ def _grow_if(is_full: Tensor, fills: list[tuple[Variable, Any]], length: Tensor)
     tf.cond(is_full, grow, lambda: None)
 
 
-def _destroy(handle: Tensor) -> None:
-    # A worker that has joined another group has a new runtime, which does not know the table.
-    with contextlib.suppress(Exception), tf.init_scope():
-        tf.raw_ops.DestroyResourceOp(resource=handle)
+def _destroy(handle: Tensor, runtime: object) -> None:
+    """A worker that joins another group has a new runtime, in which nothing may run before that."""
+    if runtime is tf_runtime.current():
+        with tf.init_scope():
+            tf.raw_ops.DestroyResourceOp(resource=handle)

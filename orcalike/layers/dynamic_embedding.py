@@ -18,6 +18,21 @@ keras = KERAS_3.keras
 
 
 @keras.saving.register_keras_serializable("orcalike")
+class IsId(keras.Operation):  # type: ignore[name-defined]
+    """A mask, as a node of a model's graph. Keras's `not_equal` takes no strings."""
+
+    def __init__(self, mask_value: int | str, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.mask_value = mask_value
+
+    def call(self, ids: Tensor) -> Tensor:
+        return tf.not_equal(ids, self.mask_value)
+
+    def compute_output_spec(self, ids: Any) -> Any:
+        return keras.KerasTensor(ids.shape, "bool")
+
+
+@keras.saving.register_keras_serializable("orcalike")
 class DynamicEmbedding(keras.layers.Layer):  # type: ignore[name-defined]
     """Turns raw int64 or string ids into vectors, with no vocabulary and no collisions.
 
@@ -143,9 +158,7 @@ class DynamicEmbedding(keras.layers.Layer):  # type: ignore[name-defined]
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         if self.mask_value is None or isinstance(inputs, tf.RaggedTensor):
             return None
-        if isinstance(inputs, keras.KerasTensor):
-            return keras.KerasTensor(inputs.shape, "bool")
-        return tf.not_equal(inputs, self.mask_value)
+        return IsId(self.mask_value)(inputs)
 
     def compute_output_spec(self, inputs: Any, training: bool | None = None) -> Any:
         self._check_ids(inputs)

@@ -36,3 +36,11 @@ def test_every_python_block_of_the_guide(tmp_path, monkeypatch):
     assert [str(origin) for origin in names["version"].datasets] == ["readings:1"]
     assert names["best"].evaluate(names["test"])["accuracy"] > 0.9
     assert (tmp_path / "served/1/saved_model.pb").exists()
+
+
+@pytest.mark.soak
+def test_the_example_of_recommenders(spark):
+    (code,) = blocks("docs/recommenders.md", "python")
+    columns = "string(id % 50) user", "id % 20 * 7 item", "id % 2 label"
+    exec(code, names := {"__name__": "__main__", "clicks": spark.range(200).selectExpr(*columns)})
+    assert sorted(row.id for row in names["item_vectors"].collect()) == list(range(0, 140, 7))

@@ -1,5 +1,6 @@
 """What a DynamicEmbedding promises, in plain Keras and by each route out of an estimator."""
 
+import gc
 import shutil
 from pathlib import Path
 
@@ -27,6 +28,8 @@ from support import assert_same_logs, estimator, table
 
 from orcalike import ArgumentError, Estimator, ModelError
 from orcalike.layers import DynamicEmbedding
+
+pytestmark = pytest.mark.low_priority
 
 DATA = clicks(40)
 OPTIONS = {"batch_size": 8, "shuffle": False, "verbose": 0}
@@ -266,3 +269,30 @@ def test_what_checkpoint_6_and_rows_1_stored_still_opens(tmp_path):
         assert len(actual) == len(plain.get_layer(name).dynamic_table.rows)
         assert_same_vectors(actual, dict(zip(actual, expected.numpy(), strict=True)))
         assert_same_vectors(vectors_of(loaded, name), actual)
+
+
+@pytest.mark.parametrize(
+    "run", [lambda step: step, tf.function(autograph=False)], ids=["eager", "traced"]
+)
+def test_two_optimizers_cannot_share_the_slots_of_one_table(run):
+    layer, optimizers = DynamicEmbedding(2), [keras.optimizers.Adagrad() for _ in range(2)]
+
+    def step():
+        for optimizer in optimizers:
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(layer(tf.constant([1])))
+            weights = layer.trainable_weights
+            optimizer.apply(tape.gradient(loss, weights), weights)
+
+    with pytest.raises(ModelError, match="Two optimizers take turns"):
+        [run(step)() for _ in range(2)]
+
+
+def test_the_hash_table_is_freed_with_its_layer():
+    (layer := DynamicEmbedding(2))(tf.constant([1]), training=True)
+    handle = layer.dynamic_table.rows.index.resource_handle
+    assert tf.raw_ops.LookupTableSizeV2(table_handle=handle) == 1
+    del layer
+    gc.collect()
+    with pytest.raises(tf.errors.NotFoundError):
+        tf.raw_ops.LookupTableSizeV2(table_handle=handle)

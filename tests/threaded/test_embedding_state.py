@@ -23,8 +23,6 @@ from orcalike.state import changes, parcels, transport
 from orcalike.worker import scans
 from threaded.faults import fault, snapshot_each_step
 
-pytestmark = pytest.mark.low_priority
-
 DATA = clicks(30)
 OPTIONS = {"batch_size": 5, "shuffle": False, "verbose": 0}
 both_kinds = pytest.mark.parametrize("is_dynamic", [False, True], ids=["plain", "dynamic"])
@@ -66,6 +64,7 @@ def test_a_killed_worker_changes_no_bit(is_dynamic, monkeypatch, tmp_path, capsy
     assert tables(est) == tables(calm)
 
 
+@pytest.mark.low_priority
 @both_kinds
 def test_a_fit_resumes_on_other_workers_from_checkpoints_of_changed_rows(
     is_dynamic, as_if_large, tmp_path
@@ -80,6 +79,7 @@ def test_a_fit_resumes_on_other_workers_from_checkpoints_of_changed_rows(
     assert_same_tables(est, plain, DATA, is_dynamic=is_dynamic)
 
 
+@pytest.mark.low_priority
 def test_each_worker_holds_its_own_ids_alone_and_the_driver_none(as_if_large, tmp_path):
     class Note(keras.callbacks.Callback):
         def on_train_batch_end(self, batch, logs=None):
@@ -96,6 +96,7 @@ def test_each_worker_holds_its_own_ids_alone_and_the_driver_none(as_if_large, tm
     assert [len(table.rows) for table in dynamic_tables(est._store.model)] == [0, 0]
 
 
+@pytest.mark.low_priority
 @both_kinds
 def test_callbacks_save_restore_and_predict_with_the_whole_table(is_dynamic, tmp_path):
     def callbacks(name):
@@ -119,6 +120,7 @@ def test_callbacks_save_restore_and_predict_with_the_whole_table(is_dynamic, tmp
     assert_same_tables(saved, plain, DATA, is_dynamic=is_dynamic)
 
 
+@pytest.mark.low_priority
 def test_a_hook_never_gets_one_shard_for_the_whole_table(tmp_path):
     x, _ = data = raw(DATA)
     est = estimator(Recommender())
@@ -161,6 +163,7 @@ def labelled(ids):
     return np.asarray(ids), np.ones((len(ids), 1), "float32")
 
 
+@pytest.mark.low_priority
 @both_kinds
 def test_checkpoints_hold_the_changed_rows_and_keep_the_files_that_they_need(
     is_dynamic, monkeypatch, tmp_path
@@ -202,6 +205,7 @@ def test_checkpoints_hold_the_changed_rows_and_keep_the_files_that_they_need(
     assert resumed() == vectors_of(est, "table")
 
 
+@pytest.mark.low_priority
 def test_no_check_snapshot_or_commit_reads_a_large_plain_table(monkeypatch):
     def noting(variable, view=scans.view):
         shapes.add(tuple(variable.shape))
@@ -218,6 +222,7 @@ def test_no_check_snapshot_or_commit_reads_a_large_plain_table(monkeypatch):
     assert (5000, 32) not in shapes
 
 
+@pytest.mark.low_priority
 @pytest.mark.parametrize("write", ["assign", "scatter", "slice"])
 def test_a_row_that_other_code_writes_is_committed(write):
     class Poke(keras.callbacks.Callback):
@@ -236,6 +241,7 @@ def test_a_row_that_other_code_writes_is_committed(write):
     assert vectors_of(est, "table")[99] == [3] * 32
 
 
+@pytest.mark.low_priority
 @both_kinds
 def test_a_row_that_becomes_infinite_is_never_committed(is_dynamic):
     def creator(config):

@@ -30,10 +30,10 @@ RANKS = (1, 2, 3, 5)
 OPTIMIZERS = [
     ("Adagrad", {}),
     ("SGD", {}),
-    ("Adagrad", {"clipnorm": 0.05}),
+    ("Adagrad", {"global_clipnorm": 0.1}),
     ("Adam", {}),
     ("Adagrad", {"initial_accumulator_value": 0.0, "epsilon": 0.01}),
-    ("SGD", {"global_clipnorm": 0.1}),
+    ("Adagrad", {"clipnorm": 0.05}),
     ("SGD", {"momentum": 0.9, "nesterov": True}),
     ("RMSprop", {"epsilon": 0.01}),
     ("Nadam", {"epsilon": 0.01}),
@@ -188,7 +188,7 @@ def test_tables_whose_ids_follow_from_the_batch_share_one_exchange(monkeypatch):
     assert list(sizes.values())[-1] == [3, 1]
 
 
-def test_a_masked_history_of_any_length_has_one_answer():
+def test_a_masked_history_of_any_length_has_one_answer(tmp_path):
     def creator(config):
         ids = keras.Input((None,), dtype="string", name="history")
         vectors = DynamicEmbedding(3, mask_value="", name="items")(ids)
@@ -207,7 +207,9 @@ def test_a_masked_history_of_any_length_has_one_answer():
     assert_same_logs(history, expected.history)
     assert set(vectors_of(est, "items")) == set("abcdef")
     alone = [float(plain(tf.constant([row]))[0, 0]) for row in rows]
-    np.testing.assert_allclose(est.predict(table)["prediction"], alone, atol=1e-5)
+    est.save(tmp_path / "model.keras")
+    for one in (est, orcalike.Estimator.load(tmp_path / "model.keras")):
+        np.testing.assert_allclose(one.predict(table)["prediction"], alone, atol=1e-5)
 
 
 @pytest.mark.soak

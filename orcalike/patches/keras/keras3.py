@@ -37,7 +37,7 @@ def is_of_keras(definition: object) -> bool:
     return (getattr(definition, "__module__", None) or "").partition(".")[0] in KERAS_PACKAGES
 
 
-def _clips(optimizer: Any) -> bool:
+def clips(optimizer: Any) -> bool:
     return bool(optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue)
 
 
@@ -245,12 +245,12 @@ class Keras3:
 
     def updates_linearly(self, optimizer: Any) -> bool:
         """Whether a sparse gradient has the effect of its dense sum. Adam squares each slice."""
-        return type(optimizer) is self.keras.optimizers.SGD and not _clips(optimizer)
+        return type(optimizer) is self.keras.optimizers.SGD and not clips(optimizer)
 
     def applies_as_given(self, optimizer: Any) -> bool:
         """Whether a gradient reaches `update_step` unseen, and unchanged."""
         is_stock = is_of_keras(type(optimizer)) and self.unwrapped(optimizer) is optimizer
-        return is_stock and not (_clips(optimizer) or optimizer.loss_scale_factor)
+        return is_stock and not (clips(optimizer) or optimizer.loss_scale_factor)
 
     def finish_training(self, model: Model) -> None:
         optimizer = model.optimizer

@@ -42,7 +42,7 @@ PRIVATE_NAMES = {
             "_accumulated_gradients _iterations _learning_rate _model_variables_moving_average "
             "_trainable_variables _trainable_variables_indices _var_key apply _variables "
             "_apply_weight_decay _backend_apply_gradients _backend_update_step "
-            "_get_variable_index _use_weight_decay"
+            "_clip_gradients _get_variable_index _use_weight_decay"
         ),
         ".src.backend.common.global_state": "get_global_attribute set_global_attribute",
         ".src.saving.saving_lib": "_model_from_config",

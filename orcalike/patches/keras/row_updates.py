@@ -7,11 +7,13 @@ slots in private lists. A plain `model.fit` must train a DynamicEmbedding too, s
 import contextlib
 import copy
 import functools
+import itertools
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from orcalike.patches.keras.api import KERAS_3
+from orcalike.patches.keras.keras3 import clips
 from orcalike.patches.tools import overriding
 from orcalike.utils.lazy_tf import Tensor, Variable, tf
 
@@ -57,13 +59,34 @@ def _divert_once(is_diverted: IsDiverted, update: Update) -> None:
                 step(among(clipped, False), among(weights, False), rate)
             update(optimizer, among(weights, True), among(clipped, True), rate)
 
+        clip = functools.partial(_clipped, optimizer._clip_gradients, chosen)
         with (
+            overriding(optimizer, "_clip_gradients", clip if clips(optimizer) else list),
             overriding(optimizer, "_apply_weight_decay", lambda _: decay(among(weights, False))),
             overriding(optimizer, "_backend_update_step", step_both),
         ):
             return apply(optimizer, grads, weights)
 
     base._backend_apply_gradients = diverting
+
+
+def _clipped(clip: Callable[..., Any], chosen: list[bool], grads: list[Tensor]) -> list[Tensor]:
+    """`global_clipnorm` makes a gradient dense, so Keras gets a table of only the used rows."""
+    given = list(grads)
+    used = {}
+    for number in itertools.compress(range(len(grads)), chosen):
+        values = grads[number].values
+        used[number], places = tf.unique(grads[number].indices)
+        shape = tf.stack([tf.size(used[number]), *values.shape[1:]])
+        given[number] = tf.IndexedSlices(values, places, shape)
+    results = list(clip(given))
+    for number, indices in used.items():
+        result = results[number]
+        if isinstance(result, tf.IndexedSlices):
+            results[number] = tf.IndexedSlices(result.values, tf.gather(indices, result.indices))
+        else:
+            results[number] = tf.IndexedSlices(result, indices)
+    return results
 
 
 def obstacle_to_rows(optimizer: Any) -> str | None:
@@ -79,9 +102,11 @@ def obstacle_to_rows(optimizer: Any) -> str | None:
 
 
 def leaves_unused_rows(optimizer: Any, weight: Variable) -> bool:
-    is_plain_sgd = _has_formula_of(optimizer, "SGD") and not optimizer.momentum
-    is_still = is_plain_sgd or _has_formula_of(optimizer, "Adagrad")
-    return is_still and not _decays(optimizer, weight)
+    """Whether it is SGD without a slot, or Adagrad with its one, and has no weight decay."""
+    slots = list(slots_of(optimizer, weight))
+    is_sgd = _has_formula_of(optimizer, "SGD") and not (optimizer.momentum or slots)
+    is_adagrad = _has_formula_of(optimizer, "Adagrad") and slots == ["accumulators"]
+    return (is_sgd or is_adagrad) and not _decays(optimizer, weight)
 
 
 def slots_of(optimizer: Any, weight: Variable) -> dict[str, Variable]:
