@@ -31,7 +31,7 @@ class DynamicTable:
     Attributes:
         stores: The vectors, and how often the ids have been seen while they had none.
         is_hollow: Whether its rows are elsewhere. Every id then gets its first vector.
-        replacements: How often `set_contents` has been called.
+        replacements: How often `set_contents` has been called since the workers compared that.
     """
 
     def __init__(

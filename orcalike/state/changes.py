@@ -59,7 +59,9 @@ class Changes:
     def start_from(self, state: ModelState) -> None:
         """For a model that has just been given the driver's state."""
         self.find_tables()
-        stored = segments.by_table(state.arrays or {})
+        for one in dynamic_tables(self._model):  # whose creator may have loaded a file
+            one.replacements = 0
+        stored = state.segments_by_table
         generations = (generation for own in stored.values() for generation, _ in own)
         self._generation = 1 + max(generations, default=0)
         for table, names in self._named():

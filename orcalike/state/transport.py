@@ -160,7 +160,8 @@ def transport_for(nbytes: int) -> Transport:
 def gathered(state: ModelState, group: Communicator) -> ModelState:
     """A collective, after which every worker has the whole."""
     whole, own = divided(state.arrays or {})
-    for arrays in group.gather_values(own, "gather their state") if own else ():
+    is_divided = own or state.tables  # also on a worker none of whose rows have changed
+    for arrays in group.gather_values(own, "gather their state") if is_divided else ():
         whole |= arrays
     return replace(state, arrays=whole)
 

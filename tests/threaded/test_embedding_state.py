@@ -10,6 +10,7 @@ from recommenders import (
     VOCABULARIES,
     Recommender,
     assert_same_tables,
+    assert_same_vectors,
     clicks,
     raw,
     vectors_of,
@@ -52,7 +53,8 @@ def test_a_killed_worker_changes_no_bit(is_dynamic, monkeypatch, tmp_path, capsy
             self.model.set_weights(first)  # which the survivor and the new worker must not repeat
 
     creator, data = Recommender(is_dynamic, min_count=3), raw(DATA) if is_dynamic else DATA
-    calm, est = (estimator(creator) for _ in range(2))
+    estimator(creator).save(path := tmp_path / "start.keras")
+    calm, est = (orcalike.Estimator.load(path, num_workers=2) for _ in range(2))
     first = calm.get_model().get_weights()
     options = {"epochs": 5, "steps_per_epoch": 2, **OPTIONS}
     idle = fault("on_train_batch_end", -1, None)  # a batch hook decides where sums are rounded
@@ -149,9 +151,10 @@ def test_a_hook_never_gets_one_shard_for_the_whole_table(tmp_path):
 def one_table(is_dynamic, rows):
     def creator(config):
         ids = keras.Input((), dtype="int64")
-        table = keras.layers.Embedding(rows, 32, name="table")
         if is_dynamic:
             table = orcalike.layers.DynamicEmbedding(32, name="table")
+        else:
+            table = keras.layers.Embedding(rows, 32, name="table")
         model = keras.Model(ids, keras.layers.Dense(1)(table(ids)))
         model.compile("adagrad", "mse")
         return model
@@ -256,3 +259,15 @@ def test_a_row_that_becomes_infinite_is_never_committed(is_dynamic):
     with pytest.raises(orcalike.NonFiniteLossError, match=r"table.*NaN or infinite"):
         est.fit((np.arange(4), np.float32([[0], [0], [0], [1e30]])), verbose=0)
     assert vectors_of(est, "table") == before
+
+
+@pytest.mark.low_priority
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_commit_may_have_the_rows_of_one_worker_alone(is_large, monkeypatch):
+    if is_large:
+        monkeypatch.setattr(transport, "LARGE_BYTES", 0)
+    est, alone = (estimator(one_table(True, None), workers) for workers in (2, 0))
+    for one in (est, alone):
+        for ids in (range(20), [3, 3], [20, 20]):
+            one.fit(labelled(ids), verbose=0)
+    assert_same_vectors(vectors_of(est, "table"), vectors_of(alone, "table"))

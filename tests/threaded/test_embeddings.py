@@ -17,7 +17,7 @@ from recommenders import (
     raw,
     vectors_of,
 )
-from support import assert_same_logs, estimator, plain_twin
+from support import assert_same_logs, batches_of, estimator, plain_twin
 
 import orcalike
 from orcalike.embeddings import plain as plain_tables
@@ -226,3 +226,22 @@ def test_other_precisions(is_dynamic, policy):
         keras.config.set_dtype_policy("float32")
     tolerance = 1e-5 if policy == "float64" else 5e-3
     assert_same_tables(est, plain, data, is_dynamic=is_dynamic, tolerance=tolerance)
+
+
+def test_it_stands_beside_layers_that_adapt_or_draw_and_predicts_a_creator():
+    def creator(config):
+        inputs = {"x": keras.Input((1,), name="x"), "id": keras.Input((), dtype="int64", name="id")}
+        parts = [keras.layers.Normalization()(inputs["x"]), DynamicEmbedding(3)(inputs["id"])]
+        joined = keras.layers.Dropout(0.3)(keras.layers.Concatenate()(parts))
+        model = keras.Model(inputs, keras.layers.Dense(1)(joined))
+        model.compile(keras.optimizers.Adagrad(0.5), "mse")
+        return model
+
+    x = {"x": np.arange(15.0, dtype="f4")[:, None], "id": np.arange(15) % 4 * 2**40}
+    answers = []
+    for workers in (2, 0):
+        est = estimator(creator, workers)
+        est.fit((x, x["x"] % 2), 2, 4, verbose=0)
+        answers.append(est.predict(batches_of(x), verbose=0))
+    np.testing.assert_allclose(*answers, atol=1e-5)
+    np.testing.assert_allclose(answers[0], est.get_model()(x), atol=1e-5)
