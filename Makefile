@@ -107,7 +107,7 @@ lint: $(INSTALLED)
 bench: java
 	for name in training speedup cold_job own_process inference invalid_rows adapt holdout recovery \
 			repeated_kills large_model rounds cost_model scaling coordinator self_check equality \
-			readers sequences recommenders cost_of_tables; do \
+			readers sequences recommenders cost_of_tables fine_tuning; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; done
 
 constraints:

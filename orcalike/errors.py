@@ -84,6 +84,25 @@ class OrcalikeWarning(UserWarning):
     """The call goes on, but probably not as its author meant."""
 
 
+def set_fault(error: BaseException, fault: object) -> None:
+    """Notes the row or the steps that an error is from. That travels with it to the driver."""
+    vars(error)["_fault"] = fault
+
+
+def fault_of(error: BaseException) -> Any:
+    return vars(error).get("_fault")
+
+
+def append_to(error: BaseException, line: str, *, instead_of: str = "") -> None:
+    """Adds a line to the message of our own error, and as a note to any other."""
+    if isinstance(error, OrcalikeError):
+        message = str(error).removesuffix(redacted(instead_of)).rstrip()
+        error.args = (f"{message}\n{redacted(line)}",)
+    else:
+        notes = [note for note in getattr(error, "__notes__", ()) if note != redacted(instead_of)]
+        error.__notes__ = [*notes, redacted(line)]
+
+
 def warn(message: str) -> None:
     """Issues an `OrcalikeWarning` that points at the nearest line outside this package."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))

@@ -4,30 +4,31 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from orcalike.cluster.budget import Communication, Compression, WorkerRequest
-from orcalike.data.batches.class_balance import BALANCED
 from orcalike.data.batches.holdout import Holdout
 from orcalike.data.columns.binding import ColumnChoice, WeightChoice
-from orcalike.data.columns.labels import weights_by_number
 from orcalike.data.columns.missing_values import Fill
 from orcalike.data.columns.padding import Padding
 from orcalike.data.sources.arrays import refuse_labels_as
 from orcalike.data.sources.dispatch import is_named_table
-from orcalike.data.sources.rules import Rules
+from orcalike.data.sources.rules import MissingLabels, Rules
 from orcalike.datasets.lineage import origins_of
 from orcalike.datasets.tabular import TabularDataset
-from orcalike.driver.calls import saving
+from orcalike.driver.calls import saving, thresholds
 from orcalike.driver.calls.adapt import adapt, check_adapted
 from orcalike.driver.calls.embeddings import embeddings_of
 from orcalike.driver.calls.evaluate import EvaluateCall
 from orcalike.driver.calls.export import export_model
+from orcalike.driver.calls.fills import learn_fills
 from orcalike.driver.calls.fit import FitCall
 from orcalike.driver.calls.predict import PredictCall, arguments_of_udf, columns_to_serve
 from orcalike.driver.calls.recompile import recompile
+from orcalike.driver.calls.summary import summarize
+from orcalike.driver.faults.naming import naming_rows
 from orcalike.driver.inputs.callbacks import SerializedCallbacks
-from orcalike.driver.inputs.tables import Inputs, OnInvalid
+from orcalike.driver.inputs.tables import Inputs, OnInvalid, OnUnreadable
 from orcalike.driver.models.facts import is_compiled, model_name
 from orcalike.driver.models.part import store_of_part
 from orcalike.driver.models.portable import mlflow_model_of
@@ -41,7 +42,9 @@ from orcalike.io.locations import Location, absolute
 from orcalike.model.building.devices import use_only_gpus
 from orcalike.model.building.factory import ModelFactory
 from orcalike.model.building.seeding import new_seed
+from orcalike.model.class_weight import ClassWeight, checked_class_weight, needs_counting
 from orcalike.model.classes import ClassNames
+from orcalike.model.decisions import Threshold
 from orcalike.model.files.archive import ArchiveCreator
 from orcalike.model.inspection import check_compiled
 from orcalike.model.statistics import BatchNorm
@@ -99,6 +102,7 @@ class Estimator:
         seed: int | None = None,
         classes: ClassNames | None = None,
         fill_nulls: Mapping[str, Fill] | None = None,
+        missing_labels: MissingLabels = "raise",
         padding: Mapping[str, Padding] | None = None,
         transform: Callable[..., Mapping[str, Any]] | None = None,
         experiment: str | None = None,
@@ -130,9 +134,13 @@ class Estimator:
             max_failures: How many lost workers, nodes or executors one call survives.
             seed: Makes the first weights, the order of the rows and dropout repeatable.
             classes: The values of the label column, in the order of the model's output units. For
-                several outputs, pass a dict from each output's name to its list.
+                several outputs, pass a dict from each output's name to its list. If the label
+                column holds lists, and each unit has a sigmoid, a row may have several classes.
             fill_nulls: A dict from a column's name to the value that replaces its missing values,
-                which are nulls and NaN.
+                which are nulls and NaN. For a column of numbers it may be `"mean"` or `"median"`,
+                which the first fit computes.
+            missing_labels: With `"ignore"`, a null or a NaN in a label column leaves that row out
+                of that output's loss and metrics. With `"raise"`, it is an error.
             padding: A dict from an array column's name to its `Padding`, which says how long its
                 rows may be, and what short ones are filled with.
             transform: A function that takes a dict with a NumPy array for each column, and returns
@@ -186,7 +194,7 @@ class Estimator:
             compression=compression,
             spare_workers=spare_workers,
         )
-        rules = Rules.checked(classes, fill_nulls, padding, transform)
+        rules = Rules.checked(classes, fill_nulls, padding, transform, missing_labels)
         max_failures = checks.check_int("max_failures", max_failures, minimum=0)
         workers = Workers(request, max_failures, checkpoint_seconds, check, batch_norm)
         if not isinstance(lazy_embeddings, bool):
@@ -216,7 +224,7 @@ class Estimator:
         label_cols: ColumnChoice | None = None,
         sample_weight_col: WeightChoice | None = None,
         group_col: str | None = None,
-        class_weight: dict[Any, float] | Literal["balanced"] | None = None,
+        class_weight: ClassWeight | None = None,
         validation_data: Any = None,
         validation_split: float | None = None,
         validation_col: str | None = None,
@@ -226,6 +234,7 @@ class Estimator:
         initial_epoch: int = 0,
         shuffle: bool = True,
         bucket_by_length: bool = False,
+        on_invalid: OnUnreadable = "raise",
         callbacks: Sequence[Any] | None = None,
         data_config: Mapping[str, Any] | None = None,
         resume: Resume = False,
@@ -258,6 +267,7 @@ class Estimator:
                 one list, and `batch_size` counts those. The default is that of the last fit.
             class_weight: A dict from each class's number or name to its weight in the training
                 loss. With `"balanced"`, each class of the training rows has the same total weight.
+                For several outputs, pass a dict from an output's name to either.
             validation_data: Data to score after each epoch, of any kind that `data` can be.
             validation_split: The fraction of `data` to score instead of training on it. The rows
                 are drawn by their values and the estimator's seed, whatever their order. A group
@@ -274,6 +284,8 @@ class Estimator:
                 shuffling.
             bucket_by_length: Whether rows of like length share a batch, so that less padding is
                 computed. The model must mask its padding.
+            on_invalid: With `"skip"`, the rows that cannot be read are left out, and the history's
+                `skipped_rows` counts them. It is still an error if they are more than half.
             callbacks: Keras callbacks. Afterwards they hold the state that they had on rank 0.
             data_config: Entries that a data creator gets in addition to `config`.
             resume: Whether to continue from the newest checkpoint of the latest run in `model_dir`,
@@ -297,7 +309,8 @@ class Estimator:
             DataError: A column is missing, or its type, shape or values do not fit the model.
             ModelError: The model is not compiled, does not give one process's result on these
                 workers, or is not the checkpoint's.
-            NonFiniteLossError: The loss became NaN or infinite. The last good weights are kept.
+            NonFiniteLossError: The loss became NaN or infinite. The last good weights are kept,
+                and the message shows the row at fault if there is one.
             UserCodeError: Your own code raised an exception.
             ClusterError: The workers or Spark did not start, or were lost too often.
             StorageError: The checkpoints cannot be written. The trained weights are kept.
@@ -305,8 +318,8 @@ class Estimator:
         arguments = dict(locals())
         refuse_labels_as("epochs", epochs, "fit")
         holdout = Holdout.checked(validation_split, validation_col, validation_data is not None)
-        balances = isinstance(class_weight, str) and class_weight == BALANCED
-        weights = None if balances else weights_by_number(class_weight, self._store.rules.classes)
+        weights = checked_class_weight(class_weight, self._store.rules.classes)
+        checks.check_choice("on_invalid", on_invalid, ("raise", "skip"))
         options = FitOptions(
             epochs=epochs,
             initial_epoch=initial_epoch,
@@ -325,6 +338,15 @@ class Estimator:
             raise ArgumentError("`resume=True` needs a `model_dir`. Pass one to `from_keras`.")
         if bucket_by_length and not shuffle:
             raise ArgumentError("`bucket_by_length` changes the rows' order. Pass `shuffle=True`.")
+        with self._store.changed_by("fit"):
+            learn_fills(
+                self._workers,
+                self._store,
+                data,
+                held_out=holdout.column if holdout else None,
+                skips=on_invalid == "skip",
+                resumed=checkpointing.stored_fills if checkpointing and resume else dict,
+            )
         columns = feature_cols, label_cols, sample_weight_col
         inputs = Inputs(
             self._store,
@@ -332,24 +354,26 @@ class Estimator:
             *columns,
             data_config,
             holdout=holdout,
+            on_invalid=on_invalid,
             trains=True,
             group_col=group_col,
             bucket_by_length=bool(bucket_by_length),
         )
-        inputs.add(data, "data", shuffle=shuffle)
-        if balances and inputs.comes_from_creator:
-            raise ArgumentError(
-                '`class_weight="balanced"` needs a table or arrays, whose classes can be counted. '
-                "With a data creator, pass a dict of weights."
-            )
-        inputs.check_fills_are_used()
-        if validation_data is not None:
-            inputs.add(validation_data, "validation_data")
+        with naming_rows(self._workers, inputs):
+            inputs.add(data, "data", shuffle=shuffle)
+            if needs_counting(weights) and inputs.comes_from_creator:
+                raise ArgumentError(
+                    '`class_weight="balanced"` needs a table or arrays, whose classes can be '
+                    "counted. With a data creator, pass a dict of weights."
+                )
+            inputs.check_fills_are_used()
+            if validation_data is not None:
+                inputs.add(validation_data, "validation_data")
         self._warm_up()
         display = Display(verbose, epochs)
         hooks = self._serialized(callbacks)
         profiling = None if profile is None else Profile(absolute(profile, "profile"))
-        parts = options, hooks, checkpointing, on_epoch, profiling, balances
+        parts = options, hooks, checkpointing, on_epoch, profiling
         call = FitCall(self._workers, inputs, display, *parts)
         with self._store.changed_by("fit"), contextlib.ExitStack() as stack:
             if checkpointing is not None:
@@ -376,6 +400,7 @@ class Estimator:
         group_col: str | None = None,
         by: str | None = None,
         steps: int | None = None,
+        on_invalid: OnUnreadable = "raise",
         callbacks: Sequence[Any] | None = None,
         data_config: Mapping[str, Any] | None = None,
         verbose: int | str = "auto",
@@ -393,6 +418,8 @@ class Estimator:
             group_col: The column whose rows form one list, as in `fit`.
             by: A column, such as a country. The rows of each of its values are scored apart.
             steps: Scores only this many batches.
+            on_invalid: With `"skip"`, the rows that cannot be read are left out as in `fit`, and a
+                printed line counts them.
             callbacks: Keras callbacks.
             data_config: Entries that a data creator gets in addition to `config`.
             verbose: 0 prints nothing, 2 prints plain lines, and 1 or `"auto"` shows a progress bar
@@ -417,12 +444,15 @@ class Estimator:
             raise ArgumentError(
                 "`by` scores all rows in slices, so it takes no `steps` or callbacks."
             )
-        inputs = Inputs(self._store, batch_size, *columns, data_config, group_col=group_col, by=by)
-        inputs.add(data, "data")
-        self._warm_up()
-        check_adapted(self._store)
-        hooks = self._serialized(callbacks)
-        return EvaluateCall(self._workers, inputs, Display(verbose), steps, hooks).run()
+        checks.check_choice("on_invalid", on_invalid, ("raise", "skip"))
+        options: Any = {"group_col": group_col, "by": by, "on_invalid": on_invalid}
+        inputs = Inputs(self._store, batch_size, *columns, data_config, **options)
+        with naming_rows(self._workers, inputs):
+            inputs.add(data, "data")
+            self._warm_up()
+            check_adapted(self._store)
+            hooks = self._serialized(callbacks)
+            return EvaluateCall(self._workers, inputs, Display(verbose), steps, hooks).run()
 
     def predict(
         self,
@@ -475,7 +505,118 @@ class Estimator:
             using, takes_fits_columns=feature_cols is None and is_named_table(data)
         )
         inputs = self._features(store, batch_size, feature_cols, data_config, on_invalid, group_col)
-        return PredictCall(self._workers, inputs, Display(verbose), output_cols).run(data)
+        with naming_rows(self._workers, inputs):
+            return PredictCall(self._workers, inputs, Display(verbose), output_cols).run(data)
+
+    def losses(
+        self,
+        data: Any,
+        batch_size: int | None = None,
+        *,
+        feature_cols: ColumnChoice | None = None,
+        label_cols: ColumnChoice | None = None,
+        sample_weight_col: WeightChoice | None = None,
+        group_col: str | None = None,
+        output_cols: str | Sequence[str] | None = None,
+        on_invalid: OnInvalid = "raise",
+    ) -> Any:
+        """Predicts labelled rows, and adds the loss that `evaluate` would give for each alone.
+
+        The rows with the largest losses are the hardest, or have the wrong label.
+
+        Args:
+            data: A table or arrays, of any kind that `predict` takes.
+            batch_size: The number of rows in one batch. The default is that of the last fit, or 32.
+            feature_cols: The columns for the model's inputs, as in `evaluate`.
+            label_cols: The columns for the model's outputs, as in `evaluate`.
+            sample_weight_col: The weights, as in `evaluate`.
+            group_col: The column whose rows form one list. Each of them gets the list's loss.
+            output_cols: Names for the columns that `predict` adds.
+            on_invalid: What happens to a row that cannot be scored, as in `predict`.
+
+        Returns:
+            What `predict` returns for a table, with one more column, `loss`. For arrays, a NumPy
+            array of the losses.
+
+        Raises:
+            ArgumentError: The data already has such a column, or is a data creator.
+            DataError: A column is missing, or its type, shape or values do not fit the model.
+            ModelError: The model is not compiled.
+
+        Example:
+            >>> est.losses(df).orderBy("loss", ascending=False).show(10)
+        """
+        refuse_labels_as("batch_size", batch_size, "losses")
+        checks.check_choice("on_invalid", on_invalid, ("raise", "null"))
+        self._check_compiled()
+        columns = feature_cols, label_cols, sample_weight_col
+        options: Any = {"group_col": group_col, "on_invalid": on_invalid}
+        inputs = Inputs(self._store, self._batch_size(batch_size), *columns, **options)
+        with naming_rows(self._workers, inputs):
+            return PredictCall(self._workers, inputs, Display(0), output_cols).run(data)
+
+    @property
+    def threshold(self) -> Threshold:
+        """The probability from which `predicted_label` is the second of two classes.
+
+        For a multi-label output it is a dict with one for each class, and with several outputs in
+        `classes` it is a dict by their names. You may assign one number for all, some entries of
+        such a dict, or `None` for the default of 0.5. It is saved with the model.
+        """
+        return thresholds.threshold_of(self._store)
+
+    @threshold.setter
+    def threshold(self, value: Threshold | None) -> None:
+        thresholds.set_threshold(self._store, value)
+
+    def tune_threshold(
+        self,
+        data: Any,
+        *,
+        min_precision: Threshold | None = None,
+        min_recall: Threshold | None = None,
+        feature_cols: ColumnChoice | None = None,
+        label_cols: ColumnChoice | None = None,
+        sample_weight_col: WeightChoice | None = None,
+        on_invalid: OnUnreadable = "raise",
+    ) -> Threshold:
+        """Sets `threshold` from one pass over labelled rows, which the model has not trained on.
+
+        It maximizes F1. With one of the two bounds, it maximizes the other measure instead.
+
+        Args:
+            data: The data, of any kind that `evaluate` takes.
+            min_precision: The least fraction of the flagged rows that must be of the class. Like
+                `threshold`, it may be a dict.
+            min_recall: The least fraction of the class's rows that must be flagged.
+            feature_cols: The columns for the model's inputs. The default is those of the last fit.
+            label_cols: The columns for the model's outputs. The default is those of the last fit.
+            sample_weight_col: How many rows each stands for, as in a sample that keeps only some
+                of the negatives. By default each counts once.
+            on_invalid: What happens to a row that cannot be read, as in `evaluate`.
+
+        Returns:
+            The new `threshold`.
+
+        Raises:
+            ArgumentError: An argument has a value or a type that cannot be used.
+            DataError: No threshold keeps the bounds, or the rows are all of one class.
+            ModelError: The model has no output that a threshold decides.
+
+        Example:
+            >>> est.tune_threshold(validation, min_precision=0.9)
+        """
+        checks.check_choice("on_invalid", on_invalid, ("raise", "skip"))
+        store = self._store
+        labels = store.remembered.labels if label_cols is None else label_cols
+        columns = feature_cols, labels, sample_weight_col
+        with store.changed_by("tune_threshold"), thresholds.numbering_two_classes(store):
+            inputs = Inputs(store, self._batch_size(None), *columns, on_invalid=on_invalid)
+            with naming_rows(self._workers, inputs):
+                inputs.add(data, "data")
+                check_adapted(store)
+                bounds = min_precision, min_recall
+                return thresholds.TuneCall(self._workers, inputs, Display(0), *bounds).run()
 
     def as_udf(
         self, *, using: Callable[[Any], Any] | None = None, on_invalid: OnInvalid = "raise"
@@ -540,12 +681,15 @@ class Estimator:
             ClusterError: The workers or Spark did not start, or were lost too often.
         """
         max_rows = checks.check_optional_int("max_rows", max_rows)
-        inputs = self._features(self._store, None, feature_cols, data_config, group_col=group_col)
-        inputs.add(data, "data", max_rows=max_rows)
-        with self._store.changed_by("adapt"), contextlib.closing(inputs):
-            inputs.bind()
-            adapt(self._workers, inputs, max_rows, reset=reset)
-        self._store.remembered = inputs.remembered()
+        store = self._store
+        with store.changed_by("adapt"):
+            learn_fills(self._workers, store, data, reset=reset)
+            inputs = self._features(store, None, feature_cols, data_config, group_col=group_col)
+            with naming_rows(self._workers, inputs), contextlib.closing(inputs):
+                inputs.add(data, "data", max_rows=max_rows)
+                inputs.bind()
+                adapt(self._workers, inputs, max_rows, reset=reset)
+        store.remembered = inputs.remembered()
 
     def recompile(self, fn: Callable[[Any, Any], Any]) -> None:
         """Changes how the model is trained, and keeps its weights.
@@ -609,6 +753,17 @@ class Estimator:
             UserCodeError: Your own code raised an exception.
         """
         return self._store.fresh_copy(device=None)
+
+    def summary(self, **options: Any) -> None:
+        """Prints Keras's summary of the model, and the columns of each input and output.
+
+        Args:
+            **options: Arguments of Keras's `summary`, such as `show_trainable` or `print_fn`.
+
+        Raises:
+            ModelError: The model is not built yet.
+        """
+        summarize(self._store, options)
 
     def save(self, path: Location) -> None:
         """Writes a standard `.keras` file, which also records the columns and their settings.
@@ -686,10 +841,11 @@ class Estimator:
         return estimator
 
     def save_weights(self, path: Location) -> None:
-        """Writes the weights in Keras's own format.
+        """Writes the weights in Keras's own format, or only those that a LoRA fit trains.
 
         Args:
-            path: A local path or a URI that ends in `.weights.h5`.
+            path: A local path or a URI that ends in `.weights.h5`. With `.lora.h5`, the file has
+                the adapters in KerasHub's format, and the other weights that are not frozen.
 
         Raises:
             ArgumentError: The path has another suffix.
@@ -705,7 +861,7 @@ class Estimator:
         `.keras` file also brings its vocabularies.
 
         Args:
-            path: A local path or a URI of a `.weights.h5` or `.keras` file.
+            path: A local path or a URI of a `.weights.h5`, `.lora.h5` or `.keras` file.
 
         Raises:
             ModelError: The weights do not fit the model, or are not finite.
@@ -772,5 +928,8 @@ class Estimator:
 
     def _warm_up(self) -> None:
         self._workers.lease()  # the workers start while the model is built and the data read
+        self._check_compiled()
+
+    def _check_compiled(self) -> None:
         if not self._store.fact(is_compiled):
             check_compiled(self._store.model)

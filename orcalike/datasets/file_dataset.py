@@ -1,5 +1,7 @@
 """A lazy collection of files, each of which gives one row or several."""
 
+import contextlib
+import copy
 import functools
 import os
 import shutil
@@ -9,13 +11,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 import pyarrow as pa
 
+from orcalike.data.blocks import Block, BlockStore
+from orcalike.data.columns.bad_rows import is_of_rows
 from orcalike.data.columns.python_values import CONVERSION_ERRORS, to_arrow_array
-from orcalike.data.sources.base import LazyBlocks, ProvidesSource, TableSource
+from orcalike.data.sources.base import FILE, UNREADABLE, LazyBlocks, ProvidesSource, TableSource
 from orcalike.datasets.lazy_table import LazyTable, LazyTableSource, ReadTask, conform, widened
 from orcalike.datasets.lineage import describe_origin
 from orcalike.datasets.local_paths import LocalPaths
 from orcalike.datasets.reference import Reference
-from orcalike.errors import DataError, StorageError, blaming_user_code
+from orcalike.errors import DataError, StorageError, UserCodeError, blaming_user_code
 from orcalike.io import locations
 from orcalike.io.files import File
 from orcalike.io.listing import Paths
@@ -32,6 +36,7 @@ Code = SerializedCode[Decoder] | None
 
 _FILES_TO_LEARN_TYPES = 8
 _FILES_SHOWN = 5
+_MOST_UNREADABLE_IN_HEAD = 100
 _PART_BYTES = 4 * 2**20
 _FEW_ROWS = 16  # in a file that may be read again for each of them
 
@@ -184,8 +189,15 @@ class FileDataset(ProvidesSource):
         stride = max(len(self._files) // _FILES_TO_LEARN_TYPES, 1)
         # Directories often differ, so the sample is spread out. It grows until it has a row.
         spread = (file for start in range(stride) for file in self._files[start::stride])
+        failures: list[UserCodeError] = []
         for sampled, file in enumerate(spread, 1):
-            table = _read_file(file, self._decode)
+            try:
+                table = _read_file(file, self._decode)
+            except UserCodeError as error:  # which the real reading raises or skips
+                failures.append(error)
+                if not len(schema) and len(failures) == min(len(self), _FILES_TO_LEARN_TYPES):
+                    raise failures[0] from failures[0].__cause__
+                continue
             schema = widened(schema, table.schema, file)
             raw += file.size
             decoded += table.nbytes
@@ -193,7 +205,11 @@ class FileDataset(ProvidesSource):
             if len(schema) and sampled >= _FILES_TO_LEARN_TYPES:
                 break
         if not len(schema):
-            raise DataError("`decode` returned no row for any file. Check what it returns.")
+            raise (
+                failures[0]
+                if failures
+                else DataError("`decode` returned no row for any file. Check what it returns.")
+            )
         return _FileSource(self._files, code, schema, decoded / max(raw, 1), most_rows)
 
 
@@ -220,13 +236,53 @@ class _FileSource(LazyTableSource):
     def lazy_blocks(self, columns: Sequence[str]) -> LazyBlocks | None:
         if self._most_rows > _FEW_ROWS:
             return None
-        schema = self.lazy_table.select(columns).schema
+        schema = self.lazy_table.select([*columns, *self._marks]).schema
         reads = [functools.partial(_read_one, self._code, file, schema) for file in self._files]
         return LazyBlocks(reads=reads, size=sum(self._sizes))
 
+    @contextlib.contextmanager
+    def blocks(self, columns: Sequence[str], store: BlockStore) -> Iterator[Iterator[Block]]:
+        with super().blocks([*columns, *self._marks], store) as blocks:
+            yield blocks
+
+    def head(self, columns: Sequence[str], rows: int) -> pa.Table:
+        if not self._marks:
+            return super().head(columns, rows)
+        head = super().head([*columns, *self._marks], rows + _MOST_UNREADABLE_IN_HEAD)
+        return head.filter(head[UNREADABLE].is_null()).select(list(columns)).slice(0, rows)
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema(x for x in self.lazy_table.schema if x.name not in self._marks)
+
+    def with_origins(self) -> "_FileSource":
+        return self._with_field(FILE)
+
+    def marking_unreadable(self) -> "_FileSource":
+        return self._with_field(UNREADABLE)
+
+    @property
+    def _marks(self) -> list[str]:
+        """The columns that every block has, and the schema does not."""
+        return [UNREADABLE] if UNREADABLE in self.lazy_table.schema.names else []
+
+    def _with_field(self, name: str) -> "_FileSource":
+        source = copy.copy(self)
+        schema = self.lazy_table.schema.append(pa.field(name, pa.string()))
+        source.lazy_table = LazyTable(schema, self.lazy_table.tasks)
+        return source
+
 
 def _read_one(code: Code, file: File, schema: pa.Schema) -> pa.Table:
-    return conform(_read_file(file, code.loaded if code else None), schema, file)
+    try:
+        table = _read_file(file, code.loaded if code else None)
+        if FILE in schema.names and table.num_columns:
+            table = table.append_column(FILE, pa.repeat(str(file), len(table)))
+        return conform(table, schema, file)
+    except (DataError, UserCodeError) as error:
+        if UNREADABLE not in schema.names or not is_of_rows(error):
+            raise
+        return conform(pa.table({UNREADABLE: [str(error)]}), schema, file)
 
 
 def _read_group(code: Code, files: list[File], schema: pa.Schema) -> Iterator[pa.Table]:

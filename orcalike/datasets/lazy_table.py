@@ -3,14 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from orcalike.data.blocks import Block, BlockStore, Readers, ReadFunction
 from orcalike.data.columns.binding import check_all_exist
-from orcalike.data.sources.base import NewColumns, T, TableSource
+from orcalike.data.sources.base import FILE, NewColumns, T, TableSource
 from orcalike.errors import ArgumentError, DataError
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ class ReadTask:
     read: Callable[[pa.Schema], Iterator[pa.Table]]
     size: int
     rows_before: int | None = None  # in the same file, for a text file's parts after the first
+    file: str | None = None  # as it may be shown
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,12 @@ class LazyTableSource(TableSource):
     def first(self, rows: int) -> "LazyTableSource":
         return LazyTableSource(self.lazy_table.first(rows))
 
+    def with_origins(self) -> "LazyTableSource":
+        schema = self.schema.append(pa.field(FILE, pa.string()))
+        tasks = self.lazy_table.tasks
+        own = (replace(task, read=functools.partial(_with_file, task)) for task in tasks)
+        return LazyTableSource(LazyTable(schema, tuple(own)))
+
     def head(self, columns: Sequence[str], rows: int) -> pa.Table:
         return self.lazy_table.select(columns).first(rows).to_arrow()
 
@@ -89,6 +96,12 @@ class LazyTableSource(TableSource):
         from orcalike.data.sources.ray.dataset import with_columns
 
         return with_columns(self.lazy_table.to_ray(), new)
+
+
+def _with_file(task: ReadTask, schema: pa.Schema) -> Iterator[pa.Table]:
+    for table in task.read(pa.schema(field for field in schema if field.name != FILE)):
+        files = pa.repeat(pa.scalar(task.file, pa.string()), len(table))
+        yield table.append_column(FILE, files).select(schema.names)
 
 
 def _first(tasks: tuple[ReadTask, ...], rows: int, schema: pa.Schema) -> Iterator[pa.Table]:

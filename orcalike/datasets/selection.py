@@ -37,7 +37,7 @@ def split(chance: float, key: tuple[int, ...], first: bool, lazy_table: LazyTabl
             kept += int(draw(start, min(_DRAWS_AT_ONCE, (before or 0) - start)).sum())
         drawn = before or 0
         sample = functools.partial(_sample, task, draw)
-        tasks.append(ReadTask(sample, task.size, None if before is None else kept))
+        tasks.append(ReadTask(sample, task.size, None if before is None else kept, task.file))
     return LazyTable(lazy_table.schema, tuple(tasks))
 
 

@@ -58,6 +58,10 @@ class Workers:
             self.count = lease.planned
         return lease
 
+    @property
+    def has_started(self) -> bool:
+        return "runtime" in vars(self)
+
     def release(self) -> None:
-        if "runtime" in vars(self):
+        if self.has_started:
             self.runtime.release()

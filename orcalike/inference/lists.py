@@ -85,6 +85,9 @@ class WindowPredictor:
         is_whole = within >= windowing.length - 1
         if not windowing.only_last:
             is_chosen |= is_whole & ((within - windowing.length + 1) % windowing.stride == 0)
+        if len(predictor.binding.layout) > 1:  # a window then needs the rows of its labels too
+            is_whole &= (within - windowing.length + 1) % windowing.stride == 0
+            is_chosen = is_whole = is_whole & (within + windowing.horizon < sizes.repeat(sizes))
         starts = np.flatnonzero(is_chosen & is_whole) - windowing.length + 1
         binding = windowing.lists.shaped(predictor.binding, mappings[: -len(self.keys)])
         at_once = rows_at_once(binding)

@@ -43,16 +43,17 @@ def output_names(
 
 
 def output_types(outputs: TensorSpecs, classes: Mapping[str, Classes]) -> list[pa.DataType]:
-    labels = [
-        _nested(pa.array(classes[spec.name].names).type, spec.shape[:-1])
-        for spec in outputs.items
-        if spec.name in classes
-    ]
+    labels = [_label_type(x, classes[x.name]) for x in outputs.items if x.name in classes]
     return [_nested(_element_type(spec), spec.shape) for spec in outputs.items] + labels
 
 
 def is_one_value(shape: tuple[int | None, ...]) -> bool:
     return all(size == 1 for size in shape)
+
+
+def _label_type(spec: TensorSpec, classes: Classes) -> pa.DataType:
+    name = pa.array(classes.names).type
+    return pa.list_(name) if classes.is_multi_label else _nested(name, spec.shape[:-1])
 
 
 def _element_type(spec: TensorSpec) -> pa.DataType:
@@ -73,7 +74,9 @@ def among_nulls(values: pa.Array, is_null: np.ndarray) -> pa.Array:
     return values.take(pa.array(np.cumsum(~is_null) - 1, mask=is_null))
 
 
-def to_arrow(array: np.ndarray, arrow_type: pa.DataType) -> pa.Array:
+def to_arrow(array: np.ndarray | pa.Array, arrow_type: pa.DataType) -> pa.Array:
+    if isinstance(array, pa.Array):
+        return array
     if not pa.types.is_list(arrow_type):
         return pa.array(array.ravel()).cast(arrow_type)
     if array.ndim == 1:  # rows of different lengths, or an output of unknown rank

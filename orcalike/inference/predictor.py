@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from orcalike.data.batches.tensors import batch_spec, rows_at_once, to_batch
+from orcalike.data.columns.bad_rows import blaming_a_row, where_possible
 from orcalike.data.columns.flat_values import as_one_array
 from orcalike.data.columns.labels import decoded
 from orcalike.data.columns.lengths import padded_to
@@ -18,11 +19,11 @@ from orcalike.data.columns.mapping import Binding, ColumnMapping
 from orcalike.data.columns.packing import Packed, pack, row_lengths
 from orcalike.data.columns.unusable_rows import unusable_rows
 from orcalike.data.sources.base import NewColumns
+from orcalike.data.sources.failing_rows import transformed_where_possible
 from orcalike.data.sources.transform import Transform
 from orcalike.errors import DataError
 from orcalike.inference.batching import batches_of
 from orcalike.inference.gpus import reserved_gpus
-from orcalike.inference.invalid_rows import failing_rows, where_possible
 from orcalike.inference.output_columns import among_nulls, output_names, output_types, to_arrow
 from orcalike.model.building.devices import CPU, avoid_gpu_kernels, use_only_gpus
 from orcalike.model.building.factory import ModelFactory
@@ -63,38 +64,40 @@ class Predictor:
 
     def as_columns(self, existing: Sequence[str], output_cols: Any) -> NewColumns:
         check_has_outputs(self.outputs)
-        names = output_names(self.outputs, self.classes, existing, output_cols)
+        names = self._column_names(existing, output_cols)
         fields = map(pa.field, names, output_types(self.outputs, self.classes))
-        as_arrays = functools.partial(self._joined, self.transform)
-        return NewColumns(tuple(self.binding.columns), tuple(fields), self.columns, as_arrays)
+        return NewColumns(tuple(self.binding.columns), tuple(fields), self.columns, self._arrays)
+
+    def _arrays(self, tables: Iterable[pa.Table]) -> Any:
+        return self._joined(self.transform, tables)
+
+    def _column_names(self, existing: Sequence[str], output_cols: Any) -> list[str]:
+        return output_names(self.outputs, self.classes, existing, output_cols)
 
     def columns(self, table: pa.Table) -> list[pa.Array]:
         if not self.nulls_invalid_rows:
-            return self._scored(self.transform, table)
-        _model(self)  # so that a failure to build it is not taken for a row's
+            return self._scored_or_blamed(table)
+        built_model(self)  # so that a failure to build it is not taken for a row's
         score = functools.partial(self._scored, None)
         is_null, parts = np.ones(table.num_rows, bool), [score(table.slice(0, 0))]
-        for numbers, rows in self._transformed_where_possible(table):
+        for numbers, rows in transformed_where_possible(self.transform, table):
             for scored, columns in where_possible(score, self._invalid_rows, rows, numbers):
                 is_null[scored] = False
                 parts.append(columns)
         return [among_nulls(pa.concat_arrays(x), is_null) for x in zip(*parts, strict=True)]
 
-    def _transformed_where_possible(self, table: pa.Table) -> Iterator[tuple[np.ndarray, pa.Table]]:
-        if (transform := self.transform) is None:
-            yield np.arange(table.num_rows), table
-            return
-        first, find = 0, functools.partial(failing_rows, transform)
-        for rows in transform.slices_of(table):
-            yield from where_possible(transform.apply, find, rows, first + np.arange(len(rows)))
-            first += len(rows)
+    def _scored_or_blamed(self, table: pa.Table) -> list[pa.Array]:
+        if self.is_stateful:  # which cannot try a row again
+            return self._scored(self.transform, table)
+        with blaming_a_row(table, lambda rows: self._scored(self.transform, table[rows])):
+            return self._scored(self.transform, table)
 
     def _invalid_rows(self, table: pa.Table, error: Exception) -> np.ndarray:
         if isinstance(error, DataError):
             return unusable_rows(table, self.binding.mappings)
         packed, mappings = pack(table, self.binding.mappings)
         binding = self._padded(mappings)
-        (model, functions), (spec,) = _model(self), batch_spec(binding)
+        (model, functions), (spec,) = built_model(self), batch_spec(binding)
         size = rows_at_once(
             binding.with_mappings(replace(x, padded=False) for x in binding.mappings)
         )
@@ -147,7 +150,7 @@ class Predictor:
 
     def carried_on(self, state: ModelState) -> ModelState:
         """Returns `state` with what this process's predictions have changed in the model."""
-        model = _model(self)[0]
+        model = built_model(self)[0]
         now = capture(model, has_optimizers=False, has_rows=False)
         return state.changed(arrays={**(state.arrays or {}), **(now.arrays or {})})
 
@@ -161,7 +164,7 @@ class Predictor:
         """An output for padded rows is cut to each `row_by_row`, or else has zeros after each."""
         packed = rows[0]
         binding = self._padded(rows[1])
-        model, functions = _model(self)
+        model, functions = built_model(self)
         (spec,) = batch_spec(binding)
         key = repr(spec)
         if key not in functions:
@@ -211,7 +214,7 @@ def _without_padding(array: np.ndarray, lengths: np.ndarray, row_by_row: bool) -
 
 # Spark and Ray reuse their Python processes, so each builds a model and traces it only once.
 @cachetools.cached(cachetools.LRUCache(2), lambda of: of.version, threading.Lock())
-def _model(of: Predictor) -> tuple[Model, dict[str, Callable[[Any, int], Any]]]:
+def built_model(of: Predictor) -> tuple[Model, dict[str, Callable[..., Any]]]:
     factory, state = of.fetch_model()
     if not factory.is_from_this_process:  # or every executor would draw the same dropout masks
         draw = np.random.default_rng().integers

@@ -114,7 +114,7 @@ class Serving:
         ]
         values = [_flat_if_one(result, spec.shape) for spec, result in pairs]
         values += [
-            _flat_if_one(_label(result, self.classes[spec.name]), spec.shape[:-1])
+            _label(result, spec, self.classes[spec.name])
             for spec, result in pairs
             if spec.name in self.classes
         ]
@@ -183,16 +183,20 @@ def _flat_if_one(result: Any, shape: Shape) -> Any:
     return tf.reshape(result, [-1]) if is_one_value(shape) else result
 
 
-def _label(output: Any, classes: Classes) -> Any:
+def _label(output: Any, spec: TensorSpec, classes: Classes) -> Any:
     if output.dtype.is_floating:
         values = getattr(output, "flat_values", output)
         check = tf.debugging.Assert(~tf.reduce_any(tf.math.is_nan(values)), [NO_CLASS])
         with tf.control_dependencies([check]):
             output = tf.identity(output)
-    if classes.threshold is None:
-        numbers = tf.argmax(output, axis=-1)
-    else:
-        scores = output[..., 0] if output.shape.rank > 1 else output
-        numbers = tf.cast(scores > classes.threshold, tf.int64)
     is_number = type(classes.names[0]) is int
-    return tf.gather(tf.constant(classes.names, tf.int64 if is_number else None), numbers)
+    names = tf.constant(classes.names, tf.int64 if is_number else None)
+    if not classes.decided:
+        return _flat_if_one(tf.gather(names, tf.argmax(output, axis=-1)), spec.shape[:-1])
+    units = tf.cast(output if output.shape.rank > 1 else output[:, None], tf.float64)
+    is_chosen = classes.scores(units) >= classes.least_scores
+    if not classes.is_multi_label:
+        numbers = tf.cast(is_chosen[..., 0], tf.int64)
+        return _flat_if_one(tf.gather(names, numbers), spec.shape[:-1])
+    lists = tf.ragged.boolean_mask(tf.broadcast_to(names, tf.shape(is_chosen)), is_chosen)
+    return lists.to_tensor(min(*classes.names, 0) - 1 if is_number else None)

@@ -6,11 +6,13 @@ import functools
 import numpy as np
 import pyarrow as pa
 
+from orcalike.data.columns.labels import decoded
 from orcalike.errors import ArgumentError, ModelError
 from orcalike.estimator import Estimator
 from orcalike.inference.class_scores import class_scores
 from orcalike.ml.params import ClassifierParams
 from orcalike.ml.stages import Convert, KerasStage, KerasStageModel
+from orcalike.model.classes import Classes
 from orcalike.model.signature import TensorSpec
 
 
@@ -35,15 +37,17 @@ class KerasClassifierModel(KerasStageModel, ClassifierParams):
         return {"rawPredictionCol": vector, "probabilityCol": vector, "predictionCol": pa.float64()}
 
     def _converter(self) -> Convert:
-        given = self._values_of(["thresholds"]).get("thresholds", [1.0] * self.numClasses)
-        thresholds = np.array(given)
+        store = self.estimator._store
+        (classes,) = store.classes_in(store.signature()).values()
+        given = self._values_of(["thresholds"]).get("thresholds")
+        if given is None:
+            return functools.partial(_columns, classes, None)
         if len(given) != self.numClasses or min(given) < 0 or given.count(0) > 1:
             raise ArgumentError(
                 f"`thresholds` must hold a positive number for each of the {self.numClasses} "
                 f"classes, of which one may be 0; got {given}."
             )
-        are_logits = bool(self.estimator._store.signature().logits)
-        return functools.partial(_columns, are_logits, thresholds)
+        return functools.partial(_columns, classes, np.array(given))
 
 
 class KerasClassifier(KerasStage, ClassifierParams):
@@ -62,14 +66,15 @@ class KerasClassifier(KerasStage, ClassifierParams):
         predictionCol: The name of a new column, as are `probabilityCol` and `rawPredictionCol`. An
             empty name leaves that column out.
         thresholds: A number for each class. The prediction is the class whose probability is the
-            largest once it is divided by that.
+            largest once it is divided by that. Without it, the `threshold` of the fitted model's
+            `estimator` decides between two classes.
         on_invalid: As in `predict`.
         **others: From `from_keras` they are `config`, `num_workers`, `cores_per_worker`,
             `memory_per_worker`, `use_gpu`, `seed`, `max_failures`, `fill_nulls`, `padding`,
-            `experiment`, `batch_norm`, `lazy_embeddings`, `check`, `communication`, `compression`
-            and `spare_workers`. From `fit` they are `epochs`, `batch_size`, `class_weight`,
-            `validation_split`, `validation_freq`, `steps_per_epoch`, `shuffle`, `bucket_by_length`,
-            `callbacks` and `verbose`, which is 0 by default.
+            `missing_labels`, `experiment`, `batch_norm`, `lazy_embeddings`, `check`,
+            `communication`, `compression` and `spare_workers`. From `fit` they are `epochs`,
+            `batch_size`, `class_weight`, `validation_split`, `validation_freq`, `steps_per_epoch`,
+            `shuffle`, `bucket_by_length`, `callbacks` and `verbose`, which is 0 by default.
 
     Example:
         >>> classifier = KerasClassifier(model_creator=model_creator, epochs=3, num_workers=2)
@@ -90,9 +95,12 @@ class KerasClassifier(KerasStage, ClassifierParams):
 
 
 def _columns(
-    are_logits: bool, thresholds: np.ndarray, outputs: np.ndarray
+    classes: Classes, thresholds: np.ndarray | None, outputs: np.ndarray
 ) -> dict[str, np.ndarray]:
-    raw, probabilities = class_scores(outputs, are_logits=are_logits)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        best = np.nan_to_num(probabilities / thresholds).argmax(axis=1)
+    raw, probabilities = class_scores(outputs, are_logits=classes.are_logits)
+    if thresholds is None:
+        best = decoded(outputs, classes)
+    else:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            best = np.nan_to_num(probabilities / thresholds).argmax(axis=1)
     return {"rawPredictionCol": raw, "probabilityCol": probabilities, "predictionCol": best}

@@ -13,7 +13,7 @@ from orcalike.utils.checks import suggestion
 OF_FROM_KERAS = (
     *("config", "num_workers", "cores_per_worker", "memory_per_worker", "use_gpu", "seed"),
     *("max_failures", "fill_nulls", "experiment", "check", "communication", "compression"),
-    *("spare_workers", "batch_norm", "padding", "lazy_embeddings"),
+    *("spare_workers", "batch_norm", "padding", "lazy_embeddings", "missing_labels"),
 )
 OF_FIT = (
     *("epochs", "batch_size", "class_weight", "validation_split", "validation_freq"),

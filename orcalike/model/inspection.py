@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from orcalike.errors import ModelError, blaming_user_code
@@ -25,6 +26,8 @@ _PROBE_LENGTH = 101
 _PASSING_ON = ("Identity", "Cast", "Reshape", "Squeeze", "StridedSlice")
 _UNKNOWN = object()  # a loss that only the model knows
 _LOSSES_WITH_OWN_LABELS = ("ctc", "circle", "crossentropy", "ce")
+_BINARY_LOSS = re.compile("binary|bce|(squared)?hinge")
+_LOSS_BY_UNIT = re.compile(f"{_BINARY_LOSS.pattern}|mean|ma(p)?e|ms(l)?e|huber|logcosh|poisson")
 
 
 def tf_spec(spec: signature.TensorSpec, rows: int | None = None) -> Any:
@@ -120,11 +123,24 @@ def trace_signature(
         losses = [_UNKNOWN] * count  # a preprocessor resizes such labels, or makes them
         custom_step = custom_step or makes_labels(model, x)
     scored = list(zip(outputs.items, leaves(results), losses, strict=True))
-    logits = tuple(spec.name for spec, result, loss in scored if _is_logit(result, loss))
+
+    def outputs_that(test: Callable[[Any, Any], Any]) -> tuple[str, ...]:
+        return tuple(spec.name for spec, result, loss in scored if test(result, loss))
+
     labelled = [dataclasses.replace(spec, labels=_label_kind(loss)) for spec, _, loss in scored]
     outputs = signature.TensorSpecs(tuple(labelled), outputs.layout)
     needs_labels = not custom_step and compiled_losses(model) is not None
-    return signature.Signature(inputs, outputs, needs_labels, logits, id_places(traced, inputs))
+    by_unit = outputs_that(lambda _, loss: _LOSS_BY_UNIT.match(_stock_name(loss)))
+    return signature.Signature(
+        inputs=inputs,
+        outputs=outputs,
+        needs_labels=needs_labels,
+        logits=outputs_that(_is_logit),
+        id_places=id_places(traced, inputs),
+        exclusive=outputs_that(_is_exclusive),
+        by_unit=() if api.masks_all_metrics else by_unit,  # which could not tell units from places
+        binary=outputs_that(lambda _, loss: _BINARY_LOSS.match(_stock_name(loss))),
+    )
 
 
 def _output_specs(model: Model, results: Any) -> signature.TensorSpecs:
@@ -144,9 +160,14 @@ def _traced(model: Model, inputs: signature.TensorSpecs, rows: int | None) -> An
 
 def is_random(model: Model, inputs: signature.TensorSpecs) -> bool:
     """Whether its predictions draw random numbers, as dropout with `training=True` does."""
+    return any(map(draws, operations_of(model, inputs)))
+
+
+def operations_of(model: Model, inputs: signature.TensorSpecs) -> set[str]:
+    """The kinds that its predictions run."""
     with with_settings_of(model), with_dummy_state(model):
-        nodes = nodes_of(_traced(model, inputs, stateful_rows(model) or _PROBE_ROWS))
-    return any(draws(node.op) for node in nodes)
+        traced = _traced(model, inputs, stateful_rows(model) or _PROBE_ROWS)
+    return {node.op for node in nodes_of(traced)}
 
 
 def _is_accidental_broadcast(operation: Any, rows: int) -> bool:
@@ -221,10 +242,18 @@ def _loss_of_each(model: Model, outputs: signature.TensorSpecs, custom_step: boo
     return [loss] * count
 
 
-def _is_logit(output: Any, loss: Any) -> bool:
+def _last_operation(output: Any) -> str | None:
     while isinstance(output, tf.Tensor) and output.op.type in _PASSING_ON:
         output = output.op.inputs[0]
-    if isinstance(output, tf.Tensor) and output.op.type in ("Sigmoid", "Softmax"):
+    return output.op.type if isinstance(output, tf.Tensor) else None
+
+
+def _is_exclusive(output: Any, loss: Any) -> bool:
+    return _last_operation(output) == "Softmax" or "categorical" in _stock_name(loss)
+
+
+def _is_logit(output: Any, loss: Any) -> bool:
+    if _last_operation(output) in ("Sigmoid", "Softmax"):
         return False
     if _label_kind(loss) in ("any", "none"):
         return True
@@ -232,18 +261,21 @@ def _is_logit(output: Any, loss: Any) -> bool:
     return "hinge" in name.lower() or bool(getattr(loss, "from_logits", False))
 
 
-def _label_kind(loss: Any) -> signature.LabelKind:
-    if loss is None or loss is _UNKNOWN:
-        return "none" if loss is None else "any"
+def _stock_name(loss: Any) -> str:
+    """Of one of Keras's own losses, in one spelling. It is empty for any other."""
     if not isinstance(loss, str):
         definition = loss if hasattr(loss, "__name__") else type(loss)
-        if not is_of_keras(definition):
-            return "any"
-        loss = definition.__name__
-    name = loss.lower()
+        loss = definition.__name__ if is_of_keras(definition) else ""
+    return loss.lower().replace("_", "")
+
+
+def _label_kind(loss: Any) -> signature.LabelKind:
+    if loss is None:
+        return "none"
+    name = _stock_name(loss)
     if "sparse" in name:
         return "class_index"
-    return "any" if name in (*_LOSSES_WITH_OWN_LABELS, "lossfunctionwrapper") else "like_output"
+    return "any" if name in (*_LOSSES_WITH_OWN_LABELS, "lossfunctionwrapper", "") else "like_output"
 
 
 def nodes_of(function: Any) -> list[Any]:

@@ -84,3 +84,6 @@ class Signature:
     needs_labels: bool
     logits: tuple[str, ...] = ()  # the outputs that a loss reads as scores around zero
     id_places: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)  # by input
+    exclusive: tuple[str, ...] = ()  # the outputs whose units compete, as a softmax's do
+    by_unit: tuple[str, ...] = ()  # those whose loss is a mean of one term for each unit
+    binary: tuple[str, ...] = ()  # those whose loss takes each unit for a yes or a no

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import numpy as np
 import pyarrow as pa
 
 from orcalike.data.batches.creators.readings import Reading
 from orcalike.data.batches.steps import Feed
 from orcalike.data.batches.stream_feed import StreamFeed
-from orcalike.errors import ArgumentError
+from orcalike.model.class_weight import ClassWeight
+from orcalike.model.classes import Classes
 from orcalike.model.preprocessing.probing import IndexLimit
 from orcalike.model.preprocessing.statistics import Moments, Quantiles
 from orcalike.model.running.answers import Answers
@@ -39,7 +39,7 @@ class FitOptions:
     steps_per_epoch: int | None = None
     validation_steps: int | None = None
     validation_freq: int | list[int] = 1
-    class_weight: dict[int, float] | None = None
+    class_weight: ClassWeight | None = None
     commit_seconds: float = 60
 
     def __post_init__(self) -> None:
@@ -50,16 +50,6 @@ class FitOptions:
         frequency = self.validation_freq
         for value in frequency if isinstance(frequency, list | tuple) else [frequency]:
             check_int("validation_freq", value)
-        try:
-            weights = (self.class_weight or {}).items()
-            usable = all(int(key) == float(key) and 0 <= value < np.inf for key, value in weights)
-        except (AttributeError, TypeError, ValueError):
-            usable = False
-        if not usable:
-            raise ArgumentError(
-                "`class_weight` must map class numbers to weights, like {0: 1.0, 1: 5.0}, or names "
-                f"that are in `classes`, or be 'balanced'; got {self.class_weight!r}."
-            )
 
     def ends_at(self, at: "TrainingPosition") -> bool:
         return at.epoch >= self.epochs or at.stopped
@@ -130,6 +120,14 @@ class Predict:
     data: Feed
 
 
+@dataclass(frozen=True)
+class CountScores:
+    """The task of counting a precision-recall curve for each class that has a threshold."""
+
+    data: Feed
+    classes: dict[str, Classes]  # by the output
+
+
 @dataclass(frozen=True, kw_only=True)
 class Adapt:
     """The task of summarizing what some preprocessing layers get as input."""
@@ -174,10 +172,10 @@ class WarmUpTrace:
 
     feed: Feed  # of the expected shapes, without rows
     training: bool
-    class_weight: dict[int, float] | None
+    class_weight: ClassWeight | None
 
 
-Task = Fit | Reread | Evaluate | Predict | Adapt | MergeTerms | WarmUpTrace
+Task = Fit | Reread | Evaluate | Predict | CountScores | Adapt | MergeTerms | WarmUpTrace
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,6 +21,8 @@ class History(dict[str, list[Any]]):
     Attributes:
         epoch: The numbers of the epochs that ran, counting from 0 as in Keras.
         run_id: The id of the fit's run in MLflow, or `None` if it was not recorded.
+        skipped_rows: How many rows of the training and the validation data `on_invalid="skip"` has
+            left out.
         rows_per_second: The training speed in each epoch. This list and the next three have NaN
             for an epoch that an earlier program ran.
         steps: The number of steps in each epoch.
@@ -38,6 +40,7 @@ class History(dict[str, list[Any]]):
         super().__init__()
         self.epoch: list[int] = []
         self.run_id: str | None = None
+        self.skipped_rows = 0
         self._epochs_of: dict[str, list[int]] = {}
         for epoch, logs in epochs:
             self.epoch.append(epoch)

@@ -16,9 +16,9 @@ from orcalike.errors import ModelError
 from orcalike.model.variables import view
 from orcalike.patches.keras.layers import tf_variable_of
 from orcalike.state import segments
-from orcalike.state.arrays import Arrays
+from orcalike.state.arrays import Arrays, Key
 from orcalike.state.model_state import ModelState, dynamic_stores, variable_bytes, variables_of
-from orcalike.utils.lazy_tf import Model, tf
+from orcalike.utils.lazy_tf import Model, Variable, tf
 
 MOST_SEGMENTS = 32  # of one table, which a restart must read one after another
 
@@ -99,9 +99,9 @@ class Changes:
     def not_finite(self) -> list[str]:
         return [table.name for table in self.tables() if not table.is_finite()]
 
-    def sizes(self) -> tuple[int, int]:
+    def sizes(self, frozen: frozenset[str]) -> tuple[int, int]:
         """The bytes that `capture` would give: of what all workers have, and of its own shards."""
-        common = variable_bytes(self.plain.without_followed(self._variables()))
+        common = variable_bytes(self._whole(frozen).values())
         own = 0
         for table in self.tables():
             if isinstance(table, KeyedRows):
@@ -111,22 +111,20 @@ class Changes:
                 common += len(table.changed_places()) * table.row_bytes
         return common, own
 
-    def capture(self) -> ModelState:
-        """After `agree`. Its arrays of whole variables are views."""
-        wanted = set(map(id, self.plain.without_followed(self._variables())))
-        variables = variables_of(self._model).items()
-        arrays = {key: view(one) for key, one in variables if id(one) in wanted}
+    def capture(self, frozen: frozenset[str]) -> ModelState:
+        """After `agree`. It leaves the `frozen` out, and its other whole variables are views."""
+        arrays = {key: view(one) for key, one in self._whole(frozen).items()}
         tables = set[str]()
-        continued = set[str]()
+        continued = set(frozen)
         for table, names in self._named():
             tables.update(names)
             if not table.is_rewritten:
                 continued.update(names)
             arrays |= self._segments_of(table, names)
         state = ModelState(arrays=arrays, is_built=True, tables=frozenset(tables))
-        return dataclasses.replace(state, continued=frozenset(continued))
+        return dataclasses.replace(state, frozen=frozen, continued=frozenset(continued))
 
-    def commit(self) -> ModelState:
+    def commit(self, frozen: frozenset[str]) -> ModelState:
         """A collective, after `agree`. The driver must get the result."""
         tables = self.tables()
         counts = [len(table.changed_places()) for table in tables]
@@ -137,7 +135,7 @@ class Changes:
             for number, table in enumerate(tables):
                 table.is_rewritten |= bool(highest[number])
                 table.segments += bool(highest[len(tables) + number])
-        state = self.capture()
+        state = self.capture(frozen)
         self._generation += 1
         for table, count in zip(tables, counts, strict=True):
             table.rows_in_segments += count
@@ -147,8 +145,12 @@ class Changes:
             table.forget_changes()
         return state
 
-    def _variables(self) -> list[object]:
-        return list(variables_of(self._model).values())
+    def _whole(self, frozen: frozenset[str]) -> dict[Key, Variable]:
+        variables = variables_of(self._model)
+        wanted = set(map(id, self.plain.without_followed(list(variables.values()))))
+        return {
+            key: x for key, x in variables.items() if id(x) in wanted and key.name not in frozen
+        }
 
     def _named(self) -> Iterator[tuple[MarkedRows, list[str]]]:
         """With the names that a state has for it. A plain table has one for each variable."""

@@ -1,7 +1,8 @@
 """A checkpoint as a file: a NumPy `.npz` archive of arrays and one JSON entry, with no pickle.
 
-ZIP keeps a CRC-32 of every entry, which is the checksum. The arrays of an embedding table that an
-earlier checkpoint holds already are not written again: the index names that file and its entry.
+ZIP keeps a CRC-32 of every entry, which is the checksum. Frozen weights, and the arrays of an
+embedding table, are not written again if an earlier checkpoint holds them: the index names that
+file and its entry.
 """
 
 import collections
@@ -66,6 +67,7 @@ class Lineage:
         callbacks: For each, digests of its `settings`, its `unsaved` state, and if it `steers`.
         epochs: The epoch with which the fit was to end.
         loaded: A digest of the weights that were loaded before the run's first fit.
+        fills: The means and the medians that `fill_nulls` has asked for.
         config: Version 3's digest of each entry of `config` and `data_config`.
     """
 
@@ -75,6 +77,7 @@ class Lineage:
     callbacks: list[dict[str, Any]] | None = None
     epochs: int | None = None
     loaded: str | None = None
+    fills: dict[str, Any] | None = None
     config: dict[str, str] | None = None
 
 
@@ -115,10 +118,10 @@ def from_bytes(content: bytes, name: str) -> Checkpoint:
 def write(
     checkpoint: Checkpoint, output: IO[bytes], earlier: Mapping[Key, Entry] | None = None
 ) -> dict[Key, Entry]:
-    """Returns where the tables' arrays are. NumPy writes in pieces, so no file is in memory."""
+    """Returns where the lasting arrays are. NumPy writes in pieces, so no file is in memory."""
     fields = dict(vars(checkpoint))
     state = fields.pop("state")
-    of_tables = {key: x for key, x in state.arrays.items() if table_of(key) in state.tables}
+    lasting = {key: x for key, x in state.arrays.items() if table_of(key) in state.lasting}
     position = fields.pop("position")
     fields["lineage"] = checkpoint.lineage and vars(checkpoint.lineage)
     fields["bookmark"] = vars(position)
@@ -126,15 +129,15 @@ def write(
         "inputs": state.inputs.to_json(),
         "vocabularies": state.vocabularies,
         "boundaries": state.boundaries,
-        "arrays": {key: x for key, x in state.arrays.items() if key not in of_tables},
+        "arrays": {key: x for key, x in state.arrays.items() if key not in lasting},
         "tables": state.tables,
     }
     arrays: list[np.ndarray] = []
     index = {"format_version": FORMAT_VERSION, "checkpoint": _encoded(fields, arrays)}
     entries = dict(earlier or {})
-    for key in (key for key in of_tables if key not in entries):
+    for key in (key for key in lasting if key not in entries):
         entries[key] = Entry(None, len(arrays))
-        arrays.append(of_tables[key])
+        arrays.append(lasting[key])
     index["tables"] = list(entries.items())
     with zipfile.ZipFile(output, "w") as archive:
         archive.writestr(_INDEX, json.dumps(index))
@@ -154,13 +157,13 @@ def read(file: IO[bytes], name: str, open_earlier: Opener | None = None) -> Chec
                 raise ModelError(f"{refusal} Or use another `model_dir`.")
             fields = _decoded(index["checkpoint"], archive)
             entries = {_key(key): Entry(*entry) for key, entry in index.get("tables", ())}
-            of_tables = _read_tables(entries, archive, open_earlier)
+            lasting = _read_lasting(entries, archive, open_earlier)
         learned = fields.pop("learned")
         state = ModelState(
             inputs=TensorSpecs.from_json(learned["inputs"]),
             vocabularies=learned["vocabularies"] or [],
             boundaries=learned.get("boundaries") or [],  # version 1 has none
-            arrays=_arrays_in(learned) | of_tables,
+            arrays=_arrays_in(learned) | lasting,
             tables=learned.get("tables", frozenset()),  # before version 6 there are none
             is_built=True,
         )
@@ -184,7 +187,7 @@ def _key(stored: Sequence[Any]) -> Key:
     return Key(name, Placement(placement), *numbers)
 
 
-def _read_tables(
+def _read_lasting(
     entries: dict[Key, Entry], archive: zipfile.ZipFile, open_earlier: Opener | None
 ) -> Arrays:
     """They go to the scratch disk one by one."""
@@ -196,7 +199,7 @@ def _read_tables(
                 holder = archive
                 if name is not None:
                     if open_earlier is None:
-                        raise FileNotFoundError(f"some of its rows are in {name}")
+                        raise FileNotFoundError(f"some of its weights are in {name}")
                     holder = zipfile.ZipFile(stack.enter_context(open_earlier(name)))
                 yield from (_array(holder, entries[key].number) for key in own)
 

@@ -56,7 +56,7 @@ class CheckpointManager:
         self._writer = ThreadPoolExecutor(1, "orcalike-checkpoints")
         self._waiting: collections.deque[tuple[Checkpoint, str]] = collections.deque(maxlen=1)
         self._failures: list[str] = []  # since the last checkpoint that was written
-        self._stored: dict[Key, tuple[weakref.ref[np.ndarray], Entry]] = {}  # the tables' arrays
+        self._stored: dict[Key, tuple[weakref.ref[np.ndarray], Entry]] = {}  # the lasting arrays
         self._needs: dict[str, set[str]] = {}  # of each file that it has written, the files read
 
     def files(self) -> list[Listed]:
@@ -87,7 +87,7 @@ class CheckpointManager:
 
     def _open_earlier(self, name: str) -> contextlib.AbstractContextManager[IO[bytes]]:
         if name not in {file.name for file in self.files()}:
-            raise FileNotFoundError(f"some of its rows are in {name}, which is missing")
+            raise FileNotFoundError(f"some of its weights are in {name}, which is missing")
         return storage.local_copy(locations.join(self.directory, name))
 
     def newest_files(self) -> list[str]:
@@ -132,7 +132,7 @@ class CheckpointManager:
             return
         self._failures = []
         try:
-            self._prune(run, has_tables=bool(checkpoint.state.tables))
+            self._prune(run, shares_arrays=bool(checkpoint.state.lasting))
         except StorageError as error:
             logger.warning("An old checkpoint was not deleted. %s", error)
 
@@ -157,10 +157,10 @@ class CheckpointManager:
         self._needs = {file: needs for file, needs in self._needs.items() if file in own}
         self._needs[name] = {name, *(entry.file for entry in entries.values() if entry.file)}
 
-    def _prune(self, run: str, *, has_tables: bool) -> None:
+    def _prune(self, run: str, *, shares_arrays: bool) -> None:
         """A checkpoint from before a restart may need any file before it."""
         own = [file.name for file in self.files() if file.name.endswith(f"-{run}.npz")]
-        unknown = set(own) if has_tables else set[str]()
+        unknown = set(own) if shares_arrays else set[str]()
         needed = {file for name in own[-KEPT:] for file in self._needs.get(name, unknown)}
         unused = [name for name in own[:-KEPT] if name not in needed]
         # A driver that was killed leaves a draft behind.

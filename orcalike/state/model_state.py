@@ -45,7 +45,9 @@ class ModelState:
         inputs: What the model takes, or `None` until it has seen data.
         arrays: Its variables, and the segments of its embedding tables.
         tables: The names of those tables.
-        continued: The tables of which it has only the changes since the state before.
+        frozen: The names of the weights that its commit has left as they were, if they are many.
+        continued: The tables of which it has only the changes since the state before, and the
+            weights that it leaves to that state.
         is_built: Whether the model has its weights. `arrays` may have been left out all the same.
         has_optimizers: Whether it has their variables. If not, they stay as the creator made them.
         version: A name for this state, by which a process knows that it already holds it.
@@ -56,6 +58,7 @@ class ModelState:
     boundaries: list[list[float]] = field(default_factory=list)
     arrays: Arrays | None = None
     tables: frozenset[str] = frozenset()
+    frozen: frozenset[str] = frozenset()
     continued: frozenset[str] = frozenset()
     is_built: bool = False
     has_optimizers: bool = True
@@ -64,6 +67,11 @@ class ModelState:
     @property
     def nbytes(self) -> int:
         return nbytes(self.arrays or {})
+
+    @property
+    def lasting(self) -> frozenset[str]:
+        """The names of the arrays that a later state will probably have too."""
+        return self.tables | self.frozen
 
     def values(self, role: Role) -> list[np.ndarray]:
         own = of_rank(self.arrays or {}, 0, 1)
@@ -105,6 +113,12 @@ class ModelState:
     def without_arrays(self) -> "ModelState":
         """The same version, from which a model gets its creator's variables."""
         return replace(self, arrays=None)
+
+    def without_dynamic_rows(self) -> "ModelState":
+        """A model in this state has empty DynamicEmbeddings, and fits into any process."""
+        arrays = (self.arrays or {}).items()
+        kept = {key: x for key, x in arrays if not segments.is_dynamic(segments.table_of(key))}
+        return self.changed(arrays=self.arrays and kept)
 
     def for_inference(self, loose: int) -> "ModelState":
         """The same version without the optimizers. The model has so many loose variables."""

@@ -19,12 +19,12 @@ from orcalike.model.running.stateful import check_stateful_rows, stateful_rows, 
 from orcalike.patches.keras.api import keras_api_of
 from orcalike.patches.tensorflow_random import draws, has_hidden_state
 from orcalike.state.position import Logs
-from orcalike.step import executor, xla
-from orcalike.step.class_weights import with_class_weights
+from orcalike.step import executor, missing_labels, xla
+from orcalike.step.class_weights import ClassWeights
 from orcalike.step.embeddings import EarlyLookups
 from orcalike.step.global_batch import GlobalBatch, plain_means
 from orcalike.step.metrics import LoggedMetrics
-from orcalike.step.places import with_masked_labels
+from orcalike.step.places import Places, with_masked_labels
 from orcalike.step.row_axes import Sightings
 from orcalike.step.share import Share
 from orcalike.step.whole_layers import on_whole_batch
@@ -48,7 +48,7 @@ class StepFunction:
 
     steps: GlobalBatch
     _spec: tuple[Any, ...]
-    _class_weight: Mapping[int, float] | None = None
+    _class_weights: ClassWeights | None = None
     xla_rows: int | None = None
     _padder: Padder | None = None
 
@@ -100,16 +100,7 @@ class StepFunction:
         return self.communicates or self.gathering.draws
 
     def with_agreed_lengths(self, block: StepBlock) -> StepBlock:
-        """A collective for a block of uneven rows, which the workers must pad alike."""
-        if self._padder is None or block.lengths is None:
-            return block
-        lengths = block.lengths.astype("int32")
-        own = lengths[block.first : block.first + block.count]
-        _, longest = self.steps.group.min_max(own.ravel().tolist(), "pad alike")
-        own[:] = longest.reshape(own.shape)
-        if self._model.jit_compile:
-            own[:] = self._padder.in_few_sizes(own)
-        return replace(block, data=(block.data, tf.constant(lengths.repeat(block.stride, axis=0))))
+        return with_agreed_lengths(block, self._padder, self.steps)
 
     def padded(self, data: Any) -> tuple[Any, ...]:
         """Returns the batch for some rows of a block's data."""
@@ -119,9 +110,8 @@ class StepFunction:
         """Returns what `own_step` gets for a batch."""
         inputs = with_known_rows(self._stateful_rows, batch[0])
         batch = (*preprocessed(self._model, (inputs, *batch[1:3])), *batch[3:])
-        if self._class_weight:
-            are_listed = self.steps.places.are_listed
-            return with_class_weights(self._model, batch, self._class_weight, are_listed=are_listed)
+        if self._class_weights:
+            return self._class_weights.applied_to(batch, are_listed=self.steps.places.are_listed)
         return batch
 
     def _is_preprocessor_random(self) -> bool:
@@ -197,6 +187,19 @@ class StepFunction:
         return own_step(self.steps, batch, share)
 
 
+def with_agreed_lengths(block: StepBlock, padder: Padder | None, steps: GlobalBatch) -> StepBlock:
+    """A collective for a block of uneven rows, which the workers must pad alike."""
+    if padder is None or block.lengths is None:
+        return block
+    lengths = block.lengths.astype("int32")
+    own = lengths[block.first : block.first + block.count]
+    _, longest = steps.group.min_max(own.ravel().tolist(), "pad alike")
+    own[:] = longest.reshape(own.shape)
+    if steps.model.jit_compile:
+        own[:] = padder.in_few_sizes(own)
+    return replace(block, data=(block.data, tf.constant(lengths.repeat(block.stride, axis=0))))
+
+
 def share_in(block: StepBlock) -> Share:
     """For the first step of the block's data."""
     return Share.of(block.own_rows, block.first_place, block.batch_rows, block.number)
@@ -208,16 +211,21 @@ def own_step(steps: GlobalBatch, batch: tuple[Any, ...], share: Share) -> Logs:
     api = keras_api_of(model)
     name = "train_step" if steps.training else "test_step"
 
-    data = with_masked_labels(batch)
+    data = as_given_to_the_step(batch, steps.places)
 
     def run() -> Any:
         with api.reading_tables_in_place(model):
-            return api.traceable(getattr(model, name))(data if len(data) > 1 else data[0])
+            logs = api.traceable(getattr(model, name))(data if len(data) > 1 else data[0])
+        if steps.places.has_missing_labels:
+            missing_labels.check_are_used(data[2])
+        return logs
 
     with contextlib.ExitStack() as stack:
         # A loss is prepared before the workers gather anything for it, and a metric afterwards.
         if len(batch) > 2:
             stack.enter_context(steps.places.in_metrics(model))
+        if steps.places.has_missing_labels:
+            stack.enter_context(missing_labels.in_metrics(model))
         stack.enter_context(steps.stepping(batch, share))
         if len(batch) > 2:
             stack.enter_context(steps.places.in_losses(model, is_padded=len(batch) > 3))
@@ -229,6 +237,11 @@ def own_step(steps: GlobalBatch, batch: tuple[Any, ...], share: Share) -> Logs:
         logs = _beyond_metrics(model, returned)
         logged.finish({name: returned[name] for name in logs})
         return logs
+
+
+def as_given_to_the_step(batch: tuple[Any, ...], places: Places) -> tuple[Any, ...]:
+    data = with_masked_labels(batch)
+    return missing_labels.with_marks_read(data) if places.has_missing_labels else data
 
 
 def _beyond_metrics(model: Model, logs: Any) -> Logs:

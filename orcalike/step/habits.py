@@ -6,7 +6,7 @@ whether it has one for each place, and which label it takes for padding.
 
 import contextlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,8 +50,7 @@ def habit_of(
     scorer: Scorer, labels: Tensor, output: Tensor, fills: Sequence[float], *, has_places: bool
 ) -> Habit | None:
     """Returns `None` if it fails on made-up rows. Padding is tried if there are `fills`."""
-    with tf.init_scope(), probing(), warnings.catch_warnings(), contextlib.suppress(Exception):
-        warnings.simplefilter("ignore")
+    with _trying():
         generator = np.random.RandomState(0)
         length = _LENGTH if fills or output.shape.rank > 2 else None
         y = generator.randint(2, size=_shape(labels, length))
@@ -93,3 +92,27 @@ def _is_mean_of_places(score: Any, y: np.ndarray, p: np.ndarray, values: np.ndar
 
 def _are_close(one: np.ndarray, other: np.ndarray) -> bool:
     return one.shape == other.shape and np.allclose(one, other, rtol=1e-4, atol=1e-6)
+
+
+def mixes_labels(scorer: Scorer, labels: Tensor, output: Tensor, axes: int) -> bool:
+    """Whether one label changes the values of other rows, or with 2 axes of other places."""
+    with _trying():
+        generator = np.random.RandomState(0)
+        y = generator.randint(2, size=_shape(labels, None))
+        p = tf.constant(generator.uniform(0.1, 0.9, size=_shape(output, None)), tf.float32)
+        first = (0,) * axes
+        changed = y.copy()
+        changed[first] = 1 - y[first]
+        before, after = (np.array(scorer(tf.cast(x, tf.float32), p)) for x in (y, changed))
+        if before.shape[:axes] != y.shape[:axes]:
+            return True
+        after[first] = before[first]
+        return not np.allclose(before, after, rtol=1e-4, atol=1e-6, equal_nan=True)
+    return False
+
+
+@contextlib.contextmanager
+def _trying() -> Iterator[None]:
+    with tf.init_scope(), probing(), warnings.catch_warnings(), contextlib.suppress(Exception):
+        warnings.simplefilter("ignore")
+        yield

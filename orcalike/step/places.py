@@ -11,13 +11,16 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from orcalike.data.batches.padder import Padder
+from orcalike.data.batches.steps import BatchReader
 from orcalike.errors import DataError, ModelError
 from orcalike.model.inspection import loss_of_each_output
 from orcalike.patches.keras.api import keras_api_of
 from orcalike.patches.keras.keras3 import is_of_keras
 from orcalike.patches.keras.layers import MASK, annotate, annotations_of, mask_of
 from orcalike.patches.tools import CallingInstead, overriding
-from orcalike.step.habits import Habit, Scorer, habit_of, usual_habit
+from orcalike.step import missing_labels
+from orcalike.step.habits import Habit, Scorer, habit_of, mixes_labels, usual_habit
 from orcalike.utils.lazy_tf import Model, Tensor, tf
 from orcalike.utils.nests import leaves, map_leaves
 
@@ -34,11 +37,21 @@ class Places:
     Attributes:
         stated_fills: For each label, the value that the user has said is skipped, or `None`.
         are_listed: Whether the places are the rows of a group or a window, each with its weight.
+        has_missing_labels: Whether the weights mark labels that are missing.
     """
 
     stated_fills: tuple[Any, ...] = ()
     are_listed: bool = False
+    has_missing_labels: bool = False
     _habits: dict[Any, Habit | None] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, padder: Padder | None, are_listed: bool, has_missing_labels: bool) -> "Places":
+        return cls(padder.stated_fills if padder else (), are_listed, has_missing_labels)
+
+    @classmethod
+    def for_batches(cls, reader: BatchReader) -> "Places":
+        return cls.of(reader.padder, reader.has_listed_labels, reader.has_missing_labels)
 
     @contextlib.contextmanager
     def in_losses(self, model: Model, *, is_padded: bool) -> Iterator[None]:
@@ -52,6 +65,8 @@ class Places:
         with contextlib.ExitStack() as stack:
             if container is not None:
                 call = self._for_all_outputs(container, scorers, api, seen)
+                if self.has_missing_labels:
+                    call = self._checking_first(call, scorers)
                 stack.enter_context(
                     overriding(model, api.containers[0], CallingInstead(container, call))
                 )
@@ -72,8 +87,7 @@ class Places:
         update = container.update_state
 
         def update_each(y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-            if not container.built:
-                container.build(y_true, y_pred)
+            api.build_metrics(container, y_true, y_pred)
             with contextlib.ExitStack() as stack:
                 for metric in container.metrics:
                     own = functools.partial(self._update, metric, metric.update_state, api)
@@ -84,6 +98,31 @@ class Places:
             update_each = self._for_all_outputs(update, lambda x: [None] * len(leaves(x)), api, [])
         with overriding(container, "update_state", update_each):
             yield
+
+    def _checking_first(
+        self, function: Callable[..., Any], scorers: Callable[[Any], list[Scorer | None]]
+    ) -> Any:
+        """A weight of 0 must be enough to keep a missing label's stand-in out of the loss."""
+
+        @tf.autograph.experimental.do_not_convert
+        def call(y_true: Any, y_pred: Any, sample_weight: Any = None, *more: Any, **kw: Any) -> Any:
+            if not leaves(sample_weight):
+                raise missing_labels.ignored_weights()
+            given = _by_output(y_true, y_pred, sample_weight)
+            for number, (scorer, one) in enumerate(zip(scorers(y_pred), given, strict=False)):
+                if scorer is None or one[0] is None or one[2] is None:
+                    continue
+                labels, output, _ = self._prepared(number, scorer, one, None)
+                has_places = self.are_listed and one[2].shape.rank > 1
+                if mixes_labels(scorer, labels, output, 1 + has_places):
+                    raise ModelError(
+                        f"{missing_labels.NEEDS} a loss that returns a value for each row, which "
+                        "depends on that row's label alone. Return one, or drop the rows that "
+                        "have no label."
+                    )
+            return function(y_true, y_pred, sample_weight, *more, **kw)
+
+        return call
 
     def _for_all_outputs(
         self,
@@ -139,6 +178,9 @@ class Places:
         habit = self._habit(owner, scorer, scored, self._stated(label))
         if habit is None:
             return scored
+        is_by_unit = weights is not None and weights.shape[1:] == output.shape[1:] and mask is None
+        if self.has_missing_labels and is_by_unit and isinstance(owner, str) and habit.rank == 1:
+            weights = tf.reduce_min(weights, axis=-1)  # its one value needs all of those labels
         weights = _aligned(weights, output, habit, mask, may_average=self.are_listed)
         if mask is None and not habit.needs_axis:
             return scored if weights is scored[2] else (labels, output, weights)

@@ -79,6 +79,8 @@ def restore(estimator: Estimator, folder: str) -> None:
     found = CheckpointManager(folder).newest()
     assert found is not None
     estimator._store.restore(found.checkpoint)
+    lineage = found.checkpoint.lineage
+    estimator._store.rules = estimator._store.rules.with_fills((lineage and lineage.fills) or {})
     notes = json.loads(Path(folder, _REMEMBERED_FILE).read_text())
     estimator._store.remembered = RememberedArguments.from_notes(notes)
 

@@ -9,6 +9,7 @@ import cachetools
 
 from orcalike.cluster.worker_context import acting_as
 from orcalike.collectives.communicator import Communicator
+from orcalike.data.batches.steps import FailedSteps
 from orcalike.data.blocks import fetch
 from orcalike.model.building.settings import settings_of, using_settings
 from orcalike.protocol import commands
@@ -18,8 +19,9 @@ from orcalike.state.snapshots import Snapshot, Snapshots
 from orcalike.utils.lazy_tf import tf
 from orcalike.utils.phases import phase
 from orcalike.worker import timing
-from orcalike.worker.loops import adapt_loop, eval_loop
+from orcalike.worker.loops import adapt_loop, eval_loop, score_counting
 from orcalike.worker.loops.fit_loop import FitLoop
+from orcalike.worker.loops.step_loop import noting_steps
 from orcalike.worker.replica import Replica, Verdicts
 
 
@@ -100,7 +102,7 @@ class Worker:
                 verdicts = self._verdicts.setdefault(command.model_id, {})
                 replica = Replica(factory.load(), state, group, verdicts, command.batch_norm)
             if snapshot is not None:  # whose rows the driver lacks
-                replica.changes.rewrite_all()
+                replica.rewrite_all(apart_from=snapshot.state.frozen)
             is_comparable = replica.version == command.version and not snapshot
             if command.answers and is_comparable and not replica.is_like_the_drivers:
                 command.answers.check_rebuilt(replica.model)
@@ -117,7 +119,10 @@ class Worker:
                 return eval_loop.evaluate(task, replica, driver)
             case commands.Predict():
                 return eval_loop.predict(task, replica, driver)
+            case commands.CountScores():
+                return score_counting.count_scores(task, replica, driver)
             case commands.Adapt():
-                return adapt_loop.summarize(task, replica, driver)
+                with noting_steps(FailedSteps("data")):
+                    return adapt_loop.summarize(task, replica, driver)
             case commands.MergeTerms():
                 return adapt_loop.merge_terms(task, replica)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,13 @@ from orcalike.errors import DataError, ModelError, NonFiniteLossError, UserCodeE
 from orcalike.model.building.factory import ModelFactory
 from orcalike.model.building.seeding import derive_seed, global_state_lock
 from orcalike.model.building.step_building import has_parts_to_build
+from orcalike.model.class_weight import ClassWeight
 from orcalike.model.files.archive import ArchiveCreator
 from orcalike.model.inspection import check_compiled, specs_of
 from orcalike.model.optimizers import learning_rates
 from orcalike.model.running.stateful import refuse_stateful
 from orcalike.model.signature import Signature
-from orcalike.model.statistics import BatchNorm
+from orcalike.model.statistics import BatchNorm, local_statistics
 from orcalike.model.variables import (
     assign,
     name_of,
@@ -35,10 +36,11 @@ from orcalike.protocol.commands import CheckMode
 from orcalike.protocol.events import DriverLink, plain_value
 from orcalike.state.arrays import ROWS, Key, Placement, divided, nbytes, of_rank
 from orcalike.state.changes import Changes
-from orcalike.state.model_state import ModelState, capture, restore, variables_of
+from orcalike.state.model_state import ModelState, capture, keyed, restore, variables_of
 from orcalike.state.position import Logs, TrainingPosition
 from orcalike.state.transport import Commit, transport_for
 from orcalike.step import xla
+from orcalike.step.class_weights import ClassWeights
 from orcalike.step.function import StepFunction
 from orcalike.step.global_batch import GlobalBatch
 from orcalike.step.places import Places
@@ -46,6 +48,8 @@ from orcalike.step.self_check import Verdict, check_step
 from orcalike.step.whole_batch import Gathering
 from orcalike.utils.lazy_tf import Variable, tf
 from orcalike.utils.phases import phase
+from orcalike.worker.frozen import FrozenWeights
+from orcalike.worker.scans import Scans
 from orcalike.worker.weight_sync import WeightSync
 
 Verdicts = dict[str, Verdict]  # of the self-check, by what a step was traced for
@@ -82,10 +86,12 @@ class Replica:
         self.changes = Changes(self.model, communicator, self._tables)
         if is_outline or not state.has_optimizers:
             optimizer_variables(self.model)  # which builds them
+        self._scans = Scans()
+        self.frozen = FrozenWeights(self._untrained_weights, lambda x: self._scans.of(x).checksum)
         if state.arrays is not None:
             self._restore(state)
         self.version: str | None = None if is_outline else state.version
-        self.sync = WeightSync(self.model, communicator, batch_norm, self.changes)
+        self.sync = WeightSync(self.model, communicator, batch_norm, self.changes, self._scans)
         self._has_weights = state.is_built
         self._inputs = state.inputs
         self._trainable_layers = [(x, x.trainable) for x in self.api.layers(self.model)]
@@ -119,14 +125,34 @@ class Replica:
             self._functions.clear()
         self.version = state.version
         self._inputs = state.inputs
-        self.sync = WeightSync(self.model, self.communicator, self._batch_norm, self.changes)
+        group = self.communicator
+        self.sync = WeightSync(self.model, group, self._batch_norm, self.changes, self._scans)
         self._committed = None
         return True
 
     def _restore(self, state: ModelState) -> bool:
         is_outdated = restore(self.model, state, self.communicator.rank, self.communicator.size)
         self.changes.start_from(state)
+        self.frozen.note_driver_has_them()
+        self.forget_scans()
         return is_outdated
+
+    def rewrite_all(self, *, apart_from: Collection[str] = ()) -> None:
+        """For variables that did not come from the driver, apart from the named weights."""
+        self.changes.rewrite_all()
+        self.frozen.forget(apart_from=apart_from)
+
+    def _untrained_weights(self) -> dict[str, Variable]:
+        """Those that a commit would hold whole, and that no step is meant to change."""
+        model = self.model
+        changing = [*model.trainable_variables, *local_statistics(model, self._batch_norm)]
+        weights = self.api.weights(model)
+        whole = set(map(id, self._tables.without_all(weights))) - set(map(id, changing))
+        return {key.name: x for key, x in keyed("weights", weights).items() if id(x) in whole}
+
+    def forget_scans(self) -> None:
+        """Call it before steps, which would have to copy each variable that a scan still holds."""
+        self._scans.forget(apart_from=self.frozen.variables)
 
     @contextlib.contextmanager
     def running(self, command_id: str) -> Iterator[None]:
@@ -140,7 +166,7 @@ class Replica:
             self.version = None
             raise
         finally:
-            self.sync.forget_scans()
+            self.forget_scans()
 
     def open(self, feed: Feed, first_pass: int = 0) -> BatchReader:
         with phase(f"opening `{feed.argument}`"):
@@ -179,7 +205,7 @@ class Replica:
             own = capture(self.model, has_rows=False)
             first = self.communicator.broadcast(own, "share the weights")
             self._restore(first)
-            self.changes.rewrite_all()
+            self.rewrite_all()
             self._has_weights = True
             self.commit(driver, None)
         return signature
@@ -191,7 +217,7 @@ class Replica:
         reader.fit_labels(signature)
 
     def step_function(
-        self, reader: BatchReader, training: bool, class_weight: Mapping[int, float] | None
+        self, reader: BatchReader, training: bool, class_weight: ClassWeight | None
     ) -> StepFunction:
         model = self.model
         group = self.communicator
@@ -202,13 +228,16 @@ class Replica:
             rows = None
         numbers = {id(weight): number for number, weight in enumerate(self.api.weights(model))}
         trainable = [numbers.get(id(weight), id(weight)) for weight in model.trainable_variables]
-        places = Places(padder.stated_fills if padder else (), reader.has_listed_labels)
+        places = Places.for_batches(reader)
         key = repr((reader.spec, padder, places, training, class_weight, trainable, rows))
         if key not in self._functions:
             steps = self._steps(derive_seed(self.factory.seed, training), training=training)
             steps = dataclasses.replace(steps, places=places)
+            weights = None
+            if class_weight:
+                weights = ClassWeights(model, self.signature_for(reader).outputs, class_weight)
             with self._tracing():
-                self._functions[key] = StepFunction(steps, reader.spec, class_weight, rows, padder)
+                self._functions[key] = StepFunction(steps, reader.spec, weights, rows, padder)
         return self._functions[key]
 
     def predicting(self) -> GlobalBatch:
@@ -289,15 +318,16 @@ class Replica:
             driver.report(Commit(None, position))
             return
         self.version = next(self._versions)
-        state = self._named(self.changes.commit())
+        state = self._named(self.changes.commit(self.frozen.unchanged(group)))
+        self.frozen.note_driver_has_them()
         self._committed = self.sync.checksums()
         common, own = map(nbytes, divided(state.arrays or {}))
         (in_shards,) = group.sum([own], "measure a commit") if state.tables else [0]
         transport_for(common + int(in_shards)).commit(Commit(state, position), group, driver)
 
     def committed_state(self) -> ModelState:
-        """With only what a commit would hold now."""
-        return self._named(self.changes.capture())
+        """A collective. It has only what a commit would hold now."""
+        return self._named(self.changes.capture(self.frozen.unchanged(self.communicator)))
 
     def _named(self, state: ModelState) -> ModelState:
         assert self.version is not None

@@ -4,6 +4,7 @@ TensorFlow never changes a buffer that a tensor still holds, but gives the varia
 scan that holds its tensor can therefore tell from an address whether it is still true.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,10 +26,13 @@ class Scan:
 
 
 class Scans:
-    """The scans of one model's variables since its last step."""
+    """The scans of one model's variables, as far as they have not been forgotten."""
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[np.ndarray, Scan]] = {}
+
+    def forget(self, *, apart_from: Iterable[Variable] = ()) -> None:
+        self._known = {id(x): self._known[id(x)] for x in apart_from if id(x) in self._known}
 
     def of(self, variable: Variable) -> Scan:
         value = view(variable)

@@ -36,7 +36,12 @@ class WeightSync:
     """
 
     def __init__(
-        self, model: Model, communicator: Communicator, batch_norm: BatchNorm, changes: Changes
+        self,
+        model: Model,
+        communicator: Communicator,
+        batch_norm: BatchNorm,
+        changes: Changes,
+        scans: Scans,
     ) -> None:
         self._changes = changes
         self._batch_norm = batch_norm
@@ -46,7 +51,7 @@ class WeightSync:
         self._api = keras_api_of(model)
         self.rows = 0
         self._watched: list[Variable] = []
-        self._scans = Scans()
+        self._scans = scans
         self._hook_changes = 0  # a checksum of what batch hooks have changed
 
     def local_statistics(self) -> list[Variable]:
@@ -60,7 +65,6 @@ class WeightSync:
         with restoring(self.local_statistics() if self._group.size > 1 else []):
             yield
         self.rows = rows
-        self.forget_scans()
 
     @contextlib.contextmanager
     def watching_batch_hook(self) -> Iterator[None]:
@@ -118,10 +122,6 @@ class WeightSync:
     def _read_whole(self) -> list[Variable]:
         """A table that changes by rows cannot differ, since one worker computes each for all."""
         return self._changes.plain.without_followed(self.variables())
-
-    def forget_scans(self) -> None:
-        """Call it before steps, which would have to copy each variable that a scan still holds."""
-        self._scans = Scans()
 
     def _checksums(self, variables: list[Variable]) -> list[int]:
         return [self._scans.of(variable).checksum for variable in variables]

@@ -26,6 +26,14 @@ def test_spam_reaches_97_percent_both_ways(sms_spam_csv):
 
 
 @pytest.mark.slow
+def test_fraud_from_raw_columns_to_a_served_decision(tmp_path, capsys):
+    before, after = runpy.run_path(str(TUTORIALS / "fraud.py"))["main"](str(tmp_path / "1"))
+    assert before[0] < 0.5
+    assert after[0] == pytest.approx(0.8, abs=0.1) and after[1] > 0.5
+    assert capsys.readouterr().out.endswith("The exported model says: fine fraud\n")
+
+
+@pytest.mark.soak
 def test_clicks_from_a_raw_table_to_a_served_model(tmp_path, capsys):
     main = runpy.run_path(str(TUTORIALS / "clicks.py"))["main"]
     assert main(str(tmp_path / "1")) >= 0.85

@@ -9,6 +9,7 @@ import uuid
 from pathlib import Path
 from unittest.mock import patch
 
+import decisions
 import keras
 import mlflow
 import numpy as np
@@ -98,6 +99,16 @@ def test_a_model_of_arrays_gives_an_array():
     (est := estimator(classifier)).fit((X, Y), verbose=0)
     model = mlflow.pyfunc.load_model(est.register("arrays").uri)
     np.testing.assert_allclose(model.predict(table(features=X)), est.get_model()(X), atol=1e-6)
+
+
+def test_lists_of_labels_are_served_with_their_thresholds():
+    est = estimator(decisions.classifier, config={"units": 3}, classes=decisions.TAGS)
+    est.fit(decisions.TAGGED, verbose=0)
+    est.threshold = {"red": 0.2, "ripe": 0.7}
+    rows = decisions.ROWS[["features"]]
+    found = mlflow.pyfunc.load_model(est.register("tags").uri).predict(rows)["predicted_label"]
+    chosen = est.predict(decisions.X) >= [0.2, 0.5, 0.7]
+    assert list(map(list, found)) == [np.array(decisions.TAGS)[x].tolist() for x in chosen]
 
 
 def test_padding_groups_and_windows_are_served_as_they_are_predicted():

@@ -155,7 +155,7 @@ def test_a_row_that_is_too_long_is_refused_by_column_and_row(monkeypatch, tmp_pa
     table = texts()
     est.fit(table, verbose=0)
     table.at[17, "features"] = np.arange(1, 11)
-    message = r"Row 17, counting from 0, .*'features' has a row of length 10, .*\[1, 2, 3, 4, 5\]"
+    message = r"(?s)'features' has a row of length 10, .*row 17 of `data`.*\[1, 2, 3, 4, 5, "
     for call in (est.fit, est.evaluate, est.predict):
         with pytest.raises(orcalike.DataError, match=message):
             call(table)

@@ -33,7 +33,15 @@ pytestmark = [
 CHANGE_THE_RESULT = DIGESTED | {"batch_size", "callbacks", "data", "epochs", "seed", "shuffle"}
 KEEP_THE_RESULT = {
     *("checkpoint_seconds", "communication", "cores_per_worker", "experiment", "max_failures"),
-    *("memory_per_worker", "model_dir", "num_workers", "on_epoch", "profile", "resume"),
+    *(
+        "memory_per_worker",
+        "model_dir",
+        "num_workers",
+        "on_epoch",
+        "on_invalid",
+        "profile",
+        "resume",
+    ),
     *("spare_workers", "use_gpu", "verbose"),
 }
 X, _ = classified_rows(20)
@@ -217,6 +225,7 @@ CHANGES = {
     "initial_epoch": 1,
     "label_cols": "flipped",
     "lazy_embeddings": True,
+    "missing_labels": "ignore",
     "model_creator": with_accuracy,
     "sample_weight_col": "weight",
     "shuffle": False,

@@ -195,7 +195,9 @@ def test_checkpoints_hold_the_changed_rows_and_keep_the_files_that_they_need(
     first = files()[0]
     first.rename(tmp_path / "aside")
     with (
-        pytest.warns(orcalike.OrcalikeWarning, match=f"rows are in {first.name}, which is missing"),
+        pytest.warns(
+            orcalike.OrcalikeWarning, match=f"weights are in {first.name}, which is missing"
+        ),
         pytest.raises(orcalike.StorageError, match="Every checkpoint"),
     ):
         resumed()

@@ -16,6 +16,7 @@ from orcalike.data.batches.tensors import to_dense
 from orcalike.data.blocks import BlockStore, OnNode
 from orcalike.data.columns.flat_values import as_one_array
 from orcalike.data.columns.mapping import ColumnMapping, merged_mappings
+from orcalike.data.columns.pack_task import packed_or_blamed
 from orcalike.data.columns.packing import Packed, pack
 from orcalike.data.columns.row_hashes import mixed, row_hashes
 from orcalike.data.sources.transform import seeds_by_value
@@ -65,15 +66,18 @@ def packed_reader(
     transform = table.transform
     columns = table.binding.with_mappings(mappings).columns
 
+    def transformed(rows: pa.Table) -> Packed:
+        assert transform is not None
+        return pack(transform.apply(rows, seeds_by_value(rows) if training else None), mappings)
+
     def read(block: pa.Table) -> Iterator[Packed]:
         if transform is None:
             yield block.select(numbers), mappings
         elif transform.makes.isdisjoint(columns):
-            yield pack(block, mappings)
+            yield packed_or_blamed(functools.partial(pack, mappings=mappings), block, None)
         else:
             for rows in transform.slices_of(block):
-                seeds = seeds_by_value(rows) if training else None
-                yield pack(transform.apply(rows, seeds), mappings)
+                yield packed_or_blamed(transformed, rows, None)
 
     return read
 

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from orcalike.data.blocks import Locality
+from orcalike.data.columns.bad_rows import blaming_a_row
 from orcalike.data.columns.flat_values import offsets_of
 from orcalike.data.columns.mapping import Binding, ColumnMapping
 from orcalike.data.columns.packing import pack
@@ -78,5 +79,12 @@ class Manifest:
         """Rows of its blocks, ready to become tensors. Those to train on come with seeds."""
         if self.transform is None:
             return rows, self.binding
-        packed, mappings = pack(self.transform.apply(rows, seeds), self.binding.mappings)
-        return packed, self.binding.covering(map(ColumnMapping.aligned, mappings))
+        transform = self.transform
+
+        def packed(part: slice) -> tuple[pa.Table, Binding]:
+            made = transform.apply(rows[part], None if seeds is None else seeds[part])
+            packed, mappings = pack(made, self.binding.mappings)
+            return packed, self.binding.covering(map(ColumnMapping.aligned, mappings))
+
+        with blaming_a_row(rows, packed):
+            return packed(slice(None))

@@ -5,6 +5,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import pyarrow as pa
 
@@ -14,7 +15,14 @@ from orcalike.data.blocks import Block, BlockStore, fetch
 from orcalike.data.columns.binding import no_rows
 from orcalike.data.columns.checksum import as_text, joined
 from orcalike.data.columns.mapping import Binding, ColumnMapping, merged_mappings
-from orcalike.data.columns.pack_task import Packer, PackReport, as_it_is, pack_block, report_on
+from orcalike.data.columns.pack_task import (
+    Packer,
+    PackReport,
+    as_it_is,
+    pack_block,
+    packed_or_blamed,
+    report_on,
+)
 from orcalike.data.columns.packing import pack
 from orcalike.data.sources.base import LazyBlocks, TableSource
 from orcalike.errors import DataLost
@@ -56,9 +64,10 @@ def materialize(
     if source.transform is not None:  # its rows are checked as they are read
         packer = functools.partial(as_it_is, packer(source.head(binding.columns, 1))[1])
     files = source.lazy_blocks(binding.columns)
-    if files is not None and files.size > store.capacity()[0] * _STORE_FRACTION:
+    if files is not None and are_too_many(files, store):
+        packer = functools.partial(packed_or_blamed, packer, argument=argument)
         with explaining_task_failures(f"reading `{argument}`"):
-            reports = list(_in_turn(_survey_tasks(files, packer, store), store.capacity()[1]))
+            reports = list(surveyed(files, functools.partial(_survey, packer), store))
         reads = [functools.partial(_reread, read, packer) for read in files.reads]
         table = _manifest(reads, reports, binding, store, argument)
         yield replace(table, transform=source.transform, is_in_files=True)
@@ -68,6 +77,10 @@ def materialize(
         stored(blocks, packer, binding, store, argument) as table,
     ):
         yield replace(table, transform=source.transform)
+
+
+def are_too_many(files: LazyBlocks, store: BlockStore) -> bool:
+    return files.size > store.capacity()[0] * _STORE_FRACTION
 
 
 @contextlib.contextmanager
@@ -92,7 +105,7 @@ def stored(
     try:
         with explaining_task_failures(f"reading `{argument}`"):
             tasks = _pack_tasks(blocks, packer, store, packed, argument)
-            reports = list(_in_turn(tasks, store.capacity()[1]))
+            reports = list(in_turn(tasks, store))
         digests = [report.digest for report in reports for _ in report.rows]
         reads += map(StoredBlock, store.for_workers(packed), digests)
         yield _manifest(reads, reports, binding, store, argument)
@@ -132,8 +145,9 @@ def _entries(reads: Sequence[_Read], reports: list[PackReport]) -> list[Entry]:
     return [Entry(read, *own) for read, own in zip(reads, facts, strict=True) if own[0]]
 
 
-def _in_turn(tasks: Iterator[Ref], at_once: int) -> Iterator[PackReport]:
+def in_turn(tasks: Iterator[Ref], store: BlockStore) -> Iterator[Any]:
     """Starts tasks only as earlier ones end, so that unpacked blocks do not pile up."""
+    at_once = store.capacity()[1]
     pending: collections.deque[Ref] = collections.deque()
     for task in tasks:
         pending.append(task)
@@ -147,7 +161,6 @@ def _pack_tasks(
 ) -> Iterator[Ref]:
     unspilled = store.capacity()[0] * _STORE_FRACTION
     here = store.locality.here
-    first_row = 0
     for block in blocks:
         if block.rows == 0:
             continue
@@ -155,22 +168,29 @@ def _pack_tasks(
         if unspilled < 0:
             store.check_room(block, argument)
         count = min(max(-(-block.size // _PACKED_BYTES), 1), block.rows)
-        arguments = block.ref, packer, count, first_row, here
+        arguments = block.ref, packer, count, argument, here
         report, *packed = store.submit(
             pack_block, *arguments, results=count + 1, rebuilds=_REBUILDS
         )
-        first_row += block.rows
         outputs += packed
         yield report
 
 
-def _survey_tasks(files: LazyBlocks, packer: Packer, store: BlockStore) -> Iterator[Ref]:
+def surveyed(
+    files: LazyBlocks, survey: Callable[[Sequence[_Read]], Any], store: BlockStore
+) -> Iterator[Any]:
+    """The results of tasks that each get some of the files, in their order."""
     a_task = max(len(files.reads) * _SURVEY_BYTES // max(files.size, 1), 1)
-    for first in range(0, len(files.reads), a_task):
-        yield from store.submit(_survey, files.reads[first : first + a_task], packer)
+    groups = (files.reads[first : first + a_task] for first in range(0, len(files.reads), a_task))
+    return in_turn((store.submit(_apply, survey, reads)[0] for reads in groups), store)
 
 
-def _survey(reads: Sequence[_Read], packer: Packer) -> PackReport:
+def _apply(survey: Callable[[Sequence[_Read]], Any], reads: Sequence[_Read]) -> Any:
+    """A task's function needs a name."""
+    return survey(reads)
+
+
+def _survey(packer: Packer, reads: Sequence[_Read]) -> PackReport:
     tables = (read() for read in reads)
     return report_on(packer(table) if table.num_rows else (table, None) for table in tables)
 

@@ -14,7 +14,7 @@ from orcalike.data.blocks import Block, BlockStore
 from orcalike.data.columns.binding import no_rows
 from orcalike.data.columns.lists import check_has_no_null, packed_groups, packed_rows
 from orcalike.data.columns.mapping import Binding, ColumnMapping, merged_mappings
-from orcalike.data.columns.pack_task import as_arrow, as_it_is
+from orcalike.data.columns.pack_task import as_arrow, as_it_is, packed_or_blamed
 from orcalike.data.columns.packing import Packed
 from orcalike.data.sources import sorting
 from orcalike.data.sources.base import TableSource
@@ -60,7 +60,8 @@ def _packed_blocks(
 def _pack(
     block: Any, transform: Transform | None, binding: Binding, keys: int, first_row: int
 ) -> list[Any]:
-    packed, mappings = packed_with_keys(as_arrow(block), transform, binding, keys)
+    packer = functools.partial(packed_with_keys, transform=transform, binding=binding, keys=keys)
+    packed, mappings = packed_or_blamed(packer, as_arrow(block), None)
     packed = sorting.numbered(packed, first_row)
     return [packed, (packed.num_rows, packed.nbytes, mappings)]
 

@@ -53,6 +53,20 @@ class StepBlock:
         return max(self.own_rows, 1)
 
 
+@dataclass(frozen=True)
+class FailedSteps:
+    """The steps of one pass in which something went wrong."""
+
+    argument: str
+    pass_number: int = 0
+    steps: range = range(0)
+
+    @classmethod
+    def of(cls, argument: str, blocks: list[StepBlock]) -> "FailedSteps":
+        pass_number, first = divmod(blocks[0].number + blocks[0].first, _STEPS_OF_A_PASS)
+        return cls(argument, pass_number, range(first, first + sum(x.count for x in blocks)))
+
+
 class Group(Protocol):
     """The workers that read a feed, as one of them sees them."""
 
@@ -94,6 +108,7 @@ class BatchReader(Scanner, Protocol):
 
     padder: Padder | None  # which makes a batch of `spec` from its data, if rows differ in length
     has_listed_labels: bool  # whether their first axis counts the rows of a group or a window
+    has_missing_labels: bool  # whether the weights mark such
     steps: int | None  # in one pass, where known
     even_rows: int | None  # of every batch but the last, where that is certain
     can_read_ahead: bool  # whether a pass may be started and dropped, with no effect on later ones

@@ -22,7 +22,7 @@ from orcalike.data.batches.plans.parts import Part
 from orcalike.data.batches.plans.shuffled import Shuffled
 from orcalike.data.batches.row_lengths import sizes_of
 from orcalike.data.batches.scanning import scan_spec, scanned
-from orcalike.data.batches.shares import share_of
+from orcalike.data.batches.shares import Shares, share_of
 from orcalike.data.batches.steps import Group, Scanned, StepBlock
 from orcalike.data.columns.mapping import Binding
 from orcalike.data.columns.packing import STEP_BLOCK_BYTES
@@ -110,6 +110,20 @@ def sample_of(table: Manifest, rows: int) -> Part | None:
     return Part(table.offsets[numbers], -(-sizes // stride), 1, stride)
 
 
+@dataclass(frozen=True)
+class StepRows:
+    """Rows as a table's blocks hold them, with the seeds that a transform gets in training."""
+
+    table: pa.Table
+    seeds: np.ndarray | None
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __getitem__(self, rows: slice) -> "StepRows":
+        return StepRows(self.table[rows], None if self.seeds is None else self.seeds[rows])
+
+
 class TableReader:
     """A table on one worker, which reads only its share of each batch."""
 
@@ -126,10 +140,11 @@ class TableReader:
         self._plan: BatchPlan | None = None
         self._kept: Manifest | None = None  # the plan's part
         self._assembly = feed.table.assembly
+        self._now_and_then: Callable[[], None] = lambda: None
         self._neighbours: dict[int, BatchPlan] = {}  # whose rows this worker takes as dummy rows
         self.padder = Padder.of(feed.table.binding)
-        mappings = feed.table.binding.mappings
-        self.has_listed_labels = any(one.row_spec for one in mappings if one.role == "label")
+        self.has_listed_labels = feed.table.binding.has_listed_labels
+        self.has_missing_labels = feed.table.binding.has_missing_labels
         self.scan_spec = scan_spec(feed.table.binding)
         self.spec = tensors.batch_spec(feed.table.binding)
         self.steps: int | None = feed.steps
@@ -142,6 +157,7 @@ class TableReader:
     def get_ready(
         self, now_and_then: Callable[[], None], steps: int | None = None, *, regroup: bool = False
     ) -> None:
+        self._now_and_then = now_and_then
         plan = self._plan_for(steps, regroup)
         if plan == self._plan:
             return
@@ -167,11 +183,15 @@ class TableReader:
     def read(self, pass_number: int, first_step: int) -> Iterator[StepBlock]:
         plan = self._plan
         assert plan is not None, "`get_ready` comes first"
+        for steps in self._blocks_from(plan, first_step):
+            yield self._block(plan, pass_number, steps)
+
+    def _blocks_from(self, plan: BatchPlan, first_step: int) -> Iterator[range]:
         batch_rows = min(self._feed.batch_size, self._table.rows)
         at_once = max(STEP_BLOCK_BYTES // self._step_bytes(batch_rows), 1)
         for span in plan.spans(first_step):
             for start in range(0, len(span), at_once):
-                yield self._block(plan, pass_number, span[start : start + at_once])
+                yield span[start : start + at_once]
 
     def scan(self, max_rows: int | None) -> Iterator[Scanned]:
         table = self._table
@@ -212,6 +232,7 @@ class TableReader:
         buckets = []
         for first in range(0, part.rows, at_once):
             rows = self._take(part, np.arange(first, min(first + at_once, part.rows)), 0)
+            self._now_and_then()
             buckets.append(buckets_of(sizes_of(*self._table.packed(rows))))
         return np.concatenate(buckets)
 
@@ -225,7 +246,6 @@ class TableReader:
         return take(self._table, part.row_numbers(positions))
 
     def _block(self, plan: BatchPlan, pass_number: int, steps: range) -> StepBlock:
-        table = self._table
         shares = plan.shares(pass_number, steps.start)
         if shares[self._rank]:
             positions = plan.positions(pass_number, steps)
@@ -233,19 +253,34 @@ class TableReader:
             rank = next(rank for rank, rows in enumerate(shares) if rows)
             plan = self._neighbours.setdefault(rank, replace(plan, rank=rank))
             positions = plan.positions(pass_number, steps)[:: shares[rank]]
-        rows = self._take(plan.part, positions, pass_number)
-        seeds = None
-        if self._feed.trains and table.transform is not None:
-            seeds = training_seeds(self._seed, pass_number, plan.part.row_numbers(positions))
-        data, lengths = self._tensors(*table.packed(rows, seeds), len(steps))
+        return self.block_of(self._rows(plan, positions, pass_number), len(steps), shares)
+
+    def rows_of(self, pass_number: int, steps: range) -> Iterator[tuple[StepRows, int]]:
+        """Its rows in these steps, as they are stored. Each part has so many steps of one size."""
+        plan = self._plan
+        assert plan is not None, "`get_ready` comes first"
+        for own in self._blocks_from(plan, steps.start):
+            if own.start >= steps.stop:
+                return
+            own = own[: steps.stop - own.start]
+            yield self._rows(plan, plan.positions(pass_number, own), pass_number), len(own)
+
+    def block_of(self, rows: StepRows, steps: int, shares: Shares) -> StepBlock:
+        data, lengths = self._tensors(*self._table.packed(rows.table, rows.seeds), steps)
         return StepBlock(
             data=data,
             lengths=lengths,
-            count=len(steps),
+            count=steps,
             shares=shares,
             rank=self._rank,
-            size=len(steps) * self._step_bytes(sum(shares)),
+            size=steps * self._step_bytes(sum(shares)),
         )
+
+    def _rows(self, plan: BatchPlan, positions: np.ndarray, pass_number: int) -> StepRows:
+        seeds = None
+        if self._feed.trains and self._table.transform is not None:
+            seeds = training_seeds(self._seed, pass_number, plan.part.row_numbers(positions))
+        return StepRows(self._take(plan.part, positions, pass_number), seeds)
 
     def _tensors(self, packed: pa.Table, seen: Binding, steps: int) -> tuple[Any, Any]:
         for mapping, known in zip(seen.mappings, self._table.binding.mappings, strict=True):

@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from orcalike.data.columns.bad_rows import usable_head
 from orcalike.data.columns.conversion import Conversion
 from orcalike.data.columns.mapping import Binding, ColumnMapping
 from orcalike.data.columns.types import (
@@ -13,6 +14,7 @@ from orcalike.data.columns.types import (
     column_name,
     conversion_hint,
     declared_type,
+    is_list,
     is_nested,
     kind_of,
 )
@@ -60,6 +62,8 @@ def bind_all(
     label_cols: ColumnChoice | None,
     weight_col: WeightChoice | None,
     classes: Mapping[str, Classes] | None = None,
+    *,
+    ignores_missing: bool = False,
 ) -> Binding:
     features = bind_features(schema, signature.inputs, feature_cols)
     mappings, layout = list(features.mappings), list(features.layout)
@@ -76,12 +80,14 @@ def bind_all(
         for spec, columns in zip(labelled, groups, strict=True):
             numbers[id(spec)] = len(mappings)
             if (own := (classes or {}).get(spec.name)) is not None:
-                mappings.append(_class_mapping(spec, columns, own))
+                mappings.append(_class_mapping(schema, spec, columns, own))
             else:
                 mappings.append(_label_mapping(schema, spec, columns, signature.needs_labels))
         layout.append(outputs.arrange([numbers.get(id(spec)) for spec in outputs.items]))
 
-    if weight_col is not None:
+    if ignores_missing and len(layout) > 1:
+        layout.append(_add_marks(schema, signature, outputs, weight_col, mappings))
+    elif weight_col is not None:
         layout += [None] * (2 - len(layout))
         layout.append(_add_weights(schema, outputs, labelled, weight_col, mappings))
     return Binding(tuple(mappings), tuple(layout))
@@ -121,6 +127,7 @@ def infer_inputs(
     head = read_head(conversion.roots(names), _ROWS_TO_LEARN_SHAPES)
     if head.num_rows == 0:
         raise no_rows("data")
+    head = usable_head(lambda rows: [conversion.flat_values(rows, x) for x in names], head)
     specs = []
     for name, columns in groups.items():
         flat = [conversion.flat_values(head, column) for column in columns]
@@ -284,26 +291,64 @@ def _add_weights(
     mappings: list[ColumnMapping],
 ) -> Any:
     """Returns the arrangement of the mappings that it has added."""
-    names = [spec.name for spec in labelled]
-    if isinstance(choice, list) and len(choice) == len(names) > 1:  # as arrays may come
-        choice = dict(zip(names, leaves(choice), strict=False))
-    if not isinstance(choice, Mapping):
+    is_for_each = isinstance(choice, list) and len(choice) == len(labelled) > 1
+    if not is_for_each and not isinstance(choice, Mapping):
         mapping = _weight_mapping(schema, choice, labelled[0] if labelled else None)
         if not mapping.spec.shape or len(labelled) == 1:
             mappings.append(mapping)
             return len(mappings) - 1
-        choice = dict.fromkeys(names, choice)
+    columns = _weights_by_output(choice, [spec.name for spec in labelled])
+    numbers = {}
+    for spec in labelled:
+        if spec.name in columns:
+            numbers[spec.name] = len(mappings)
+            mappings.append(_weight_mapping(schema, columns[spec.name], spec))
+    return outputs.arrange([numbers.get(spec.name) for spec in outputs.items])
+
+
+def _add_marks(
+    schema: pa.Schema,
+    signature: Signature,
+    outputs: TensorSpecs,
+    choice: Any,
+    mappings: list[ColumnMapping],
+) -> Any:
+    """The same where labels may be missing. Each output then needs weights, to mark those."""
+    labels = {number: one for number, one in enumerate(mappings) if one.role == "label"}
+    names = [label.spec.name for label in labels.values()]
+    columns = {} if choice is None else _weights_by_output(choice, names)
+    numbers = {}
+    for number, label in labels.items():
+        output = label.spec
+        mappings[number] = replace(label, may_be_missing=True)
+        weight = _weight_of(output, ())
+        if output.name in columns:
+            weight = _weight_mapping(schema, columns[output.name], output)
+        has_units = len(output.shape) == 1 and (output.shape[0] or 0) > 1 and not output.length_of
+        if has_units and output.name in signature.by_unit and label.classes is None:
+            weight = replace(weight, spec=replace(weight.spec, shape=output.shape), by_unit=True)
+        numbers[output.name] = len(mappings)
+        mappings.append(replace(weight, output=output.name))
+    return outputs.arrange([numbers.get(spec.name) for spec in outputs.items])
+
+
+def _weights_by_output(choice: Any, names: list[str]) -> Mapping[str, Any]:
+    if isinstance(choice, list) and len(choice) == len(names) > 1:  # as arrays may come
+        return dict(zip(names, leaves(choice), strict=False))
+    if not isinstance(choice, Mapping):
+        return dict.fromkeys(names, choice)
     if not choice or set(choice) - set(names):
         raise ArgumentError(
             f"`sample_weight_col` has the keys {listing(choice)}, but the model's outputs with a "
             f"loss are {listing(names)}."
         )
-    numbers = {}
-    for spec in labelled:
-        if spec.name in choice:
-            numbers[spec.name] = len(mappings)
-            mappings.append(_weight_mapping(schema, choice[spec.name], spec))
-    return outputs.arrange([numbers.get(spec.name) for spec in outputs.items])
+    return choice
+
+
+def _weight_of(output: TensorSpec | None, columns: Group) -> ColumnMapping:
+    length_of = output.length_of if output else None
+    spec = TensorSpec(name="sample_weight", dtype="float32", shape=(), length_of=length_of)
+    return ColumnMapping(role="weight", spec=spec, columns=columns, dtype="float32")
 
 
 def _weight_mapping(schema: pa.Schema, column: Any, output: TensorSpec | None) -> ColumnMapping:
@@ -315,14 +360,13 @@ def _weight_mapping(schema: pa.Schema, column: Any, output: TensorSpec | None) -
         )
     if _kind(schema, name, "sample_weight_col") == "text":
         raise DataError(f"Column {name!r} in `sample_weight_col` must hold numbers.")
-    length_of = output.length_of if output else None
-    spec = TensorSpec(name="sample_weight", dtype="float32", shape=(), length_of=length_of)
+    mapping = _weight_of(output, (name,))
     kind = schema.field(name).type
     if output is not None and is_nested(kind) and getattr(kind, "list_size", None) != 1:
         is_one_class = output.labels == "class_index" and len(output.shape) == 1
         shape = () if is_one_class else output.shape
-        spec = replace(spec, shape=shape, ragged=output.ragged)
-    return ColumnMapping(role="weight", spec=spec, columns=(name,), dtype="float32")
+        return replace(mapping, spec=replace(mapping.spec, shape=shape, ragged=output.ragged))
+    return mapping
 
 
 def key_field(schema: pa.Schema, column: Any, argument: str) -> pa.Field:
@@ -358,12 +402,16 @@ def _label_mapping(
     return ColumnMapping(role="label", spec=spec, columns=columns, dtype=dtype)
 
 
-def _class_mapping(spec: TensorSpec, columns: Group, classes: Classes) -> ColumnMapping:
+def _class_mapping(
+    schema: pa.Schema, spec: TensorSpec, columns: Group, classes: Classes
+) -> ColumnMapping:
     if len(columns) > 1:
         raise ArgumentError(
             f"With `classes`, one column holds a row's class; `label_cols` has {listing(columns)}."
         )
-    dtype = "float32" if classes.one_hot or classes.threshold is not None else "int64"
+    if len(spec.shape) == 1 and classes.may_be_several and is_list(schema.field(columns[0]).type):
+        classes = classes.as_multi_label()
+    dtype = "float32" if classes.one_hot or classes.is_one_unit else "int64"
     return ColumnMapping(role="label", spec=spec, columns=columns, dtype=dtype, classes=classes)
 
 

@@ -61,8 +61,7 @@ def check_ids(flat: FlatValues, mapping: ColumnMapping, is_id: np.ndarray) -> No
     if rounded.any():
         remedy = f"The model takes it for an id. {_FOR_IDS}, or 'float64' for a whole vector."
         error = _changing(flat, mapping, values[rounded][0], cast[rounded][0], remedy)
-        error.bad_rows = np.zeros(len(flat.counts), bool)
-        error.bad_rows[np.arange(len(flat.counts)).repeat(flat.counts)[rounded]] = True
+        error.bad_rows = flat.rows_with(rounded)
         raise error
 
 

@@ -38,6 +38,11 @@ class FlatValues:
             )
         return math.prod(size or 0 for size in self.shape)
 
+    def rows_with(self, is_marked: np.ndarray) -> np.ndarray:
+        """Turns a mask over the values into one over the rows."""
+        owners = np.arange(len(self.counts)).repeat(self.counts)
+        return np.bincount(owners[is_marked], minlength=len(self.counts)) > 0
+
 
 def offsets_of(counts: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])

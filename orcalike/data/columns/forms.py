@@ -17,7 +17,7 @@ class WrongType(DataError):
     """A whole column cannot be the one that the model was trained on, so no row is to blame."""
 
 
-def may_blame_a_row(error: Exception) -> bool:
+def may_blame_a_row(error: BaseException) -> bool:
     is_of_the_process = isinstance(error.__cause__, ImportError | MemoryError)
     return not is_of_the_process and not isinstance(error, WrongType)
 

@@ -1,32 +1,29 @@
 """Class names to the numbers that a loss takes, and outputs back to names."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orcalike.data.columns.flat_values import FlatValues
+from orcalike.data.columns.flat_values import FlatValues, offsets_of
 from orcalike.data.columns.types import kind_of
-from orcalike.errors import ArgumentError, DataError
+from orcalike.errors import DataError
 from orcalike.model.classes import Classes
+from orcalike.model.signature import TensorSpec
 from orcalike.utils.checks import listing
 
 
-def encoded(flat: FlatValues, classes: Classes) -> FlatValues:
-    names = pa.array(classes.names)
-    try:
-        comparable = pa.types.is_string(names.type) == (kind_of(flat.values.type) == "text")
-        numbers = pc.index_in(flat.values, names.cast(flat.values.type)) if comparable else None
-    except pa.ArrowException:
-        numbers = None
-    if numbers is None or numbers.null_count:
-        unknown = flat.values if numbers is None else flat.values.filter(numbers.is_null())
+def encoded(flat: FlatValues, classes: Classes, output: TensorSpec) -> FlatValues:
+    numbers = _numbers_of(flat, classes)
+    if classes.is_multi_label:
+        return _multi_hot(flat, numbers.to_numpy(), classes)
+    if len(output.shape) == 1 and (flat.counts != 1).any():
         raise DataError(
-            f"Label column {flat.name!r} has {describe_values(unknown)}, but `classes` is "
-            f"{listing(classes.names)}. Add what is missing to `classes`, or drop those rows."
+            f"Label column {flat.name!r} holds lists of classes, but the model's output "
+            f"{output.name!r} chooses one class. For several, give it a unit with a sigmoid for "
+            "each class, and the loss `binary_crossentropy`.",
+            bad_rows=flat.counts != 1,
         )
     if not classes.one_hot:
         return dataclasses.replace(flat, values=numbers)
@@ -36,33 +33,58 @@ def encoded(flat: FlatValues, classes: Classes) -> FlatValues:
     return FlatValues(flat.name, pa.array(flags.ravel()), (*flat.shape, count), flat.counts * count)
 
 
-def decoded(output: np.ndarray, classes: Classes) -> np.ndarray:
-    """The name of the likeliest class, for each row or for each place in it."""
+def _numbers_of(flat: FlatValues, classes: Classes) -> pa.Array:
+    if not len(flat.values):  # which may have no type
+        return pa.array([], pa.int32())
+    names = pa.array(classes.names)
+    try:
+        comparable = pa.types.is_string(names.type) == (kind_of(flat.values.type) == "text")
+        numbers = pc.index_in(flat.values, names.cast(flat.values.type)) if comparable else None
+    except pa.ArrowException:
+        numbers = None
+    if numbers is None:
+        numbers = pa.nulls(len(flat.values))
+    if numbers.null_count:
+        is_unknown = numbers.is_null()
+        raise DataError(
+            f"Label column {flat.name!r} has {describe_values(flat.values.filter(is_unknown))}, "
+            f"but `classes` is {listing(classes.names)}. Add what is missing to `classes`, or drop "
+            "those rows.",
+            bad_rows=flat.rows_with(is_unknown.to_numpy(zero_copy_only=False)),
+        )
+    return numbers
+
+
+def _multi_hot(flat: FlatValues, numbers: np.ndarray, classes: Classes) -> FlatValues:
+    rows = len(flat.counts)
+    count = len(classes.names)
+    flags = np.zeros((rows, count), np.float32)
+    flags[np.arange(rows).repeat(flat.counts), numbers] = 1
+    repeats = flags.sum(axis=1) < flat.counts
+    if repeats.any() and not isinstance(classes.names[0], str):
+        raise DataError(
+            f"Label column {flat.name!r} repeats a class in one row, as flags of 0 and 1 would. "
+            "With `classes`, a row lists the classes that it has. For flags, leave `classes` out.",
+            bad_rows=repeats,
+        )
+    return FlatValues(flat.name, pa.array(flags.ravel()), (count,), np.full(rows, count))
+
+
+def decoded(output: np.ndarray, classes: Classes) -> np.ndarray | pa.Array:
+    """The name of the class, or a list of names, for each row or for each place in it."""
     if output.dtype == object:  # rows of different lengths
         return np.fromiter((decoded(row[None], classes)[0] for row in output), object)
-    if classes.threshold is None:
-        numbers = output.argmax(axis=-1)
-    else:
-        numbers = (output[..., 0] if output.ndim > 1 else output) > classes.threshold
-    return np.array(classes.names)[numbers.astype(int)]
+    if not classes.decided:
+        return np.array(classes.names)[output.argmax(axis=-1)]
+    units = output.astype(np.float64) if output.ndim > 1 else output[:, None].astype(np.float64)
+    is_chosen = classes.scores(units) >= classes.least_scores
+    if not classes.is_multi_label:
+        return np.array(classes.names)[is_chosen[..., 0].astype(int)]
+    is_chosen = is_chosen.reshape(len(output), -1)
+    names = pa.array(classes.names).take(np.nonzero(is_chosen)[1])
+    return pa.ListArray.from_arrays(offsets_of(is_chosen.sum(axis=1)).astype(np.int32), names)
 
 
 def describe_values(values: pa.Array | pa.ChunkedArray) -> str:
     distinct = sorted(values.drop_null().unique().to_pylist())
     return f"the value{'s' * (len(distinct) != 1)} {listing(distinct, limit=20)}"
-
-
-def weights_by_number(class_weight: Any, names: Any) -> Any:
-    """`class_weight` with numbers in place of class names."""
-    if isinstance(names, Mapping) and len(names) == 1:
-        (names,) = names.values()
-    if not isinstance(class_weight, Mapping) or not isinstance(names, list):
-        return class_weight
-    numbers = {name: number for number, name in enumerate(names)}
-    if isinstance(names[0], str):  # a number cannot then be taken for a name
-        numbers.update({number: number for number in range(len(names))})
-    if unknown := [key for key in class_weight if key not in numbers]:
-        raise ArgumentError(
-            f"`class_weight` has the key {listing(unknown)}, but `classes` is {listing(names)}."
-        )
-    return {numbers[key]: weight for key, weight in class_weight.items()}

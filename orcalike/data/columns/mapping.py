@@ -33,6 +33,10 @@ class ColumnMapping:
         fixed_length: The one length that the model takes, which `spec` leaves open for `padding`.
         follows: For labels or weights, the input that has been as long as they in every row.
         row_spec: Of one of the table's rows, if the first axis counts those of a group or window.
+        may_be_missing: For a label, whether a row may lack it.
+        output: For a weight that is NaN where the label of this output is missing. It needs no
+            column.
+        by_unit: Whether such a weight has a value for each unit, whose labels may lack one by one.
     """
 
     role: Role
@@ -51,6 +55,9 @@ class ColumnMapping:
     classes: Classes | None = None
     key_type: pa.DataType | None = None
     row_spec: TensorSpec | None = None
+    may_be_missing: bool = False
+    output: str | None = None
+    by_unit: bool = False
 
     @property
     def varies(self) -> bool:
@@ -127,6 +134,19 @@ class Binding:
         roots = (name for one in self.mappings for name in one.conversion.roots(one.columns))
         return list(dict.fromkeys(roots))
 
+    @property
+    def has_listed_labels(self) -> bool:
+        return any(one.row_spec for one in self.mappings if one.role == "label")
+
+    @property
+    def has_missing_labels(self) -> bool:
+        return any(one.may_be_missing for one in self.mappings)
+
+    @property
+    def classes(self) -> dict[str, Classes]:
+        """By the output, as its labels show them."""
+        return {one.spec.name: one.classes for one in self.mappings if one.classes}
+
     def reading(
         self, conversion: Conversion, id_places: Mapping[str, tuple[int, ...]]
     ) -> "Binding":
@@ -152,6 +172,11 @@ class Binding:
 
     def with_keys(self, keys: Iterable[ColumnMapping]) -> "Binding":
         return self.with_mappings([*self.mappings, *keys])
+
+    def only_inputs(self) -> "Binding":
+        """They come first."""
+        inputs = tuple(one for one in self.mappings if one.role == "input")
+        return dataclasses.replace(self, mappings=inputs, layout=self.layout[:1])
 
     def without_keys(self) -> "Binding":
         return self.with_mappings(one for one in self.mappings if one.role != "key")

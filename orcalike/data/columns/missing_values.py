@@ -16,11 +16,13 @@ from orcalike.data.columns.types import (
     element_type,
     is_nested,
     is_time,
+    is_vector,
     kind_of,
 )
-from orcalike.errors import ArgumentError, reported_as
+from orcalike.errors import ArgumentError, ModelError, reported_as
 
 Fill = str | int | float | bool
+STATISTICS = ("mean", "median")  # in a column of text, these are only words
 
 
 def checked_fills(given: Any) -> dict[str, Fill]:
@@ -41,6 +43,11 @@ def checked_fills(given: Any) -> dict[str, Fill]:
     return fills
 
 
+def holds_numbers(kind: pa.DataType) -> bool:
+    is_plain = not is_vector(kind) and not is_time(element_type(kind))
+    return is_plain and kind_of(kind) in ("integer", "real")
+
+
 def filled_schema(schema: pa.Schema, fills: Mapping[str, Fill]) -> pa.Schema:
     """A column of nothing but nulls takes its type from its fill, and others must suit theirs."""
     fields = list(schema)
@@ -51,6 +58,11 @@ def filled_schema(schema: pa.Schema, fills: Mapping[str, Fill]) -> pa.Schema:
             fields[number] = pa.field(field.name, pa.scalar(value).type)
         elif is_time(element_type(field.type)):  # which takes a number or ISO text
             continue
+        elif value in STATISTICS and holds_numbers(field.type):
+            raise ModelError(
+                f"The {value} that fills column {field.name!r} is not known yet. Call `fit` on a "
+                "table first, if only with `epochs=0`."
+            )
         elif (kind := kind_of(field.type)) and (kind == "text") != isinstance(value, str):
             raise ArgumentError(
                 f"`fill_nulls` has {value!r} for column {field.name!r}, which has type "

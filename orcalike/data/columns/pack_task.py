@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from orcalike.data.columns.bad_rows import blaming_a_row
 from orcalike.data.columns.checksum import Checksums, as_text, checksums_of, joined
 from orcalike.data.columns.mapping import ColumnMapping, merged_mappings
 from orcalike.data.columns.packing import Packed
-from orcalike.data.columns.padding import numbering_rows
 from orcalike.data.columns.python_values import table_of
 
 Packer = Callable[[pa.Table], Packed]
@@ -48,7 +48,7 @@ def copied(table: pa.Table) -> pa.Table:
 
 
 def pack_block(
-    block: Any, packer: Packer, count: int, first_row: int, node: Callable[[], str | None]
+    block: Any, packer: Packer, count: int, argument: str, node: Callable[[], str | None]
 ) -> list[Any]:
     """Returns a report, and then so many packed blocks, each after the report's digest.
 
@@ -57,12 +57,15 @@ def pack_block(
     """
     table = as_arrow(block)
     bounds = [table.num_rows * number // count for number in range(count + 1)]
-    packed = []
-    for start, stop in itertools.pairwise(bounds):
-        with numbering_rows(first_row + start):
-            packed.append(packer(table[start:stop]))
+    parts = (table[start:stop] for start, stop in itertools.pairwise(bounds))
+    packed = [packed_or_blamed(packer, part, argument) for part in parts]
     report = replace(report_on(packed), node=node())
     return [report, *((report.digest, packed_block) for packed_block, _ in packed)]
+
+
+def packed_or_blamed(packer: Packer, table: pa.Table, argument: str | None) -> Packed:
+    with blaming_a_row(table, lambda rows: packer(table[rows]), argument):
+        return packer(table)
 
 
 def report_on(packed: Iterable[tuple[pa.Table, list[ColumnMapping] | None]]) -> PackReport:

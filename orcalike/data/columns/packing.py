@@ -16,6 +16,7 @@ from orcalike.data.columns import flat_values
 from orcalike.data.columns.casting import cast_numbers, check_ids
 from orcalike.data.columns.labels import encoded
 from orcalike.data.columns.mapping import ColumnMapping, are_channels, rearranged
+from orcalike.data.columns.missing_labels import Labels, marked, read_labels, read_weights
 from orcalike.data.columns.missing_values import filled
 from orcalike.data.columns.padding import RowTooLong
 from orcalike.errors import DataError
@@ -32,34 +33,62 @@ Packed = tuple[pa.Table, list[ColumnMapping]]
 
 def pack(table: pa.Table, mappings: Sequence[ColumnMapping]) -> Packed:
     """Returns the packed rows and the mappings with their shapes. The table must have a row."""
-    arrays, shaped, lengths = [], [], dict[str, np.ndarray]()
+    arrays = []
+    shaped = []
+    lengths: dict[str, np.ndarray] = {}  # of the inputs' rows
+    labels: dict[str | None, Labels] = {}  # that may be missing, by their outputs
     for mapping in mappings:
-        if mapping.role == "key":
-            arrays.append(_key_column(table, mapping))
-            shaped.append(mapping)
-            continue
-        columns = [mapping.conversion.flat_values(table, name) for name in mapping.columns]
-        if mapping.classes is not None:
-            columns = [encoded(column, mapping.classes) for column in columns]
-        column_shapes = tuple(column.shape for column in columns)
-        has_channels = mapping.role == "input" and are_channels(column_shapes, mapping.spec)
-        if mapping.id_places:
-            _check_ids(columns, mapping, has_channels)
-        if has_channels:
-            columns = [_stacked(columns, mapping)]
-        mapping = replace(
-            mapping,
-            shape=_row_shape(columns, mapping),
-            padded=None in columns[0].shape,
-            column_shapes=column_shapes,
-        )
-        packed = _pack_columns(columns, mapping, table.num_rows)
-        if mapping.varies and mapping.shape:
-            mapping = _following(mapping, row_lengths(packed, mapping), lengths)
-            packed, mapping = within_max_length(packed, mapping)
+        try:
+            packed, mapping = _pack_tensor(table, mapping, lengths, labels)
+        except DataError:
+            if mapping.role == "label":  # if one is missing, it must not be filled like a feature
+                read_labels(table, mapping, None)
+            raise
         arrays.append(packed)
         shaped.append(mapping)
     return pa.table(arrays, names=[str(number) for number in range(len(mappings))]), shaped
+
+
+def _pack_tensor(
+    table: pa.Table,
+    mapping: ColumnMapping,
+    lengths: dict[str, np.ndarray],
+    labels: dict[str | None, Labels],
+) -> tuple[pa.Array, ColumnMapping]:
+    """It adds to `lengths` and `labels` what the later tensors need."""
+    if mapping.role == "key":
+        return _key_column(table, mapping), mapping
+    leaders = lengths.get(mapping.spec.length_of or "")
+    if mapping.output is not None:
+        columns = [read_weights(table, mapping, labels[mapping.output], leaders)]
+    elif mapping.may_be_missing:
+        labels[mapping.spec.name] = read_labels(table, mapping, leaders)
+        columns = labels[mapping.spec.name].columns
+    else:
+        columns = [mapping.conversion.flat_values(table, name) for name in mapping.columns]
+        if mapping.classes is not None:
+            columns = [encoded(column, mapping.classes, mapping.spec) for column in columns]
+    column_shapes = tuple(column.shape for column in columns)
+    has_channels = mapping.role == "input" and are_channels(column_shapes, mapping.spec)
+    if mapping.id_places:
+        _check_ids(columns, mapping, has_channels)
+    if has_channels:
+        columns = [_stacked(columns, mapping)]
+    mapping = replace(
+        mapping,
+        shape=_row_shape(columns, mapping),
+        padded=None in columns[0].shape,
+        column_shapes=column_shapes,
+    )
+    if mapping.may_be_missing:  # a block without any label must get the shape of the others
+        mapping = mapping.aligned()
+    packed = _pack_columns(columns, mapping, table.num_rows)
+    if mapping.output is not None:
+        packed = marked(packed, labels[mapping.output], mapping)
+    if mapping.varies and mapping.shape:
+        mapping = _following(mapping, row_lengths(packed, mapping), lengths)
+        return within_max_length(packed, mapping)
+    return packed, mapping
 
 
 def concatenate(tables: list[pa.Table]) -> pa.Table:
@@ -119,11 +148,10 @@ def within_max_length(packed: pa.Array, mapping: ColumnMapping) -> tuple[pa.Arra
     starts = flat_values.offsets_of(lengths)[:-1]
     if padding.keep is None:
         row = np.argmax(lengths > limit)
-        beginning = values.slice(starts[row] * width, 5).to_pylist()
         raise RowTooLong(
-            f"{mapping.subject} has a row of length {lengths[row]:,}, which begins with "
-            f"{str(beginning)[:100]}, but its `max_length` is {limit:,}. Drop such rows, or cut "
-            f'them with `Padding(max_length={limit}, keep="first")` or `keep="last"`.',
+            f"{mapping.subject} has a row of length {lengths[row]:,}, but its `max_length` is "
+            f"{limit:,}. Drop such rows, or cut them with `Padding(max_length={limit}, "
+            'keep="first")` or `keep="last"`.',
             bad_rows=lengths > limit,
         )
     kept = np.minimum(lengths, limit)

@@ -1,9 +1,8 @@
 """What the user may say about a column whose rows differ in length."""
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -66,14 +65,4 @@ def paddings_from_json(saved: Mapping[str, Any] | None) -> dict[str, Padding] | 
 
 
 class RowTooLong(DataError):
-    """A row is above its `max_length`. Only a caller can know its number in the whole table."""
-
-
-@contextlib.contextmanager
-def numbering_rows(first: int) -> Iterator[None]:
-    """For work on consecutive rows of the user's table, of which `first` come before these."""
-    try:
-        yield
-    except RowTooLong as error:
-        number = first + int(np.argmax(error.bad_rows))
-        raise DataError(f"Row {number:,}, counting from 0, is too long. {error}") from None
+    """A row is above its `max_length`."""

@@ -15,9 +15,9 @@ from orcalike.data.columns.types import is_vector, kind_of
 
 
 def unusable_rows(table: pa.Table, mappings: Sequence[ColumnMapping]) -> np.ndarray:
-    """Those with a missing value, a value that its dtype cannot hold, or the wrong size."""
+    """Those whose inputs have a missing value, one that the dtype changes, or the wrong size."""
     is_unusable = np.zeros(table.num_rows, bool)
-    for mapping in mappings:
+    for mapping in (one for one in mappings if one.role == "input"):
         sizes = np.zeros(table.num_rows, np.int64)
         for name in mapping.columns:
             column = mapping.conversion.column(table, name)

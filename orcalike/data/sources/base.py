@@ -15,6 +15,9 @@ from orcalike.patches.spark import CacheEntry
 
 T = TypeVar("T")
 
+FILE = "__orcalike_file"
+UNREADABLE = "__orcalike_unreadable"  # why a row has no values, or null
+
 
 @dataclass(frozen=True)
 class NewColumns:
@@ -92,6 +95,14 @@ class TableSource(abc.ABC):
 
     def lazy_blocks(self, columns: Sequence[str]) -> LazyBlocks | None:
         return None
+
+    def with_origins(self) -> "TableSource":
+        """The same rows with what else tells the user where each is from, such as its `FILE`."""
+        return self
+
+    def marking_unreadable(self) -> "TableSource":
+        """Where a file cannot be decoded, its blocks have a row that is marked `UNREADABLE`."""
+        return self
 
     def handle_of(self, value: T) -> Callable[[], T]:
         """Returns a small handle, with which whatever computes `with_columns` gets the value."""

@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 
 from orcalike.data.blocks import Block, BlockStore
-from orcalike.data.columns.padding import numbering_rows
 from orcalike.data.columns.python_values import CONVERSION_ERRORS, to_arrow_array
 from orcalike.data.columns.types import DECLARED_TYPE
 from orcalike.data.sources.base import NewColumns, TableSource
@@ -37,12 +36,7 @@ class InMemorySource(TableSource):
 
     def computed(self, new: NewColumns) -> list[pa.ChunkedArray]:
         parts = self._parts(new.inputs) if new.together is None else [self.table(new.inputs)]
-        results = []
-        first_row = 0
-        for part in parts:
-            with numbering_rows(first_row):
-                results.append(new.compute(part))
-            first_row += part.num_rows
+        results = list(map(new.compute, parts))
         return [
             pa.chunked_array([arrays[number] for arrays in results], field.type)
             for number, field in enumerate(new.all_fields)
@@ -86,6 +80,12 @@ class PandasSource(InMemorySource):
         positions = (self.schema.get_all_field_indices(name)[0] for name in columns)
         arrays = [to_arrow_array(self._frame.iloc[:, position]) for position in positions]
         return pa.table(arrays, names=list(columns))
+
+    def with_origins(self) -> "PandasSource":
+        index = self._frame.index
+        if index.equals(self._frame.reset_index(drop=True).index):
+            return self
+        return PandasSource(self._frame.reset_index(allow_duplicates=True))
 
     def with_columns(self, new: NewColumns) -> "pd.DataFrame":
         frame = self._frame.copy()

@@ -62,6 +62,9 @@ class MixedSource(TableSource):
     def parts(self) -> list[TableSource]:
         return self._tables
 
+    def marking_unreadable(self) -> "MixedSource":
+        return MixedSource([one.marking_unreadable() for one in self._tables], self.proportions)
+
     @functools.cached_property
     def schema(self) -> pa.Schema:
         schemas = [table.schema for table in self._tables]

@@ -1,12 +1,12 @@
 """What an estimator does to every table that it is given."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from orcalike.data.columns.binding import check_all_exist
 from orcalike.data.columns.conversion import Conversion
-from orcalike.data.columns.missing_values import Fill, checked_fills
+from orcalike.data.columns.missing_values import STATISTICS, Fill, checked_fills
 from orcalike.data.columns.padding import Padding, checked_paddings
 from orcalike.data.columns.raw_columns import RawColumns
 from orcalike.data.sources.base import TableSource
@@ -15,28 +15,45 @@ from orcalike.data.sources.transformed import TransformedSource
 from orcalike.errors import DataError, ModelError, UserCodeError, warn
 from orcalike.model.classes import ClassNames, checked_names
 from orcalike.shipping.serialization import serialize
-from orcalike.utils.checks import check_function, function_name
+from orcalike.utils.checks import check_choice, check_function, function_name
+
+MissingLabels = Literal["raise", "ignore"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
-    """The `classes`, `fill_nulls`, `padding` and `transform` of an estimator, checked."""
+    """An estimator's `classes`, `fill_nulls`, `padding`, `transform` and `missing_labels`, checked.
+
+    Attributes:
+        statistics: The columns whose fill was given as `"mean"` or `"median"`. In `fills`, a fit
+            replaces that word with the number.
+    """
 
     classes: ClassNames | None = None
     fills: dict[str, Fill] = field(default_factory=dict)
     paddings: dict[str, Padding] = field(default_factory=dict)
     transform: Callable[..., Any] | None = None
+    missing_labels: MissingLabels = "raise"
+    statistics: dict[str, Fill] = field(default_factory=dict)
 
     @classmethod
-    def checked(cls, classes: Any, fill_nulls: Any, padding: Any, transform: Any) -> "Rules":
+    def checked(
+        cls, classes: Any, fill_nulls: Any, padding: Any, transform: Any, missing_labels: Any
+    ) -> "Rules":
         if transform is not None:
             check_function(transform, "transform", "batch", by_name=options_of(transform))
+        fills = checked_fills(fill_nulls)
         return cls(
             classes=checked_names(classes),
-            fills=checked_fills(fill_nulls),
+            fills=fills,
             paddings=checked_paddings(padding),
             transform=transform,
+            missing_labels=check_choice("missing_labels", missing_labels, ("raise", "ignore")),
+            statistics={name: fill for name, fill in fills.items() if fill in STATISTICS},
         )
+
+    def with_fills(self, learned: dict[str, Fill]) -> "Rules":
+        return replace(self, fills=self.fills | learned)
 
     @property
     def transform_name(self) -> str | None:
@@ -50,7 +67,7 @@ class Rules:
         known: RawColumns | None,
         *,
         labelled: bool,
-        may_be_invalid: bool,
+        on_invalid: str,
         trains: bool,
     ) -> TableSource:
         """Arrays have no named columns: they are what the model takes."""
@@ -63,15 +80,18 @@ class Rules:
         )
         if known is not None and not labelled:
             transform = transform.without_labels(known)
+        skips = on_invalid == "skip"
         if source.has_rows_now:
             try:
-                return TransformedSource.tried(source, transform, argument, trains=trains)
+                return TransformedSource.tried(
+                    source, transform, argument, trains=trains, skips=skips
+                )
             except (DataError, UserCodeError) as error:
                 if known is not None and not labelled:
                     names = conversion.with_fields(source.schema).names
                     check_all_exist(names, known.required, "transform")
                 is_of_rows = isinstance(error, UserCodeError) or error.bad_rows is not None
-                if not may_be_invalid or known is None or not is_of_rows:
+                if on_invalid != "null" or known is None or not is_of_rows:
                     raise
                 warn(f"{error}\nThat was on the first rows. Each row that it fails on gets a null.")
         if known is None:

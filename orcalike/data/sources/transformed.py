@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -12,14 +13,17 @@ import numpy as np
 import pyarrow as pa
 
 from orcalike.data.blocks import Block, BlockStore
+from orcalike.data.columns.bad_rows import blaming_a_row
 from orcalike.data.columns.binding import check_all_exist, no_rows
 from orcalike.data.columns.raw_columns import RawColumns
 from orcalike.data.sources.base import LazyBlocks, NewColumns, T, TableSource
 from orcalike.data.sources.transform import Transform, joined
+from orcalike.errors import DataError, UserCodeError
 from orcalike.patches.spark import CacheEntry
 from orcalike.shipping.salted_hashes import refusing_salted_hashes
 
-_TRIAL_ROWS = 7
+TRIAL_ROWS = 7
+_MOST_TRIAL_ROWS = 500  # among which some must work, where the others may be skipped
 
 
 class TransformedSource(TableSource):
@@ -47,18 +51,26 @@ class TransformedSource(TableSource):
         self._sample = joined(trial, {name: results[name] for name in results.column_names})
 
     @classmethod
-    def tried(cls, raw: TableSource, transform: Transform, argument: str, *, trains: bool) -> Self:
+    def tried(
+        cls, raw: TableSource, transform: Transform, argument: str, *, trains: bool, skips: bool
+    ) -> Self:
         """Tries the function on a few rows, to learn what it reads and what it gives."""
         names = collections.Counter(raw.schema.names)
         typed = transform.conversion.schema_of(raw.schema)
         usable = [x.name for x in typed if names[x.name] == 1 and x.type != pa.null()]
-        trial = raw.head(usable, _TRIAL_ROWS)
+        trial = raw.head(usable, TRIAL_ROWS)
         if trial.num_rows == 0:
             raise no_rows(argument)
+        of_all = replace(transform, reads=tuple(usable))
+        if skips:
+            trial = _rows_that_work(of_all, raw, trial)
         named: set[str] = set()
-        columns = replace(transform, reads=tuple(usable)).columns_of(trial)
+        columns = of_all.columns_of(trial)
         watched = functools.partial(_WatchedBatch, named=named)
-        with refusing_salted_hashes(transform.code.loaded):
+        with (
+            blaming_a_row(trial, lambda rows: of_all.apply(trial[rows]), argument),
+            refusing_salted_hashes(transform.code.loaded),
+        ):
             results = pa.table(transform.results(columns, trial.num_rows, watched))
             if trains and "training" in transform.options:  # for which it may read other columns
                 transform.results(columns, trial.num_rows, watched, np.arange(trial.num_rows))
@@ -95,7 +107,7 @@ class TransformedSource(TableSource):
         return parts
 
     def head(self, columns: Sequence[str], rows: int) -> pa.Table:
-        if self.transform.makes.isdisjoint(columns) and rows > _TRIAL_ROWS:
+        if self.transform.makes.isdisjoint(columns) and rows > TRIAL_ROWS:
             return self.raw.head(columns, rows)
         return self._sample.select(list(columns)).slice(0, rows)
 
@@ -119,6 +131,22 @@ class TransformedSource(TableSource):
     def _needed_for(self, columns: Sequence[str]) -> tuple[str, ...]:
         passed_on = [name for name in columns if name not in self.transform.makes]
         return tuple(dict.fromkeys([*self.transform.reads, *passed_on]))
+
+
+def _rows_that_work(transform: Transform, raw: TableSource, trial: pa.Table) -> pa.Table:
+    """If there are none, it returns the `trial`, which will show why."""
+
+    def working(rows: pa.Table) -> Iterator[pa.Table]:
+        for number in range(len(rows)):
+            with contextlib.suppress(DataError, UserCodeError):
+                transform.apply(rows[number : number + 1])
+                yield rows[number : number + 1]
+
+    found = list(working(trial))
+    if not found:
+        more = raw.head(trial.column_names, _MOST_TRIAL_ROWS)
+        found = list(itertools.islice(working(more), TRIAL_ROWS))
+    return pa.concat_tables(found).combine_chunks() if found else trial
 
 
 class _WatchedBatch(dict[str, np.ndarray]):

@@ -39,7 +39,7 @@ def scan_columnar(
             whole = all(re.fullmatch(r"-?(0|[1-9][0-9]{0,17})", text) for text in texts)
             schema = schema.append(pa.field(name, pa.int64() if whole else pa.string()))
     tasks = [
-        ReadTask(functools.partial(_read, task, values), task.size)
+        ReadTask(functools.partial(_read, task, values), task.size, file=str(task.file))
         for values, (_, file_parts) in zip(partitions, footers, strict=True)
         for task in file_parts
     ]

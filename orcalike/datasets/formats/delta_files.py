@@ -43,7 +43,8 @@ def scan_delta(files: list[DataFile], schema: pa.Schema, column_mapping: str) ->
         for part in parts:
             deleted = one.deleted[(first <= one.deleted) & (one.deleted < first + part.rows)]
             own = dataclasses.replace(one, deleted=deleted - first)
-            tasks.append(ReadTask(functools.partial(_read, part, own, stored, keys), part.size))
+            read = functools.partial(_read, part, own, stored, keys)
+            tasks.append(ReadTask(read, part.size, file=str(one.file)))
             first += part.rows
     nullable = pa.schema(field_with_leaves(field, lambda kind: kind) for field in schema)
     return LazyTable(nullable, tuple(tasks))

@@ -59,7 +59,11 @@ class IcebergSnapshot:
         fields = schema_to_pyarrow(self._table[2], include_field_ids=False)
         schema = pa.schema(field_with_leaves(field, lambda kind: kind) for field in fields)
         tasks = [
-            ReadTask(functools.partial(_read, *self._table, task), _GROWTH * size)
+            ReadTask(
+                functools.partial(_read, *self._table, task),
+                _GROWTH * size,
+                file=task.file.file_path,
+            )
             for task, size in zip(self._tasks, self.sizes, strict=True)
         ]
         return LazyTable(schema, tuple(tasks))

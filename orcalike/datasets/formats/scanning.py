@@ -72,7 +72,7 @@ def read_tasks(
 ) -> list[ReadTask]:
     before = [None, *itertools.accumulate(rows.values())]
     return [
-        ReadTask(functools.partial(read, part), part.size or file.size, before[number])
+        ReadTask(functools.partial(read, part), part.size or file.size, before[number], str(file))
         for number, part in enumerate(rows)
     ]
 

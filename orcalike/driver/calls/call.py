@@ -10,6 +10,7 @@ from orcalike.driver.inputs.tables import Inputs
 from orcalike.driver.workers import Workers
 from orcalike.errors import warn
 from orcalike.io import storage
+from orcalike.model.class_weight import ClassWeight
 from orcalike.protocol.commands import Command, Task, WarmUpTrace
 from orcalike.protocol.events import Event, Output, Progress, WroteFile
 from orcalike.reporting.progress import Display, tell_user
@@ -101,7 +102,7 @@ class Call(abc.ABC):
             batch_norm=self.workers.batch_norm,
         )
 
-    def trace_ahead(self, *, training: bool, class_weight: dict[int, float] | None = None) -> None:
+    def trace_ahead(self, *, training: bool, class_weight: ClassWeight | None = None) -> None:
         """Lets the workers trace their step while the driver reads the data."""
         feed = self.inputs.expected_feed()
         if feed is not None:

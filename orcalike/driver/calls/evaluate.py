@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from orcalike.data.batches.runs import slices_of
 from orcalike.driver.calls.call import Call
+from orcalike.driver.faults.steps import add_row_at_fault
 from orcalike.driver.inputs.callbacks import SerializedCallbacks
 from orcalike.driver.recovery import RecoveryLoop
 from orcalike.protocol.commands import Evaluate
@@ -26,7 +27,11 @@ class EvaluateCall(Call):
     def run(self) -> Any:
         with contextlib.closing(self.inputs):
             self.inputs.bind()
-            RecoveryLoop(self).run()
+            try:
+                RecoveryLoop(self).run()
+            except Exception as error:
+                add_row_at_fault(error, self.inputs, None)
+                raise
         scores, states = self.results[0]
         restore_states(self.callbacks.originals, states)
         return scores[0] if self.inputs.by is None else self._as_frame(scores)

@@ -16,7 +16,6 @@ from orcalike.inference.signature_names import as_keyword
 from orcalike.inference.table_limit import check_tables_fit
 from orcalike.io import locations, storage
 from orcalike.model.building.devices import avoid_gpu_kernels
-from orcalike.model.classes import classes_by_output
 from orcalike.model.running.prediction import check_has_outputs
 from orcalike.utils.checks import listing
 from orcalike.utils.nests import leaves
@@ -54,7 +53,7 @@ def export_model(store: ModelStore, path: locations.Location) -> None:
         padded={one.spec.name: one for one in binding.mappings if one.varies},
         listed=listed,
         fills=store.rules.fills,
-        classes=classes_by_output(store.rules.classes, signature),
+        classes=store.classes_in(signature),
     )
     with tempfile.TemporaryDirectory() as draft:
         serving.write(draft)

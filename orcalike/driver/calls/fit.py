@@ -6,13 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from orcalike.data.batches.class_balance import balanced_weights
+from orcalike.data.batches.class_balance import counted_weights, refuse_multi_label
 from orcalike.data.batches.creators.feed import CreatorFeed
 from orcalike.data.batches.steps import Feed
 from orcalike.data.batches.table_feed import TableFeed
 from orcalike.driver.calls.adapt import adapt_empty_layers
 from orcalike.driver.calls.call import Call
 from orcalike.driver.calls.unknown_values import warn_of_unknown_values
+from orcalike.driver.faults.naming import naming_rows
+from orcalike.driver.faults.steps import add_row_at_fault
 from orcalike.driver.inputs.callbacks import SerializedCallbacks
 from orcalike.driver.recovery import RecoveryLoop
 from orcalike.driver.resuming.checkpointing import (
@@ -23,6 +25,7 @@ from orcalike.driver.resuming.checkpointing import (
 )
 from orcalike.driver.resuming.fit_arguments import rows_of
 from orcalike.errors import NonFiniteLossError, warn
+from orcalike.model.class_weight import needs_counting
 from orcalike.protocol.commands import Command, Fit, FitOptions, Reread, Task
 from orcalike.protocol.events import Event, Progress, Started, TookSnapshot, Traced
 from orcalike.reporting.history import History
@@ -43,7 +46,6 @@ class FitCall(Call):
     checkpointing: Checkpointing | None
     on_epoch: Callable[[int, Logs], None] | None
     profile: Profile | None
-    balances_classes: bool
     can_pause = True
 
     def run(self, record: Callable[[int, Logs], None]) -> History:
@@ -55,13 +57,13 @@ class FitCall(Call):
         self._id = uuid.uuid4().hex
         self._snapshot: TookSnapshot | None = None  # since the last commit
         try:
-            self.inputs.bind()
-            self._prepare_layers()
-            RecoveryLoop(self).run()
-            if self.checkpointing and self.position:
-                self.checkpointing.end(self.position, has_run=self._has_work)
+            with naming_rows(self.workers, self.inputs):
+                self._train()
         except NonFiniteLossError as error:
-            self._report_nan(error)
+            error.history = self._history()
+            if not self.callbacks.stop_quietly_on_nan:
+                raise
+            warn(str(error))
         finally:
             self.inputs.close()
             if self.position and self.position.callbacks is not None:
@@ -72,6 +74,22 @@ class FitCall(Call):
         if self.checkpointing is not None:
             self.checkpointing.check_written()
         return self._history()
+
+    def _train(self) -> None:
+        try:
+            binding = self.inputs.bind().get("data")
+            if binding and self.options.class_weight:
+                refuse_multi_label(self.options.class_weight, binding)
+            self._prepare_layers()
+            RecoveryLoop(self).run()
+        except Exception as error:
+            if isinstance(error, NonFiniteLossError):
+                kept = f"the estimator keeps its last good weights, from {self.committed}"
+                error.args = (f"{error} Training stopped, and {kept}.",)
+            add_row_at_fault(error, self.inputs, self.position)
+            raise
+        if self.checkpointing and self.position:
+            self.checkpointing.end(self.position, has_run=self._has_work)
 
     def _prepare_layers(self) -> None:
         steps = self.options.steps_per_epoch if self.inputs.comes_from_creator else None
@@ -84,13 +102,14 @@ class FitCall(Call):
             self.display.say(f"Adapted {counted(len(adapted), 'empty layer')} to `data`: {names}")
 
     def prepare_data(self) -> None:
-        if not self.balances_classes:  # whose weights are part of the step
-            self.trace_ahead(training=True, class_weight=self.options.class_weight)
+        weights = self.options.class_weight
+        if not needs_counting(weights):  # since they are part of the step
+            self.trace_ahead(training=True, class_weight=weights)
         train = self.inputs.read(self.blocks)["data"]
         if self.position is None:
-            if self.balances_classes:
+            if weights and needs_counting(weights):
                 assert isinstance(train, TableFeed)
-                weights = balanced_weights(train.table, self.blocks)
+                weights = counted_weights(weights, train.table, self.blocks, self.store.signature())
                 self.options = dataclasses.replace(self.options, class_weight=weights)
             self._begin(train)
         elif train.fingerprint != self._fingerprint:  # it was lost, and has been read again
@@ -246,17 +265,6 @@ class FitCall(Call):
             self.checkpointing.wait()
 
     def _history(self) -> History:
-        return History(self.position.history if self.position else (), self._timings)
-
-    def _report_nan(self, error: NonFiniteLossError) -> None:
-        assert self.position is not None
-        explained = NonFiniteLossError(
-            f"{error} Training stopped, and the estimator keeps its last good weights, from "
-            f"{self.position.describe()}. Try a lower learning rate, `clipnorm` on the "
-            "optimizer, or scaled features, and look for a logarithm or a division that can meet "
-            "zero."
-        )
-        explained.history = self._history()
-        if not self.callbacks.stop_quietly_on_nan:
-            raise explained from None
-        warn(str(explained))
+        history = History(self.position.history if self.position else (), self._timings)
+        history.skipped_rows = sum(tally.skipped for tally in self.inputs.tallies.values())
+        return history

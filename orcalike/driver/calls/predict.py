@@ -23,10 +23,10 @@ from orcalike.driver.models.store import ModelStore
 from orcalike.driver.recovery import RecoveryLoop
 from orcalike.errors import ArgumentError, ModelError
 from orcalike.inference.lists import GroupPredictor, WindowPredictor
+from orcalike.inference.losses import LossPredictor, with_loss
 from orcalike.inference.predictor import Predictor
 from orcalike.inference.table_limit import check_tables_fit
 from orcalike.model.building.factory import ModelFactory
-from orcalike.model.classes import classes_by_output
 from orcalike.model.files.archive import ArchiveCreator
 from orcalike.model.inspection import is_random
 from orcalike.model.running.prediction import join_predictions
@@ -94,7 +94,10 @@ def _code_to_send(store: ModelStore) -> SerializedCode[ModelFactory]:
 
 @dataclass
 class PredictCall(Call):
-    """A table is predicted where its rows are. Only a data creator needs the workers."""
+    """A table is predicted where its rows are. Only a data creator needs the workers.
+
+    Inputs with labels also get their losses.
+    """
 
     output_cols: str | Sequence[str] | None
 
@@ -111,6 +114,11 @@ class PredictCall(Call):
         check_adapted(self.store)
         if isinstance(source, TableSource):
             return self._predict_table(source)
+        if self.inputs.labelled:
+            raise ArgumentError(
+                "`losses` needs a table or arrays, whose rows it can return, and `data` is a data "
+                "creator. Pass those, or call `evaluate`."
+            )
         RecoveryLoop(self).run()
         in_order = [part for step in zip(*self.results, strict=True) for part in step]
         return join_predictions([part for part in in_order if part is not None])
@@ -123,6 +131,9 @@ class PredictCall(Call):
         check_tables_fit(store.state)
         binding = self.inputs.bind()["data"]
         has_state = store.fact(is_stateful)
+        has_losses = self.inputs.labelled
+        if has_state and has_losses:
+            refuse_stateful(store.model, "on single rows", "Call `evaluate`.")
         if has_state and not isinstance(source, InMemorySource):
             remedy = "Predict a pandas DataFrame or arrays, with their rows in order."
             refuse_stateful(store.model, "across the partitions of a table", remedy)
@@ -140,14 +151,18 @@ class PredictCall(Call):
         if keys and source.windowing is None:
             outputs = Lists().marked(signature).outputs
             of_rows = Lists().of_rows(signature)
+        row_outputs = of_rows.outputs
+        if has_losses:
+            outputs = with_loss(outputs)
+            row_outputs = with_loss(row_outputs)
         code = store.code if isinstance(source, InMemorySource) else _code_to_send(store)
-        predictor = Predictor(
+        predictor = (LossPredictor if has_losses else Predictor)(
             version=store.state.version,
             fetch_model=source.handle_of((code, store.state_for_inference())),
             answers=store.answers(store.state),
             binding=replace(binding, ignores_padding=is_ignored(binding, store)),
             outputs=outputs,
-            classes=classes_by_output(store.rules.classes, of_rows),
+            classes=store.classes_in(of_rows),
             is_stateful=has_state,
             transform=source.transform,
             batch_size=self.inputs.batch_size,
@@ -161,7 +176,7 @@ class PredictCall(Call):
         if source.windowing is not None:
             maker = WindowPredictor(predictor, keys, source.windowing)
         elif keys:
-            maker = GroupPredictor(predictor, keys[0], of_rows.outputs)
+            maker = GroupPredictor(predictor, keys[0], row_outputs)
         result = source.with_columns(maker.as_columns(source.names, self.output_cols))
         if has_state:  # as in Keras, the next call goes on from here
             store.state = predictor.carried_on(store.state)
@@ -171,4 +186,5 @@ class PredictCall(Call):
         """Whether a tuple is several inputs, and not `(x, y)`."""
         inputs = self.store.state.inputs
         flat = all(hasattr(part, "shape") for part in parts)
-        return flat and len(parts) > 1 and (inputs is None or len(inputs.items) > 1)
+        is_unlabelled = flat and not self.inputs.labelled
+        return is_unlabelled and len(parts) > 1 and (inputs is None or len(inputs.items) > 1)

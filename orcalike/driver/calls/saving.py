@@ -15,7 +15,7 @@ from orcalike.errors import ArgumentError, ModelError
 from orcalike.io import locations, storage
 from orcalike.model.building.factory import ModelFactory
 from orcalike.model.building.seeding import seeded
-from orcalike.model.files import archive
+from orcalike.model.files import adapters, archive
 from orcalike.model.files.custom_objects import custom_objects_of
 from orcalike.model.files.fine_tuning import revive_adapters
 from orcalike.model.optimizers import restart_optimizers
@@ -71,6 +71,7 @@ def options_from(notes: Mapping[str, Any], given: Mapping[str, Any], name: str) 
             "already transformed, pass `transform=None`."
         )
     saved = {key: notes.get(key) for key in ("seed", "classes", "fill_nulls")}
+    saved["missing_labels"] = notes.get("missing_labels", "raise")
     saved["lazy_embeddings"] = notes.get("lazy_embeddings", False)
     return {**saved, "padding": paddings_from_json(notes.get("padding")), **given}
 
@@ -110,6 +111,9 @@ def apply_notes(store: ModelStore, notes: Mapping[str, Any], content: bytes) -> 
 
 
 def save_weights(store: ModelStore, path: locations.Location) -> None:
+    if _without_query(path).endswith(adapters.SUFFIX):
+        storage.write_bytes(path, adapters.to_bytes(store.built_copy()))
+        return
     _check_suffix(path, archive.WEIGHTS_SUFFIX)
     storage.write_bytes(path, archive.weights_to_bytes(store.built_copy()))
 
@@ -126,7 +130,8 @@ def load_weights(store: ModelStore, path: locations.Location) -> None:
         model = state.model_from(store.factory)
         weights = keras_api_of(model).weights(model)
         by_design = set(map(id, non_finite(weights)))
-        archive.weights_from_bytes(model, content, name)
+        load = adapters.from_bytes if name.endswith(adapters.SUFFIX) else archive.weights_from_bytes
+        load(model, content, name)
         for weight in (one for one in non_finite(weights) if id(one) not in by_design):
             raise ModelError(
                 f"The weight {name_of(weight)!r} in {name} is NaN or infinite. Load a file from "

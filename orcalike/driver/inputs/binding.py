@@ -8,6 +8,7 @@ from typing import Any
 
 from orcalike.data.batches.tensors import batch_spec
 from orcalike.data.columns import binding as columns
+from orcalike.data.columns.bad_rows import usable_head
 from orcalike.data.columns.conversion import Conversion
 from orcalike.data.columns.forms import may_blame_a_row
 from orcalike.data.columns.labels import describe_values
@@ -124,9 +125,10 @@ class TableBinder:
             raise ArgumentError(f"`{self.argument}` has no labels. Pass a tuple, `(x, y)`.")
         classes = classes_by_output(rules.classes, signature)
         signature = self._with_own_labels(signature)
-        choices = (self.labels, self.weight)
+        choices = (self.features, self.labels, self.weight, classes)
+        ignores = rules.missing_labels == "ignore"
         try:
-            binding = columns.bind_all(schema, signature, self.features, *choices, classes)
+            binding = columns.bind_all(schema, signature, *choices, ignores_missing=ignores)
         except columns.TextLabels as error:
             values = self._head_of(error.column, _ROWS_TO_LIST_LABELS)
             if not len(values) or values.type.num_fields:
@@ -173,8 +175,10 @@ class TableBinder:
             return
         if self.lists is None:
             padded = with_paddings(binding, store, None)
+            head = usable_head(lambda rows: pack(rows, padded.mappings), head)
             seen = binding.with_mappings(one.aligned() for one in pack(head, padded.mappings)[1])
         else:
+            head = usable_head(lambda rows: packed_rows(rows, binding), head)
             seen = self.lists.shaped(binding, packed_rows(head, binding)[1])
         _, *rest = batch_spec(seen)
         inputs = dataclasses.replace(inputs, rest=specs_of(rest, ["label"]))

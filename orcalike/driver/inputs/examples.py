@@ -49,6 +49,19 @@ def check_use_of_windows(
         raise ArgumentError("The last windows have no labels, so only `predict` takes them.")
 
 
+def check_can_skip(table: TableSource | None, argument: str) -> None:
+    if table is None:
+        raise ArgumentError(
+            f'`on_invalid="skip"` needs a table or arrays, and `{argument}` is a data creator. '
+            "End its dataset with `.ignore_errors()`."
+        )
+    if table.windowing is not None:
+        raise ArgumentError(
+            '`on_invalid="skip"` would leave gaps in the series of the windows. Use `fill_nulls` '
+            'for their features, and `missing_labels="ignore"` for their labels.'
+        )
+
+
 def check_can_make_lists(source: TableSource, group_col: Any, argument: str) -> None:
     if source.windowing is not None and group_col is not None:
         raise ArgumentError("Windows are lists already, so they take no `group_col`. Leave it out.")

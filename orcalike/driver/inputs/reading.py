@@ -1,6 +1,7 @@
 """Reads the table of one argument, in the way that its examples need."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from orcalike.data.batches.holdout import Holdout
@@ -8,10 +9,12 @@ from orcalike.data.batches.kept_tables import kept_tables
 from orcalike.data.batches.manifest import Manifest
 from orcalike.data.batches.materialize import materialize
 from orcalike.data.batches.mixing import mixed
+from orcalike.data.batches.skipping import ReadableRows, RowCheck, Tally
 from orcalike.data.batches.sorted_rows import materialize_groups
 from orcalike.data.batches.windows import materialize_windows
 from orcalike.data.blocks import BlockStore
 from orcalike.data.columns.mapping import Binding, ColumnMapping
+from orcalike.data.columns.packing import Packed
 from orcalike.data.sources.base import TableSource
 
 
@@ -21,6 +24,8 @@ class TableReading:
 
     Attributes:
         keys: By which the rows are sorted into groups or series.
+        tally: Where to count the rows that cannot be read, if those are to be skipped.
+        decode: Raises for such rows as only the model's own operations can tell.
     """
 
     binding: Binding
@@ -28,6 +33,8 @@ class TableReading:
     argument: str
     blocks: BlockStore
     stack: contextlib.ExitStack
+    tally: Tally | None = None
+    decode: Callable[[Packed], object] | None = None
 
     def tables(
         self, source: TableSource, holdout: Holdout | None, seed: int
@@ -47,6 +54,16 @@ class TableReading:
         }
 
     def _read(self, source: TableSource) -> Manifest:
+        if self.tally is None:
+            return self._examples_of(source)
+        group = self.keys[0] if self.keys else None
+        check = RowCheck(source.transform, self.binding, group, self.decode)
+        readable = ReadableRows(source, check, self.blocks, self.argument)
+        table = self._examples_of(readable)
+        self.tally.add(readable.tally)
+        return table
+
+    def _examples_of(self, source: TableSource) -> Manifest:
         common = self.blocks, self.argument
         if source.windowing is not None:
             reading = materialize_windows(source, self.binding, self.keys, *common)

@@ -1,6 +1,7 @@
 """Holds the tables of one call to the types of the columns that the model was trained on."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import pyarrow as pa
 
@@ -39,13 +40,13 @@ class TableColumns:
             self._forms = {}
 
     def add(
-        self, source: TableSource, argument: str, labelled: bool, *, may_be_invalid: bool
+        self, source: TableSource, argument: str, labelled: bool, *, on_invalid: str
     ) -> TableSource:
         """Returns the table as the transform leaves it."""
         conversion = replace(Conversion.of(source.schema), fills=self.rules.fills)
         if source.own_columns is None:
             conversion = self._as_in_training(conversion, source, argument)
-        options = {"labelled": labelled, "may_be_invalid": may_be_invalid}
+        options: dict[str, Any] = {"labelled": labelled, "on_invalid": on_invalid}
         options["trains"] = self.trains and labelled and argument == "data"
         source = self.rules.applied_to(source, argument, conversion, self.known, **options)
         if isinstance(source, TransformedSource):

@@ -12,6 +12,7 @@ from orcalike.data.batches.keeping import Keeping
 from orcalike.data.batches.manifest import Manifest
 from orcalike.data.batches.row_lengths import has_longer_rows
 from orcalike.data.batches.runs import Runs, in_runs
+from orcalike.data.batches.skipping import Tally
 from orcalike.data.batches.steps import Feed
 from orcalike.data.batches.stream_feed import StreamFeed
 from orcalike.data.batches.table_feed import TableFeed, expected_feed
@@ -27,15 +28,18 @@ from orcalike.data.sources.dispatch import as_source
 from orcalike.data.sources.in_memory import InMemorySource
 from orcalike.driver.inputs import examples, padding
 from orcalike.driver.inputs.binding import TableBinder
+from orcalike.driver.inputs.decoding import decoder_of
 from orcalike.driver.inputs.reading import TableReading
 from orcalike.driver.inputs.table_columns import TableColumns
 from orcalike.driver.models.facts import is_stateful
 from orcalike.driver.models.store import ModelStore, RememberedArguments
 from orcalike.errors import ArgumentError, DataError
+from orcalike.reporting.progress import tell_user
 from orcalike.utils.checks import check_mapping
 from orcalike.utils.nests import leaves, map_leaves
 
 OnInvalid = Literal["raise", "null"]
+OnUnreadable = Literal["raise", "skip"]
 
 
 @dataclasses.dataclass
@@ -44,6 +48,8 @@ class Inputs:
 
     Attributes:
         feeds: What the workers read, by the name of the argument. Empty until `read`.
+        tables: As the user gave them, by the argument.
+        tallies: Of the rows that have been skipped in each.
         runs: Into which the rows to score have been sorted, if they had to be.
         most_workers: That the call may have. It is set once, before the first `read`.
     """
@@ -56,7 +62,7 @@ class Inputs:
     data_config: Mapping[str, Any] | None = None
     labelled: bool = True
     holdout: Holdout | None = None
-    on_invalid: OnInvalid = "raise"
+    on_invalid: OnInvalid | OnUnreadable = "raise"
     trains: bool = False
     group_col: str | None = None
     bucket_by_length: bool = False
@@ -71,7 +77,7 @@ class Inputs:
         self._last_weight = last.weight if self.label_cols is None and self.labelled else None
         self._config = {**self.store.factory.config, **own_config}
         self._shuffle = False
-        self._tables = contextlib.ExitStack()
+        self._stored = contextlib.ExitStack()
         self._lengths: Mapping[str, int] = last.padded_lengths
         self._sources: dict[str, TableSource | CreatorFeed] = {}
         self._bindings: dict[str, Binding] = {}
@@ -79,6 +85,8 @@ class Inputs:
         self._raw_columns: RawColumns | None = None
         self._columns = TableColumns(self.store.rules, last.raw_columns, self.trains)
         self.feeds: dict[str, Feed] = {}
+        self.tables: dict[str, TableSource] = {}
+        self.tallies: dict[str, Tally] = {}
         self.runs: Runs | None = None
         self.most_workers = 0
 
@@ -98,9 +106,13 @@ class Inputs:
                 source.check_has_rows_now(argument)
             if max_rows is not None and not examples.lists_of(source, self._group_in(source)):
                 source = source.first(max_rows)
-            nulls = self.on_invalid == "null"
-            source = self._columns.add(source, argument, self.labelled, may_be_invalid=nulls)
+            if self.on_invalid == "skip":
+                source = source.marking_unreadable()
+            self.tables[argument] = source
+            source = self._columns.add(source, argument, self.labelled, on_invalid=self.on_invalid)
         is_table = isinstance(source, TableSource)
+        if self.on_invalid == "skip":
+            examples.check_can_skip(source if is_table else None, argument)
         has_names = is_table and source.own_columns is None
         if argument == "data" and self.weight_col is not None and not has_names:
             raise ArgumentError(
@@ -160,6 +172,9 @@ class Inputs:
             for argument in self._sources:
                 feeds |= self._feeds_of(argument, blocks)
             self.feeds = feeds
+            for argument, tally in self.tallies.items():
+                if tally.skipped:
+                    tell_user(f"Skipping rows: {tally.describe(argument)}")
         return self.feeds
 
     def stream(self) -> StreamFeed | None:
@@ -177,7 +192,7 @@ class Inputs:
 
     def close(self) -> None:
         self.feeds = {}
-        self._tables.close()
+        self._stored.close()
 
     def check_fills_are_used(self) -> None:
         """Only against the training data: a table to predict may lack the label."""
@@ -204,12 +219,16 @@ class Inputs:
             binding = self.holdout.with_flags(binding, source.schema, conversion)
             if self.holdout.fraction and source.windowing is None:
                 binding = binding.with_keys(keys)  # by which a group is drawn
+        if self.on_invalid == "skip":
+            self.tallies[argument] = Tally()
         reading = TableReading(
             binding=binding,
             keys=keys,
             argument=argument,
             blocks=blocks,
-            stack=self._tables,
+            stack=self._stored,
+            tally=self.tallies.get(argument),
+            decode=decoder_of(self.store, binding, blocks) if argument in self.tallies else None,
         )
         tables = reading.tables(source, self.holdout, self.store.factory.seed)
         return {name: self._feed(table, name, blocks) for name, table in tables.items()}
@@ -234,7 +253,7 @@ class Inputs:
         runs = None
         if by_length or self.by is not None:
             sorting = in_runs(table, blocks, argument, by_length=by_length)
-            table, runs = self._tables.enter_context(sorting)
+            table, runs = self._stored.enter_context(sorting)
             self.runs = runs
         settings = blocks.settings
         return TableFeed(
@@ -252,6 +271,8 @@ class Inputs:
         remembered = dataclasses.replace(self.store.remembered, padded_lengths=dict(self._lengths))
         if self.labelled:
             remembered.batch_size = self.batch_size
+        if "data" in self._bindings:
+            remembered.decisions = remembered.decisions.after_seeing(self._bindings["data"].classes)
         for argument, source in self._sources.items():
             binding = self._bindings.get(argument)
             if binding and isinstance(source, TableSource) and source.own_columns is None:

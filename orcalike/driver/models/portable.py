@@ -17,7 +17,6 @@ from orcalike.errors import ModelError, OrcalikeError, ShippingError
 from orcalike.inference.output_columns import output_names, output_types
 from orcalike.inference.table_limit import check_tables_fit
 from orcalike.model.building.settings import with_settings_of
-from orcalike.model.classes import classes_by_output
 from orcalike.model.files import archive
 from orcalike.model.files.custom_objects import definitions_in, with_distinct_names
 from orcalike.model.running.answers import Answers
@@ -158,7 +157,7 @@ def _served_columns(store: ModelStore) -> ServedColumns:
         signature = Lists().of_rows(signature)
     outputs = signature.outputs
     check_has_outputs(outputs)
-    classes = classes_by_output(store.rules.classes, signature)
+    classes = store.classes_in(signature)
     names = output_names(outputs, classes, (), None)
     results = pa.schema(zip(names, output_types(outputs, classes), strict=True))
     inputs = store.signature().inputs.items

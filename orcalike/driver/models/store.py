@@ -20,6 +20,8 @@ from orcalike.errors import ArgumentError, ModelError
 from orcalike.model.building.devices import CPU
 from orcalike.model.building.factory import ModelFactory
 from orcalike.model.building.settings import current_settings, settings_of, with_settings_of
+from orcalike.model.classes import Classes, classes_by_output
+from orcalike.model.decisions import Decisions
 from orcalike.model.inspection import declared_inputs, with_lengths
 from orcalike.model.preprocessing.preprocessor import has_preprocessor
 from orcalike.model.running.answers import Answers
@@ -53,11 +55,13 @@ class RememberedArguments:
     group: str | None = None  # the column by which the rows of `features` form lists
     window: int | None = None  # or the rows in each of their windows
     is_pretrained: bool = False  # whether weights from elsewhere have been loaded
+    decisions: Decisions = dataclasses.field(default_factory=Decisions)
 
     def to_notes(self) -> dict[str, Any]:
         """What came after `habits` has keys of its own, which a reader may ignore."""
         habits = dict(vars(self))
         later = {name: habits.pop(name) for name in ("weight", "group", "window", "is_pretrained")}
+        later["decisions"] = habits.pop("decisions").to_json()
         raw = habits.pop("raw_columns")
         return {"habits": habits, "raw_columns": raw and raw.to_json(), **later}
 
@@ -71,6 +75,7 @@ class RememberedArguments:
             group=notes.get("group"),
             window=notes.get("window"),
             is_pretrained=notes.get("is_pretrained", False),
+            decisions=Decisions.from_json(notes.get("decisions")),
         )
 
 
@@ -145,6 +150,16 @@ class ModelStore:
                 self._probed[key] = probe(self.model, signature, *arguments)
             return self._probed[key]
 
+    def classes_in(
+        self, signature: Signature, decisions: Decisions | None = None
+    ) -> dict[str, Classes]:
+        """By the output, as they decide `predicted_label`."""
+        by_output = classes_by_output(self.rules.classes, signature)
+        return (decisions or self.remembered.decisions).applied_to(by_output)
+
+    def decide(self, decisions: Decisions) -> None:
+        self.remembered = dataclasses.replace(self.remembered, decisions=decisions)
+
     def notes(self, remembered: RememberedArguments) -> dict[str, Any]:
         """What a file holds beside Keras's own entries, as far as training does not change it."""
         inputs = self.state.inputs
@@ -154,6 +169,7 @@ class ModelStore:
             "lazy_embeddings": self.factory.lazy_embeddings,
             "classes": self.rules.classes,
             "fill_nulls": self.rules.fills,
+            "missing_labels": self.rules.missing_labels,
             "padding": paddings_to_json(self.rules.paddings),
             "transform": self.rules.transform_name,
             "inputs": inputs and inputs.to_json(),

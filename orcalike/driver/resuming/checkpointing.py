@@ -108,6 +108,15 @@ class Checkpointing:
             self._run.loaded = self._store.loaded_digest
         self._found = self._restore_newest() if resume else None
 
+    def stored_fills(self) -> dict[str, Any]:
+        """Those that the weights were trained with which `begin` would restore."""
+        newest = self._manager.newest(self._run.name)
+        lineage = newest.checkpoint.lineage if newest else None
+        if lineage is None or lineage.arguments is None:
+            return {}
+        is_alike = lineage.arguments.get("fill_nulls") == self._run.arguments.get("fill_nulls")
+        return lineage.fills or {} if is_alike else {}
+
     def resumption(
         self, train: Feed, options: FitOptions, of_the_data: Mapping[str, Any]
     ) -> Resumption | None:
@@ -175,6 +184,7 @@ class Checkpointing:
             callbacks=self._callbacks.described(states),
             epochs=self._fit["epochs"],
             loaded=self._run.loaded,
+            fills={name: self._store.rules.fills[name] for name in self._store.rules.statistics},
             earlier_fits=list(self._finished_fits),
         )
         checkpoint = self._store.checkpoint(

@@ -37,6 +37,7 @@ DIGESTED = frozenset(
         "initial_epoch",
         "label_cols",
         "lazy_embeddings",
+        "missing_labels",
         "model_creator",
         "padding",
         "sample_weight_col",
@@ -55,6 +56,7 @@ _LATER_DEFAULTS: dict[str, tuple[Any, ...]] = {
     "bucket_by_length": (False,),
     "group_col": (None,),
     "lazy_embeddings": (False,),
+    "missing_labels": ("raise",),
     "padding": (None, {}),
 }
 

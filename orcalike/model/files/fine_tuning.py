@@ -25,7 +25,7 @@ def describe(model: Model) -> dict[str, Any] | None:
             {
                 "class": type(layer).__name__,
                 "trainable": layer.trainable,
-                "lora": [layer.lora_rank, layer.lora_alpha] if _has_adapter(layer) else None,
+                "lora": [layer.lora_rank, layer.lora_alpha] if has_adapter(layer) else None,
             }
             for layer in layers
         ],
@@ -51,7 +51,7 @@ def arrange(model: Model, description: Mapping[str, Any] | None) -> None:
         layer.trainable = saved["trainable"]
         if saved["lora"] is not None:
             rank, alpha = saved["lora"]
-            if not _has_adapter(layer):
+            if not has_adapter(layer):
                 layer.enable_lora(rank)
             layer.lora_alpha = alpha
     weights = api.weights(model)
@@ -92,8 +92,8 @@ def _layers_with_weights(model: Model) -> list[Any]:
 
 
 def _adapted_layers(model: Model) -> list[Any]:
-    return list(filter(_has_adapter, keras_api_of(model).layers(model)))
+    return list(filter(has_adapter, keras_api_of(model).layers(model)))
 
 
-def _has_adapter(layer: Any) -> bool:
+def has_adapter(layer: Any) -> bool:
     return getattr(layer, "lora_enabled", False) is True and hasattr(layer, "lora_alpha")

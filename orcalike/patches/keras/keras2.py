@@ -19,6 +19,8 @@ class Keras2(Keras3):
     containers = ("compiled_loss", "compiled_metrics")
     model_from_config = "deserialize_keras_object"
     lambda_utilities = "generic_utils"
+    metric_lists = ("_metrics", "_weighted_metrics")
+    no_metrics = ()
     masks_all_metrics = True
     applying = "apply_gradients"
     places_of_weights = "_index_dict"
@@ -134,6 +136,10 @@ class Keras2(Keras3):
     def with_loss_objects(self, container: Any, losses: list[Any]) -> Any:
         given = iter(losses)
         return overriding(container, "_losses", [x and next(given) for x in container._losses])
+
+    def build_metrics(self, container: Any, y_true: Any, y_pred: Any) -> None:
+        if not container.built:
+            container.build(y_pred, container._conform_to_outputs(y_pred, y_true))
 
     def draws_random_numbers(self, layer: Any) -> bool:
         return getattr(layer, "_random_generator", None) is not None

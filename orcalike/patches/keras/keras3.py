@@ -48,6 +48,8 @@ class Keras3:
     autograph = False
     containers = ("_compile_loss", "_compile_metrics")  # a model's attributes for what is compiled
     metric_function = "_fn"
+    metric_lists = ("_flat_metrics", "_flat_weighted_metrics")  # of the second, by output
+    no_metrics: tuple[()] | None = None  # in those, for an output that has none
     masks_all_metrics = False  # with an output's mask, and not only those that wrap a function
     settings_of_a_thread: tuple[str, ...] = ("dtype_policy", "flash_attention")
     model_from_config = "_model_from_config"  # the function by which `load_model` makes the layers
@@ -156,6 +158,20 @@ class Keras3:
         """While this lasts, the container calls these in place of its `loss_objects`."""
         entries = zip(container._flat_losses, losses, strict=True)
         return overriding(container, "_flat_losses", [x._replace(loss=new) for x, new in entries])
+
+    def build_metrics(self, container: Any, y_true: Any, y_pred: Any) -> None:
+        if not container.built:
+            container.build(y_true, y_pred)
+
+    @contextlib.contextmanager
+    def weighting_only(self, container: Any, *, plain: bool) -> Iterator[None]:
+        """The container updates its plain metrics or its weighted ones, and gives them weights."""
+        lists = [getattr(container, name) for name in self.metric_lists]
+        with (
+            overriding(container, self.metric_lists[0], [self.no_metrics] * len(lists[0])),
+            overriding(container, self.metric_lists[1], lists[not plain]),
+        ):
+            yield
 
     def loss_weights(self, model: Model) -> Any:
         return getattr(getattr(model, self.containers[0], None), "_user_loss_weights", None)

@@ -9,7 +9,8 @@ from orcalike.patches.tools import replacing
 from orcalike.utils.lazy_tf import tf
 
 MASK = "_keras_mask"
-_ANNOTATIONS = (MASK, "_keras_logits")
+HAS_LABEL = "_orcalike_has_label"  # ours, which goes with labels as Keras's go with an output
+_ANNOTATIONS = (MASK, "_keras_logits", HAS_LABEL)
 MODEL_OF_CALLBACK = ("_model", "model")  # in Keras 3 and in Keras 2
 FOLDERS_OF_TENSORBOARD = ("_log_write_dir", "_train_dir", "_val_dir")
 

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from orcalike.errors import OrcalikeError, UserCodeError
+from orcalike.errors import OrcalikeError, UserCodeError, fault_of, set_fault
 from orcalike.patches import tensorflow as tf_runtime
 from orcalike.protocol.events import Output
 from orcalike.runtime.ray.coordinator_client import CoordinatorClient
@@ -18,11 +18,14 @@ from orcalike.utils.lazy_tf import tf
 
 
 def outcome_of(error: BaseException, rank: int, *, is_broken: bool) -> Outcome:
+    fault = fault_of(error)
     while isinstance(error, UserCodeError) and error.__cause__:  # worded for the driver's process
         error = error.__cause__
+    reported = _for_driver(error, rank)
+    set_fault(reported, fault)
     return Outcome(
         rank=rank,
-        error=_for_driver(error, rank),
+        error=reported,
         out_of_memory=isinstance(error, MemoryError | tf.errors.ResourceExhaustedError),
         broke_collectives=is_broken,
         has_renewed_runtime=tf_runtime.was_renewed(),

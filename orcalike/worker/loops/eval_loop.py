@@ -123,7 +123,7 @@ def evaluate(
         else:
             scores = loop.run_slices(callbacks, task.slice_ends)
         callbacks.files.flush()
-    _keep_changed_state(replica, driver, streams)
+    keep_changed_state(replica, driver, streams)
     return (scores, callbacks.states()) if replica.communicator.rank == 0 else None
 
 
@@ -134,24 +134,24 @@ def predict(task: Predict, replica: Replica, driver: DriverLink) -> list[Any]:
     replica.refuse_shared_state()
     signature = replica.build(reader, driver)
     streams = replica.random_streams()
-    function = prediction_in_shares(replica.predicting(), reader.spec[0], signature.outputs)
-    outputs = []
+    function = prediction_in_shares(replica.predicting(), reader, signature.outputs)
+    outputs: list[Any] = []
     fingerprint = 0
     for block in numbered(reader.read(0, 0), 0, 0):
         driver.check_wanted()
         fingerprint = zlib.crc32(repr(block.fingerprint).encode(), fingerprint)
         with replica.communicator.running_collectives("predicting"):
-            outputs += function(block)
+            outputs += (result for _, result in function(block))
     lowest, highest = replica.communicator.min_max([fingerprint], "compare their batches")
     if lowest != highest:
         raise unequal_batches(task.data.argument, "different rows on different workers")
     if not outputs:
         raise no_rows(task.data.argument)
-    _keep_changed_state(replica, driver, streams)
+    keep_changed_state(replica, driver, streams)
     return outputs
 
 
-def _keep_changed_state(replica: Replica, driver: DriverLink, streams: list[Any]) -> None:
+def keep_changed_state(replica: Replica, driver: DriverLink, streams: list[Any]) -> None:
     """A recurrent layer's state and a generator's go on from call to call, as in Keras."""
     _, (has_drawn,) = replica.communicator.min_max([replica.random_streams() != streams], "end")
     if has_drawn or stateful_layers(replica.model):

@@ -10,9 +10,10 @@ from typing import Any
 
 from orcalike.data.batches.creators.readings import Reading
 from orcalike.data.batches.cursors import Cursor, cursor_at
+from orcalike.data.batches.steps import FailedSteps
 from orcalike.data.columns.binding import no_rows
 from orcalike.embeddings.dynamic import keeping_rows
-from orcalike.errors import NonFiniteLossError
+from orcalike.errors import NonFiniteLossError, set_fault
 from orcalike.model import variables
 from orcalike.model.building.seeding import global_state_lock
 from orcalike.model.optimizers import follow_first_weights
@@ -175,7 +176,7 @@ class FitLoop:
                 self._next_pass = self._next_pass or self._read(at.at_next_pass())
             # Inside an update, averaging the accumulators would make the rounding depend on time.
             until_update = steps_until_update(self._model) if self._keeping_is_due() else 0
-            self._replica.sync.forget_scans()
+            self._replica.forget_scans()
             count = step_loop.advance(data, limit, at_most=until_update or None)
             if step_loop.stopped:
                 return
@@ -210,22 +211,31 @@ class FitLoop:
             steps = f"step {last}" if first == last else f"one of steps {first} to {last}"
             found = "NaN" if math.isnan(loss) else "infinite"
             epoch = self._at.epoch + 1
-            raise NonFiniteLossError(f"The loss became {found} in epoch {epoch}, at {steps}.")
+            error = NonFiniteLossError(f"The loss became {found} in epoch {epoch}, at {steps}.")
+            set_fault(error, self._step_loop.last_steps)
+            raise error
 
     def _check_scores(self, logs: Logs) -> None:
         """No score is better than NaN, so a callback would stop early and keep early weights."""
         for name in ["val_loss", *self._callbacks.monitored()]:
             score = logs.get(name, 0.0)
             if isinstance(score, float) and not math.isfinite(score):
-                raise NonFiniteLossError(
+                error = NonFiniteLossError(
                     f"`{name}` was {score} in epoch {self._at.epoch + 1}, so the epochs cannot be "
-                    "compared. One row can cause that; `predict` shows those with such an output."
+                    "compared."
                 )
+                if name == "val_loss":
+                    set_fault(error, FailedSteps("validation_data"))
+                raise error
 
     def _check_weights(self) -> None:
         start = time.monotonic()
         self._replica.sync.synchronize(after_steps=True)
-        self._replica.check_finite(f"in epoch {self._at.epoch + 1}")
+        try:
+            self._replica.check_finite(f"in epoch {self._at.epoch + 1}")
+        except NonFiniteLossError as error:
+            set_fault(error, self._step_loop.last_steps)
+            raise
         self._committing_s += time.monotonic() - start
 
     def _keep_progress(self) -> None:
@@ -274,7 +284,7 @@ class FitLoop:
     def _is_worth_a_snapshot(self) -> bool:
         group = self._replica.communicator
         self._replica.changes.agree()
-        common, own = self._replica.changes.sizes()
+        common, own = self._replica.changes.sizes(self._replica.frozen.unchanged(group))
         (in_shards,) = group.sum([own], "measure a snapshot")
         return snapshots.is_worth_taking(common, int(in_shards), group.size)
 

@@ -1,7 +1,9 @@
 """Runs steps on all workers in lockstep, and merges their metrics."""
 
+import contextlib
 import time
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,12 +11,14 @@ from numpy.typing import ArrayLike
 
 from orcalike.data.batches.creators.whole import unequal_batches
 from orcalike.data.batches.cursors import Cursor
-from orcalike.data.batches.steps import BatchReader, StepBlock
+from orcalike.data.batches.steps import BatchReader, FailedSteps, StepBlock
+from orcalike.errors import set_fault
 from orcalike.model import variables as state
 from orcalike.protocol.events import DriverLink, Progress, Wish, plain_value
 from orcalike.state.position import Logs
 from orcalike.step.function import StepFunction
 from orcalike.step.metrics import MetricMerge
+from orcalike.utils.lazy_tf import tf
 from orcalike.utils.phases import phase
 from orcalike.worker.callbacks.hooks import Mode, WorkerCallbacks
 from orcalike.worker.replica import Replica
@@ -26,6 +30,16 @@ _MAX_GROWTH = 16
 _REPORT_EVERY_S = 0.2
 _PAUSE = 1
 _STOP = 2
+
+
+@contextlib.contextmanager
+def noting_steps(steps: FailedSteps) -> Iterator[None]:
+    """Where an operation refuses its input, the driver looks for the row in these."""
+    try:
+        yield
+    except tf.errors.InvalidArgumentError as error:
+        set_fault(error, steps)
+        raise
 
 
 @dataclass
@@ -51,6 +65,7 @@ class StepLoop:
         self.clock = 0.0
         self._created = time.monotonic()
         self.must_pause = False
+        self.last_steps = FailedSteps(self._argument)
         self._pace = 1
         self._steps_so_far = 0
         self._hook_step = 0
@@ -95,9 +110,11 @@ class StepLoop:
             self._end_hook()
             return 0
 
+        self.last_steps = FailedSteps.of(self._argument, blocks)
         blocks = list(map(self.function.with_agreed_lengths, blocks))
         if not self._is_checked and np.count_nonzero(blocks[0].shares) > 1:
-            self.function = self._replica.checked(self.function, blocks[0])
+            with noting_steps(self.last_steps):
+                self.function = self._replica.checked(self.function, blocks[0])
             self._is_checked = True
             self._merge = None
         count = sum(block.count for block in blocks)
@@ -107,7 +124,8 @@ class StepLoop:
             self._callbacks.call(f"on_{self._mode}_batch_begin", self.step)
         self._has_hooks = until_hook is not None
         self._hook_due = until_hook in (None, count) or until_limit == count
-        seconds = self._execute(blocks)
+        with noting_steps(self.last_steps):
+            seconds = self._execute(blocks)
         self.step += count
         self._steps_so_far += count
         self._so_far.rows += sum(block.count * block.batch_rows for block in blocks)

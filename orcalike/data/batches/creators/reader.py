@@ -52,6 +52,7 @@ class CreatorReader(abc.ABC):
 
     padder: Padder | None = None
     has_listed_labels = False
+    has_missing_labels = False
     even_rows: int | None = None
     can_read_ahead = False
     reads_together: bool

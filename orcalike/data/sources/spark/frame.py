@@ -10,7 +10,7 @@ import pyarrow as pa
 from orcalike.cluster.spark.jobs import check_session, run_spark_job
 from orcalike.cluster.spark.sessions import check_spark, is_on_ray, time_zone_of
 from orcalike.data.blocks import Block, BlockStore, Readers
-from orcalike.data.sources.base import NewColumns, T, TableSource
+from orcalike.data.sources.base import FILE, NewColumns, T, TableSource
 from orcalike.data.sources.spark.files import arrow_schema
 from orcalike.data.sources.spark.together import with_columns_of_keys
 from orcalike.data.sources.spark.udf import allow_vectors, udf_of_struct
@@ -47,6 +47,11 @@ class SparkSource(TableSource):
 
     def first(self, rows: int) -> "SparkSource":
         return SparkSource(self._df.limit(min(rows, 2**31 - 1)), self._argument)
+
+    def with_origins(self) -> "SparkSource":
+        from pyspark.sql import functions
+
+        return SparkSource(self._df.withColumn(FILE, functions.input_file_name()), self._argument)
 
     def head(self, columns: Sequence[str], rows: int) -> pa.Table:
         batches = self._run(lambda: collect(self._select(columns).limit(rows)))
