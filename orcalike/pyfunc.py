@@ -11,9 +11,9 @@ import pandas as pd
 import pyarrow as pa
 
 from orcalike.cluster.spark.sessions import time_zone_of_this_task
-from orcalike.data.columns.binding import check_all_exist
 from orcalike.data.columns.conversion import Conversion
 from orcalike.data.columns.flat_values import read_flat_values
+from orcalike.data.columns.names import check_all_exist
 from orcalike.data.columns.python_values import CONVERSION_ERRORS, to_arrow_array
 from orcalike.data.columns.raw_columns import RawColumns
 from orcalike.data.columns.types import is_list

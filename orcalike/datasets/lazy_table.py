@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from orcalike.data.blocks import Block, BlockStore, Readers, ReadFunction
-from orcalike.data.columns.binding import check_all_exist
+from orcalike.data.columns.names import check_all_exist
 from orcalike.data.sources.base import FILE, NewColumns, T, TableSource
 from orcalike.errors import ArgumentError, DataError
 

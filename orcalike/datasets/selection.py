@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import pyarrow as pa
 
-from orcalike.data.columns.binding import check_all_exist
+from orcalike.data.columns.names import check_all_exist
 from orcalike.datasets.lazy_table import LazyTable, ReadTask
 from orcalike.errors import ArgumentError
 

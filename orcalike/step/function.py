@@ -205,8 +205,10 @@ def share_in(block: StepBlock) -> Share:
     return Share.of(block.own_rows, block.first_place, block.batch_rows, block.number)
 
 
-def own_step(steps: GlobalBatch, batch: tuple[Any, ...], share: Share) -> Logs:
-    """Returns what the step returns, or nothing where that is just the model's metrics."""
+def own_step(
+    steps: GlobalBatch, batch: tuple[Any, ...], share: Share, *, all_logs: bool = False
+) -> Logs:
+    """Returns what the step returns. Where that is the model's metrics, it needs `all_logs`."""
     model = steps.model
     api = keras_api_of(model)
     name = "train_step" if steps.training else "test_step"
@@ -230,7 +232,7 @@ def own_step(steps: GlobalBatch, batch: tuple[Any, ...], share: Share) -> Logs:
         if len(batch) > 2:
             stack.enter_context(steps.places.in_losses(model, is_padded=len(batch) > 3))
         if steps.group.size == 1 or not has_own(model, name):
-            return _beyond_metrics(model, run())
+            return run() if all_logs else _beyond_metrics(model, run())
         logged = LoggedMetrics(model, steps.group, share.fraction, steps.gathering)
         with logged.installed():
             returned = run()

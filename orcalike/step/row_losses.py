@@ -1,7 +1,7 @@
 """Computes for each row of a batch the loss that `evaluate` would give for that row alone."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -72,8 +72,8 @@ def _step_by_step(steps: GlobalBatch, batch: _Batch) -> Tensor:
 
 
 def _loss_of_step(steps: GlobalBatch, batch: _Batch) -> Tensor:
-    logs = own_step(steps, batch, Share.of(1, 0, 1)) or steps.model.get_metrics_result()
-    if "loss" not in logs:
+    logs = own_step(steps, batch, Share.of(1, 0, 1), all_logs=True)
+    if not isinstance(logs, Mapping) or "loss" not in logs:
         raise ModelError("The model's `test_step` returns no `loss`. Add one to its logs.")
     return tf.cast(tf.reduce_mean(logs["loss"]), tf.float32)
 

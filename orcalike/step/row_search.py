@@ -1,19 +1,19 @@
 """Looks for the row that has ruined some steps, by running the model's own step on fewer and fewer.
 
-Every trial starts from the same good weights, in one process. So what it finds is the row's doing,
-and does not depend on the workers.
+Every trial starts from the same good weights and from empty DynamicEmbeddings, in one process. So
+what it finds is the row's doing, and does not depend on the workers.
 """
 
 import math
 import statistics
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from orcalike.data.batches.table_feed import StepRows, TableReader
 from orcalike.data.columns.packing import concatenate
-from orcalike.embeddings.dynamic import keeping_rows
+from orcalike.embeddings.dynamic import dynamic_tables
 from orcalike.model.variables import non_finite, restoring
 from orcalike.state.model_state import variables_of
 from orcalike.step.function import StepFunction
@@ -21,6 +21,7 @@ from orcalike.utils.lazy_tf import tf
 
 _SAMPLED_STEPS = 4
 _SAMPLED_ROWS = 4  # of each
+_MORE_DRAWS = 8
 _OUTLIER = 1e8  # times the usual loss; one such step throws the weights far off
 _DIVERGED = 1e25  # a usual loss at which some rows overflow through no fault of their own
 
@@ -48,7 +49,10 @@ class RowSearch:
         self._model = function.steps.model
         self._reader = reader
         self._now_and_then = now_and_then
-        self._variables = list(variables_of(self._model).values())
+        variables = variables_of(self._model).items()
+        self._variables = [x for key, x in variables if not key.name.startswith("random/")]
+        self._trials = 0
+        self._draws = 1
         self._may_be_infinite = set(map(id, non_finite(self._variables)))
         self._companion: StepRows | None = None
         self._usual = self._usual_loss()
@@ -62,6 +66,11 @@ class RowSearch:
                 if found is not None:
                     return found
         return None
+
+    def first_with_more_draws(self, stretches: Iterable[tuple[int, range]]) -> Finding | None:
+        """Dropout may hide a row's bad value from one trial."""
+        self._draws = _MORE_DRAWS
+        return self.first_in(stretches) if self._function.gathering.draws else None
 
     def _usual_loss(self) -> float:
         """Rows are tried in pairs, since a layer such as BatchNormalization hides a single one."""
@@ -81,7 +90,7 @@ class RowSearch:
     def _first_among(self, rows: StepRows, steps: int) -> Finding | None:
         is_single = len(rows) == 1
         tried = _together(rows, self._companion) if is_single and self._companion else rows
-        total = self._loss(tried, steps) * len(tried)
+        total = max(self._loss(tried, steps) for _ in range(self._draws)) * len(tried)
         if total < _OUTLIER * max(self._usual, 1):
             return None
         if is_single:
@@ -95,8 +104,12 @@ class RowSearch:
         self._now_and_then()
         model = self._model
         block = self._reader.block_of(rows, steps, (len(rows) // steps,))
+        block = replace(block, number=self._trials)  # which the draws without a generator follow
+        self._trials += steps
         model.reset_metrics()
-        with restoring(self._variables), keeping_rows(model):
+        for table in dynamic_tables(model):
+            table.fill({})
+        with restoring(self._variables):
             try:
                 logs = self._function(self._function.with_agreed_lengths(block))
             except tf.errors.InvalidArgumentError:

@@ -7,8 +7,8 @@ import pyarrow as pa
 
 from orcalike.cluster.failures import explaining_task_failures
 from orcalike.data.blocks import BlockStore
-from orcalike.data.columns.binding import check_exists
 from orcalike.data.columns.conversion import Conversion
+from orcalike.data.columns.names import check_exists
 from orcalike.data.sources.base import TableSource
 from orcalike.data.sources.dispatch import as_source
 from orcalike.data.sources.stored import StoredSource

@@ -98,8 +98,9 @@ def test_an_interrupted_search_goes_on_and_returns_the_best_epoch(context, monke
 
     def search(**options):
         space = {"rate": tune.grid_search([0.01, 0.02, 0.005])}
-        search_dir = tmp_path / "search"
-        auto = AutoEstimator.from_keras(regressor, space, search_dir=search_dir, num_workers=0)
+        # The best estimator cannot score any row unless it gets its trial's mean.
+        shared = {"num_workers": 0, "fill_nulls": {"features": "mean"}}
+        auto = AutoEstimator.from_keras(regressor, space, search_dir=tmp_path / "search", **shared)
         options |= {"callbacks": [Interrupt()], "max_concurrent_trials": 1}
         auto.fit(TABLE, 4, validation_split=0.25, **options)
         return auto

@@ -70,6 +70,20 @@ def test_a_rows_loss_is_what_keras_gives_for_it_alone(creator):
     pd.testing.assert_frame_equal(found.drop(columns="loss"), est.predict(rows, 4))
 
 
+def test_a_test_step_of_ones_own_gives_the_loss_that_it_returns():
+    class Scoring(keras.Sequential):
+        def test_step(self, data):
+            return {"loss": keras.ops.mean(keras.ops.abs(self(data[0]) - data[1]))}
+
+    def creator(config):
+        model = Scoring([keras.Input((4,)), layers.Dense(1)])
+        model.compile("sgd")
+        return model
+
+    est = estimator(creator)
+    np.testing.assert_allclose(est.losses((X, X[:, :1])), abs(est.predict(X)[:, 0] - X[:, 0]), 1e-5)
+
+
 def test_the_mislabelled_row_comes_first_and_arrays_give_an_array():
     x, _ = classified_rows(200)
     y = x[:, 0] - x[:, 1]

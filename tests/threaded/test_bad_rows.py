@@ -14,6 +14,7 @@ from support import assert_same_logs, assert_same_weights, batches_of, estimator
 import orcalike
 from orcalike.data.batches import materialize
 from orcalike.datasets import FileDataset, TabularDataset, mix, windows
+from orcalike.layers import DynamicEmbedding
 from threaded.faults import fault
 
 pytestmark = pytest.mark.low_priority
@@ -160,6 +161,22 @@ def test_a_row_for_validation_or_prediction_with_the_index_of_its_frame():
     rows.loc["order 9", "x"] = None
     with pytest.raises(orcalike.DataError, match=r"row 9 of `data`.*'order 9'"):
         est.predict(rows, feature_cols="x")
+
+
+@pytest.mark.parametrize("hiding", ["raw ids", "dropout"])
+def test_a_trial_is_misled_neither_by_earlier_ones_nor_by_its_draws(hiding):
+    def creator(config):
+        x, ids = keras.Input((1,), name="x"), keras.Input((), dtype="int64", name="id")
+        root = keras.layers.Dropout(0.5 * (hiding == "dropout"))(keras.ops.sqrt(x))
+        both = keras.layers.Concatenate()([root, DynamicEmbedding(2)(ids)])
+        model = keras.Model([x, ids], keras.layers.Dense(1)(both))
+        model.compile("adagrad", "mse")
+        return model
+
+    rows = clean_rows(200).assign(id=np.arange(200) % 7)
+    rows.loc[77, "x"] = -1.0
+    with pytest.raises(orcalike.NonFiniteLossError, match="row 77 of"):
+        estimator(creator, 0).fit(rows, 9, 8, label_cols="y", verbose=0)
 
 
 def test_a_group_is_shown_with_its_values():

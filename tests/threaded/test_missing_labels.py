@@ -5,10 +5,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
+from numpy.lib.stride_tricks import sliding_window_view
 from sklearn.utils.class_weight import compute_sample_weight
 from support import assert_same_logs, assert_same_weights, estimator, plain_twin
 
 import orcalike
+from orcalike.datasets import windows
 
 pytestmark = pytest.mark.low_priority
 
@@ -172,6 +174,23 @@ def test_sequences_that_lack_labels(kind):
     scores = est.evaluate(rows, len(sizes), verbose=0, **options)
     assert scores["loss"] == pytest.approx((errors**2).sum() / len(X), 1e-5)
     assert scores["mae"] == pytest.approx(abs(errors).mean(), 1e-5)
+
+
+def test_windows_whose_future_has_gaps():
+    def creator(config):
+        model = keras.Sequential(
+            [keras.Input((3, 1)), keras.layers.Flatten(), keras.layers.Dense(2)]
+        )
+        model.compile("sgd", "mse", metrics=["mae"])
+        return model
+
+    examples = windows(ROWS.assign(time=ROWS.index), 3, 2, time_col="time")
+    est = estimator(creator, 2, **IGNORING)
+    scores = est.evaluate(examples, feature_cols="weight", label_cols="price", verbose=0)
+    past = sliding_window_view(WEIGHT[:-2], 3)[..., None]
+    errors = np.array(est.get_model()(past)) - sliding_window_view(ROWS["price"][3:], 2)
+    assert scores["loss"] == pytest.approx(np.nansum(errors**2) / errors.size, 1e-5)
+    assert scores["mae"] == pytest.approx(np.nanmean(abs(errors)), 1e-5)
 
 
 def test_a_metric_that_ignores_weights_does_not_get_those_rows():

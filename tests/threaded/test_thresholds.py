@@ -133,6 +133,26 @@ def test_lists_of_labels_train_as_flags_and_come_back_as_lists(tmp_path, workers
     assert [list(filter(None, row)) for row in padded] == lists
 
 
+def test_each_output_has_its_own_thresholds():
+    def creator(config):
+        x = keras.Input((3,), name="features")
+        sizes = {"unscored": 2, "verdict": 1, "tags": 3}
+        model = keras.Model(
+            x, [keras.layers.Dense(n, "sigmoid", name=k)(x) for k, n in sizes.items()]
+        )
+        model.compile("sgd", [None, "binary_crossentropy", "binary_crossentropy"])
+        return model
+
+    rows = ROWS[["features"]].assign(verdict=ROWS["label"], tags=TAGGED["label"])
+    est = estimator(creator, classes={"verdict": VERDICTS, "tags": TAGS})
+    tuned = est.tune_threshold(rows)
+    _, verdicts, tags = est.predict(X)
+    assert tuned["verdict"] == pytest.approx(best_threshold(FLAGS[:, 0], verdicts[:, 0]))
+    assert tuned["tags"]["ripe"] == pytest.approx(best_threshold(FLAGS[:, 2], tags[:, 2]))
+    est.threshold = {"tags": {"red": 0.1}}
+    assert est.threshold == tuned | {"tags": tuned["tags"] | {"red": 0.1}}
+
+
 def test_lists_of_labels_in_arrays_are_remembered_too():
     est = trained(0, (X, TAGGED["label"].tolist()), TAGS, units=3)
     assert est.threshold == dict.fromkeys(TAGS, 0.5)

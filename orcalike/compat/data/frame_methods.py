@@ -9,7 +9,7 @@ import pandas as pd
 from orcalike.cluster.failures import explaining_spark_failures
 from orcalike.cluster.spark.sessions import quoted
 from orcalike.compat.data import bridge, rows
-from orcalike.data.columns.binding import check_exists
+from orcalike.data.columns.names import check_exists
 from orcalike.errors import ArgumentError, DataError
 from orcalike.utils.checks import check_optional_int
 

@@ -16,7 +16,7 @@ from orcalike.compat.context import OrcaContext
 from orcalike.compat.data import bridge, rows
 from orcalike.compat.data.shard import SparkXShards
 from orcalike.compat.data.utils import finished_shards
-from orcalike.data.columns.binding import check_all_exist
+from orcalike.data.columns.names import check_all_exist
 from orcalike.data.sources.spark.files import spark_path
 from orcalike.datasets import TabularDataset
 from orcalike.datasets.formats.csv_dialect import WHITESPACE

@@ -14,9 +14,9 @@ from orcalike.data.batches.random_split import drawn_flags
 from orcalike.data.batches.views import divided, sections_of
 from orcalike.data.batches.windows import Windows
 from orcalike.data.blocks import BlockStore
-from orcalike.data.columns.binding import check_exists
 from orcalike.data.columns.conversion import Conversion
 from orcalike.data.columns.mapping import Binding, ColumnMapping
+from orcalike.data.columns.names import check_exists
 from orcalike.data.columns.types import column_name, declared_type
 from orcalike.errors import ArgumentError, DataError
 from orcalike.model.signature import TensorSpec

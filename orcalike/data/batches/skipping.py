@@ -8,7 +8,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -93,8 +93,8 @@ class RowCheck:
         return is_readable, Tally(len(table), len(skipped), first)
 
     def _unusable(self, rows: pa.Table, _: Exception) -> np.ndarray:
-        mappings = self.binding.mappings
-        return unusable_rows(rows, [one for one in mappings if one.row_spec is None])
+        of_rows = [replace(one, spec=one.row_spec or one.spec) for one in self.binding.mappings]
+        return unusable_rows(rows, of_rows)
 
     def _reason(self, row: pa.Table) -> str:
         if UNREADABLE in row.column_names and row[UNREADABLE][0].is_valid:

@@ -1,7 +1,6 @@
 """Matches a table's columns to a model's inputs and outputs, from the schema alone."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -9,19 +8,20 @@ import pyarrow as pa
 from orcalike.data.columns.bad_rows import usable_head
 from orcalike.data.columns.conversion import Conversion
 from orcalike.data.columns.mapping import Binding, ColumnMapping
+from orcalike.data.columns.names import checked_kind
 from orcalike.data.columns.types import (
     Kind,
     column_name,
-    conversion_hint,
     declared_type,
     is_list,
     is_nested,
     kind_of,
 )
+from orcalike.data.columns.weights import add_marks, add_weights
 from orcalike.errors import ArgumentError, DataError
 from orcalike.model.classes import Classes
 from orcalike.model.signature import Signature, TensorSpec, TensorSpecs
-from orcalike.utils.checks import counted, listing, suggestion
+from orcalike.utils.checks import counted, listing
 from orcalike.utils.nests import layout_of, leaves
 
 # A name; a list of names, or of lists of names; or either of those by input name.
@@ -86,10 +86,10 @@ def bind_all(
         layout.append(outputs.arrange([numbers.get(id(spec)) for spec in outputs.items]))
 
     if ignores_missing and len(layout) > 1:
-        layout.append(_add_marks(schema, signature, outputs, weight_col, mappings))
+        layout.append(add_marks(schema, signature, outputs, weight_col, mappings))
     elif weight_col is not None:
         layout += [None] * (2 - len(layout))
-        layout.append(_add_weights(schema, outputs, labelled, weight_col, mappings))
+        layout.append(add_weights(schema, outputs, labelled, weight_col, mappings))
     return Binding(tuple(mappings), tuple(layout))
 
 
@@ -115,14 +115,14 @@ def infer_inputs(
     elif not all(isinstance(item, str) for item in chosen):
         groups = {f"input_{number}": _group(item) for number, item in enumerate(chosen, 1)}
         nesting = [0] * len(groups)
-    elif len(chosen) > 1 and any(_kind(schema, name, argument) == "text" for name in chosen):
+    elif len(chosen) > 1 and any(checked_kind(schema, name, argument) == "text" for name in chosen):
         groups, nesting = {name: (name,) for name in chosen}, dict.fromkeys(chosen, 0)
     else:
         groups, nesting = {"input": tuple(chosen)}, 0
     names = list(dict.fromkeys(name for columns in groups.values() for name in columns))
     if not names:
         raise ArgumentError(f"`{argument}` is empty. Name at least one column.")
-    kinds = {name: _kind(schema, name, argument) for name in names}
+    kinds = {name: checked_kind(schema, name, argument) for name in names}
 
     head = read_head(conversion.roots(names), _ROWS_TO_LEARN_SHAPES)
     if head.num_rows == 0:
@@ -143,7 +143,9 @@ def names_in(feature_cols: ColumnChoice) -> list[str]:
 
 
 def has_text(schema: pa.Schema, feature_cols: ColumnChoice) -> bool:
-    return any(_kind(schema, name, "feature_cols") == "text" for name in names_in(feature_cols))
+    return any(
+        checked_kind(schema, name, "feature_cols") == "text" for name in names_in(feature_cols)
+    )
 
 
 def no_rows(argument: str) -> DataError:
@@ -187,7 +189,7 @@ def _match(
             f"each, or a dict from each {noun}'s name to its columns."
         )
     for name in leaves(groups):
-        _kind(schema, name, argument)
+        checked_kind(schema, name, argument)
     return groups
 
 
@@ -232,41 +234,6 @@ def _group(item: str | Group) -> Group:
     return (item,) if isinstance(item, str) else item
 
 
-def check_exists(columns: Sequence[str], name: str, argument: str) -> None:
-    if name not in columns:
-        raise DataError(
-            f"Column {name!r} in `{argument}` does not exist."
-            f"{suggestion(str(name), columns)} The columns are {listing(columns)}."
-        )
-
-
-def check_all_exist(columns: Sequence[str], names: Iterable[str], argument: str) -> None:
-    known = set(columns)
-    for name in names:
-        if name not in known:
-            check_exists(columns, name, argument)
-
-
-def _kind(schema: pa.Schema, name: str, argument: str) -> Kind:
-    """Checks that the column exists once and has a usable type."""
-    count = len(schema.get_all_field_indices(name))
-    if not count:
-        check_exists(schema.names, name, argument)
-    if count > 1:
-        raise DataError(f"The data has {count} columns named {name!r}. Drop or rename the others.")
-    field = schema.field(name)
-    kind = kind_of(field.type)
-    if kind is None:
-        hint = conversion_hint(field)
-        if pa.types.is_struct(field.type) and field.type.num_fields:
-            hint = f"Name its fields, as in {name + '.' + field.type[0].name!r}."
-        raise DataError(
-            f"Column {name!r} in `{argument}` has type {declared_type(field)}, which no tensor "
-            f"can hold. {hint}"
-        )
-    return kind
-
-
 def _check_fits_input(field: pa.Field, spec: TensorSpec) -> None:
     is_text = kind_of(field.type) == "text"
     if is_text == (spec.dtype == "string"):
@@ -283,98 +250,12 @@ def _check_fits_input(field: pa.Field, spec: TensorSpec) -> None:
     )
 
 
-def _add_weights(
-    schema: pa.Schema,
-    outputs: TensorSpecs,
-    labelled: list[TensorSpec],
-    choice: Any,
-    mappings: list[ColumnMapping],
-) -> Any:
-    """Returns the arrangement of the mappings that it has added."""
-    is_for_each = isinstance(choice, list) and len(choice) == len(labelled) > 1
-    if not is_for_each and not isinstance(choice, Mapping):
-        mapping = _weight_mapping(schema, choice, labelled[0] if labelled else None)
-        if not mapping.spec.shape or len(labelled) == 1:
-            mappings.append(mapping)
-            return len(mappings) - 1
-    columns = _weights_by_output(choice, [spec.name for spec in labelled])
-    numbers = {}
-    for spec in labelled:
-        if spec.name in columns:
-            numbers[spec.name] = len(mappings)
-            mappings.append(_weight_mapping(schema, columns[spec.name], spec))
-    return outputs.arrange([numbers.get(spec.name) for spec in outputs.items])
-
-
-def _add_marks(
-    schema: pa.Schema,
-    signature: Signature,
-    outputs: TensorSpecs,
-    choice: Any,
-    mappings: list[ColumnMapping],
-) -> Any:
-    """The same where labels may be missing. Each output then needs weights, to mark those."""
-    labels = {number: one for number, one in enumerate(mappings) if one.role == "label"}
-    names = [label.spec.name for label in labels.values()]
-    columns = {} if choice is None else _weights_by_output(choice, names)
-    numbers = {}
-    for number, label in labels.items():
-        output = label.spec
-        mappings[number] = replace(label, may_be_missing=True)
-        weight = _weight_of(output, ())
-        if output.name in columns:
-            weight = _weight_mapping(schema, columns[output.name], output)
-        has_units = len(output.shape) == 1 and (output.shape[0] or 0) > 1 and not output.length_of
-        if has_units and output.name in signature.by_unit and label.classes is None:
-            weight = replace(weight, spec=replace(weight.spec, shape=output.shape), by_unit=True)
-        numbers[output.name] = len(mappings)
-        mappings.append(replace(weight, output=output.name))
-    return outputs.arrange([numbers.get(spec.name) for spec in outputs.items])
-
-
-def _weights_by_output(choice: Any, names: list[str]) -> Mapping[str, Any]:
-    if isinstance(choice, list) and len(choice) == len(names) > 1:  # as arrays may come
-        return dict(zip(names, leaves(choice), strict=False))
-    if not isinstance(choice, Mapping):
-        return dict.fromkeys(names, choice)
-    if not choice or set(choice) - set(names):
-        raise ArgumentError(
-            f"`sample_weight_col` has the keys {listing(choice)}, but the model's outputs with a "
-            f"loss are {listing(names)}."
-        )
-    return choice
-
-
-def _weight_of(output: TensorSpec | None, columns: Group) -> ColumnMapping:
-    length_of = output.length_of if output else None
-    spec = TensorSpec(name="sample_weight", dtype="float32", shape=(), length_of=length_of)
-    return ColumnMapping(role="weight", spec=spec, columns=columns, dtype="float32")
-
-
-def _weight_mapping(schema: pa.Schema, column: Any, output: TensorSpec | None) -> ColumnMapping:
-    name = column_name(column)
-    if not isinstance(name, str):
-        raise ArgumentError(
-            "`sample_weight_col` must be one name, or a dict with one for each output; got "
-            f"{column!r}."
-        )
-    if _kind(schema, name, "sample_weight_col") == "text":
-        raise DataError(f"Column {name!r} in `sample_weight_col` must hold numbers.")
-    mapping = _weight_of(output, (name,))
-    kind = schema.field(name).type
-    if output is not None and is_nested(kind) and getattr(kind, "list_size", None) != 1:
-        is_one_class = output.labels == "class_index" and len(output.shape) == 1
-        shape = () if is_one_class else output.shape
-        return replace(mapping, spec=replace(mapping.spec, shape=shape, ragged=output.ragged))
-    return mapping
-
-
 def key_field(schema: pa.Schema, column: Any, argument: str) -> pa.Field:
     """Of a column by which rows are grouped or sorted."""
     name = column_name(column)
     if not isinstance(name, str):
         raise ArgumentError(f"`{argument}` must be one name, got {column!r}.")
-    _kind(schema, name, argument)
+    checked_kind(schema, name, argument)
     field = schema.field(name)
     if is_nested(field.type):
         raise DataError(
@@ -387,7 +268,7 @@ def key_field(schema: pa.Schema, column: Any, argument: str) -> pa.Field:
 def _label_mapping(
     schema: pa.Schema, spec: TensorSpec, columns: Group, for_a_loss: bool
 ) -> ColumnMapping:
-    kinds = [_kind(schema, name, "label_cols") for name in columns]
+    kinds = [checked_kind(schema, name, "label_cols") for name in columns]
     if "text" in kinds and (for_a_loss or len(set(kinds)) > 1):
         field = schema.field(columns[kinds.index("text")])
         error = TextLabels(

@@ -19,7 +19,8 @@ def cast_numbers(flat: FlatValues, mapping: ColumnMapping) -> np.ndarray:
         found = "a NaN" if np.isnan(values).any() else "an infinite value"
         raise DataError(
             f"Column {flat.name!r} has {found}, which would make the loss NaN. Drop such rows "
-            f"or replace the value first{', as `fill_nulls` does' * (found == 'a NaN')}."
+            f"or replace the value first{', as `fill_nulls` does' * (found == 'a NaN')}.",
+            bad_rows=flat.rows_with(np.isnan(values) if found == "a NaN" else np.isinf(values)),
         )
     if values.dtype == mapping.dtype:
         return values

@@ -15,9 +15,10 @@ from orcalike.data.columns.types import is_vector, kind_of
 
 
 def unusable_rows(table: pa.Table, mappings: Sequence[ColumnMapping]) -> np.ndarray:
-    """Those whose inputs have a missing value, one that the dtype changes, or the wrong size."""
+    """Those with a missing value, a value that its dtype cannot hold, or the wrong size."""
     is_unusable = np.zeros(table.num_rows, bool)
-    for mapping in (one for one in mappings if one.role == "input"):
+    # A label's errors mark their rows themselves, and a missing label's weight may be null.
+    for mapping in (one for one in mappings if one.role in ("input", "weight") and not one.output):
         sizes = np.zeros(table.num_rows, np.int64)
         for name in mapping.columns:
             column = mapping.conversion.column(table, name)
@@ -27,7 +28,7 @@ def unusable_rows(table: pa.Table, mappings: Sequence[ColumnMapping]) -> np.ndar
             is_unusable[owners[_are_unusable(values, mapping.dtype)]] = True
             own = np.bincount(owners, minlength=table.num_rows)
             sizes += _vector_sizes(column, own) if is_vector(column.type) else own
-        if None not in mapping.spec.shape:
+        if mapping.role == "input" and None not in mapping.spec.shape:
             is_unusable |= sizes != math.prod(size or 0 for size in mapping.spec.shape)
     return is_unusable
 

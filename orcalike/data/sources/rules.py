@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from orcalike.data.columns.binding import check_all_exist
 from orcalike.data.columns.conversion import Conversion
 from orcalike.data.columns.missing_values import STATISTICS, Fill, checked_fills
+from orcalike.data.columns.names import check_all_exist
 from orcalike.data.columns.padding import Padding, checked_paddings
 from orcalike.data.columns.raw_columns import RawColumns
 from orcalike.data.sources.base import TableSource

@@ -14,7 +14,8 @@ import pyarrow as pa
 
 from orcalike.data.blocks import Block, BlockStore
 from orcalike.data.columns.bad_rows import blaming_a_row
-from orcalike.data.columns.binding import check_all_exist, no_rows
+from orcalike.data.columns.binding import no_rows
+from orcalike.data.columns.names import check_all_exist
 from orcalike.data.columns.raw_columns import RawColumns
 from orcalike.data.sources.base import LazyBlocks, NewColumns, T, TableSource
 from orcalike.data.sources.transform import Transform, joined

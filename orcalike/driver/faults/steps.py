@@ -94,6 +94,7 @@ def _searched(
             deadline = time.monotonic() + _FOR_AN_EARLIER_ROW_S
         with contextlib.suppress(*[TimeoutError] if found else []):
             found = search.first_in(_stretches_before(failed, feed, since)) or found
+        found = found or search.first_with_more_draws([(failed.pass_number, steps)])
     if found is None:
         return _DIVERGED, None
     if math.isinf(found.loss):

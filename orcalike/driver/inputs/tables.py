@@ -20,6 +20,7 @@ from orcalike.data.batches.windows import Windows
 from orcalike.data.blocks import BlockStore
 from orcalike.data.columns import binding as columns
 from orcalike.data.columns.mapping import Binding, ColumnMapping
+from orcalike.data.columns.names import check_all_exist
 from orcalike.data.columns.packing import pack
 from orcalike.data.columns.raw_columns import RawColumns
 from orcalike.data.columns.types import column_name
@@ -199,7 +200,7 @@ class Inputs:
         source = self._sources["data"]
         if isinstance(source, TableSource) and source.own_columns is None:
             names = source.names + list(self._columns.conversions["data"].paths)
-            columns.check_all_exist(names, self.store.rules.fills, "fill_nulls")
+            check_all_exist(names, self.store.rules.fills, "fill_nulls")
 
     def keys(self, argument: str) -> list[ColumnMapping]:
         """Those by which the table's rows are sorted into groups or series."""
