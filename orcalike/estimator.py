@@ -419,7 +419,7 @@ class Estimator:
             by: A column, such as a country. The rows of each of its values are scored apart.
             steps: Scores only this many batches.
             on_invalid: With `"skip"`, the rows that cannot be read are left out as in `fit`, and a
-                printed line counts them.
+                printed note counts them.
             callbacks: Keras callbacks.
             data_config: Entries that a data creator gets in addition to `config`.
             verbose: 0 prints nothing, 2 prints plain lines, and 1 or `"auto"` shows a progress bar

@@ -32,8 +32,8 @@ _TRY = "Try a lower learning rate, `clipnorm` on the optimizer, or scaled featur
 _NOT_SEARCHED = f"{_TRY}, and look for a logarithm or a division that can meet zero."
 _DIVERGED = f"No single row is at fault: the weights diverged. {_TRY}."
 _ALL_ROWS = (
-    "No single row is at fault, since the last good weights fail on all rows that were tried. "
-    f"{_NOT_SEARCHED}"
+    "No single row is at fault: the weights diverged earlier, or the features upset the model. "
+    f"The last good weights fail on all rows that were tried. {_NOT_SEARCHED}"
 )
 _NOT_FINITE = (
     "One row is enough to cause that. Correct or drop it, and look for a logarithm, a root or a "
