@@ -17,8 +17,6 @@ from orcalike.datasets import FileDataset, TabularDataset, mix, windows
 from orcalike.layers import DynamicEmbedding
 from threaded.faults import fault
 
-pytestmark = pytest.mark.low_priority
-
 FILE_ROWS = 16
 COLUMNS = {"feature_cols": "x", "label_cols": "y", "verbose": 0}
 

@@ -13,8 +13,6 @@ from orcalike.state import transport
 from orcalike.state.transport import Commit
 from threaded.faults import fault, snapshot_each_step
 
-pytestmark = pytest.mark.low_priority
-
 WIDTH = 600
 X = np.random.default_rng(0).normal(size=(24, WIDTH)).astype("f4")
 DATA = X, X[:, :1]
