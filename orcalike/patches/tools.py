@@ -6,7 +6,7 @@ import inspect
 import pkgutil
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -63,6 +63,18 @@ def with_entry(mapping: MutableMapping[str, Any], name: str, value: object) -> I
 def overriding(target: object, name: str, value: object) -> contextlib.AbstractContextManager[None]:
     """Shadows an attribute of one object, out of sight of Keras's attribute tracking."""
     return with_entry(vars(target), name, value)
+
+
+@contextlib.contextmanager
+def overriding_each(
+    targets: Iterable[object], name: str, handler: Callable[..., Any]
+) -> Iterator[None]:
+    """Calls `handler(target, method, ...)` in place of that method of each target."""
+    with contextlib.ExitStack() as stack:
+        for target in targets:
+            call = functools.partial(handler, target, getattr(target, name))
+            stack.enter_context(overriding(target, name, call))
+        yield
 
 
 @contextlib.contextmanager

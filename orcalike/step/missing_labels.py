@@ -13,7 +13,7 @@ from orcalike.errors import ModelError
 from orcalike.patches.keras.api import keras_api_of
 from orcalike.patches.keras.keras3 import is_of_keras
 from orcalike.patches.keras.layers import HAS_LABEL, annotate, annotations_of
-from orcalike.patches.tools import overriding
+from orcalike.patches.tools import overriding, overriding_each
 from orcalike.step.row_mixing import is_probe
 from orcalike.utils.lazy_tf import Model, Tensor, tf
 from orcalike.utils.nests import leaves, map_leaves
@@ -65,11 +65,11 @@ def in_metrics(model: Model) -> Iterator[None]:
         has_labels = map_leaves(_has_label, y_true)
         weights = sample_weight if leaves(sample_weight) else has_labels
         for are_plain, own_weights in ((True, has_labels), (False, weights)):
-            with contextlib.ExitStack() as stack:
-                for metric in container.metrics:
-                    own = functools.partial(_update, metric, metric.update_state, api, are_plain)
-                    stack.enter_context(overriding(metric, "update_state", own))
-                stack.enter_context(api.weighting_only(container, plain=are_plain))
+            update_one = functools.partial(_update, api, are_plain)
+            with (
+                overriding_each(container.metrics, "update_state", update_one),
+                api.weighting_only(container, plain=are_plain),
+            ):
                 update(y_true, y_pred, own_weights)
 
     with overriding(container, "update_state", update_both):
@@ -87,10 +87,10 @@ def _has_label(labels: Tensor) -> Tensor:
 
 
 def _update(
-    metric: Any,
-    update: Any,
     api: Any,
     is_plain: bool,
+    metric: Any,
+    update: Any,
     y_true: Any,
     y_pred: Any,
     sample_weight: Any = None,

@@ -18,7 +18,7 @@ from orcalike.model.inspection import loss_of_each_output
 from orcalike.patches.keras.api import keras_api_of
 from orcalike.patches.keras.keras3 import is_of_keras
 from orcalike.patches.keras.layers import MASK, annotate, annotations_of, mask_of
-from orcalike.patches.tools import CallingInstead, overriding
+from orcalike.patches.tools import CallingInstead, overriding, overriding_each
 from orcalike.step import missing_labels
 from orcalike.step.habits import Habit, Scorer, habit_of, mixes_labels, usual_habit
 from orcalike.utils.lazy_tf import Model, Tensor, tf
@@ -88,10 +88,8 @@ class Places:
 
         def update_each(y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
             api.build_metrics(container, y_true, y_pred)
-            with contextlib.ExitStack() as stack:
-                for metric in container.metrics:
-                    own = functools.partial(self._update, metric, metric.update_state, api)
-                    stack.enter_context(overriding(metric, "update_state", own))
+            update_one = functools.partial(self._update, api)
+            with overriding_each(container.metrics, "update_state", update_one):
                 return update(y_true, y_pred, sample_weight)
 
         if api.masks_all_metrics:
@@ -151,9 +149,9 @@ class Places:
 
     def _update(
         self,
+        api: Any,
         metric: Any,
         update: Any,
-        api: Any,
         y_true: Any,
         y_pred: Any,
         sample_weight: Any = None,
