@@ -5,7 +5,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
@@ -34,6 +34,7 @@ _REBUILDS = 16  # of one block, each after the death of its node
 _HELD_ROWS = "rows that a node held"
 _SURVEY_BYTES = 32 * 2**20
 
+T = TypeVar("T")
 _Read = Callable[[], pa.Table]
 
 
@@ -67,7 +68,7 @@ def materialize(
     if files is not None and are_too_many(files, store):
         packer = functools.partial(packed_or_blamed, packer, argument=argument)
         with explaining_task_failures(f"reading `{argument}`"):
-            reports = list(surveyed(files, functools.partial(_survey, packer), store))
+            reports = list(surveyed(files, _survey, packer, store))
         reads = [functools.partial(_reread, read, packer) for read in files.reads]
         table = _manifest(reads, reports, binding, store, argument)
         yield replace(table, transform=source.transform, is_in_files=True)
@@ -89,8 +90,17 @@ def open_blocks(
 ) -> Iterator[Iterator[Block]]:
     with contextlib.ExitStack() as stack:
         with explaining_task_failures(f"reading `{argument}`"):
-            blocks = stack.enter_context(source.blocks(binding.columns, store))
-        if isinstance(blocks, Generator):  # stops Ray Data when a row is refused
+            blocks = stack.enter_context(closing_blocks(source, binding.columns, store))
+        yield blocks
+
+
+@contextlib.contextmanager
+def closing_blocks(
+    source: TableSource, columns: Sequence[str], store: BlockStore
+) -> Iterator[Iterator[Block]]:
+    """Stops Ray Data if they are not read to the end, as when a row is refused."""
+    with source.blocks(columns, store) as blocks, contextlib.ExitStack() as stack:
+        if isinstance(blocks, Generator):
             stack.callback(blocks.close)
         yield blocks
 
@@ -146,14 +156,18 @@ def _entries(reads: Sequence[_Read], reports: list[PackReport]) -> list[Entry]:
 
 
 def in_turn(tasks: Iterator[Ref], store: BlockStore) -> Iterator[Any]:
-    """Starts tasks only as earlier ones end, so that unpacked blocks do not pile up."""
+    return (task.get() for task in started_ahead(tasks, store))
+
+
+def started_ahead(tasks: Iterator[T], store: BlockStore) -> Iterator[T]:
+    """Starts tasks only as earlier ones are taken, so that unpacked blocks do not pile up."""
     at_once = store.capacity()[1]
-    pending: collections.deque[Ref] = collections.deque()
+    pending: collections.deque[T] = collections.deque()
     for task in tasks:
         pending.append(task)
         if len(pending) > at_once:
-            yield pending.popleft().get()
-    yield from (task.get() for task in pending)
+            yield pending.popleft()
+    yield from pending
 
 
 def _pack_tasks(
@@ -177,17 +191,12 @@ def _pack_tasks(
 
 
 def surveyed(
-    files: LazyBlocks, survey: Callable[[Sequence[_Read]], Any], store: BlockStore
+    files: LazyBlocks, survey: Callable[[T, Sequence[_Read]], Any], check: T, store: BlockStore
 ) -> Iterator[Any]:
-    """The results of tasks that each get some of the files, in their order."""
+    """The results of tasks that each get `check` and some of the files, in their order."""
     a_task = max(len(files.reads) * _SURVEY_BYTES // max(files.size, 1), 1)
     groups = (files.reads[first : first + a_task] for first in range(0, len(files.reads), a_task))
-    return in_turn((store.submit(_apply, survey, reads)[0] for reads in groups), store)
-
-
-def _apply(survey: Callable[[Sequence[_Read]], Any], reads: Sequence[_Read]) -> Any:
-    """A task's function needs a name."""
-    return survey(reads)
+    return in_turn((store.submit(survey, check, reads)[0] for reads in groups), store)
 
 
 def _survey(packer: Packer, reads: Sequence[_Read]) -> PackReport:

@@ -4,15 +4,13 @@ It goes by the row's values. Those hold through splits and mixtures, and for a q
 its rows in another order each time. A call that meets no bad row pays nothing for this.
 """
 
-import contextlib
-from collections.abc import Generator
 from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
 
-from orcalike.data.batches.materialize import in_turn
+from orcalike.data.batches.materialize import closing_blocks, in_turn
 from orcalike.data.blocks import BlockStore
 from orcalike.data.columns.bad_rows import BadRow, where_possible
 from orcalike.data.columns.pack_task import as_arrow
@@ -48,9 +46,7 @@ def _first_like(
     chosen = {*needed, *short[: max(MOST_COLUMNS - len(needed), 10)], FILE}
     columns = [name for name in names if name in chosen]
     before = 0
-    with source.blocks(columns, store) as blocks, contextlib.ExitStack() as stack:
-        if isinstance(blocks, Generator):  # stops Ray Data
-            stack.callback(blocks.close)
+    with closing_blocks(source, columns, store) as blocks:
         tasks = (store.submit(_search, block.ref, row)[0] for block in blocks if block.rows)
         for rows, values in in_turn(tasks, store):
             before += rows

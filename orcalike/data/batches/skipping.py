@@ -4,7 +4,6 @@ The call then sees the table that the user would have made by dropping them. So 
 recovery and its checkpoints need to know nothing of them.
 """
 
-import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from orcalike.cluster.failures import explaining_task_failures
-from orcalike.data.batches.materialize import are_too_many, surveyed
+from orcalike.data.batches.materialize import are_too_many, closing_blocks, started_ahead, surveyed
 from orcalike.data.blocks import Block, BlockStore
 from orcalike.data.columns.bad_rows import is_of_rows, usable_head, where_possible
 from orcalike.data.columns.lists import check_has_no_null, packed_rows
@@ -30,7 +29,6 @@ from orcalike.data.sources.transform import Transform
 from orcalike.data.sources.transformed import TRIAL_ROWS
 from orcalike.errors import DataError
 from orcalike.utils.checks import counted
-from orcalike.utils.references import Ref
 
 _MOST_CHARACTERS = 1000  # of an error; TensorFlow's have their cause after a long traceback
 
@@ -132,16 +130,16 @@ class ReadableRows(TableSource):
 
     @contextlib.contextmanager
     def blocks(self, columns: Sequence[str], store: BlockStore) -> Iterator[Iterator[Block]]:
-        with self._source.blocks(columns, store) as blocks:
+        with closing_blocks(self._source, columns, store) as blocks:
             yield self._filtered(blocks)
 
     def lazy_blocks(self, columns: Sequence[str]) -> LazyBlocks | None:
         files = self._source.lazy_blocks(columns)
         if files is None or not are_too_many(files, self._store):
             return None
-        survey = functools.partial(_readable_in_each, self._check)
         with explaining_task_failures(f"reading `{self._argument}`"):
-            results = [one for task in surveyed(files, survey, self._store) for one in task]
+            tasks = surveyed(files, _readable_in_each, self._check, self._store)
+            results = [one for task in tasks for one in task]
         reads: list[Callable[[], pa.Table]] = []
         for read, (is_readable, tally) in zip(files.reads, results, strict=True):
             self.tally.add(tally)
@@ -154,20 +152,16 @@ class ReadableRows(TableSource):
         raise TypeError("Rows are skipped only in training and scoring.")
 
     def _filtered(self, blocks: Iterator[Block]) -> Iterator[Block]:
-        store = self._store
-        pending: collections.deque[tuple[Block, list[Ref]]] = collections.deque()
-        for block in (block for block in blocks if block.rows):
-            pending.append((block, store.submit(_filter, block.ref, self._check, results=2)))
-            if len(pending) > store.capacity()[1]:
-                yield self._result(*pending.popleft())
-        while pending:
-            yield self._result(*pending.popleft())
+        tasks = (
+            (block, self._store.submit(_filter, block.ref, self._check, results=2))
+            for block in blocks
+            if block.rows
+        )
+        for block, (readable, report) in started_ahead(tasks, self._store):
+            tally, size = report.get()
+            self.tally.add(tally)
+            yield block if size is None else Block(readable, tally.rows - tally.skipped, size)
         self._check_most_are_readable()
-
-    def _result(self, block: Block, task: list[Ref]) -> Block:
-        tally, size = task[1].get()
-        self.tally.add(tally)
-        return block if size is None else Block(task[0], tally.rows - tally.skipped, size)
 
     def _check_most_are_readable(self) -> None:
         if 2 * self.tally.skipped > self.tally.rows:

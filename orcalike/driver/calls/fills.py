@@ -8,6 +8,7 @@ from typing import Any
 
 from orcalike.cluster.failures import explaining_task_failures
 from orcalike.data.batches.column_statistics import statistics_of
+from orcalike.data.batches.materialize import closing_blocks
 from orcalike.data.columns.conversion import Conversion
 from orcalike.data.columns.missing_values import STATISTICS, Fill, holds_numbers
 from orcalike.data.sources.base import TableSource
@@ -66,10 +67,8 @@ class _StatisticsCall(Call):
         conversion = Conversion.of(self.source.schema)
         columns = conversion.roots(filter(None, [*self.wanted, self.held_out]))
         with contextlib.ExitStack() as stack, explaining_task_failures("reading `data`"):
-            parts = (
-                stack.enter_context(x.blocks(columns, self.blocks)) for x in self.source.parts()
-            )
-            blocks = itertools.chain.from_iterable(parts)
+            parts = (closing_blocks(part, columns, self.blocks) for part in self.source.parts())
+            blocks = itertools.chain.from_iterable(map(stack.enter_context, parts))
             self.found = statistics_of(blocks, self.wanted, conversion, self.held_out, self.blocks)
 
     def task(self) -> None:
