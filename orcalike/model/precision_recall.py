@@ -45,6 +45,8 @@ class Curve:
         self.compact()
 
     def compact(self) -> None:
+        if not self._pending:
+            return
         counts = np.hstack([self.counts, *self._pending])
         self._pending = []
         self._pending_rows = 0

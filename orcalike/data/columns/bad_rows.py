@@ -33,11 +33,15 @@ class BadRow:
     binding: Binding | None = None
 
     @property
+    def is_list(self) -> bool:
+        """Whether it is a group or a window, and so no one row of the user's table."""
+        return self.binding is not None and any(one.row_spec for one in self.binding.mappings)
+
+    @property
     def text(self) -> str:
         if self.binding is None:
             return f"The row at fault has {row_text(self.values)}."
-        is_list = any(mapping.row_spec for mapping in self.binding.mappings)
-        noun = "group or window" if is_list else "row"
+        noun = "group or window" if self.is_list else "row"
         return f"The {noun} at fault has {packed_row_text(self.values, self.binding)}."
 
 

@@ -82,8 +82,9 @@ class PandasSource(InMemorySource):
         return pa.table(arrays, names=list(columns))
 
     def with_origins(self) -> "PandasSource":
-        index = self._frame.index
-        if index.equals(self._frame.reset_index(drop=True).index):
+        import pandas as pd
+
+        if self._frame.index.equals(pd.RangeIndex(len(self._frame))):
             return self
         return PandasSource(self._frame.reset_index(allow_duplicates=True))
 

@@ -26,7 +26,7 @@ def naming_rows(workers: Workers, inputs: Inputs) -> Iterator[None]:
 
 
 def _sentence(row: BadRow, workers: Workers, inputs: Inputs) -> str:
-    if row.binding is not None and any(one.row_spec for one in row.binding.mappings):
+    if row.is_list:
         return row.text
     tables = inputs.tables
     for argument in [row.argument] if row.argument in tables else tables:

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from orcalike.errors import ModelError, reported_as, warn
-from orcalike.model.files.fine_tuning import has_adapter
+from orcalike.model.files.fine_tuning import adapted_layers, adapted_weights, has_adapter
 from orcalike.model.statistics import kept_variables
 from orcalike.model.variables import assign, name_of, read, view
 from orcalike.patches.keras.api import keras_api_of
@@ -88,7 +88,7 @@ def _read(content: bytes, name: str) -> tuple[dict[str, np.ndarray], dict[str, A
 def _adapters(model: Model) -> tuple[int, dict[str, Variable]]:
     """The rank of the first, and the halves of all by their paths in the file."""
     api = keras_api_of(model)
-    adapted = list(filter(has_adapter, api.layers(model)))
+    adapted = adapted_layers(model)
     if not adapted:
         raise ModelError(
             f"The model has no LoRA adapters, which is what a `{SUFFIX}` file holds. Call "
@@ -112,7 +112,7 @@ def _other_weights(
 ) -> tuple[dict[str, Variable], list[Variable]]:
     """Those that a fit changes too, by their paths in the file, and the frozen ones."""
     api = keras_api_of(model)
-    in_adapted = {id(x) for layer in filter(has_adapter, api.layers(model)) for x in layer.weights}
+    in_adapted = set(map(id, adapted_weights(model)))
     statistics = (x for x in kept_variables(model) if id(x) not in in_adapted)
     changing = set(map(id, [*model.trainable_weights, *statistics]))
     of_adapters = set(map(id, halves.values()))

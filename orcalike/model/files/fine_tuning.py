@@ -18,7 +18,7 @@ def describe(model: Model) -> dict[str, Any] | None:
     """As JSON, or `None` for a model that trains all that its layers can."""
     layers = _layers_with_weights(model)
     weights = keras_api_of(model).weights(model)
-    if all(x.trainable for x in [*layers, *weights]) and not _adapted_layers(model):
+    if all(x.trainable for x in [*layers, *weights]) and not adapted_layers(model):
         return None
     return {
         "layers": [
@@ -65,13 +65,13 @@ def arrange(model: Model, description: Mapping[str, Any] | None) -> None:
 
 def adapted_weights(model: Model) -> list[Variable]:
     """All weights of the layers that have an adapter."""
-    return [weight for layer in _adapted_layers(model) for weight in layer.weights]
+    return [weight for layer in adapted_layers(model) for weight in layer.weights]
 
 
 def revive_adapters(model: Model) -> None:
     """Starts those that are all zero as new ones start, which changes no output."""
     keras = keras_api_of(model).keras
-    for layer in _adapted_layers(model):
+    for layer in adapted_layers(model):
         first, second = (x for x in layer.weights if x.name.startswith("lora_"))
         if not np.any(first.numpy()) and not np.any(second.numpy()):
             first.assign(keras.initializers.HeUniform()(first.shape, first.dtype))
@@ -91,7 +91,7 @@ def _layers_with_weights(model: Model) -> list[Any]:
     return [layer for layer in api.layers(model) if api.weights(layer)]
 
 
-def _adapted_layers(model: Model) -> list[Any]:
+def adapted_layers(model: Model) -> list[Any]:
     return list(filter(has_adapter, keras_api_of(model).layers(model)))
 
 
