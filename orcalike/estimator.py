@@ -138,7 +138,7 @@ class Estimator:
                 column holds lists, and each unit has a sigmoid, a row may have several classes.
             fill_nulls: A dict from a column's name to the value that replaces its missing values,
                 which are nulls and NaN. For a column of numbers it may be `"mean"` or `"median"`,
-                which the first fit computes.
+                which the first fit computes from its training rows.
             missing_labels: With `"ignore"`, a null or a NaN in a label column leaves that row out
                 of that output's loss and metrics. With `"raise"`, it is an error.
             padding: A dict from an array column's name to its `Padding`, which says how long its
@@ -338,15 +338,6 @@ class Estimator:
             raise ArgumentError("`resume=True` needs a `model_dir`. Pass one to `from_keras`.")
         if bucket_by_length and not shuffle:
             raise ArgumentError("`bucket_by_length` changes the rows' order. Pass `shuffle=True`.")
-        with self._store.changed_by("fit"):
-            learn_fills(
-                self._workers,
-                self._store,
-                data,
-                held_out=holdout.column if holdout else None,
-                skips=on_invalid == "skip",
-                resumed=checkpointing.stored_fills if checkpointing and resume else dict,
-            )
         columns = feature_cols, label_cols, sample_weight_col
         inputs = Inputs(
             self._store,
@@ -359,6 +350,9 @@ class Estimator:
             group_col=group_col,
             bucket_by_length=bool(bucket_by_length),
         )
+        with self._store.changed_by("fit"):
+            resumed = checkpointing.stored_fills if checkpointing and resume else dict
+            learn_fills(self._workers, inputs, data, resumed=resumed)
         with naming_rows(self._workers, inputs):
             inputs.add(data, "data", shuffle=shuffle)
             if needs_counting(weights) and inputs.comes_from_creator:
@@ -683,8 +677,8 @@ class Estimator:
         max_rows = checks.check_optional_int("max_rows", max_rows)
         store = self._store
         with store.changed_by("adapt"):
-            learn_fills(self._workers, store, data, reset=reset)
             inputs = self._features(store, None, feature_cols, data_config, group_col=group_col)
+            learn_fills(self._workers, inputs, data, reset=reset)
             with naming_rows(self._workers, inputs), contextlib.closing(inputs):
                 inputs.add(data, "data", max_rows=max_rows)
                 inputs.bind()

@@ -20,7 +20,7 @@ from orcalike.data.columns.flat_values import read_flat_values
 from orcalike.data.columns.types import is_list
 from orcalike.data.sources.base import NewColumns
 from orcalike.data.sources.spark.frame import SparkSource
-from orcalike.driver.calls.fills import learn_fills
+from orcalike.driver.calls.fills import with_stand_ins
 from orcalike.driver.inputs.tables import Inputs
 from orcalike.driver.models.portable import PortableModel
 from orcalike.errors import ArgumentError, ModelError
@@ -75,10 +75,10 @@ class KerasStage(pyspark.ml.Estimator, TrainingParams, MLReadable, MLWritable):
         """Checks the output of the untrained model, and prepares the estimator for it."""
 
     def _output_of(self, estimator: Estimator, dataset: DataFrame) -> TensorSpec:
-        learn_fills(estimator._workers, estimator._store, dataset)
         inputs = Inputs(estimator._store, 1, self.getFeaturesCol(), labelled=False)
-        inputs.add(dataset, "dataset")
-        inputs.bind()
+        with with_stand_ins(estimator._store, dataset):
+            inputs.add(dataset, "dataset")
+            inputs.bind()
         outputs = estimator._store.signature().outputs.items
         if len(outputs) != 1:
             raise ModelError(

@@ -92,3 +92,16 @@ def test_a_row_that_ruins_the_weights_is_shown(spark, kind):
     with pytest.raises(orcalike.NonFiniteLossError, match=r"The row at fault is .*order=42,"):
         est.fit(data, 2, 8, feature_cols=["a", "b", "c"], verbose=0)
     assert est._store.rules.fills == {"a": pytest.approx(rows["a"].median())}
+
+
+def test_workers_learn_the_fill_of_one_process_from_the_same_training_rows(spark):
+    rows = ROWS.assign(a=X[:, 0], b=X[:, 1], c=X[:, 2]).drop(columns="features")
+    rows.loc[::5, "a"] = None
+    options = {"classes": VERDICTS, "fill_nulls": {"a": "mean"}}
+    est, alone = estimator(classifier, **options), estimator(classifier, 0, **options)
+    arguments = {"feature_cols": ["a", "b", "c"], "validation_split": 0.25, "shuffle": False}
+    est.fit(spark.createDataFrame(rows), verbose=0, **arguments)
+    alone.fit(rows, verbose=0, **arguments)
+    assert est._store.rules.fills == alone._store.rules.fills
+    assert est._store.rules.fills != {"a": pytest.approx(rows["a"].mean())}
+    assert_same_weights(est, alone)

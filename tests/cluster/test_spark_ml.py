@@ -99,6 +99,14 @@ def test_one_unit_gives_two_classes_and_thresholds_move_the_prediction(df):
     scored.unpersist()
 
 
+def test_a_stage_learns_a_fill_from_its_training_rows(df):
+    rows = df.selectExpr("if(id = 3, null, a) a", "b", "c", "d", "label", "id >= 70 held")
+    stage = KerasRegressor(model_creator=regressor, fill_nulls={"a": "mean"}, **IN_THIS_PROCESS)
+    model = stage.setFeaturesCol(list("abcd")).setValidationIndicatorCol("held").fit(rows)
+    expected = np.delete(X[:70, 0], 3).astype(float).mean()
+    assert model.estimator._store.rules.fills == {"a": pytest.approx(expected)}
+
+
 def test_mistakes_surface_before_training(df):
     with pytest.raises(ArgumentError, match="Did you mean 'featuresCol'"):
         KerasClassifier(features_col="x")

@@ -1,12 +1,10 @@
-"""`losses` and `summary`, and the means and medians that fill nulls."""
+"""`losses` and `summary`."""
 
 import keras
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pytest
 from support import (
-    assert_same_weights,
     batches_of,
     classified_rows,
     classifier,
@@ -17,9 +15,6 @@ from support import (
 )
 
 import orcalike
-from orcalike.data.batches.column_statistics import statistics_of
-from orcalike.data.blocks import Block
-from orcalike.data.columns.conversion import Conversion
 from orcalike.datasets import windows
 
 X, Y = classified_rows(11)
@@ -134,57 +129,3 @@ def test_the_summary_is_that_of_keras_with_the_columns(capsys):
     assert (
         "the column 'level'\n  One of the classes 'low', 'mid', 'high'\nFills: {'b': 2}" in printed
     )
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_means_and_medians_are_exact_in_any_blocks(store, seed):
-    generator = np.random.default_rng(seed)
-    values = generator.normal(size=generator.integers(2, 300)) * 10.0 ** generator.integers(-9, 15)
-    values = values.round() if seed % 3 == 0 else values
-    column = pa.array(np.append(values, [np.nan, 5]), mask=np.arange(len(values) + 2) > len(values))
-    rows = pa.table({"a": column, "b": column})
-
-    def in_blocks(size):
-        parts = [rows[start : start + size] for start in range(0, len(rows), size)]
-        blocks = (Block(store.put(part), len(part), part.nbytes) for part in parts)
-        return statistics_of(blocks, {"a": "mean", "b": "median"}, Conversion(), None, store)
-
-    assert in_blocks(7) == in_blocks(1000)
-    assert in_blocks(7) == {"a": pytest.approx(values.mean(), 1e-9), "b": np.median(values)}
-
-
-def with_holes(shift=0.0):
-    rows = pd.DataFrame(X.astype(float) + shift, columns=list("abcd")).assign(label=Y)
-    rows.loc[[1, 4], ["a", "b"]] = None
-    return rows.assign(is_held=rows.index > 7, word=None).astype({"word": "string"})
-
-
-FILLS = {"a": "mean", "b": "median", "word": "mean"}
-ARGUMENTS = {"feature_cols": list("abcd"), "verbose": 0}
-
-
-def test_a_fill_comes_from_the_training_rows_and_stays_with_the_weights(tmp_path):
-    rows = with_holes()
-    numbers = {"a": rows["a"][:8].mean(), "b": rows["b"][:8].median()}
-    est, by_hand = estimator(regressor, fill_nulls=FILLS), estimator(regressor, fill_nulls=numbers)
-    with pytest.raises(orcalike.ModelError, match="mean that fills column 'a' is not known yet"):
-        est.predict(rows, **ARGUMENTS)
-    est.fit(with_holes(9), 0, **ARGUMENTS)  # which trains nothing, and so settles nothing
-    for one in (est, by_hand):
-        one.fit(rows, validation_col="is_held", **ARGUMENTS)
-        one.fit(with_holes(0.5), **ARGUMENTS)
-    assert_same_weights(est, by_hand, 1e-7)
-
-    est.save(tmp_path / "m.keras")
-    found = orcalike.Estimator.load(tmp_path / "m.keras").predict(rows)["prediction"]
-    np.testing.assert_allclose(found, by_hand.predict(rows)["prediction"], atol=1e-6)
-    with pytest.raises(orcalike.DataError, match="no value in the training rows"):
-        estimator(regressor, fill_nulls=FILLS).fit(rows.assign(a=np.nan), **ARGUMENTS)
-
-
-def test_a_resumed_run_keeps_the_fills_of_its_weights(tmp_path):
-    first, later = (estimator(regressor, fill_nulls=FILLS, model_dir=tmp_path) for _ in range(2))
-    first.fit(with_holes(), resume=True, **ARGUMENTS)
-    with pytest.warns(orcalike.OrcalikeWarning, match="is finished"):
-        later.fit(with_holes(0.5), resume=True, **ARGUMENTS)
-    assert later._store.rules.fills == first._store.rules.fills

@@ -3,19 +3,21 @@
 Each block's values stay in the store, sorted. A median is then found a byte at a time, from counts.
 """
 
+import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from orcalike.data.batches.block_tasks import map_blocks
+from orcalike.data.batches.manifest import Manifest
 from orcalike.data.batches.materialize import in_turn
 from orcalike.data.blocks import Block, BlockStore
-from orcalike.data.columns.casting import as_numbers
+from orcalike.data.columns.asides import finite_numbers, numbers_aside
 from orcalike.data.columns.conversion import Conversion
-from orcalike.data.columns.flat_values import innermost
 from orcalike.data.columns.pack_task import as_arrow
 from orcalike.errors import DataError
 from orcalike.utils.references import Ref
@@ -23,8 +25,10 @@ from orcalike.utils.references import Ref
 _SIGN = np.uint64(1 << 63)
 _BITS_A_ROUND = 8
 
+_Numbers = dict[str, np.ndarray]  # by the column
 
-def statistics_of(
+
+def of_blocks(
     blocks: Iterator[Block],
     wanted: Mapping[str, Any],
     conversion: Conversion,
@@ -32,12 +36,53 @@ def statistics_of(
     store: BlockStore,
 ) -> dict[str, float]:
     """`wanted` says `"mean"` or `"median"` for each column. `held_out` marks rows to leave out."""
+    read = functools.partial(_of_raw_rows, list(wanted), conversion, held_out)
+    return _statistics((block.ref for block in blocks if block.rows), read, wanted, store)
+
+
+def of_tables(
+    tables: list[Manifest], wanted: Mapping[str, Any], conversion: Conversion, store: BlockStore
+) -> dict[str, float]:
+    """Those that are packed must begin with an aside for each column, in the order of `wanted`."""
+    names = list(wanted)
+    pieces: list[Ref] = []
+    for table in tables:
+        read = functools.partial(_of_asides, names)
+        if table.transform is not None:
+            read = functools.partial(_of_raw_rows, names, conversion, None)
+        pieces += map_blocks(table, store, read)
+    return _statistics(iter(pieces), _joined, wanted, store)
+
+
+def _of_raw_rows(
+    names: list[str], conversion: Conversion, held_out: str | None, block: Any
+) -> _Numbers:
+    table = as_arrow(block)
+    if held_out is not None:
+        flags = conversion.column(table, held_out).cast(pa.bool_())
+        table = table.filter(~flags.fill_null(False).to_numpy(zero_copy_only=False))
+    return {name: finite_numbers(conversion.column(table, name))[0] for name in names}
+
+
+def _of_asides(names: list[str], block: pa.Table) -> _Numbers:
+    return dict(zip(names, map(numbers_aside, block.columns), strict=False))
+
+
+def _joined(parts: list[_Numbers]) -> _Numbers:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _statistics(
+    pieces: Iterator[Ref],
+    read: Callable[[Any], _Numbers],
+    wanted: Mapping[str, Any],
+    store: BlockStore,
+) -> dict[str, float]:
     in_order: list[Ref] = []
 
     def tasks() -> Iterator[Ref]:
-        for block in (block for block in blocks if block.rows):
-            arguments = block.ref, wanted, conversion, held_out
-            sums, keys = store.submit(_summarize, *arguments, results=2)
+        for piece in pieces:
+            sums, keys = store.submit(_summarize, piece, read, wanted, results=2)
             in_order.append(keys)
             yield sums
 
@@ -55,19 +100,11 @@ def statistics_of(
     return found
 
 
-def _summarize(
-    block: Any, wanted: Mapping[str, Any], conversion: Conversion, held_out: str | None
-) -> list[Any]:
-    table = as_arrow(block)
-    if held_out is not None:
-        flags = conversion.column(table, held_out).cast(pa.bool_())
-        table = table.filter(~flags.fill_null(False).to_numpy(zero_copy_only=False))
+def _summarize(piece: Any, read: Callable[[Any], _Numbers], wanted: Mapping[str, Any]) -> list[Any]:
     sums = {}
     keys = {}
-    for name, kind in wanted.items():
-        present = innermost(conversion.column(table, name))[0].drop_null()
-        values = as_numbers(present, "float64").astype(np.float64)
-        values = values[np.isfinite(values)]
+    for name, values in read(piece).items():
+        kind = wanted[name]
         sums[name] = len(values), _exact_sum(values) if kind == "mean" else 0
         if kind == "median":
             keys[name] = np.sort(_as_keys(values))

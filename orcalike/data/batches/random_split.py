@@ -27,8 +27,11 @@ _CACHED_ROWS = 2**16  # whose hashes stay in the processor's cache
 
 def drawn_flags(table: Manifest, store: BlockStore, fraction: float, seed: int) -> list[Ref]:
     """For each section of the table, a bit for each row."""
+    last = table.binding.mappings[-1]
     hash_rows: Callable[[pa.Table], np.ndarray] = functools.partial(_hashes, _weight_columns(table))
-    if table.binding.mappings[-1].role == "key":  # of a group, whose rows may come in any order
+    if last.hashed:
+        hash_rows = functools.partial(_stored_hashes, _weight_columns(table))
+    elif last.role == "key":  # of a group, whose rows may come in any order
         hash_rows = _key_hashes
     buckets = -(-table.rows // _BUCKET_ROWS)
     orders = []
@@ -64,6 +67,12 @@ def _hashes(weights: list[str], block: pa.Table) -> np.ndarray:
     if not weights:
         return row_hashes(block)[None]
     return np.stack([row_hashes(block.drop_columns(weights)), row_hashes(block.select(weights))])
+
+
+def _stored_hashes(weights: list[str], block: pa.Table) -> np.ndarray:
+    """The same for a block whose last column has each row's hash."""
+    of_weights = [row_hashes(block.select(weights))] if weights else []
+    return np.stack([block.columns[-1].to_numpy(), *of_weights])
 
 
 def _key_hashes(block: pa.Table) -> np.ndarray:

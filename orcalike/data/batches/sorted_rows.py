@@ -70,9 +70,10 @@ def packed_with_keys(
     table: pa.Table, transform: Transform | None, binding: Binding, keys: int
 ) -> Packed:
     """Single rows after the transform. The last so many columns are keys, which have no null."""
+    raw = table
     if transform is not None:
         table = pa.concat_tables(transform.applied_in_slices(table), promote_options="permissive")
-    packed, mappings = packed_rows(table, binding)
+    packed, mappings = packed_rows(table, binding, raw)
     for column, mapping in zip(packed.columns[-keys:], mappings[-keys:], strict=True):
         check_has_no_null(column, mapping.spec.name)
     return packed, mappings

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,8 +12,10 @@ import pyarrow as pa
 
 from orcalike.cluster.failures import explaining_task_failures
 from orcalike.data.batches.assembly import Assembly
-from orcalike.data.batches.manifest import Manifest
+from orcalike.data.batches.fetching import take
+from orcalike.data.batches.manifest import Entry, Manifest
 from orcalike.data.batches.materialize import stored
+from orcalike.data.batches.plans.parts import Part
 from orcalike.data.batches.sorted_rows import sorted_rows
 from orcalike.data.batches.tensors import tensor_bytes
 from orcalike.data.blocks import Block, BlockStore
@@ -79,6 +82,18 @@ class Windows(Assembly):
         validation = replace(self, first_rows=late_rows, counts=late)
         return replace(self, counts=early).table(), validation.table()
 
+    def rows_covered(self) -> Manifest:
+        """Each series' single rows, from its first window to the horizon of its last."""
+        own = self.windowing
+        sizes = (self.counts - 1) * own.stride + own.length + own.horizon
+        part = Part(self.first_rows, sizes * (self.counts > 0), 1, 1)
+        bounds = np.unique(part.positions(self.stored.offsets)).tolist()
+        entries = [
+            Entry(functools.partial(_rows_at, self.stored, part, start, stop), stop - start)
+            for start, stop in itertools.pairwise(bounds)
+        ]
+        return replace(self.stored, entries=entries, size=self.stored.bytes_of(part.rows))
+
     def in_slices(self) -> tuple[Manifest, pa.Array, np.ndarray]:
         """The windows in the order of their slices, and each slice's value and windows."""
         assert self.slices is not None
@@ -91,6 +106,10 @@ class Windows(Assembly):
     @functools.cached_property
     def _first_numbers(self) -> np.ndarray:
         return offsets_of(self.counts)
+
+
+def _rows_at(table: Manifest, part: Part, start: int, stop: int) -> pa.Table:
+    return take(table, part.row_numbers(np.arange(start, stop)))
 
 
 @contextlib.contextmanager

@@ -137,13 +137,13 @@ def paddings_of_groups(
     return {name: Padding(max_length, x.value if x else None, keep) for name, x in own.items()}
 
 
-def packed_rows(table: pa.Table, binding: Binding) -> Packed:
+def packed_rows(table: pa.Table, binding: Binding, raw: pa.Table | None = None) -> Packed:
     """Single rows of the binding's examples, with all their zeros written out."""
     mappings = [
         replace(one, spec=one.row_spec or one.spec, padding=None, fixed_length=None)
         for one in binding.mappings
     ]
-    packed, mappings = pack(table, mappings)
+    packed, mappings = pack(table, mappings, raw)
     columns = map(dense_column, map(as_one_array, packed.columns), mappings)
     return pa.table(list(columns), packed.column_names), [one.aligned() for one in mappings]
 

@@ -16,8 +16,9 @@ from orcalike.model.signature import Shape, TensorSpec
 from orcalike.utils.checks import listing
 from orcalike.utils.nests import map_leaves
 
-# A key is in no batch. It keeps its own type, and rows are sorted by it.
-Role = Literal["input", "label", "weight", "key"]
+# A key is in no batch. It keeps its own type, and rows are sorted or drawn by it. An aside is in no
+# batch either, and holds a column's numbers as they were before any fill or transform.
+Role = Literal["input", "label", "weight", "key", "aside"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,7 @@ class ColumnMapping:
         output: For a weight that is NaN where the label of this output is missing. It needs no
             column.
         by_unit: Whether such a weight has a value for each unit, whose labels may lack one by one.
+        hashed: For a key that has no column, the tensors whose hash it is.
     """
 
     role: Role
@@ -58,6 +60,7 @@ class ColumnMapping:
     may_be_missing: bool = False
     output: str | None = None
     by_unit: bool = False
+    hashed: tuple["ColumnMapping", ...] = ()
 
     @property
     def varies(self) -> bool:
@@ -199,6 +202,19 @@ def key_mapping(field: pa.Field, conversion: Conversion) -> ColumnMapping:
         conversion=conversion.only([field.name]),
         key_type=kind,
     )
+
+
+def key_without_fills(binding: Binding, names: Iterable[str]) -> ColumnMapping:
+    """The hash that a row's inputs and labels would have if these columns were filled with 0."""
+    zeros = dict.fromkeys(names, 0)
+    hashed = []
+    for mapping in (one for one in binding.mappings if one.role != "weight"):
+        fills = {**mapping.conversion.fills, **zeros}
+        conversion = dataclasses.replace(mapping.conversion, fills=fills)
+        classes = mapping.classes if zeros.keys().isdisjoint(mapping.columns) else None  # 0 is none
+        hashed.append(dataclasses.replace(mapping, conversion=conversion, classes=classes))
+    spec = TensorSpec(name="hash", dtype="uint64", shape=())
+    return ColumnMapping(role="key", spec=spec, columns=(), dtype="uint64", hashed=tuple(hashed))
 
 
 def merged_mappings(

@@ -13,12 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orcalike.data.columns import flat_values
+from orcalike.data.columns.asides import pack_aside
 from orcalike.data.columns.casting import cast_numbers, check_ids
 from orcalike.data.columns.labels import encoded
 from orcalike.data.columns.mapping import ColumnMapping, are_channels, rearranged
 from orcalike.data.columns.missing_labels import Labels, marked, read_labels, read_weights
 from orcalike.data.columns.missing_values import filled
 from orcalike.data.columns.padding import RowTooLong
+from orcalike.data.columns.row_hashes import row_hashes
 from orcalike.errors import DataError
 from orcalike.utils.checks import counted, listing
 
@@ -31,13 +33,20 @@ STEP_BLOCK_BYTES = 16 * 2**20
 Packed = tuple[pa.Table, list[ColumnMapping]]
 
 
-def pack(table: pa.Table, mappings: Sequence[ColumnMapping]) -> Packed:
-    """Returns the packed rows and the mappings with their shapes. The table must have a row."""
+def pack(table: pa.Table, mappings: Sequence[ColumnMapping], raw: pa.Table | None = None) -> Packed:
+    """Returns the packed rows and the mappings with their shapes. The table must have a row.
+
+    `raw` has the same rows before a transform.
+    """
     arrays = []
     shaped = []
     lengths: dict[str, np.ndarray] = {}  # of the inputs' rows
     labels: dict[str | None, Labels] = {}  # that may be missing, by their outputs
     for mapping in mappings:
+        if mapping.role == "aside":
+            arrays.append(pack_aside(table if raw is None else raw, mapping))
+            shaped.append(mapping)
+            continue
         try:
             packed, mapping = _pack_tensor(table, mapping, lengths, labels)
         except DataError:
@@ -165,6 +174,8 @@ def within_max_length(packed: pa.Array, mapping: ColumnMapping) -> tuple[pa.Arra
 
 
 def _key_column(table: pa.Table, mapping: ColumnMapping) -> pa.Array:
+    if mapping.hashed:
+        return pa.array(row_hashes(pack(table, mapping.hashed)[0]))
     (name,) = mapping.columns
     values = filled(mapping.conversion.column(table, name), mapping.conversion.fills.get(name))
     try:

@@ -1,6 +1,6 @@
 """What an estimator does to every table that it is given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -54,6 +54,12 @@ class Rules:
 
     def with_fills(self, learned: dict[str, Fill]) -> "Rules":
         return replace(self, fills=self.fills | learned)
+
+    def with_statistics_of(self, notes: Mapping[str, Any]) -> "Rules":
+        """For a loaded model: knows again which of its saved fills were learned."""
+        saved = notes.get("fill_statistics", {}).items()
+        kept = {x: kind for x, kind in saved if self.fills.get(x) == notes["fill_nulls"][x]}
+        return replace(self, statistics=kept | self.statistics)
 
     @property
     def transform_name(self) -> str | None:

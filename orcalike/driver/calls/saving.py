@@ -79,6 +79,7 @@ def options_from(notes: Mapping[str, Any], given: Mapping[str, Any], name: str) 
 def apply_notes(store: ModelStore, notes: Mapping[str, Any], content: bytes) -> None:
     store.factory = dataclasses.replace(store.factory, settings=notes.get("keras_settings"))
     store.remembered = RememberedArguments.from_notes(notes)
+    store.rules = store.rules.with_statistics_of(notes)
     if notes.get("inputs"):  # the columns go by these names, whatever Keras calls the inputs now
         columns = store.remembered.features or {}
         inputs = TensorSpecs.from_json(notes["inputs"])

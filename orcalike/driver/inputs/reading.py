@@ -1,7 +1,7 @@
 """Reads the table of one argument, in the way that its examples need."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from orcalike.data.batches.holdout import Holdout
@@ -11,7 +11,7 @@ from orcalike.data.batches.materialize import materialize
 from orcalike.data.batches.mixing import mixed
 from orcalike.data.batches.skipping import ReadableRows, RowCheck, Tally
 from orcalike.data.batches.sorted_rows import materialize_groups
-from orcalike.data.batches.windows import materialize_windows
+from orcalike.data.batches.windows import Windows, materialize_windows
 from orcalike.data.blocks import BlockStore
 from orcalike.data.columns.mapping import Binding, ColumnMapping
 from orcalike.data.columns.packing import Packed
@@ -26,6 +26,7 @@ class TableReading:
         keys: By which the rows are sorted into groups or series.
         tally: Where to count the rows that cannot be read, if those are to be skipped.
         decode: Raises for such rows as only the model's own operations can tell.
+        asides: Columns whose own numbers are to come first in each packed table.
     """
 
     binding: Binding
@@ -35,16 +36,13 @@ class TableReading:
     stack: contextlib.ExitStack
     tally: Tally | None = None
     decode: Callable[[Packed], object] | None = None
+    asides: Sequence[ColumnMapping] = ()
 
     def tables(
         self, source: TableSource, holdout: Holdout | None, seed: int
     ) -> dict[str, Manifest]:
         """A mixture is drawn after the split, so that no repeated row is on both sides of it."""
-        parts = list(map(self._read, source.parts()))
-        sides = {self.argument: parts}
-        if holdout is not None:
-            pairs = [holdout.split(part, self.blocks, seed) for part in parts]
-            sides = {"data": [x for x, _ in pairs], "validation_data": [x for _, x in pairs]}
+        sides = self._sides(source, holdout, seed)
         if source.proportions is None:
             return {name: table for name, (table,) in sides.items()}
         proportions = [source.proportions, source.proportions.of_all_rows()]
@@ -52,6 +50,22 @@ class TableReading:
             name: mixed(tables, own, seed)
             for (name, tables), own in zip(sides.items(), proportions, strict=False)
         }
+
+    def training_rows(
+        self, source: TableSource, holdout: Holdout | None, seed: int
+    ) -> list[Manifest]:
+        """Each of them once, also if a mixture or windows repeat it."""
+        tables = self._sides(source, holdout, seed)["data"]
+        return [x.assembly.rows_covered() if isinstance(x.assembly, Windows) else x for x in tables]
+
+    def _sides(
+        self, source: TableSource, holdout: Holdout | None, seed: int
+    ) -> dict[str, list[Manifest]]:
+        parts = list(map(self._read, source.parts()))
+        if holdout is None:
+            return {self.argument: parts}
+        pairs = [holdout.split(part, self.blocks, seed) for part in parts]
+        return {"data": [x for x, _ in pairs], "validation_data": [x for _, x in pairs]}
 
     def _read(self, source: TableSource) -> Manifest:
         if self.tally is None:
@@ -65,10 +79,13 @@ class TableReading:
 
     def _examples_of(self, source: TableSource) -> Manifest:
         common = self.blocks, self.argument
+        binding = self.binding.with_mappings([*self.asides, *self.binding.mappings])
         if source.windowing is not None:
-            reading = materialize_windows(source, self.binding, self.keys, *common)
+            reading = materialize_windows(source, binding, self.keys, *common)
         elif self.keys:
-            reading = materialize_groups(source, self.binding, self.keys[0], *common)
+            reading = materialize_groups(source, binding, self.keys[0], *common)
+        elif self.asides and source.transform is None:  # a transform's table keeps its raw rows
+            reading = materialize(source, binding, *common)
         else:
             return self._rows_of(source)
         return self.stack.enter_context(reading)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -19,7 +20,7 @@ from orcalike.data.batches.table_feed import TableFeed, expected_feed
 from orcalike.data.batches.windows import Windows
 from orcalike.data.blocks import BlockStore
 from orcalike.data.columns import binding as columns
-from orcalike.data.columns.mapping import Binding, ColumnMapping
+from orcalike.data.columns.mapping import Binding, ColumnMapping, key_without_fills
 from orcalike.data.columns.names import check_all_exist
 from orcalike.data.columns.packing import pack
 from orcalike.data.columns.raw_columns import RawColumns
@@ -84,12 +85,16 @@ class Inputs:
         self._bindings: dict[str, Binding] = {}
         self._unseen: dict[str, Binding] = {}  # as they were before any row was read
         self._raw_columns: RawColumns | None = None
-        self._columns = TableColumns(self.store.rules, last.raw_columns, self.trains)
         self.feeds: dict[str, Feed] = {}
         self.tables: dict[str, TableSource] = {}
         self.tallies: dict[str, Tally] = {}
         self.runs: Runs | None = None
         self.most_workers = 0
+
+    @functools.cached_property
+    def _columns(self) -> TableColumns:
+        """Made at the first table, since the fills may be learned until then."""
+        return TableColumns(self.store.rules, self.store.remembered.raw_columns, self.trains)
 
     def add(
         self,
@@ -178,6 +183,19 @@ class Inputs:
                     tell_user(f"Skipping rows: {tally.describe(argument)}")
         return self.feeds
 
+    def training_rows(self, blocks: BlockStore, asides: list[ColumnMapping]) -> list[Manifest]:
+        """Those of `data` that `read` would train on. They last until `close`."""
+        source = self._sources["data"]
+        assert isinstance(source, TableSource)
+        reading = dataclasses.replace(self._reading(source, "data", blocks), asides=asides)
+        return reading.training_rows(source, self.holdout, self.store.factory.seed)
+
+    def columns_read(self, argument: str) -> set[str]:
+        """Those of the user's table from which the tensors are made."""
+        names = set(self._unseen[argument].columns)
+        transform = getattr(self._sources[argument], "transform", None)
+        return names if transform is None else (names - transform.makes) | set(transform.reads)
+
     def stream(self) -> StreamFeed | None:
         """For `adapt` alone, where the data is files: then nothing needs to be stored."""
         source = self._sources["data"]
@@ -213,16 +231,21 @@ class Inputs:
         if isinstance(source, CreatorFeed):
             count = source.parts and min(self.most_workers, self.batch_size)
             return {argument: dataclasses.replace(source, parts=count)}
+        reading = self._reading(source, argument, blocks)
+        tables = reading.tables(source, self.holdout, self.store.factory.seed)
+        return {name: self._feed(table, name, blocks) for name, table in tables.items()}
+
+    def _reading(self, source: TableSource, argument: str, blocks: BlockStore) -> TableReading:
         binding = self._unseen[argument]
         keys = self.keys(argument)
         if self.holdout is not None:
             conversion = self._columns.conversions[argument]
             binding = self.holdout.with_flags(binding, source.schema, conversion)
             if self.holdout.fraction and source.windowing is None:
-                binding = binding.with_keys(keys)  # by which a group is drawn
+                binding = binding.with_keys(keys or self._keys_of_rows(source, binding))
         if self.on_invalid == "skip":
             self.tallies[argument] = Tally()
-        reading = TableReading(
+        return TableReading(
             binding=binding,
             keys=keys,
             argument=argument,
@@ -231,8 +254,14 @@ class Inputs:
             tally=self.tallies.get(argument),
             decode=decoder_of(self.store, binding, blocks) if argument in self.tallies else None,
         )
-        tables = reading.tables(source, self.holdout, self.store.factory.seed)
-        return {name: self._feed(table, name, blocks) for name, table in tables.items()}
+
+    def _keys_of_rows(self, source: TableSource, binding: Binding) -> list[ColumnMapping]:
+        """A fill that is learned from the training rows must not decide which rows those are."""
+        rules = self.store.rules
+        learned = [name for name, kind in rules.statistics.items() if rules.fills[name] != kind]
+        if not learned or source.transform is not None:  # whose table is stored without fills
+            return []
+        return [key_without_fills(binding, learned)]
 
     def _feed(self, table: Manifest, argument: str, blocks: BlockStore) -> Feed:
         trains = self.trains and argument == "data"

@@ -169,6 +169,7 @@ class ModelStore:
             "lazy_embeddings": self.factory.lazy_embeddings,
             "classes": self.rules.classes,
             "fill_nulls": self.rules.fills,
+            "fill_statistics": self.rules.statistics,
             "missing_labels": self.rules.missing_labels,
             "padding": paddings_to_json(self.rules.paddings),
             "transform": self.rules.transform_name,
